@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/has-package
+	@$(BIN)/python examples/contact_list.py
+
+test: $(VENV)/has-test
+	$(BIN)/pytest -q $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-bench
+	$(BIN)/pytest $(or $(ARGS),benchmarks)
+
+$(VENV)/has-package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q --upgrade "pip>=25.1"
+	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+$(VENV)/has-%: $(VENV)/has-package
+	$(BIN)/python -m pip install -q --group $*
+	@touch $@

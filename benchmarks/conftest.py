@@ -1,0 +1,39 @@
+"""Collects each benchmark's figures, and hands them to `report` when the run ends."""
+
+from collections import defaultdict
+
+import pytest
+import report
+
+FIGURES = defaultdict(list)
+
+
+@pytest.fixture
+def record(request):
+    """Note one contender's figure for a measure. Less is better."""
+    section = request.module.__name__.rpartition("bench_")[2]
+
+    def record(measure, contender, value, unit):
+        FIGURES[section].append(report.Figure(measure, contender, value, unit))
+
+    return record
+
+
+@pytest.fixture
+def timed(benchmark, record):
+    """Time `run`, which does `count` operations, and note the median round's cost for each."""
+
+    def timed(measure, contender, run, count, setup=None, teardown=None, rounds=7):
+        benchmark.group, benchmark.name = measure, contender
+        prepare = setup and (lambda: ((setup(),), {}))
+        benchmark.pedantic(run, setup=prepare, teardown=teardown, rounds=rounds)
+        record(measure, contender, benchmark.stats.stats.median / count * 1e9, "ns")
+
+    return timed
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus, config):
+    for section, figures in FIGURES.items():
+        terminalreporter.write_line("\n" + report.table(figures))
+        if exitstatus == 0 and not config.option.keyword:
+            report.publish(section, figures)

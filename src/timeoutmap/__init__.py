@@ -1,0 +1,26 @@
+"""Notice silence: a mapping whose keys leave, and are reported, when their heartbeats stop."""
+
+from ._core.errors import Closed, InvalidCall, InvalidType, InvalidValue, MapFull, TimeoutMapError
+from ._core.events import Event, Gap, Joined, Removed, TimeOut
+from ._core.stats import Stats
+from ._map import TimeoutMap
+from ._runtime.listeners import Subscription
+from ._runtime.streams import Stream
+
+__all__ = [
+    "Closed",
+    "Event",
+    "Gap",
+    "InvalidCall",
+    "InvalidType",
+    "InvalidValue",
+    "Joined",
+    "MapFull",
+    "Removed",
+    "Stats",
+    "Stream",
+    "Subscription",
+    "TimeOut",
+    "TimeoutMap",
+    "TimeoutMapError",
+]

@@ -1,0 +1,53 @@
+"""Callers' durations and datetimes, to and from whole nanoseconds."""
+
+from datetime import UTC, datetime, timedelta
+from numbers import Real
+from typing import TypeAlias
+
+from .errors import InvalidType, InvalidValue
+
+Duration: TypeAlias = float | timedelta
+
+MICROSECOND = 1_000
+MILLISECOND = 1_000_000
+SECOND = 1_000_000_000
+_LONGEST_SECONDS = 36_525 * 86_400
+LONGEST = _LONGEST_SECONDS * SECOND
+NEVER = 1 << 80
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_RESOLUTION = timedelta(microseconds=1)
+
+
+def nanoseconds(name: str, duration: Duration, zero: bool = False) -> int:
+    """Check the duration given for the parameter `name`; `zero` allows one of no length."""
+    span: float
+    if type(duration) is int and 0 < duration <= _LONGEST_SECONDS:
+        return duration * SECOND
+    if type(duration) is float or type(duration) is int:
+        span = duration * SECOND
+    elif isinstance(duration, timedelta):
+        span = duration // _RESOLUTION * MICROSECOND
+    elif isinstance(duration, Real) and not isinstance(duration, bool):
+        span = float(duration) * SECOND
+    else:
+        raise InvalidType(f"{name} must be seconds or a timedelta, not {duration!r}")
+    if 0 < span <= LONGEST:
+        return round(span) or 1
+    if zero and span == 0:
+        return 0
+    least = "zero or more" if zero else "more than zero"
+    raise InvalidValue(f"{name} must be {least}, and 100 years at most, not {duration!r}")
+
+
+def timestamp(name: str, moment: datetime) -> int:
+    """Check the datetime given for the parameter `name`, and count it from the Unix epoch."""
+    if not isinstance(moment, datetime):
+        raise InvalidType(f"{name} must be an aware datetime, not {moment!r}")
+    if moment.utcoffset() is None:
+        raise InvalidValue(f"{name} must have a time zone, such as tzinfo=UTC, not {moment!r}")
+    return (moment - _EPOCH) // _RESOLUTION * MICROSECOND
+
+
+def to_datetime(stamp: int) -> datetime:
+    return _EPOCH + timedelta(0, 0, stamp // MICROSECOND)

@@ -1,0 +1,42 @@
+"""Which keys a dict can look up without running Python code.
+
+Under the GIL, CPython switches threads, runs signal handlers and collects garbage only at a call,
+a backward jump or the making of a container. So a stretch of code with none of these is atomic,
+provided that the keys it looks up are plain, and that no debugger traces it.
+"""
+
+import sys
+import sysconfig
+from collections.abc import Hashable
+
+_HAS_GIL = sys.implementation.name == "cpython" and not sysconfig.get_config_var("Py_GIL_DISABLED")
+
+
+def plain_types() -> set[type]:
+    """Return the types that a table can start with as plain: none, if nothing is atomic here."""
+    return {str, int, bytes, float, bool, type(None)} if _HAS_GIL else set()
+
+
+def is_plain_tuple(plain: set[type], key: object) -> bool:
+    if type(key) is not tuple:
+        return False
+    for part in key:
+        if type(part) not in plain:
+            return False
+    return bool(plain)
+
+
+def note_key(plain: set[type], key: Hashable) -> None:
+    """Update `plain` for a key that enters the table and whose type is not in it.
+
+    One key that isn't plain empties it for good, since any lookup may compare with that key.
+    """
+    kind = type(key)
+    if isinstance(key, tuple) and (kind.__hash__, kind.__eq__) == (tuple.__hash__, tuple.__eq__):
+        for part in key:
+            if type(part) not in plain:
+                note_key(plain, part)
+    elif plain and (kind.__hash__, kind.__eq__) == (object.__hash__, object.__eq__):
+        plain.add(kind)
+    else:
+        plain.clear()

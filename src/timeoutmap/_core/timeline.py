@@ -1,0 +1,72 @@
+"""A map's own time: its clock, less the pauses that it has forgiven.
+
+Time may run up to a horizon, which only the poller moves. If the poller can't run, neither can
+whatever sends heartbeats, so time waits at the horizon, whoever asks first. The next poll writes
+the wait off as lost. Every poll moves time on, so a dead key leaves even if stalls recur.
+"""
+
+from bisect import bisect_right
+from operator import itemgetter
+
+from .clock import Clock
+from .durations import MILLISECOND, NEVER
+
+# A smaller change of the wall clock can't be told from the coarseness of some systems' clocks.
+_WALL_STEP = 50 * MILLISECOND
+_ERAS_KEPT = 1024
+
+
+class Timeline:
+    __slots__ = ("_clock", "_eras", "horizon", "lost", "read", "stalls")
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.read = clock.read
+        self.horizon = NEVER
+        self.lost = 0
+        self.stalls = 0
+        # (start, offset): from `start` on, wall time is this time plus `offset`. A pause or a
+        # step of the wall clock begins a new era, so that it changes no earlier `last_seen`.
+        self._eras = [(-NEVER, clock.origin())]
+
+    def now(self) -> int:
+        reading = self.read()
+        return (reading if reading < self.horizon else self.horizon) - self.lost
+
+    def extend(self, leash: int) -> None:
+        """Forgive any time spent at the horizon, and set that `leash` ahead."""
+        reading = self.read()
+        stalled = reading > self.horizon
+        if stalled:
+            self.lost += reading - self.horizon
+            self.stalls += 1
+        self.horizon = reading + leash
+        self._align(reading - self.lost, stalled)
+
+    def shorten(self, leash: int) -> None:
+        """Bring the horizon to within `leash` of now."""
+        self.horizon = min(self.horizon, self.read() + leash)
+
+    def wall(self, moment: int) -> int:
+        """Return the wall time, counted from the Unix epoch, of a moment that has passed."""
+        start, offset = self._eras[-1]
+        if moment < start:
+            _, offset = self._eras[bisect_right(self._eras, moment, key=itemgetter(0)) - 1]
+        return moment + offset
+
+    def moment(self, wall: int, now: int) -> int:
+        """Invert `wall`. A time within a pause gives the pause, and a future one gives `now`."""
+        self._align(now, stalled=False)
+        end = now
+        for start, offset in reversed(self._eras):
+            if wall - offset >= start:
+                break
+            end = start
+        return min(wall - offset, end)
+
+    def _align(self, now: int, stalled: bool) -> None:
+        offset = self._clock.origin() + self.lost
+        if stalled or abs(offset - self._eras[-1][1]) > _WALL_STEP:
+            self._eras.append((now, offset))
+            if len(self._eras) > _ERAS_KEPT:
+                del self._eras[1]

@@ -1,0 +1,320 @@
+"""`TimeoutMap` as its users see it, and the paths that need no lock."""
+
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from concurrent.futures import Executor
+from datetime import datetime
+from itertools import islice
+from sys import gettrace
+from typing import Any, TypeVar, overload
+
+from ._core.clock import Clock
+from ._core.durations import SECOND, Duration, nanoseconds, timestamp, to_datetime
+from ._core.errors import InvalidType
+from ._core.events import Event, Joined, K, Removed, TimeOut, V
+from ._core.plain import is_plain_tuple, plain_types
+from ._mapcore import KEEP, MapCore, Unset
+from ._runtime.engine import CHUNK, IndexName, Pauses
+from ._runtime.listeners import Subscription
+from ._runtime.service import DriverName, ErrorHandler
+from ._runtime.streams import Stream
+from ._views import Items, Keys, Values
+
+T = TypeVar("T")
+
+_KINDS = Joined, TimeOut, Removed
+_IF_PRESENT: Any = object()  # as `seen_at`: now, but only for a key that is present
+
+
+class TimeoutMap(MapCore[K, V], MutableMapping[K, V]):
+    """A thread-safe mapping whose keys leave, and are reported, when their heartbeats stop.
+
+    A heartbeat at `t` keeps its key present until just before `t + timeout`. Reads never refresh.
+    Keep a reference to the map: one that is dropped stops. Durations are seconds or `timedelta`s.
+
+    Args:
+        timeout: The silence after which a key times out.
+        on_timeout: A first callback for `TimeOut` events.
+        frequency: The longest time between polls. At most a tenth of the timeout; 2 s by default.
+        index: `"sorted"` looks only at the keys that are due, and wakes for the earliest.
+            `"scan"` keeps no index, and walks all keys at a poll.
+        driver: Where polls and callbacks run: on threads, or in `sweep` and `flush` (`"manual"`).
+        executor: Runs the thread driver's callbacks, in place of a pool of our own.
+        pauses: Whether time for which this process was frozen is forgiven, or counts as silence.
+        max_keys: A new key raises `MapFull` at this many live keys, or undelivered events.
+        on_error: Gets `(exception, event)` when a callback raises. By default that is logged.
+        clock: A `timeoutmap.testing.ManualClock`, for tests.
+    """
+
+    __slots__ = ("_read",)
+
+    def __init__(
+        self,
+        timeout: Duration,
+        *,
+        on_timeout: Callable[[TimeOut[K, V]], object] | None = None,
+        frequency: Duration | None = None,
+        index: IndexName = "sorted",
+        driver: DriverName = "thread",
+        executor: Executor | None = None,
+        pauses: Pauses = "forgive",
+        max_keys: int = 10_000_000,
+        on_error: ErrorHandler | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self._plain = plain_types()
+        super().__init__(
+            nanoseconds("timeout", timeout),
+            frequency=frequency,
+            index=index,
+            driver=driver,
+            executor=executor,
+            pauses=pauses,
+            max_keys=max_keys,
+            on_error=on_error,
+            clock=clock,
+        )
+        self._read = self._time.read
+        if on_timeout is not None:
+            self.on_timeout(on_timeout)
+
+    # Heartbeats.
+
+    def insert_or_update(
+        self,
+        key: K,
+        value: V | Unset = KEEP,
+        timeout: Duration | None = None,
+        seen_at: datetime | None = None,
+    ) -> bool:
+        """Record a heartbeat, and return whether the key joined.
+
+        The key keeps its `value` (at first `None`) and its own `timeout` until they are given
+        again or it leaves. `seen_at` dates a heartbeat that was queued: one that is past its
+        deadline, or older than the last, changes nothing, and a future one counts as now.
+        """
+        span = timeout if timeout is None else nanoseconds("timeout", timeout)
+        if (seen_at is None or seen_at is _IF_PRESENT) and (
+            type(key) in self._plain or is_plain_tuple(self._plain, key)
+        ):
+            table, gate, read = self._table, self._gate, self._read
+            reading = read()
+            # Past `gettrace`, nothing makes a call until all is written, so no other thread runs
+            # (see `plain.py`). One may have run since the reading: hence the second look at the
+            # gate and at `_plain`, and the check that the deadline doesn't move back.
+            if not (gettrace() or self._busy) and reading < gate is self._gate and self._plain:
+                deadlines, usual = table.deadlines, table.timeout
+                now = reading - lost if (lost := self._time.lost) else reading
+                if key in deadlines:
+                    if table.timeouts and key in table.timeouts:
+                        usual = table.timeouts[key]
+                    due = now + usual
+                    if now < deadlines[key] <= due and (span is None or span == usual):
+                        deadlines[key] = due
+                        if value is not KEEP:
+                            table.values[key] = value
+                        return False
+                elif (
+                    table.vacancies
+                    and table.door_opened <= now
+                    and seen_at is span  # both are `None`
+                    and Joined not in self._audiences
+                    and self._delivery.backlog < self._max_keys
+                ):
+                    table.vacancies -= 1
+                    deadlines[key] = now + usual
+                    if value is not KEEP:
+                        table.values[key] = value
+                    table.door.append(key)
+                    return True
+        may_join = seen_at is not _IF_PRESENT
+        stamp = timestamp("seen_at", seen_at) if may_join and seen_at is not None else None
+        absent = self._step(self._beat, (key, value, span, stamp, may_join), True)
+        if absent is None:
+            return not may_join if self._closed else key not in self
+        return absent
+
+    _heartbeat = insert_or_update
+
+    def insert_or_update_many(self, keys: Iterable[K]) -> int:
+        """Record a heartbeat for each key, and return how many joined.
+
+        If a key is refused (`MapFull`, or it isn't hashable), the rest are recorded all the same,
+        and then the error is raised.
+        """
+        if isinstance(keys, str | bytes | bytearray):
+            raise InvalidType(f"keys must be a collection of keys, not the single key {keys!r}")
+        joined, source = 0, iter(keys)
+        refusals: list[Exception] = []
+        while True:
+            # A generator is user code, so it runs outside the lock. What it gave counts anyway.
+            chunk: list[K] = []
+            try:
+                chunk += islice(source, CHUNK)
+            finally:
+                joined += self._step(self._beat_many, (chunk, refusals), True) or 0
+            if len(chunk) < CHUNK:
+                break
+        if refusals:
+            raise refusals[0]
+        return joined
+
+    def touch(self, key: K, value: V | Unset = KEEP) -> bool:
+        """Refresh a key only if it is present, and return whether it was."""
+        return not self._heartbeat(key, value, None, _IF_PRESENT)
+
+    def __setitem__(self, key: K, value: V) -> None:
+        self._heartbeat(key, value)
+
+    def setdefault(self, key: K, default: Any = None) -> V:
+        """Return a present key's value without refreshing it, or add the key with `default`."""
+        found = self._step(self._value_or_join, (key, default), True)
+        value: V = found[0] if found else self.get(key, default)
+        return value
+
+    # Removal.
+
+    def remove(self, key: K) -> bool:
+        """Take a key out without a timeout, and return whether it was present."""
+        return bool(self._step(self._take, (key,), True)) or bool(self._later and key in self)
+
+    def __delitem__(self, key: K) -> None:
+        self.pop(key)
+
+    @overload
+    def pop(self, key: K, /) -> V: ...
+    @overload
+    def pop(self, key: K, /, default: V | T) -> V | T: ...
+    def pop(self, key: K, default: Any = KEEP) -> Any:
+        """Remove a key and return its value. If it is absent, give `default` or KeyError."""
+        if item := self._step(self._take, (key,), True):
+            return item[1]
+        if self._later or self._closed:  # the step was put off, or ignored
+            default = self.get(key, default)
+        if default is KEEP:
+            raise KeyError(key)
+        return default
+
+    def popitem(self) -> tuple[K, V]:
+        """Remove the key that joined last, and return it with its value."""
+        if self._holds_lock():  # a step that is put off must know its key
+            for key in reversed(list(self)):
+                return key, self.pop(key)
+        elif item := self._step(self._take_any, (), True):
+            return item
+        raise KeyError("popitem(): the map is empty")
+
+    def clear(self) -> None:
+        """Remove every key."""
+        keys = list(self)
+        for start in range(0, len(keys) or 1, CHUNK):
+            self._step(self._take_many, (keys[start : start + CHUNK],), True)
+
+    # Reads.
+
+    def _left(self, key: Any) -> int:
+        """Return the nanoseconds until a key's deadline, or zero if it is absent."""
+        # `lost` changes only once the gate has been passed, so read the two before the clock.
+        time = self._time
+        gate, lost, read = self._gate, time.lost, time.read
+        if (reading := read()) < gate:
+            deadline = self._table.deadlines.get(key)
+            if deadline is None:
+                return 0
+            if (left := deadline - reading + lost) > 0:
+                return left
+        found = self._step(self._left_now, (key,))
+        return max(self._table.deadlines.get(key, 0) - time.now(), 0) if found is None else found
+
+    def __contains__(self, key: object) -> bool:
+        return self._left(key) > 0
+
+    @overload
+    def get(self, key: K, /) -> V | None: ...
+    @overload
+    def get(self, key: K, /, default: V | T) -> V | T: ...
+    def get(self, key: K, default: Any = None) -> Any:
+        """Return a key's value, or `default` if it is absent."""
+        table = self._table
+        departures = table.departures
+        if not self._left(key):
+            return default
+        value = table.values.get(key)
+        if table.departures == departures:
+            return value
+        with self._lock:  # perhaps it was this key that left just now
+            return table.values.get(key) if key in table.deadlines else default
+
+    def __getitem__(self, key: K) -> V:
+        if (value := self.get(key, KEEP)) is KEEP:
+            raise KeyError(key)
+        return value
+
+    def remaining(self, key: K) -> float:
+        """Return the seconds until a key times out. Raises KeyError if it is absent."""
+        if left := self._left(key):
+            return left / SECOND
+        raise KeyError(key)
+
+    def last_seen(self, key: K) -> datetime:
+        """Return the time of a key's last heartbeat, in UTC. Raises KeyError if it is absent."""
+        if not self._left(key):
+            raise KeyError(key)
+        with self._lock:
+            return to_datetime(self._time.wall(self._table.last_seen(key)))
+
+    def __len__(self) -> int:
+        table, time = self._table, self._time
+        gate, lost, read = self._gate, time.lost, time.read
+        if (reading := read()) >= gate or reading - lost >= table.index.earliest or self._busy:
+            self._catch_up()
+        return len(table.deadlines)
+
+    def __iter__(self) -> Iterator[K]:
+        self._catch_up()
+        with self._lock:
+            # A copy is atomic even for a heartbeat that takes no lock.
+            return iter(self._table.deadlines.copy())
+
+    def _items(self) -> Iterator[tuple[K, Any]]:
+        self._catch_up()
+        with self._lock:
+            table = self._table.copy()
+        return zip(table.deadlines, map(table.values.get, table.deadlines), strict=True)
+
+    def keys(self) -> Keys[K]:
+        """Return a view of the keys. Each walk is of one snapshot."""
+        return Keys(self)
+
+    def items(self) -> Items[K, V]:
+        """Return a view of the keys with their values. Each walk is of one snapshot."""
+        return Items(self)
+
+    def values(self) -> Values[V]:
+        """Return a view of the values. Each walk is of one snapshot."""
+        return Values(self)
+
+    def __repr__(self) -> str:
+        state = "closed, " if self._closed else ""
+        seconds = self._table.timeout / SECOND
+        return f"<{type(self).__name__}: {state}timeout {seconds:g} s, {len(self)} key(s)>"
+
+    # Events.
+
+    def on_timeout(self, callback: Callable[[TimeOut[K, V]], T]) -> Callable[[TimeOut[K, V]], T]:
+        """Add a callback for `TimeOut` events, and return it, so that this works as a decorator."""
+        self._subscribe(callback, [TimeOut], None)
+        return callback
+
+    def subscribe(
+        self, callback: Callable[[Event[K, V]], object], initial: bool = False
+    ) -> Subscription:
+        """Add a callback for all events. With `initial`, it first gets a `Joined` for each key."""
+        return self._subscribe(callback, _KINDS, MapCore._describe if initial else None)
+
+    def events(self, initial: bool = False, max_backlog: int = 10_000) -> Stream[Event[K, V]]:
+        """Return the events from now on, as a stream. `initial` is as for `subscribe`.
+
+        A reader that falls more than `max_backlog` events behind loses them. It gets `Gap()`,
+        then a fresh snapshot if `initial`, and then the events from that moment on.
+        """
+        return self._stream(_KINDS, MapCore._describe if initial else None, max_backlog)

@@ -1,0 +1,184 @@
+"""The locked steps of `TimeoutMap`: every way in which a key joins, stays or leaves."""
+
+from collections.abc import Iterator
+from enum import Enum
+from operator import attrgetter
+from typing import Any, Final
+
+from ._core.durations import MICROSECOND
+from ._core.errors import MapFull
+from ._core.events import Event, Joined, K, Removed, TimeOut, V
+from ._core.plain import note_key
+from ._core.table import KeyTable
+from ._core.timeline import Timeline
+from ._runtime.engine import CHUNK, Engine
+from ._runtime.listeners import Snapshot
+
+
+class Unset(Enum):
+    KEEP = "<keep>"
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+KEEP: Final = Unset.KEEP
+
+
+class MapCore(Engine[K, V, Event[K, V]]):
+    """Each method here runs as one step, under the lock."""
+
+    __slots__ = ("_plain",)
+
+    _plain: set[type]
+    _lane_of: Any = attrgetter("_key")
+
+    def _left_at(self, key: K, now: int) -> int:
+        """Return the time until a key's deadline, or zero if it is absent.
+
+        Zero expires the key, so that no heartbeat with an earlier reading can undo that answer.
+        """
+        deadline = self._table.deadlines.get(key)
+        if deadline is None:
+            return 0
+        if deadline > now:
+            return deadline - now
+        self._timeouts += self._leave(TimeOut, [key], filed=True)
+        return 0
+
+    def _left_now(self, key: K) -> int:
+        return self._left_at(key, self._time.now())
+
+    def _beat(
+        self, key: K, value: V | Unset, timeout: int | None, seen_at: int | None, may_join: bool
+    ) -> bool:
+        """Record a heartbeat. Return whether the key was absent, unless the heartbeat is stale."""
+        table = self._table
+        seen = now = self._time.now()
+        left = self._left_at(key, now)
+        usual = table.timeouts.get(key, table.timeout) if table.timeouts else table.timeout
+        span = timeout or usual
+        if seen_at is not None:
+            seen = self._time.moment(seen_at, now)
+            latest = now + left - usual if left else seen
+            # A datetime has lost the nanoseconds, and is no older for that.
+            if seen + MICROSECOND <= latest or max(seen, latest) + span <= now:
+                return False
+            seen = max(seen, latest)
+        if not left:
+            if not may_join:
+                return True
+            self._join(key, value, span, seen, now)
+        else:
+            if table.inherited:
+                table.inherited.discard(key)
+            if value is not KEEP:
+                self._litter.append(table.values.get(key))
+                table.values[key] = value
+            if span == usual:
+                table.deadlines[key] = seen + span
+            else:
+                table.set_timeout(key, span)
+                table.set_deadline(key, seen + span, now)
+        if span < usual or seen_at is not None:
+            self._hasten(seen + span, now)
+        return not left
+
+    def _join(self, key: K, value: V | Unset, span: int, seen: int, now: int) -> None:
+        table = self._table
+        if len(table.deadlines) >= self._max_keys or self._delivery.backlog >= self._max_keys:
+            self._make_room(now)
+        if type(key) not in self._plain:
+            note_key(self._plain, key)
+        # The value goes first: a reader without the lock who finds the deadline finds it too.
+        if value is not KEEP:
+            table.values[key] = value
+        if span != table.timeout:
+            table.set_timeout(key, span)
+        bucket = table.add(key, seen + span, now)
+        table.vacancies = 0
+        if audience := self._audiences.get(Joined):
+            self._publish(audience, [Joined(key, table.values.get(key), self._time.wall(seen))])
+        elif span == table.timeout:
+            table.door, table.door_opened = bucket, seen
+            table.vacancies = min(self._max_keys - len(table.deadlines), CHUNK)
+
+    def _beat_many(self, keys: list[K], refusals: list[Exception]) -> int:
+        table, now = self._table, self._time.now()
+        deadlines, deadline = table.deadlines, now + table.timeout
+        deadline_of, own = deadlines.get, table.timeouts
+        usual, others = ([], keys) if table.inherited else (keys, [])
+        for key in usual:
+            try:
+                if now < deadline_of(key, 0) and not (own and key in own):
+                    deadlines[key] = deadline
+                    continue
+            except TypeError:
+                pass
+            others.append(key)
+        joined = 0
+        for key in others:
+            try:
+                joined += self._beat(key, KEEP, None, None, True)
+            except (MapFull, TypeError) as refusal:
+                refusals[1:] = [refusal]
+        return joined
+
+    def _value_or_join(self, key: K, value: V) -> tuple[Any]:
+        if not self._left_at(key, self._time.now()):
+            self._beat(key, value, None, None, True)
+        return (self._table.values.get(key),)
+
+    def _take(self, key: K) -> tuple[K, V] | None:
+        if not self._left_at(key, self._time.now()):
+            return None
+        value: Any = self._table.values.get(key)
+        self._removals += self._leave(Removed, [key], filed=True)
+        return key, value
+
+    def _take_any(self) -> tuple[K, V] | None:
+        while deadlines := self._table.deadlines:
+            # Only `popitem` finds the last key in constant time after many removals.
+            key, deadline = deadlines.popitem()
+            deadlines[key] = deadline
+            if item := self._take(key):
+                return item
+        return None
+
+    def _take_many(self, keys: list[K]) -> None:
+        now = self._time.now()
+        live = [key for key in keys if self._left_at(key, now)]
+        self._removals += self._leave(Removed, live, filed=True)
+
+    def _lapse(self, keys: list[K], now: int) -> int:
+        count = self._leave(TimeOut, keys, filed=False)
+        self._timeouts += count
+        return count
+
+    def _leave(self, kind: Any, keys: list[K], filed: bool) -> int:
+        table = self._table
+        pop, wall = table.pop, self._time.wall
+        if table.inherited:
+            silent = table.inherited.intersection(keys)
+            table.inherited -= silent
+            self._litter += map(pop, silent)
+            keys = [key for key in keys if key not in silent]
+        if kind in self._audiences:
+            events: list[Any] = []
+            for key in keys:
+                value, seen = pop(key)
+                events.append(kind(key, value, wall(seen)))
+            self._publish(self._audiences[kind], events)
+        else:
+            self._litter += map(pop, keys)
+        table.tidy(len(keys), filed)
+        return len(keys)
+
+    def _describe(self) -> Snapshot[Joined[K, V]]:
+        table = self._table.copy()
+        return Snapshot(_as_joins(table, self._time), len(table.deadlines))
+
+
+def _as_joins(table: KeyTable[K, V], time: Timeline) -> Iterator[Joined[K, V]]:
+    for key in table.deadlines:
+        yield Joined(key, table.values.pop(key, None), time.wall(table.last_seen(key)))

@@ -1,0 +1,1 @@
+"""Threads, loops and processes: what runs the rules and delivers their events."""

@@ -1,0 +1,193 @@
+"""Events on their way to callbacks: in order within a lane, and in parallel across lanes.
+
+A few workers drain one queue, which costs a tenth of a pool task per event. A worker holds one
+lane at a time; an event whose lane is held is parked behind it.
+
+Invariant: while an event could be taken, a spare worker has been hired and has yet to begin
+(or the driver has none left). So a callback that blocks holds up only its own lane. A worker
+quits after a short shift, so quick callbacks keep only two or three busy.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Generic
+
+from .listeners import Batch, E, Subscription
+from .signal import Signal
+
+if TYPE_CHECKING:
+    from threading import RLock
+
+    from .drivers import Driver
+
+log = logging.getLogger("timeoutmap")
+
+_SHIFT_SECONDS = 0.002
+
+# How many events had been issued before this one's batch; its lane; the event; who gets it.
+_Job = tuple[int, Hashable, Any, tuple[Subscription, ...]]
+
+
+@dataclass(eq=False)
+class Flush:
+    """A wait for the `remaining` events that were issued before `mark`."""
+
+    mark: int
+    remaining: int
+    done: Signal = field(default_factory=Signal)
+
+
+class Delivery(Generic[E]):
+    """`shift` takes the lock itself; the caller of any other method holds it."""
+
+    def __init__(
+        self,
+        lock: "RLock",
+        driver: "Driver",
+        lane_of: Callable[[E], Hashable],
+        on_error: Callable[..., object] | None,
+    ) -> None:
+        self.backlog = 0
+        self.errors = 0
+        self.sealed = False
+        self.spare_hired = False
+        self.flushes: list[Flush] = []
+        self._lock = lock
+        self._driver = driver
+        self._lane_of = lane_of
+        self._on_error = on_error
+        self._issued = 0
+        self._workers = 0
+        self._queue: deque[tuple[int, Batch[E], tuple[Subscription, ...]]] = deque()
+        self._held: dict[Hashable, deque[_Job] | None] = {}  # each with the jobs parked behind it
+        self._unparked: deque[_Job] = deque()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._queue or self._unparked)
+
+    def publish(self, events: Batch[E], subscriptions: tuple[Subscription, ...]) -> None:
+        if (count := len(events)) and not self.sealed:
+            self._queue.append((self._issued, events, subscriptions))
+            self._issued += count
+            self.backlog += count
+            if not self.spare_hired:
+                self._hire()
+
+    def begin_flush(self) -> Flush:
+        flush = Flush(self._issued, self.backlog)
+        if flush.remaining:
+            self.flushes.append(flush)
+        else:
+            flush.done.set()
+        return flush
+
+    def abandon(self) -> None:
+        """Deliver nothing more, because nothing here can, and release those who wait."""
+        self.sealed = True
+        self._queue.clear()
+        self._unparked.clear()
+        self._held = dict.fromkeys(self._held)
+        self.backlog = len(self._held)
+        while self.flushes:
+            self.flushes.pop().done.set()
+
+    def replace_spare(self) -> None:
+        """Hire again, since the spare worker will never begin."""
+        with self._lock:
+            self.spare_hired = False
+            self._hire()
+
+    async def shift(self) -> None:
+        """Run callbacks for a moment. Only under asyncio does this ever suspend."""
+        lock, driver = self._lock, self._driver
+        ends = perf_counter() + _SHIFT_SECONDS
+        job = None
+        with lock:
+            self.spare_hired = False
+            self._workers += 1
+        try:
+            with lock:
+                job = self._take()
+            while job:
+                serial, lane, event, subscriptions = job
+                job = serial, lane, None, ()
+                for subscription in subscriptions:
+                    if subscription._active:
+                        try:
+                            if (result := subscription._callback(event)) is not None:
+                                await driver.settle(result)
+                        except BaseException as error:
+                            await self._report(error, event)
+                # A value's last reference goes here: outside the lock, and before `flush` returns.
+                event = result = None
+                carry_on = perf_counter() < ends
+                with lock:
+                    job = None
+                    self._finish(serial, lane)
+                    if carry_on:
+                        job = self._take()
+        finally:
+            with lock:
+                if job:
+                    self._finish(job[0], job[1])
+                self._workers -= 1
+                self._hire()
+
+    def _hire(self) -> None:
+        if not self.spare_hired and self.has_work and self._workers < self._driver.max_workers:
+            self.spare_hired = True
+            self._driver.hire(self)
+
+    def _take(self) -> _Job | None:
+        job = self._unparked.popleft() if self._unparked else None
+        queue, held = self._queue, self._held
+        while job is None and queue:
+            serial, events, subscriptions = queue[0]
+            event = events.pop()
+            if not events:
+                queue.popleft()
+            lane = self._lane_of(event)
+            job = serial, lane, event, subscriptions
+            if lane in held:
+                parked = held[lane] = held[lane] or deque()
+                parked.append(job)
+                job = None
+            else:
+                held[lane] = None
+        if not self.spare_hired:
+            self._hire()
+        return job
+
+    def _finish(self, serial: int, lane: Hashable) -> None:
+        self.backlog -= 1
+        if parked := self._held.pop(lane):
+            self._held[lane] = parked
+            self._unparked.append(parked.popleft())
+        if self.flushes:
+            for flush in self.flushes[:]:
+                flush.remaining -= serial < flush.mark
+                if not flush.remaining:
+                    self.flushes.remove(flush)
+                    flush.done.set()
+
+    async def _report(self, error: BaseException, event: E) -> None:
+        if self._driver.is_interruption(error):
+            raise error
+        with self._lock:
+            self.errors += 1
+        # The log names the event's kind and lane. Not its value, which may be a session's secrets.
+        about = type(event).__name__, self._lane_of(event)
+        if self._on_error is None:
+            log.error("a callback raised on %s for %r", *about, exc_info=error)
+            return
+        try:
+            if (result := self._on_error(error, event)) is not None:
+                await self._driver.settle(result)
+        except BaseException as failure:
+            if self._driver.is_interruption(failure):
+                raise
+            log.exception("on_error raised on %s for %r", *about)

@@ -1,0 +1,127 @@
+"""Who hears which events."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+
+from .signal import Signal
+
+E = TypeVar("E")
+E_co = TypeVar("E_co", covariant=True)
+
+
+class Batch(Protocol[E_co]):
+    """Events that are taken one by one, so that each is released once it has been handled."""
+
+    def __len__(self) -> int: ...
+
+    def pop(self) -> E_co: ...
+
+
+class Snapshot(Generic[E]):
+    """A batch whose events are made as they are taken, so a big one costs its map no pause."""
+
+    def __init__(self, events: Iterable[E], count: int) -> None:
+        self._events = iter(events)
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def pop(self) -> E:
+        self._count -= 1
+        return next(self._events)
+
+
+class Listener:
+    """Something that hears the events of some topics, until it is cancelled."""
+
+    def __init__(self, topics: Iterable[Hashable], leave: Callable[[Any], object]) -> None:
+        self._topics = tuple(topics)
+        self._active = True
+        self._leave = weakref.WeakMethod(leave)  # a listener doesn't keep its map alive
+
+    def cancel(self) -> None:
+        """Hear no more events. A callback that is running is left to finish."""
+        if self._active:
+            self._active = False
+            if leave := self._leave():
+                leave(self)
+
+
+class Subscription(Listener):
+    """A callback's registration. `cancel()`, or leaving its `with` block, ends it."""
+
+    _callback: Callable[[Any], object]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.cancel()
+
+
+class Inbox(Listener, Generic[E]):
+    """The events that wait for a stream's reader. The map writes here under its lock."""
+
+    def __init__(
+        self, topics: Iterable[Hashable], leave: Callable[[Any], object], limit: int
+    ) -> None:
+        super().__init__(topics, leave)
+        end = weakref.WeakMethod(self.end)
+        self._leave = weakref.WeakMethod(leave, lambda _: (alive := end()) and alive())
+        self.snapshot: Batch[E] = []
+        self.events: deque[E] = deque()
+        self.overrun = False
+        self.readers: list[Signal] = []
+        self._limit = limit
+
+    def put(self, events: list[E]) -> object:
+        """Add events. Return what had to be dropped, for the caller to release."""
+        if self.overrun or len(self.events) + len(events) > self._limit:
+            return self.overflow(), events[:]
+        self.events += events
+        self.wake()
+        return None
+
+    def overflow(self) -> object:
+        dropped = self.snapshot, self.events
+        self.overrun = True
+        self.snapshot, self.events = [], deque()
+        self.wake()
+        return dropped
+
+    def cancel(self) -> None:
+        super().cancel()
+        self.wake()
+
+    def end(self) -> None:
+        """Cancel on behalf of the map, which needs no telling."""
+        self._active = False
+        self.wake()
+
+    def wake(self) -> None:
+        while self.readers:
+            with suppress(IndexError):  # another thread took the last one
+                self.readers.pop().set()
+
+
+class Audience(NamedTuple):
+    """A topic's listeners. It is immutable, so an event goes to those of the time of its issue."""
+
+    subscriptions: tuple[Subscription, ...] = ()
+    inboxes: tuple[Inbox[Any], ...] = ()
+
+    def including(self, listener: Listener) -> "Audience":
+        if isinstance(listener, Subscription):
+            return Audience((*self.subscriptions, listener), self.inboxes)
+        assert isinstance(listener, Inbox)
+        return Audience(self.subscriptions, (*self.inboxes, listener))
+
+    def without(self, listener: Listener) -> "Audience":
+        return Audience(
+            tuple([each for each in self.subscriptions if each is not listener]),
+            tuple([each for each in self.inboxes if each is not listener]),
+        )

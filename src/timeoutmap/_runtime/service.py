@@ -1,0 +1,341 @@
+"""What every public class shares: subscriptions, streams, flushing and the lifecycle."""
+
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Executor
+from functools import partial
+from time import monotonic, sleep
+from typing import Any, Generic, Literal, Self, TypeAlias
+
+from .._core.arguments import one_of, whole_number
+from .._core.durations import SECOND, Duration, nanoseconds
+from .._core.errors import Closed, InvalidCall, InvalidType, InvalidValue
+from . import process
+from .delivery import Delivery, Flush
+from .drivers import Driver
+from .listeners import Audience, Batch, E, Inbox, Listener, Subscription
+from .streams import Stream
+from .threads import ThreadDriver
+from .turns import BREATH_SECONDS, Turns
+
+DriverName: TypeAlias = Literal["thread", "manual"]
+ErrorHandler: TypeAlias = Callable[[BaseException, Any], object]
+Describe: TypeAlias = Callable[[Any], Batch[Any]]
+
+
+class Service(Turns, ABC, Generic[E]):
+    """Issues events under its lock, and has a driver deliver them outside it."""
+
+    __slots__ = (
+        "_audiences",
+        "_closed",
+        "_delivery",
+        "_driver",
+        "_driver_name",
+        "_has_poller",
+        "_on_error",
+        "_started",
+    )
+
+    def __init__(
+        self,
+        driver: DriverName,
+        executor: Executor | None,
+        on_error: ErrorHandler | None,
+        has_poller: bool = True,
+    ) -> None:
+        super().__init__()
+        self._driver_name = one_of("driver", driver, ("thread", "manual"))
+        if executor is not None and not callable(getattr(executor, "submit", None)):
+            raise InvalidType(f"executor must be a concurrent.futures.Executor, not {executor!r}")
+        if executor is not None and self._driver_name != "thread":
+            raise InvalidValue(f'only driver="thread" uses an executor, not driver={driver!r}')
+        self._has_poller = has_poller and self._driver_name != "manual"
+        self._on_error = on_error
+        self._closed = False
+        self._audiences: dict[Hashable, Audience] = {}
+        self._equip(executor)
+
+    def _equip(self, executor: Executor | None) -> None:
+        self._started = self._open = False
+        self._driver = ThreadDriver(self, executor) if self._has_poller else Driver(self)
+        on_error = self._on_error
+        if on_error is not None:
+            on_error = self._driver.accept("on_error", on_error)
+        self._delivery: Delivery[E] = Delivery(self._lock, self._driver, self._lane_of, on_error)
+
+    # What a subclass provides.
+
+    @staticmethod
+    @abstractmethod
+    def _lane_of(event: Any) -> Hashable:
+        """Return what `event` is about. Events about the same thing are delivered in order."""
+
+    @abstractmethod
+    def _poll(self) -> float | None: ...
+
+    @abstractmethod
+    def _settle(self) -> Iterator[int]:
+        """Issue the events that are due, in short steps. Yield how many timeouts each found.
+
+        Once closed, the last step calls `_end_streams`.
+        """
+
+    def _on_start(self) -> None:
+        """Called under the lock as polling begins."""
+
+    def _on_close(self) -> None:
+        """Called once, under the lock."""
+
+    # Listening.
+
+    def _subscribe(
+        self, callback: Callable[..., object], topics: Iterable[Hashable], describe: Describe | None
+    ) -> Subscription:
+        subscription = Subscription(topics, self._unlisten)
+        subscription._callback = self._driver.accept("callback", callback)
+        self._listen(subscription, describe)
+        return subscription
+
+    def _stream(
+        self, topics: Iterable[Hashable], describe: Describe | None, max_backlog: int
+    ) -> Stream[E]:
+        inbox = Inbox[E](topics, self._unlisten, whole_number("max_backlog", max_backlog))
+        self._listen(inbox, describe)
+        resume = partial(_resume, weakref.ref(self), inbox, describe)
+        return Stream(inbox, resume, partial(_refuse_on_loop, self._driver, "for", "async for"))
+
+    def _listen(self, listener: Listener, describe: Describe | None) -> None:
+        if describe:
+            self._catch_up()
+        self._step(self._admit, (listener, describe))
+
+    def _admit(self, listener: Listener, describe: Describe | None) -> None:
+        if self._closed:
+            if not self._may_write():
+                listener._active = False
+            return
+        if describe:
+            self._send_snapshot(listener, describe)
+        for topic in listener._topics:
+            self._audiences[topic] = self._audiences.get(topic, Audience()).including(listener)
+
+    def _send_snapshot(self, listener: Listener, describe: Describe) -> None:
+        if isinstance(listener, Subscription):
+            self._delivery.publish(describe(self), (listener,))
+        elif isinstance(listener, Inbox):
+            listener.snapshot = describe(self)
+
+    def _resume(self, inbox: Inbox[E], describe: Describe | None) -> None:
+        if describe:
+            self._send_snapshot(inbox, describe)
+        inbox.overrun = False
+
+    def _unlisten(self, listener: Listener) -> None:
+        self._step(self._dismiss, (listener,))
+
+    def _dismiss(self, listener: Listener) -> None:
+        for topic in listener._topics:
+            audience = self._audiences.pop(topic, Audience()).without(listener)
+            if any(audience):
+                self._audiences[topic] = audience
+
+    def _publish(self, audience: Audience, events: list[E]) -> None:
+        """Issue `events`, which become ours."""
+        subscriptions, inboxes = audience
+        for inbox in inboxes:
+            if dropped := inbox.put(events):
+                self._litter.append(dropped)
+        if subscriptions:
+            events.reverse()
+            self._delivery.publish(events, subscriptions)
+        else:
+            self._litter.append(events)
+
+    def _end_streams(self) -> None:
+        for audience in self._audiences.values():
+            for inbox in audience.inboxes:
+                inbox.end()
+
+    # Sweeping and flushing.
+
+    def _catch_up(self) -> int:
+        total = 0
+        for steps, count in enumerate(self._settle()):
+            total += count
+            if steps % 2:
+                sleep(BREATH_SECONDS)
+        return total
+
+    def sweep(self) -> int:
+        """Time out what is due now, and return how many that was.
+
+        Under the manual driver or a manual clock, this also runs the callbacks that are waiting.
+        """
+        count = self._catch_up()
+        if not self._holds_lock():
+            self._driver.lend_thread(self._delivery)
+        return count
+
+    def flush(self, timeout: Duration | None = None) -> None:
+        """Wait until the callbacks have handled every event issued so far.
+
+        Raises `TimeoutError` if that takes longer than `timeout`.
+        """
+        until = _deadline(timeout)
+        self._refuse_in_callback("flush")
+        _refuse_on_loop(self._driver, "flush()", "await aflush()")
+        self._wait_for_callbacks(until)
+
+    async def aflush(self) -> None:
+        """Do what `flush` does, without blocking the event loop."""
+        self._refuse_in_callback("aflush")
+        flush = self._begin_flush(None)
+        try:
+            await flush.done.wait_async()
+        finally:
+            self._end_flush(flush)
+
+    def _wait_for_callbacks(self, until: float | None) -> None:
+        flush = self._begin_flush(until)
+        try:
+            if not flush.done.wait(_left(until)):
+                raise TimeoutError(f"callbacks have yet to handle {flush.remaining} event(s)")
+        finally:
+            self._end_flush(flush)
+
+    def _begin_flush(self, until: float | None) -> Flush:
+        flush = self._step(self._delivery.begin_flush)
+        assert flush, "callers who hold the lock were refused"
+        self._driver.lend_thread(self._delivery, until)
+        return flush
+
+    def _end_flush(self, flush: Flush) -> None:
+        with self._lock:
+            if flush in self._delivery.flushes:
+                self._delivery.flushes.remove(flush)
+
+    def _is_inside(self) -> bool:
+        return self._driver.in_callback() or self._holds_lock()
+
+    def _refuse_in_callback(self, name: str) -> None:
+        if self._is_inside():
+            raise InvalidCall(f"{name}() was called from a callback, and would wait for itself")
+
+    # The lifecycle.
+
+    def _prepare_write(self) -> None:
+        with self._lock:
+            if self._started or self._closed:
+                return
+            self._started = True
+        try:
+            self._driver.start(self._delivery)
+        except BaseException:
+            self._started = False
+            raise
+        self._step(self._begin)
+
+    def _begin(self) -> None:
+        if not self._closed:
+            self._open = True
+            self._on_start()
+
+    def _may_write(self) -> bool:
+        if self._closed and not self._driver.in_callback():
+            raise Closed(f"this {type(self).__name__} is closed")
+        return not self._closed
+
+    def _shut(self) -> None:
+        if not self._closed:
+            self._closed, self._open = True, False
+            self._on_close()
+            self._driver.wake()
+
+    def _abandon(self) -> None:
+        self._step(self._shut)
+        self._step(self._delivery.abandon)
+        self._step(self._end_streams)
+
+    def close(self, timeout: Duration | None = None) -> None:
+        """Stop time, deliver what is already due, and end all threads and streams.
+
+        This waits for the callbacks, unless it is called from one. If they outlast `timeout` it
+        raises `TimeoutError`, and closing goes on in the background. It may be called again.
+        """
+        until = _deadline(timeout)
+        self._step(self._shut)
+        self._catch_up()
+        if not self._is_inside() and not self._driver.on_loop():
+            self._wait_for_callbacks(until)
+            if not self._driver.join(_left(until)):
+                raise TimeoutError("the polling thread has yet to end")
+
+    async def aclose(self) -> None:
+        """Do what `close` does, without blocking the event loop."""
+        import asyncio
+
+        self._step(self._shut)
+        for _ in self._settle():
+            await asyncio.sleep(0)
+        if not self._is_inside():
+            await self.aflush()
+            self._driver.join(None)
+
+    def _enter(self) -> Self:
+        self._step(int, write=True)
+        return self
+
+    def __enter__(self) -> Self:
+        _refuse_on_loop(self._driver, "with", "async with")
+        return self._enter()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self._enter()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def _after_fork(self) -> None:
+        # The parent delivers what was waiting. No thread or loop came along, nor a caller's pool.
+        self._delivery.abandon()
+        self._lock = threading.RLock()
+        self._busy = self._queued = False
+        self._equip(None)
+
+    def _before_exit(self) -> None:
+        self._delivery.sealed = True
+        if self._delivery.backlog and self._driver.at_exit(self._delivery):
+            self._wait_for_callbacks(None)
+
+    def _register(self) -> None:
+        """End construction. From here on, `fork` and the exit may call."""
+        process.register(self)
+
+
+def _deadline(timeout: Duration | None) -> float | None:
+    return None if timeout is None else monotonic() + nanoseconds("timeout", timeout) / SECOND
+
+
+def _left(until: float | None) -> float | None:
+    return None if until is None else until - monotonic()
+
+
+def _refuse_on_loop(driver: Driver, blocking: str, instead: str) -> None:
+    if driver.on_loop():
+        raise InvalidCall(f"`{blocking}` would block the event loop; use `{instead}`")
+
+
+def _resume(
+    owner: "weakref.ref[Service[Any]]", inbox: Inbox[Any], describe: Describe | None
+) -> None:
+    if (service := owner()) is None:
+        inbox.overrun = False
+    else:
+        service._catch_up()
+        service._step(service._resume, (inbox, describe))

@@ -1,0 +1,54 @@
+"""A clock for tests, which moves only when it is told to."""
+
+import weakref
+from datetime import UTC, datetime
+
+from ._core.clock import Follower
+from ._core.durations import NEVER, Duration, nanoseconds, timestamp, to_datetime
+
+__all__ = ["ManualClock"]
+
+
+class ManualClock:
+    """Pass this as `clock=`. No thread then starts, and events wait as under the manual driver.
+
+    It counts whole nanoseconds, so ten steps of 0.1 s are exactly one second.
+    """
+
+    manual = True
+
+    def __init__(self, start: datetime = datetime(2025, 1, 1, tzinfo=UTC)) -> None:
+        self._origin = timestamp("start", start)
+        self._zone = start.tzinfo
+        self._reading = 0
+        self._followers = weakref.WeakValueDictionary[int, Follower]()
+
+    def now(self) -> datetime:
+        """Return the time, in the zone of `start`."""
+        return to_datetime(self._origin + self._reading).astimezone(self._zone)
+
+    def advance(self, duration: Duration) -> None:
+        """Move on, stopping at each deadline in turn to deliver its events."""
+        end = self._reading + nanoseconds("duration", duration, zero=True)
+        while True:
+            for follower in list(self._followers.values()):
+                follower.sweep()
+            if self._reading >= end:
+                return
+            due = min((each._next_due() for each in self._followers.values()), default=NEVER)
+            self._reading = min(max(due, self._reading + 1), end)
+
+    def jump(self, duration: Duration) -> None:
+        """Move on and do nothing else, as if the next poll had yet to come."""
+        self._reading += nanoseconds("duration", duration, zero=True)
+
+    # The `Clock` protocol.
+
+    def read(self) -> int:
+        return self._reading
+
+    def origin(self) -> int:
+        return self._origin
+
+    def lead(self, follower: Follower) -> None:
+        self._followers[id(follower)] = follower

@@ -1,0 +1,144 @@
+"""Freezes, forks and exits, in real child processes."""
+
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+from support import python, run_python, wait_until
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and signals")
+
+
+@pytest.mark.parametrize(("pauses", "timeouts"), [("forgive", 1), ("count", 100)])
+def test_a_frozen_process(pauses, timeouts):
+    program = """
+        import os, signal, sys, time
+        from timeoutmap import TimeoutMap
+        gone = []
+        with TimeoutMap(1, pauses=sys.argv[1], on_timeout=gone.append) as m:
+            m.insert_or_update_many(range(100))
+            os.kill(os.getpid(), signal.SIGSTOP)
+            while 0 in m:
+                m.insert_or_update_many(range(1, 100))
+                time.sleep(0.01)
+        print(len(gone))
+    """
+    with subprocess.Popen(python(program, pauses), stdout=subprocess.PIPE, text=True) as child:
+        os.waitpid(child.pid, os.WUNTRACED)
+        thaw = time.monotonic() + 1.5
+        wait_until(lambda: time.monotonic() > thaw)
+        child.send_signal(signal.SIGCONT)
+        assert int(child.communicate()[0]) == timeouts
+
+
+def test_fork_while_another_thread_beats():
+    lines = run_python("""
+        import os, sys, threading, time, warnings
+        from timeoutmap import TimeoutMap
+        warnings.simplefilter("ignore", DeprecationWarning)
+        who, stop = "parent", threading.Event()
+        m = TimeoutMap(1, on_timeout=lambda e: os.write(1, f"{who} {e.key}\\n".encode()))
+        m.subscribe(lambda event: None)
+        def churn():
+            while not stop.is_set():
+                m.insert_or_update("churn"); m.remove("churn")
+        def beat_and_fork():
+            m.insert_or_update_many(["left", "refreshed"])
+            return os.fork()
+        def drain():
+            while m:
+                time.sleep(0.01)
+            m.close()
+        thread = threading.Thread(target=churn); thread.start()
+        children = []
+        for _ in range(5):
+            if not (pid := beat_and_fork()):
+                who = "child"
+                assert "left" in m and threading.active_count() == 1
+                m.insert_or_update_many(["refreshed", "own"])
+                drain()
+                os._exit(0)
+            children.append(pid)
+        stop.set(); thread.join(); drain()
+        sys.exit(any(os.waitpid(pid, 0)[1] for pid in children))
+    """)
+    assert sorted(lines) == [
+        *["child own"] * 5,
+        *["child refreshed"] * 5,
+        "parent left",
+        "parent refreshed",
+    ]
+
+
+def test_a_forked_child_polls_once_it_writes():
+    assert run_python("""
+        import os, threading, warnings
+        from concurrent.futures import ThreadPoolExecutor
+        from timeoutmap import TimeoutMap
+        warnings.simplefilter("ignore", DeprecationWarning)
+        gone = threading.Semaphore(0)
+        m = TimeoutMap(0.02, on_timeout=lambda e: gone.release(), executor=ThreadPoolExecutor(1))
+        m.insert_or_update("uses the pool"); gone.acquire()
+        if not os.fork():
+            m.insert_or_update("a")
+            print(gone.acquire(timeout=30))
+            os._exit(0)
+        os.wait()
+    """) == ["True"]
+
+
+@pytest.mark.parametrize("made", ["m = make(); m.insert_or_update(0); m.remove(0)", "m = None"])
+def test_timeouts_arrive_after_the_main_thread_has_returned(made):
+    assert run_python(f"""
+        import threading
+        from timeoutmap import TimeoutMap
+        gone = threading.Event()
+        make = lambda: TimeoutMap(0.05, on_timeout=lambda e: e.key and gone.set())
+        {made}
+        def serve():
+            threading.main_thread().join()
+            mine = make() if m is None else m
+            mine.insert_or_update("a")
+            print(gone.wait(30))
+        threading.Thread(target=serve).start()
+    """) == ["True"]
+
+
+def test_exit_waits_only_for_issued_events():
+    lines = run_python("""
+        import os, threading, time
+        from timeoutmap import TimeoutMap
+        m = TimeoutMap(1000)
+        m.subscribe(lambda e: (time.sleep(0.01), os.write(1, f"{e!r}\\n".encode())))
+        m.insert_or_update_many(range(100))
+        def beat():
+            while True:
+                m.insert_or_update(0)
+        threading.Thread(target=beat, daemon=True).start()
+    """)
+    assert sorted(lines) == sorted(f"Joined({n})" for n in range(100))
+
+
+def test_exit_comes_though_callbacks_keep_making_events():
+    assert run_python("""
+        from timeoutmap import TimeoutMap
+        m = TimeoutMap(1000)
+        m.subscribe(lambda e: m.remove(0) or m.insert_or_update(0))
+        m.insert_or_update(0)
+        m.flush()
+        print("bye")
+    """) == ["bye"]
+
+
+def test_the_import_is_light_and_needs_neither_fork_nor_a_boot_clock():
+    assert run_python("""
+        import concurrent.futures.thread, os, sys, time
+        del os.fork, os.register_at_fork
+        vars(time).pop("CLOCK_BOOTTIME", None)
+        from timeoutmap import TimeoutMap
+        with TimeoutMap(10, pauses="count") as m:
+            m.insert_or_update("a")
+        print(list(m), {"asyncio", "sqlite3", "redis", "click", "pytest"} & set(sys.modules))
+    """) == ["['a'] set()"]

@@ -1,0 +1,231 @@
+"""Threads that race, and user code that runs at awkward moments."""
+
+import gc
+import random
+import sys
+import threading
+import time
+import weakref
+from collections import defaultdict
+
+import pytest
+from support import PATIENCE, PolledClock, in_threads, wait_until
+
+from timeoutmap import Joined, Removed, TimeOut, TimeoutMap
+from timeoutmap.testing import ManualClock
+
+
+class Yielding(str):
+    def __hash__(self):
+        time.sleep(0)
+        return super().__hash__()
+
+
+class Hooked(str):
+    """Runs `hook` at its `fuse`-th hashing, as a finalizer or a signal handler might."""
+
+    fuse = 0
+
+    def __hash__(self):
+        self.fuse -= 1
+        if self.fuse == 0:
+            self.hook()
+        return super().__hash__()
+
+
+@pytest.fixture
+def restless():
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(usual)
+
+
+def replay(events):
+    """Check that each key's events alternate, and return the keys that they leave present."""
+    present = set()
+    for event in events:
+        assert isinstance(event, Joined) == (event.key not in present)
+        present ^= {event.key}
+    return present
+
+
+@pytest.mark.usefixtures("restless")
+@pytest.mark.parametrize("index", ["sorted", "scan"])
+@pytest.mark.parametrize(("kind", "rounds"), [(str, 8000), (Yielding, 400)])
+def test_events_alternate_under_a_race(index, kind, rounds):
+    clock, heard, joins = PolledClock(), [], []
+    keys = [kind(name) for name in "abcd"]
+    m = TimeoutMap(0.01, index=index, clock=clock, pauses="count")
+    m.subscribe(heard.append)
+    moving = threading.Lock()
+
+    def tick(_):
+        with moving:
+            clock.jump(0.004)
+
+    def churn(seed):
+        def beat(key):
+            joins.append(m.insert_or_update(key))
+
+        def batch(_):
+            joins.append(m.insert_or_update_many(keys))
+
+        calls = [beat, beat, beat, batch, m.touch, m.remove, m.get, tick, lambda _: len(m)]
+        dice = random.Random(seed)
+        for _ in range(rounds):
+            dice.choice(calls)(dice.choice(keys))
+
+    in_threads(*(lambda seed=seed: churn(seed) for seed in range(4)))
+    m.close(PATIENCE)
+    assert replay(heard) == set(m)
+    assert sum(joins) == m.stats().joins == sum(isinstance(event, Joined) for event in heard)
+    assert {type(event) for event in heard} == {Joined, TimeOut, Removed}
+
+
+@pytest.mark.usefixtures("restless")
+def test_each_join_is_answered_once_when_no_one_listens_for_joins():
+    clock, gone, counts = PolledClock(), [], defaultdict(int)
+    m = TimeoutMap(10, clock=clock, pauses="count", on_timeout=gone.append)
+
+    def churn(seed):
+        dice = random.Random(seed)
+        for _ in range(20_000):
+            counts[seed] += m.insert_or_update(dice.randrange(50), "value")
+            counts[seed] -= m.remove(dice.randrange(150))
+            assert m.get(dice.randrange(50), "value") == "value"
+
+    in_threads(*(lambda seed=seed: churn(seed) for seed in range(4)))
+    clock.advance(10)
+    m.close(PATIENCE)
+    assert (len(gone), len(m)) == (sum(counts.values()), 0)
+
+
+class CuttingClock(ManualClock):
+    """Lets another caller cut in between a reading and its use."""
+
+    cut_in = None
+
+    def read(self):
+        reading = super().read()
+        if cut_in := self.cut_in:
+            self.cut_in = None
+            cut_in()
+        return reading
+
+
+def test_a_stale_reading_never_moves_a_deadline_back():
+    clock = CuttingClock()
+    m = TimeoutMap(10, clock=clock)
+    m.insert_or_update("a")
+    clock.cut_in = lambda: (clock.jump(5), m.insert_or_update("a"))
+    m.insert_or_update("a")
+    assert m.remaining("a") == 10
+
+
+def test_a_stale_reading_never_undoes_an_absent_answer():
+    clock, heard = CuttingClock(), []
+    m = TimeoutMap(10, clock=clock)
+    m.subscribe(heard.append)
+    m.insert_or_update("a")
+    clock.jump(9)
+    clock.cut_in = lambda: (clock.jump(1), m.get("a"))
+    assert m.insert_or_update("a")
+    m.flush()
+    assert heard == [Joined("a"), TimeOut("a"), Joined("a")]
+
+
+@pytest.mark.parametrize("fuse", range(1, 5))
+@pytest.mark.parametrize("outer", ["insert_or_update", "remove", "touch", "setdefault"])
+@pytest.mark.parametrize("inner", ["remove", "insert_or_update", "clear", "popitem", "sweep"])
+def test_a_call_from_inside_a_call(outer, inner, fuse, manual_clock):
+    m, heard, key = TimeoutMap(10, clock=manual_clock), [], Hooked("a")
+    m.subscribe(heard.append)
+    m.update({"other": 0, key: 0})
+    args = ["a"] if inner in ("remove", "insert_or_update") else []
+    key.fuse, key.hook = fuse, lambda: (len(m), "a" in m, getattr(m, inner)(*args))
+    getattr(m, outer)(key)
+    key.fuse = 0
+    m.flush()
+    assert replay(heard) == set(m)
+    manual_clock.advance(10)
+    assert replay(heard) == set(m) == set()
+
+
+def test_a_finalizer_removes_its_key_inside_a_call():
+    class Connection:
+        def __init__(self):
+            self.cycle = self
+
+    heard, key = [], Hooked("b")
+    with TimeoutMap(1000) as m:
+        m.subscribe(heard.append)
+        m.insert_or_update("a")
+        gc.disable()
+        try:
+            weakref.finalize(Connection(), m.remove, "a")
+            key.fuse, key.hook = 1, gc.collect
+            m.insert_or_update(key)
+        finally:
+            gc.enable()
+        wait_until(lambda: Removed("a") in heard)
+        assert list(m) == ["b"]
+
+
+@pytest.mark.parametrize("leave", ["remove", "replace", "timeout", "late"])
+@pytest.mark.parametrize("key", ["a", Yielding("a")], ids=["plain", "other"])
+def test_a_value_is_finalized_outside_the_lock(leave, key, manual_clock):
+    m, done = TimeoutMap(10, clock=manual_clock), []
+
+    class Value:
+        def __del__(self):
+            in_threads(lambda: done.append(m.insert_or_update("b", timeout=99)))
+
+    m[key] = Value()
+    manual_clock.jump(10 if leave in ("timeout", "late") else 1)
+    {"remove": m.remove, "timeout": lambda _: m.sweep()}.get(leave, lambda k: m.update({k: 0}))(key)
+    assert done == [True]
+
+
+def test_a_generator_of_keys_runs_outside_the_lock(manual_clock):
+    m = TimeoutMap(10, clock=manual_clock)
+
+    def keys():
+        yield "a"
+        in_threads(lambda: m.insert_or_update("b"))
+        yield "c"
+
+    assert m.insert_or_update_many(keys()) == 2
+    assert sorted(m) == ["a", "b", "c"]
+
+
+def test_a_sweep_that_is_interrupted_loses_no_key(manual_clock):
+    gone, key = [], Hooked("b")
+    m = TimeoutMap(10, clock=manual_clock, on_timeout=gone.append)
+    m.insert_or_update_many(["a", key, "c"])
+    manual_clock.jump(10)
+    key.fuse, key.hook = 1, lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        m.sweep()
+    assert (m.sweep(), len(gone)) == (3, 3)
+
+
+@pytest.mark.usefixtures("restless")
+def test_snapshot_plus_events_equals_the_map_during_churn():
+    m, copies, stop = TimeoutMap(0.01), [], threading.Event()
+
+    def churn():
+        dice = random.Random(1)
+        while not stop.is_set():
+            dice.choice([m.insert_or_update, m.insert_or_update, m.remove])(dice.randrange(300))
+
+    def subscribe():
+        for _ in range(10):
+            copies.append(heard := [])
+            m.subscribe(heard.append, initial=True)
+            wait_until(lambda heard=heard: len(heard) > 50)
+        stop.set()
+
+    in_threads(churn, subscribe)
+    m.close(PATIENCE)
+    assert all(replay(heard) == set(m) for heard in copies)
