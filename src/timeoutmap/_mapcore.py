@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum
+from itertools import repeat
 from operator import attrgetter
 from typing import Any, Final
 
@@ -12,7 +13,7 @@ from ._core.plain import note_key
 from ._core.table import KeyTable
 from ._core.timeline import Timeline
 from ._runtime.engine import CHUNK, Engine
-from ._runtime.listeners import Snapshot
+from ._runtime.listeners import Batch
 
 
 class Unset(Enum):
@@ -98,7 +99,8 @@ class MapCore(Engine[K, V, Event[K, V]]):
         bucket = table.add(key, seen + span, now)
         table.vacancies = 0
         if audience := self._audiences.get(Joined):
-            self._publish(audience, [Joined(key, table.values.get(key), self._time.wall(seen))])
+            event: Joined[K, V] = Joined(key, table.values.get(key), self._time.wall(seen))
+            self._publish(audience, iter([event]), 1)
         elif span == table.timeout:
             table.door, table.door_opened = bucket, seen
             table.vacancies = min(self._max_keys - len(table.deadlines), CHUNK)
@@ -157,26 +159,24 @@ class MapCore(Engine[K, V, Event[K, V]]):
 
     def _leave(self, kind: Any, keys: list[K], filed: bool) -> int:
         table = self._table
-        pop, wall = table.pop, self._time.wall
         if table.inherited:
             silent = table.inherited.intersection(keys)
             table.inherited -= silent
-            self._litter += map(pop, silent)
+            self._litter.append(table.pop(list(silent)))
             keys = [key for key in keys if key not in silent]
-        if kind in self._audiences:
-            events: list[Any] = []
-            for key in keys:
-                value, seen = pop(key)
-                events.append(kind(key, value, wall(seen)))
-            self._publish(self._audiences[kind], events)
+        values, seen = table.pop(keys)
+        if audience := self._audiences.get(kind):
+            values.reverse()  # popped one by one, so that each is released once it is handled
+            events = map(kind, keys, map(list.pop, repeat(values)), map(self._time.wall, seen))
+            self._publish(audience, events, len(keys))
         else:
-            self._litter += map(pop, keys)
+            self._litter.append(values)
         table.tidy(len(keys), filed)
         return len(keys)
 
-    def _describe(self) -> Snapshot[Joined[K, V]]:
+    def _describe(self) -> Batch[Joined[K, V]]:
         table = self._table.copy()
-        return Snapshot(_as_joins(table, self._time), len(table.deadlines))
+        return _as_joins(table, self._time), len(table.deadlines)
 
 
 def _as_joins(table: KeyTable[K, V], time: Timeline) -> Iterator[Joined[K, V]]:

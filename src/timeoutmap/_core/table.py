@@ -82,15 +82,19 @@ class KeyTable(Generic[K, V]):
     def last_seen(self, key: K) -> int:
         return self.deadlines[key] - self.timeouts.get(key, self.timeout)
 
-    def pop(self, key: K) -> tuple[Any, int]:
-        """Remove a key; return its value and its last heartbeat. Call `tidy` afterwards."""
-        # The deadline goes first: to a reader without the lock, it alone says who is present.
-        deadline, timeout = self.deadlines.pop(key), self.timeout
-        self.departures += 1
-        if self.timeouts and key in self.timeouts:
-            timeout = self.timeouts[key]
-            self.set_timeout(key, self.timeout)
-        return self.values.pop(key, None) if self.values else None, deadline - timeout
+    def pop(self, keys: list[K]) -> tuple[list[Any], list[int]]:
+        """Remove keys; return their values and their last heartbeats. Call `tidy` afterwards."""
+        values, seen = [], []
+        for key in keys:
+            # The deadline goes first: to a reader without the lock, it alone says who is present.
+            deadline, timeout = self.deadlines.pop(key), self.timeout
+            self.departures += 1
+            if self.timeouts and key in self.timeouts:
+                timeout = self.timeouts[key]
+                self.set_timeout(key, self.timeout)
+            values.append(self.values.pop(key, None) if self.values else None)
+            seen.append(deadline - timeout)
+        return values, seen
 
     def due(self, now: int, limit: int) -> list[K]:
         """Look at `limit` entries at most, and return the keys that are due, earliest first.

@@ -10,12 +10,12 @@ quits after a short shift, so quick callbacks keep only two or three busy.
 
 import logging
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic
 
-from .listeners import Batch, E, Subscription
+from .listeners import E, Subscription
 from .signal import Signal
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ log = logging.getLogger("timeoutmap")
 
 _SHIFT_SECONDS = 0.002
 
-# How many events had been issued before this one's batch; its lane; the event; who gets it.
+# How many events were issued before this one; its lane; the event; who gets it.
 _Job = tuple[int, Hashable, Any, tuple[Subscription, ...]]
 
 
@@ -59,9 +59,10 @@ class Delivery(Generic[E]):
         self._driver = driver
         self._lane_of = lane_of
         self._on_error = on_error
-        self._issued = 0
+        self._issued = self._taken = 0
         self._workers = 0
-        self._queue: deque[tuple[int, Batch[E], tuple[Subscription, ...]]] = deque()
+        # Each batch of events, after the value of `_taken` at which it is used up.
+        self._queue: deque[tuple[int, Iterator[E], tuple[Subscription, ...]]] = deque()
         self._held: dict[Hashable, deque[_Job] | None] = {}  # each with the jobs parked behind it
         self._unparked: deque[_Job] = deque()
 
@@ -69,10 +70,12 @@ class Delivery(Generic[E]):
     def has_work(self) -> bool:
         return bool(self._queue or self._unparked)
 
-    def publish(self, events: Batch[E], subscriptions: tuple[Subscription, ...]) -> None:
-        if (count := len(events)) and not self.sealed:
-            self._queue.append((self._issued, events, subscriptions))
+    def publish(
+        self, events: Iterator[E], count: int, subscriptions: tuple[Subscription, ...]
+    ) -> None:
+        if count and not self.sealed:
             self._issued += count
+            self._queue.append((self._issued, events, subscriptions))
             self.backlog += count
             if not self.spare_hired:
                 self._hire()
@@ -146,9 +149,10 @@ class Delivery(Generic[E]):
         job = self._unparked.popleft() if self._unparked else None
         queue, held = self._queue, self._held
         while job is None and queue:
-            serial, events, subscriptions = queue[0]
-            event = events.pop()
-            if not events:
+            end, events, subscriptions = queue[0]
+            event, serial = next(events), self._taken
+            self._taken = serial + 1
+            if self._taken == end:
                 queue.popleft()
             lane = self._lane_of(event)
             job = serial, lane, event, subscriptions

@@ -2,37 +2,17 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from .signal import Signal
 
 E = TypeVar("E")
-E_co = TypeVar("E_co", covariant=True)
 
-
-class Batch(Protocol[E_co]):
-    """Events that are taken one by one, so that each is released once it has been handled."""
-
-    def __len__(self) -> int: ...
-
-    def pop(self) -> E_co: ...
-
-
-class Snapshot(Generic[E]):
-    """A batch whose events are made as they are taken, so a big one costs its map no pause."""
-
-    def __init__(self, events: Iterable[E], count: int) -> None:
-        self._events = iter(events)
-        self._count = count
-
-    def __len__(self) -> int:
-        return self._count
-
-    def pop(self) -> E:
-        self._count -= 1
-        return next(self._events)
+Batch: TypeAlias = tuple[Iterator[E], int]
+"""Events, and how many. They may be made as they are taken: a million objects that wait would
+set the garbage collector off, which stops every thread."""
 
 
 class Listener:
@@ -72,7 +52,7 @@ class Inbox(Listener, Generic[E]):
         super().__init__(topics, leave)
         end = weakref.WeakMethod(self.end)
         self._leave = weakref.WeakMethod(leave, lambda _: (alive := end()) and alive())
-        self.snapshot: Batch[E] = []
+        self.snapshot: Iterator[E] = iter(())
         self.events: deque[E] = deque()
         self.overrun = False
         self.readers: list[Signal] = []
@@ -81,7 +61,7 @@ class Inbox(Listener, Generic[E]):
     def put(self, events: list[E]) -> object:
         """Add events. Return what had to be dropped, for the caller to release."""
         if self.overrun or len(self.events) + len(events) > self._limit:
-            return self.overflow(), events[:]
+            return self.overflow()
         self.events += events
         self.wake()
         return None
@@ -89,7 +69,7 @@ class Inbox(Listener, Generic[E]):
     def overflow(self) -> object:
         dropped = self.snapshot, self.events
         self.overrun = True
-        self.snapshot, self.events = [], deque()
+        self.snapshot, self.events = iter(()), deque()
         self.wake()
         return dropped
 

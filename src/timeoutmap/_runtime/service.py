@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Executor
 from functools import partial
+from itertools import repeat
 from time import monotonic, sleep
 from typing import Any, Generic, Literal, Self, TypeAlias
 
@@ -124,9 +125,9 @@ class Service(Turns, ABC, Generic[E]):
 
     def _send_snapshot(self, listener: Listener, describe: Describe) -> None:
         if isinstance(listener, Subscription):
-            self._delivery.publish(describe(self), (listener,))
+            self._delivery.publish(*describe(self), (listener,))
         elif isinstance(listener, Inbox):
-            listener.snapshot = describe(self)
+            listener.snapshot, _ = describe(self)
 
     def _resume(self, inbox: Inbox[E], describe: Describe | None) -> None:
         if describe:
@@ -142,17 +143,14 @@ class Service(Turns, ABC, Generic[E]):
             if any(audience):
                 self._audiences[topic] = audience
 
-    def _publish(self, audience: Audience, events: list[E]) -> None:
-        """Issue `events`, which become ours."""
+    def _publish(self, audience: Audience, events: Iterator[E], count: int) -> None:
         subscriptions, inboxes = audience
-        for inbox in inboxes:
-            if dropped := inbox.put(events):
-                self._litter.append(dropped)
+        if inboxes:
+            made = list(events)
+            self._litter += made, [inbox.put(made) for inbox in inboxes]
+            events = map(list.pop, repeat(made[::-1]))  # each is released once it is handled
         if subscriptions:
-            events.reverse()
-            self._delivery.publish(events, subscriptions)
-        else:
-            self._litter.append(events)
+            self._delivery.publish(events, count, subscriptions)
 
     def _end_streams(self) -> None:
         for audience in self._audiences.values():

@@ -44,8 +44,8 @@ class Stream(Generic[E]):
                     self._resume()
                     return Gap()
                 snapshot, events = inbox.snapshot, inbox.events
-                if snapshot:
-                    return snapshot.pop()
+                if (event := next(snapshot, None)) is not None:
+                    return event
                 if events:
                     return events.popleft()
                 if signal or not active:
