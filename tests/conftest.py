@@ -10,7 +10,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["thread", "manual"])
+@pytest.fixture(params=["thread", "manual", "asyncio", "uvloop"])
 def world(request):
     world = World(request.param)
     yield world

@@ -1,5 +1,7 @@
 """Helpers that the tests share."""
 
+import asyncio
+import importlib
 import subprocess
 import sys
 import textwrap
@@ -8,6 +10,7 @@ import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from timeoutmap import Gap, MemberJoined, MemberLeft, StatusChanged, TypingStarted, TypingStopped
 from timeoutmap.testing import ManualClock
 
 ROOT = Path(__file__).parent.parent
@@ -71,16 +74,37 @@ class PolledClock(ManualClock):
     manual = False
 
 
+def new_loop(kind):
+    return importlib.import_module(kind).new_event_loop()
+
+
 class World:
-    """Makes maps and the like under one driver, and moves their time."""
+    """Makes maps and the like under one driver, and moves their time.
+
+    Under asyncio the loop has a thread of its own, so one synchronous test serves every driver.
+    """
 
     def __init__(self, driver):
         self.driver = driver
         self.clock = PolledClock(START) if driver == "thread" else ManualClock(START)
         self.made = []
+        self.loop = None
+        if driver in ("asyncio", "uvloop"):
+            self.driver, self.loop = "asyncio", new_loop(driver)
+            self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+            self.thread.start()
 
     def make(self, kind, *args, **options):
-        made = kind(*args, driver=self.driver, clock=self.clock, pauses="count", **options)
+        def make():
+            return kind(*args, driver=self.driver, clock=self.clock, pauses="count", **options)
+
+        async def make_on_loop():
+            return make()
+
+        if self.loop:
+            made = asyncio.run_coroutine_threadsafe(make_on_loop(), self.loop).result()
+        else:
+            made = make()
         self.made.append(made)
         return made
 
@@ -97,3 +121,40 @@ class World:
     def close(self):
         for made in self.made:
             made.close(PATIENCE)
+        if self.loop:
+            self.loop.call_soon_threadsafe(self.loop.stop)
+            self.thread.join()
+            self.loop.close()
+
+
+class Mirror:
+    """Rebuilds a `Presence`, or one of its rooms, from events that must all be real changes."""
+
+    def __init__(self, room=None):
+        self.room, self.events = room, []
+
+    def check(self, chat, rooms):
+        statuses, members, typists = {}, set(), set()
+        for event in self.events:
+            match event:
+                case Gap():
+                    statuses, members, typists = {}, set(), set()
+                case StatusChanged(user, status, previous):
+                    assert status != previous
+                    assert self.room or statuses.get(user, "offline") == previous
+                    statuses[user] = status
+                case MemberJoined(room, user):
+                    assert (room, user) not in members
+                    members.add((room, user))
+                    statuses[user] = event.status
+                case MemberLeft(room, user):
+                    members.remove((room, user))
+                case TypingStarted(room, user):
+                    assert (room, user) not in typists
+                    typists.add((room, user))
+                case TypingStopped(room, user):
+                    typists.remove((room, user))
+        for room in [self.room] if self.room else rooms:
+            assert chat.members(room) == {u: statuses[u] for r, u in members if r == room}
+            assert chat.typists(room) == {u for r, u in typists if r == room}
+        assert self.room or chat.users() == {u: s for u, s in statuses.items() if s != "offline"}

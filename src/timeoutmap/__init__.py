@@ -6,6 +6,16 @@ from ._core.stats import Stats
 from ._map import TimeoutMap
 from ._runtime.listeners import Subscription
 from ._runtime.streams import Stream
+from .presence import (
+    MemberJoined,
+    MemberLeft,
+    Presence,
+    PresenceEvent,
+    Status,
+    StatusChanged,
+    TypingStarted,
+    TypingStopped,
+)
 
 __all__ = [
     "Closed",
@@ -16,11 +26,19 @@ __all__ = [
     "InvalidValue",
     "Joined",
     "MapFull",
+    "MemberJoined",
+    "MemberLeft",
+    "Presence",
+    "PresenceEvent",
     "Removed",
     "Stats",
+    "Status",
+    "StatusChanged",
     "Stream",
     "Subscription",
     "TimeOut",
     "TimeoutMap",
     "TimeoutMapError",
+    "TypingStarted",
+    "TypingStopped",
 ]

@@ -37,7 +37,8 @@ class TimeoutMap(MapCore[K, V], MutableMapping[K, V]):
         frequency: The longest time between polls. At most a tenth of the timeout; 2 s by default.
         index: `"sorted"` looks only at the keys that are due, and wakes for the earliest.
             `"scan"` keeps no index, and walks all keys at a poll.
-        driver: Where polls and callbacks run: on threads, or in `sweep` and `flush` (`"manual"`).
+        driver: Where polls and callbacks run: on threads, on the running `"asyncio"` loop, or in
+            `sweep` and `flush` (`"manual"`).
         executor: Runs the thread driver's callbacks, in place of a pool of our own.
         pauses: Whether time for which this process was frozen is forgiven, or counts as silence.
         max_keys: A new key raises `MapFull` at this many live keys, or undelivered events.

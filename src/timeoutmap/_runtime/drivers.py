@@ -16,6 +16,8 @@ from .delivery import Delivery
 class Owner(Protocol):
     """What a driver needs of the object that it drives."""
 
+    _closed: bool
+
     def _poll(self) -> float | None:
         """Do a bounded piece of work. Return the seconds until the next, or `None` if closed."""
 

@@ -4,6 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from .signal import Signal
@@ -93,6 +94,13 @@ class Audience(NamedTuple):
 
     subscriptions: tuple[Subscription, ...] = ()
     inboxes: tuple[Inbox[Any], ...] = ()
+
+    @staticmethod
+    def union(audiences: "list[Audience]") -> "Audience":
+        if len(audiences) == 1:
+            return audiences[0]
+        subscriptions, inboxes = zip(*audiences, strict=True)
+        return Audience(tuple(chain(*subscriptions)), tuple(chain(*inboxes)))
 
     def including(self, listener: Listener) -> "Audience":
         if isinstance(listener, Subscription):

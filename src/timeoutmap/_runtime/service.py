@@ -21,7 +21,7 @@ from .streams import Stream
 from .threads import ThreadDriver
 from .turns import BREATH_SECONDS, Turns
 
-DriverName: TypeAlias = Literal["thread", "manual"]
+DriverName: TypeAlias = Literal["thread", "asyncio", "manual"]
 ErrorHandler: TypeAlias = Callable[[BaseException, Any], object]
 Describe: TypeAlias = Callable[[Any], Batch[Any]]
 
@@ -48,7 +48,7 @@ class Service(Turns, ABC, Generic[E]):
         has_poller: bool = True,
     ) -> None:
         super().__init__()
-        self._driver_name = one_of("driver", driver, ("thread", "manual"))
+        self._driver_name = one_of("driver", driver, ("thread", "asyncio", "manual"))
         if executor is not None and not callable(getattr(executor, "submit", None)):
             raise InvalidType(f"executor must be a concurrent.futures.Executor, not {executor!r}")
         if executor is not None and self._driver_name != "thread":
@@ -61,7 +61,12 @@ class Service(Turns, ABC, Generic[E]):
 
     def _equip(self, executor: Executor | None) -> None:
         self._started = self._open = False
-        self._driver = ThreadDriver(self, executor) if self._has_poller else Driver(self)
+        if self._driver_name == "asyncio":
+            from .loop import LoopDriver  # asyncio is slow to import
+
+            self._driver: Driver = LoopDriver(self, self._has_poller)
+        else:
+            self._driver = ThreadDriver(self, executor) if self._has_poller else Driver(self)
         on_error = self._on_error
         if on_error is not None:
             on_error = self._driver.accept("on_error", on_error)

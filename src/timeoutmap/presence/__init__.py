@@ -1,0 +1,23 @@
+"""Chat presence: online, away and offline, rooms, typing, and several devices per person."""
+
+from ._events import (
+    MemberJoined,
+    MemberLeft,
+    PresenceEvent,
+    Status,
+    StatusChanged,
+    TypingStarted,
+    TypingStopped,
+)
+from ._presence import Presence
+
+__all__ = [
+    "MemberJoined",
+    "MemberLeft",
+    "Presence",
+    "PresenceEvent",
+    "Status",
+    "StatusChanged",
+    "TypingStarted",
+    "TypingStopped",
+]
