@@ -166,11 +166,14 @@ class TimeoutMap(MapCore[K, V], MutableMapping[K, V]):
     def __setitem__(self, key: K, value: V) -> None:
         self._heartbeat(key, value)
 
-    def setdefault(self, key: K, default: Any = None) -> V:
+    @overload
+    def setdefault(self: "TimeoutMap[K, T | None]", key: K, default: None = None) -> T | None: ...
+    @overload
+    def setdefault(self, key: K, default: V) -> V: ...
+    def setdefault(self, key: K, default: Any = None) -> Any:
         """Return a present key's value without refreshing it, or add the key with `default`."""
         found = self._step(self._value_or_join, (key, default), True)
-        value: V = found[0] if found else self.get(key, default)
-        return value
+        return found[0] if found else self.get(key, default)
 
     # Removal.
 
@@ -307,7 +310,9 @@ class TimeoutMap(MapCore[K, V], MutableMapping[K, V]):
         return callback
 
     def subscribe(
-        self, callback: Callable[[Event[K, V]], object], initial: bool = False
+        self,
+        callback: Callable[[Joined[K, V] | TimeOut[K, V] | Removed[K, V]], object],
+        initial: bool = False,
     ) -> Subscription:
         """Add a callback for all events. With `initial`, it first gets a `Joined` for each key."""
         return self._subscribe(callback, _KINDS, MapCore._describe if initial else None)

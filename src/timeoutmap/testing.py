@@ -31,8 +31,8 @@ class ManualClock:
         """Move on, stopping at each deadline in turn to deliver its events."""
         end = self._reading + nanoseconds("duration", duration, zero=True)
         while True:
-            for follower in list(self._followers.values()):
-                follower.sweep()
+            while sum(follower._keep_up() for follower in list(self._followers.values())):
+                pass
             if self._reading >= end:
                 return
             due = min((each._next_due() for each in self._followers.values()), default=NEVER)

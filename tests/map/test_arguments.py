@@ -120,6 +120,11 @@ def test_events_are_immutable_values():
     assert isinstance(event, Event)
 
 
+def test_a_map_is_not_copied():
+    with pytest.raises(TypeError, match="can't be copied"):
+        copy.copy(TimeoutMap(10))
+
+
 def test_the_types_can_be_subscripted():
     assert len(TimeoutMap[str](10)) == len(TimeoutMap[str, int](10)) == 0
     assert Event[str] == Event[str] != Event[int]

@@ -68,6 +68,23 @@ def test_the_manual_driver_counts_all_real_time():
         assert our_threads() <= before
 
 
+def test_a_sweep_ends_though_new_events_keep_coming():
+    m = TimeoutMap(1000, driver="manual")
+    m.subscribe(lambda event: m.insert_or_update(event.key + 1))
+    m.insert_or_update(0)
+    m.sweep()
+    assert (1 in m, m.stats().backlog) == (True, 1)
+
+
+def test_advance_delivers_what_one_maps_callback_does_to_another(manual_clock):
+    heard, first = [], TimeoutMap(10, clock=manual_clock)
+    first.subscribe(heard.append)
+    second = TimeoutMap(10, clock=manual_clock, on_timeout=lambda _: first.insert_or_update("b"))
+    second.insert_or_update("a")
+    manual_clock.advance(10)
+    assert heard == [Joined("b")]
+
+
 def test_ctrl_c_in_a_callback_reaches_the_caller(manual_clock):
     gone = []
 

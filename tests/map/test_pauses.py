@@ -66,3 +66,16 @@ def test_a_heartbeat_queued_during_a_pause_counts(clock):
     poll_for(m, clock, 1)
     m.insert_or_update("a", seen_at=at(58))
     assert m.remaining("a") == 9
+
+
+def test_a_scan_waits_for_its_next_poll(clock):
+    m = TimeoutMap(10, clock=clock, index="scan", pauses="count")
+    for key in range(3000):
+        m.insert_or_update(key)
+        clock.jump(0.001)
+    clock.jump(7)
+    delays = []
+    for _ in range(3):
+        delays.append(m._poll_once())
+        clock.jump(0.01)
+    assert delays[-1] == 1

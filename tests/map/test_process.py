@@ -121,6 +121,71 @@ def test_exit_waits_only_for_issued_events():
     assert sorted(lines) == sorted(f"Joined({n})" for n in range(100))
 
 
+def test_exit_delivers_the_events_of_a_dropped_map():
+    lines = run_python("""
+        import os, time
+        from timeoutmap import TimeoutMap
+        def main():
+            m = TimeoutMap(1000)
+            m.subscribe(lambda e: (time.sleep(0.01), os.write(1, b"heard\\n")))
+            m.insert_or_update_many(range(20))
+        main()
+    """)
+    assert len(lines) == 20
+
+
+def test_exit_reports_no_new_silence_while_a_callback_finishes():
+    assert run_python("""
+        import threading, time
+        from timeoutmap import TimeoutMap
+        began = threading.Event()
+        m = TimeoutMap(0.3, on_timeout=print)
+        m.subscribe(lambda e: e.key == "slow" and (began.set(), time.sleep(0.6)))
+        m.insert_or_update("slow", timeout=1000)
+        began.wait()
+        m.insert_or_update("healthy")
+        print("bye")
+    """) == ["bye"]
+
+
+def test_finalizers_at_teardown_do_not_wait_for_stopped_threads():
+    assert run_python("""
+        import threading, time
+        from timeoutmap import TimeoutMap
+        inside = threading.Event()
+        class Stuck:
+            def __hash__(self):
+                inside.set()
+                time.sleep(1000)
+        class Owner:
+            def __init__(self):
+                self.map = m
+            def __del__(self):
+                self.map.close()
+        m = TimeoutMap(1000)
+        m.insert_or_update("a")
+        import json  # a module whose names are cleared at teardown
+        json.held = m.events(), Owner()
+        threading.Thread(target=m.insert_or_update, args=[Stuck()], daemon=True).start()
+        print(inside.wait())
+    """) == ["True"]
+
+
+def test_a_forked_child_can_take_a_snapshot_before_it_writes():
+    assert run_python("""
+        import os, warnings
+        from timeoutmap import TimeoutMap
+        warnings.simplefilter("ignore", DeprecationWarning)
+        m = TimeoutMap(1000)
+        m.insert_or_update("a")
+        if not os.fork():
+            m.subscribe(print, initial=True)
+            m.close()
+            os._exit(0)
+        os.wait()
+    """) == ["Joined('a')"]
+
+
 def test_exit_comes_though_callbacks_keep_making_events():
     assert run_python("""
         from timeoutmap import TimeoutMap

@@ -15,7 +15,8 @@ class Follower(Protocol):
     def _next_due(self) -> int:
         """Return a reading of the clock before which nothing falls due."""
 
-    def sweep(self) -> int: ...
+    def _keep_up(self) -> bool:
+        """Handle what is due. Return whether callbacks ran, which may have made more to do."""
 
 
 @runtime_checkable

@@ -41,7 +41,7 @@ class Flush:
 
 
 class Delivery(Generic[E]):
-    """`shift` takes the lock itself; the caller of any other method holds it."""
+    """The callers of `publish`, `begin_flush` and `abandon` hold the lock."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Delivery(Generic[E]):
         self._driver = driver
         self._lane_of = lane_of
         self._on_error = on_error
-        self._issued = self._taken = 0
+        self.issued = self._taken = 0
         self._workers = 0
         # Each batch of events, after the value of `_taken` at which it is used up.
         self._queue: deque[tuple[int, Iterator[E], tuple[Subscription, ...]]] = deque()
@@ -70,18 +70,21 @@ class Delivery(Generic[E]):
     def has_work(self) -> bool:
         return bool(self._queue or self._unparked)
 
+    def has_work_before(self, mark: int) -> bool:
+        return bool(self._unparked or (self._queue and self._taken < mark))
+
     def publish(
         self, events: Iterator[E], count: int, subscriptions: tuple[Subscription, ...]
     ) -> None:
         if count and not self.sealed:
-            self._issued += count
-            self._queue.append((self._issued, events, subscriptions))
+            self.issued += count
+            self._queue.append((self.issued, events, subscriptions))
             self.backlog += count
             if not self.spare_hired:
                 self._hire()
 
     def begin_flush(self) -> Flush:
-        flush = Flush(self._issued, self.backlog)
+        flush = Flush(self.issued, self.backlog)
         if flush.remaining:
             self.flushes.append(flush)
         else:
@@ -103,6 +106,14 @@ class Delivery(Generic[E]):
         with self._lock:
             self.spare_hired = False
             self._hire()
+
+    def before_exit(self) -> None:
+        """Accept no more events, and see those that are waiting delivered."""
+        self.sealed = True
+        if self.backlog and self._driver.at_exit(self):
+            with self._lock:
+                flush = self.begin_flush()
+            flush.done.wait()
 
     async def shift(self) -> None:
         """Run callbacks for a moment. Only under asyncio does this ever suspend."""

@@ -79,12 +79,13 @@ class Driver:
         """Whether callbacks can't run for as long as the caller blocks."""
         return False
 
-    def lend_thread(self, delivery: Delivery[Any], until: float | None = None) -> None:
-        """Run the waiting callbacks here, if this driver runs them on its callers' threads."""
-        while delivery.has_work and not self.in_callback():
+    def lend_thread(self, delivery: Delivery[Any], until: float | None = None) -> bool:
+        """Run the waiting callbacks here, if this driver does so. Return whether any ran."""
+        mark, ran = delivery.issued, False
+        while delivery.has_work_before(mark) and not (ran and until and monotonic() > until):
             self._work(delivery)
-            if until is not None and monotonic() > until:
-                return
+            ran = True
+        return ran
 
     def join(self, seconds: float | None) -> bool:
         """Stop, now that the owner is closed and its events delivered. Return whether in time."""

@@ -14,6 +14,7 @@ from .._core.index import INDEXES
 from .._core.stats import Stats
 from .._core.table import KeyTable
 from .._core.timeline import Timeline
+from . import process
 from .delivery import log
 from .listeners import E
 from .service import DriverName, ErrorHandler, Service
@@ -76,7 +77,7 @@ class Engine(Service[E], Generic[K, V, E]):
         self._timeouts = self._removals = 0
         if clock:
             clock.lead(self)
-        self._register()
+        process.register(self)
 
     @abstractmethod
     def _lapse(self, keys: list[K], now: int) -> int:
@@ -114,9 +115,11 @@ class Engine(Service[E], Generic[K, V, E]):
     # Expiry.
 
     def _next_due(self) -> int:
-        if self._later:
-            return 0
         return NEVER if self._closed else self._table.index.earliest
+
+    def _keep_up(self) -> bool:
+        self._catch_up()
+        return self._lend_thread()
 
     def _expire(self, now: int) -> int:
         # Finding a key overdue and removing it are one locked step, so a racing heartbeat either
@@ -176,7 +179,8 @@ class Engine(Service[E], Generic[K, V, E]):
             self._expire(now)
         self._set_gate()
         index = self._table.index
-        if index.earliest <= now:
+        # A scan that has just ended would always find reason for the next.
+        if index.earliest <= (now if index.punctual or self._closed else -NEVER):
             self._next_poll = now
             return BREATH_SECONDS
         if self._closed:

@@ -77,8 +77,8 @@ class LoopDriver(Driver):
         # Between two runs of a loop, the thread that would run it again mustn't wait either.
         return loop is _running_loop() if loop.is_running() else self._home == threading.get_ident()
 
-    def lend_thread(self, delivery: Delivery[Any], until: float | None = None) -> None:
-        pass
+    def lend_thread(self, delivery: Delivery[Any], until: float | None = None) -> bool:
+        return False
 
     def join(self, seconds: float | None) -> bool:
         self.wake()

@@ -1,5 +1,6 @@
 """What every public class shares: subscriptions, streams, flushing and the lifecycle."""
 
+import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -8,7 +9,7 @@ from concurrent.futures import Executor
 from functools import partial
 from itertools import repeat
 from time import monotonic, sleep
-from typing import Any, Generic, Literal, Self, TypeAlias
+from typing import Any, Generic, Literal, NoReturn, Self, TypeAlias
 
 from .._core.arguments import one_of, whole_number
 from .._core.durations import SECOND, Duration, nanoseconds
@@ -71,6 +72,7 @@ class Service(Turns, ABC, Generic[E]):
         if on_error is not None:
             on_error = self._driver.accept("on_error", on_error)
         self._delivery: Delivery[E] = Delivery(self._lock, self._driver, self._lane_of, on_error)
+        process.finish_at_exit(self._delivery)
 
     # What a subclass provides.
 
@@ -117,6 +119,8 @@ class Service(Turns, ABC, Generic[E]):
         if describe:
             self._catch_up()
         self._step(self._admit, (listener, describe))
+        if self._delivery.backlog:  # a forked child has keys before its first write
+            self._prepare_write()
 
     def _admit(self, listener: Listener, describe: Describe | None) -> None:
         if self._closed:
@@ -178,9 +182,11 @@ class Service(Turns, ABC, Generic[E]):
         Under the manual driver or a manual clock, this also runs the callbacks that are waiting.
         """
         count = self._catch_up()
-        if not self._holds_lock():
-            self._driver.lend_thread(self._delivery)
+        self._lend_thread()
         return count
+
+    def _lend_thread(self) -> bool:
+        return not self._is_inside() and self._driver.lend_thread(self._delivery)
 
     def flush(self, timeout: Duration | None = None) -> None:
         """Wait until the callbacks have handled every event issued so far.
@@ -221,7 +227,7 @@ class Service(Turns, ABC, Generic[E]):
                 self._delivery.flushes.remove(flush)
 
     def _is_inside(self) -> bool:
-        return self._driver.in_callback() or self._holds_lock()
+        return self._driver.in_callback() or self._holds_lock() or sys.is_finalizing()
 
     def _refuse_in_callback(self, name: str) -> None:
         if self._is_inside():
@@ -311,14 +317,8 @@ class Service(Turns, ABC, Generic[E]):
         self._busy = self._queued = False
         self._equip(None)
 
-    def _before_exit(self) -> None:
-        self._delivery.sealed = True
-        if self._delivery.backlog and self._driver.at_exit(self._delivery):
-            self._wait_for_callbacks(None)
-
-    def _register(self) -> None:
-        """End construction. From here on, `fork` and the exit may call."""
-        process.register(self)
+    def __reduce__(self) -> NoReturn:
+        raise InvalidType(f"a {type(self).__name__} is live, so it can't be copied or pickled")
 
 
 def _deadline(timeout: Duration | None) -> float | None:

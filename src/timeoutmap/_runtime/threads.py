@@ -13,6 +13,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any
 
+from . import process
 from .delivery import Delivery, log
 from .drivers import Driver, Owner
 
@@ -54,8 +55,8 @@ class ThreadDriver(Driver):
         # A finalizer can run on any of our threads, at any time.
         return super().in_callback() or threading.current_thread() in self._threads
 
-    def lend_thread(self, delivery: Delivery[Any], until: float | None = None) -> None:
-        pass
+    def lend_thread(self, delivery: Delivery[Any], until: float | None = None) -> bool:
+        return False
 
     def join(self, seconds: float | None) -> bool:
         if self._poller is None:
@@ -88,7 +89,10 @@ class ThreadDriver(Driver):
 
     def _poll(self) -> float | None:
         owner = self._owner()
-        return None if owner is None else owner._poll()
+        if owner is None:
+            return None
+        # Heartbeats have ended with the program. Their silence is no news.
+        return _RETRY_SECONDS if process.is_ending() and not owner._closed else owner._poll()
 
     def _serve(self, until: float) -> bool:
         """Wait for one request, and return whether it was for a poll."""

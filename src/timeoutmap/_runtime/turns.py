@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from sys import is_finalizing
 from time import sleep
 from typing import Any, TypeVar
 
@@ -38,6 +39,8 @@ class Turns:
         self, action: Callable[..., R], args: tuple[Any, ...] = (), write: bool = False
     ) -> R | None:
         """Run `action` under the lock. Return `None` if it was put off, or is an ignored write."""
+        if is_finalizing():  # a daemon thread may have been stopped for good, holding the lock
+            return None
         if self._busy or self._queued:
             if self._busy and self._holds_lock():
                 self._later.append((action, args, write))

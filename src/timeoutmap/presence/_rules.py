@@ -22,6 +22,8 @@ from ._events import (
 News: TypeAlias = list[tuple[Change, tuple[Hashable, ...]]]
 """Events, each with the rooms that hear it."""
 
+NO_DEVICES: frozenset[Hashable] = frozenset()
+
 
 @dataclass(frozen=True, slots=True)
 class Timing:
@@ -41,8 +43,8 @@ class Person:
     active: int = 0
     left: int = -NEVER  # when the user went offline
     devices: dict[Hashable, int] = field(default_factory=dict)  # each with its deadline
-    away: frozenset[Hashable] = frozenset()  # the devices that say so
-    closing: frozenset[Hashable] = frozenset()  # those that linger after a disconnect
+    away: frozenset[Hashable] = NO_DEVICES  # the devices that say so
+    closing: frozenset[Hashable] = NO_DEVICES  # those that linger after a disconnect
     rooms: dict[Hashable, tuple[Hashable, ...]] = field(default_factory=dict)  # each with holders
     typing: dict[Hashable, int] = field(default_factory=dict)  # rooms, each with its deadline
 
@@ -173,7 +175,7 @@ class Turn:
         self.news += [(MemberLeft(room, self.user), (room,)) for room in rooms]
         self.news.append((StatusChanged(self.user, Status.OFFLINE, person.status), rooms))
         person.status, person.left = Status.OFFLINE, self._now
-        person.away = person.closing = frozenset()
+        person.away = person.closing = NO_DEVICES
         for held in person.devices, person.rooms, person.typing:
             held.clear()
 
