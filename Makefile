@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo chat test lint bench
 
 demo: $(VENV)/has-package
 	@$(BIN)/python examples/contact_list.py
+
+chat: $(VENV)/has-chat
+	@$(BIN)/python examples/chat/app.py $(ARGS)
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -q $(ARGS)

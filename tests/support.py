@@ -1,7 +1,11 @@
 """Helpers that the tests share."""
 
 import asyncio
+import contextlib
 import importlib
+import os
+import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -9,6 +13,8 @@ import threading
 import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+
+import pytest
 
 from timeoutmap import Gap, MemberJoined, MemberLeft, StatusChanged, TypingStarted, TypingStopped
 from timeoutmap.testing import ManualClock
@@ -158,3 +164,30 @@ class Mirror:
             assert chat.members(room) == {u: statuses[u] for r, u in members if r == room}
             assert chat.typists(room) == {u for r, u in typists if r == room}
         assert self.room or chat.users() == {u: s for u, s in statuses.items() if s != "offline"}
+
+
+def program(name, *folders):
+    """Return the path of a program that a test needs, or skip the test."""
+    path = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, folders)]))
+    return path or pytest.skip(f"{name} is not installed")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    """Run a process for the length of a block."""
+    with subprocess.Popen(command, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

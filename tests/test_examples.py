@@ -1,9 +1,11 @@
 """The examples, and the code in the README and the docs, run as a user would run them."""
 
+import os
 import re
+import subprocess
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, program, run_python, running
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
@@ -24,6 +26,32 @@ def test_contact_list():
     ]
     assert lines[-1] == "Still online: alf, bea"
     assert "\033" not in "".join(lines)
+
+
+def test_watchdog():
+    alarm, rest = run_example("watchdog.py")
+    assert re.fullmatch(r"pump has been silent since [\d:]+ UTC, at 4.1 bar", alarm)
+    assert rest == "still reporting: {'boiler': '61 °C'}"
+
+
+def test_sessions():
+    assert run_example("sessions.py") == [
+        "bob was logged out for being idle",
+        "ann: 200 hello, ann",
+        "bob: 401 please log in",
+    ]
+
+
+def test_tk_chat():
+    pytest.importorskip("tkinter")
+    command = [program("Xvfb"), "-displayfd", "1", "-nolisten", "tcp"]
+    with running(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as screen:
+        display = f":{screen.stdout.readline().strip()}"
+        lines = run_example("tk_chat.py", env={**os.environ, "DISPLAY": display})
+        screen.terminate()  # so that it takes its socket away
+        screen.wait()
+    states = ["online", "typing…", "online", "away", "offline"]
+    assert lines == ["ann is online", *(f"bob is {state}" for state in states)]
 
 
 @pytest.mark.parametrize(
