@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import pytest
 import report
+from servers import RedisServer
 
 FIGURES = defaultdict(list)
 
@@ -37,3 +38,14 @@ def pytest_terminal_summary(terminalreporter, exitstatus, config):
         terminalreporter.write_line("\n" + report.table(figures))
         if exitstatus == 0 and not config.option.keyword:
             report.publish(section, figures)
+
+
+@pytest.fixture
+def redis_url(tmp_path):
+    with RedisServer(tmp_path) as server:
+        yield server.url
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/store.db"

@@ -1,7 +1,9 @@
+import contextlib
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from servers import RedisServer
 from support import World, program
 
 settings.register_profile(
@@ -15,6 +17,42 @@ def world(request):
     world = World(request.param)
     yield world
     world.close()
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def own_redis(tmp_path):
+    """A server that the test may kill or freeze. It keeps every write."""
+    with RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always") as server:
+        yield server
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    redis_server.command("FLUSHALL")
+    return redis_server.url
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def store(request):
+    """The URL of an empty store."""
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture(scope="module")

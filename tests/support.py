@@ -16,7 +16,15 @@ from pathlib import Path
 
 import pytest
 
-from timeoutmap import Gap, MemberJoined, MemberLeft, StatusChanged, TypingStarted, TypingStopped
+from timeoutmap import (
+    Gap,
+    Joined,
+    MemberJoined,
+    MemberLeft,
+    StatusChanged,
+    TypingStarted,
+    TypingStopped,
+)
 from timeoutmap.testing import ManualClock
 
 ROOT = Path(__file__).parent.parent
@@ -191,3 +199,21 @@ def running(command, **options):
             yield process
         finally:
             process.kill()
+
+
+def outlast(seconds, meanwhile=lambda: None):
+    """Let real time pass, where its passing is the fault under test."""
+    ends = time.monotonic() + seconds
+    wait_until(lambda: (meanwhile(), time.monotonic() > ends)[1], seconds + PATIENCE)
+
+
+def replay(events):
+    """Check that each key's events alternate, and return the keys that they leave present."""
+    present = set()
+    for event in events:
+        if event == Gap():
+            present = set()
+        else:
+            assert isinstance(event, Joined) == (event.key not in present)
+            present ^= {event.key}
+    return present

@@ -17,9 +17,9 @@ def serve():
     """Starts servers, which must print no error."""
     with contextlib.ExitStack() as stack:
 
-        def serve(**settings):
+        def serve(*args, **settings):
             port = free_port()
-            command = [sys.executable, ROOT / "examples/chat/app.py", "--port", str(port)]
+            command = [sys.executable, ROOT / "examples/chat/app.py", "--port", str(port), *args]
             env = os.environ | {f"CHAT_{name.upper()}": str(to) for name, to in settings.items()}
             server = stack.enter_context(running(command, env=env, stderr=subprocess.PIPE))
             stack.callback(check_quiet, server)
@@ -110,3 +110,21 @@ def test_a_client_that_goes_silent_turns_offline(serve, enter):
     expect(person(ann, "bob")).to_have_class("offline")
     expect(person(ann, "bob")).to_contain_text("last seen")
     expect(person(ann, "ann")).to_have_class("online")
+
+
+def test_a_killed_server_takes_its_user_offline(serve, enter, store):
+    one, two = (serve(store=store, timeout=3) for _ in range(2))
+    ann, bob = enter(one, "ann"), enter(two, "bob")
+    expect(person(ann, "bob")).to_have_class("online")
+    say(bob, "hello from the other process")
+    expect(ann.locator("#messages p")).to_have_text("hello from the other process")
+    two.kill()
+    expect(person(ann, "bob")).to_contain_text("last seen")
+    expect(person(ann, "ann")).to_have_class("online")
+
+
+def test_several_workers_share_one_port(serve, enter, sqlite_url):
+    server = serve("--workers", "3", "--store", sqlite_url)
+    pages = [enter(server, name) for name in ("ann", "bob", "cyd")]
+    for page in pages:
+        expect(page.locator("#people .online")).to_have_count(3)

@@ -1,5 +1,7 @@
 """A WebSocket chat with presence. Start it with `make chat`, and open two browser windows.
 
+With `--store URL --workers 4` it runs on several processes.
+
 It trusts the name that a client gives. A real chat takes the user from its login.
 """
 
@@ -19,20 +21,31 @@ from starlette.routing import Mount, WebSocketRoute
 from starlette.staticfiles import StaticFiles
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from timeoutmap import Presence, Status, StatusChanged
+from timeoutmap import Joined, Presence, Status, StatusChanged, TimeoutMap
+from timeoutmap.shared import SharedTimeoutMap
 
 ROOMS = ["lobby", "python", "random"]
 TIMEOUT = float(os.environ.get("CHAT_TIMEOUT", 15))
 LINGER = float(os.environ.get("CHAT_LINGER", 3))
 LONGEST_NAME, LONGEST_MESSAGE = 30, 1000
 
-outboxes = defaultdict(set)  # each room's connections
+
+outboxes = defaultdict(set)  # each room's connections to this worker
 
 
 @contextlib.asynccontextmanager
 async def lifespan(app):
-    async with Presence(TIMEOUT, away_after=60, linger=LINGER, driver="asyncio") as chat:
-        yield {"chat": chat}
+    options = {"driver": "asyncio"}
+    if store := os.environ.get("CHAT_STORE"):
+        options |= {"store": store, "name": "chat"}
+        # A message is a key that lives for a moment, so the store's log takes it to every worker.
+        messages = SharedTimeoutMap(1, **options | {"name": "messages"}, pauses="count")
+    else:
+        messages = TimeoutMap(1, **options)
+    async with Presence(TIMEOUT, away_after=60, linger=LINGER, **options) as chat, messages:
+        relay = asyncio.create_task(fan_out(messages.events()))
+        yield {"chat": chat, "messages": messages}
+    await relay
 
 
 async def relay_presence(socket, chat, room):
@@ -55,10 +68,13 @@ async def relay_messages(socket, room):
         outboxes[room].remove(outbox)
 
 
-def say(room, user, text):
-    for outbox in outboxes[room]:
-        with contextlib.suppress(asyncio.QueueFull):  # a stalled client misses messages
-            outbox.put_nowait({"type": "Message", "user": user, "text": text[:LONGEST_MESSAGE]})
+async def fan_out(events):
+    async for event in events:
+        match event:
+            case Joined((room, _), said):
+                for outbox in outboxes[room]:
+                    with contextlib.suppress(asyncio.QueueFull):  # a stalled client misses some
+                        outbox.put_nowait(said)
 
 
 async def listen(socket, chat, room, user):
@@ -81,7 +97,8 @@ async def listen(socket, chat, room, user):
                 case {"type": "say", "text": str(text)}:
                     chat.activity(user, device=device)
                     chat.stop_typing(room, user)
-                    say(room, user, text)
+                    said = {"type": "Message", "user": user, "text": text[:LONGEST_MESSAGE]}
+                    socket.state.messages[room, uuid.uuid4().hex] = said
     except WebSocketDisconnect:
         chat.disconnect(user, device=device)
         raise
@@ -114,6 +131,19 @@ app = Starlette(
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--store", help="such as sqlite:///chat.db or redis://localhost/0")
+    parser.add_argument("--workers", type=int, default=1)
     options = parser.parse_args()
+    if options.store:
+        os.environ["CHAT_STORE"] = options.store
+    elif options.workers > 1:
+        parser.error("several workers need a --store to share")
     print(f"The chat is at http://127.0.0.1:{options.port}", flush=True)
-    uvicorn.run(app, port=options.port, log_level="warning", ws_max_size=65_536)
+    uvicorn.run(
+        "app:app",
+        app_dir=str(Path(__file__).parent),
+        port=options.port,
+        workers=options.workers,
+        log_level="warning",
+        ws_max_size=65_536,
+    )

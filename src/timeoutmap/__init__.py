@@ -1,6 +1,16 @@
 """Notice silence: a mapping whose keys leave, and are reported, when their heartbeats stop."""
 
-from ._core.errors import Closed, InvalidCall, InvalidType, InvalidValue, MapFull, TimeoutMapError
+from ._core.errors import (
+    Closed,
+    DataLost,
+    IncompatibleStore,
+    InvalidCall,
+    InvalidType,
+    InvalidValue,
+    MapFull,
+    StoreUnavailable,
+    TimeoutMapError,
+)
 from ._core.events import Event, Gap, Joined, Removed, TimeOut
 from ._core.stats import Stats
 from ._map import TimeoutMap
@@ -19,8 +29,10 @@ from .presence import (
 
 __all__ = [
     "Closed",
+    "DataLost",
     "Event",
     "Gap",
+    "IncompatibleStore",
     "InvalidCall",
     "InvalidType",
     "InvalidValue",
@@ -34,6 +46,7 @@ __all__ = [
     "Stats",
     "Status",
     "StatusChanged",
+    "StoreUnavailable",
     "Stream",
     "Subscription",
     "TimeOut",

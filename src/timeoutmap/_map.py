@@ -1,23 +1,21 @@
 """`TimeoutMap` as its users see it, and the paths that need no lock."""
 
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from datetime import datetime
-from itertools import islice
 from sys import gettrace
 from typing import Any, TypeVar, overload
 
 from ._core.clock import Clock
 from ._core.durations import SECOND, Duration, nanoseconds, timestamp, to_datetime
-from ._core.errors import InvalidType
 from ._core.events import Event, Joined, K, Removed, TimeOut, V
 from ._core.plain import is_plain_tuple, plain_types
-from ._mapcore import KEEP, MapCore, Unset
+from ._mapcore import MapCore
+from ._mapping import KEEP, FleetingMapping, Unset, in_chunks
 from ._runtime.engine import CHUNK, IndexName, Pauses
 from ._runtime.listeners import Subscription
 from ._runtime.service import DriverName, ErrorHandler
 from ._runtime.streams import Stream
-from ._views import Items, Keys, Values
 
 T = TypeVar("T")
 
@@ -25,7 +23,7 @@ _KINDS = Joined, TimeOut, Removed
 _IF_PRESENT: Any = object()  # as `seen_at`: now, but only for a key that is present
 
 
-class TimeoutMap(MapCore[K, V], MutableMapping[K, V]):
+class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
     """A thread-safe mapping whose keys leave, and are reported, when their heartbeats stop.
 
     A heartbeat at `t` keeps its key present until just before `t + timeout`. Reads never refresh.
@@ -142,19 +140,10 @@ class TimeoutMap(MapCore[K, V], MutableMapping[K, V]):
         If a key is refused (`MapFull`, or it isn't hashable), the rest are recorded all the same,
         and then the error is raised.
         """
-        if isinstance(keys, str | bytes | bytearray):
-            raise InvalidType(f"keys must be a collection of keys, not the single key {keys!r}")
-        joined, source = 0, iter(keys)
+        joined = 0
         refusals: list[Exception] = []
-        while True:
-            # A generator is user code, so it runs outside the lock. What it gave counts anyway.
-            chunk: list[K] = []
-            try:
-                chunk += islice(source, CHUNK)
-            finally:
-                joined += self._step(self._beat_many, (chunk, refusals), True) or 0
-            if len(chunk) < CHUNK:
-                break
+        for chunk in in_chunks(keys, CHUNK):  # a generator is user code, so not under the lock
+            joined += self._step(self._beat_many, (chunk, refusals), True) or 0
         if refusals:
             raise refusals[0]
         return joined
@@ -181,22 +170,11 @@ class TimeoutMap(MapCore[K, V], MutableMapping[K, V]):
         """Take a key out without a timeout, and return whether it was present."""
         return bool(self._step(self._take, (key,), True)) or bool(self._later and key in self)
 
-    def __delitem__(self, key: K) -> None:
-        self.pop(key)
-
-    @overload
-    def pop(self, key: K, /) -> V: ...
-    @overload
-    def pop(self, key: K, /, default: V | T) -> V | T: ...
-    def pop(self, key: K, default: Any = KEEP) -> Any:
-        """Remove a key and return its value. If it is absent, give `default` or KeyError."""
+    def _pop(self, key: K, default: Any) -> Any:
         if item := self._step(self._take, (key,), True):
             return item[1]
-        if self._later or self._closed:  # the step was put off, or ignored
-            default = self.get(key, default)
-        if default is KEEP:
-            raise KeyError(key)
-        return default
+        # The step may have been put off, or ignored.
+        return self._get(key, default) if self._later or self._closed else default
 
     def popitem(self) -> tuple[K, V]:
         """Remove the key that joined last, and return it with its value."""
@@ -232,12 +210,7 @@ class TimeoutMap(MapCore[K, V], MutableMapping[K, V]):
     def __contains__(self, key: object) -> bool:
         return self._left(key) > 0
 
-    @overload
-    def get(self, key: K, /) -> V | None: ...
-    @overload
-    def get(self, key: K, /, default: V | T) -> V | T: ...
-    def get(self, key: K, default: Any = None) -> Any:
-        """Return a key's value, or `default` if it is absent."""
+    def _get(self, key: K, default: Any) -> Any:
         table = self._table
         departures = table.departures
         if not self._left(key):
@@ -247,11 +220,6 @@ class TimeoutMap(MapCore[K, V], MutableMapping[K, V]):
             return value
         with self._lock:  # perhaps it was this key that left just now
             return table.values.get(key) if key in table.deadlines else default
-
-    def __getitem__(self, key: K) -> V:
-        if (value := self.get(key, KEEP)) is KEEP:
-            raise KeyError(key)
-        return value
 
     def remaining(self, key: K) -> float:
         """Return the seconds until a key times out. Raises KeyError if it is absent."""
@@ -284,18 +252,6 @@ class TimeoutMap(MapCore[K, V], MutableMapping[K, V]):
         with self._lock:
             table = self._table.copy()
         return zip(table.deadlines, map(table.values.get, table.deadlines), strict=True)
-
-    def keys(self) -> Keys[K]:
-        """Return a view of the keys. Each walk is of one snapshot."""
-        return Keys(self)
-
-    def items(self) -> Items[K, V]:
-        """Return a view of the keys with their values. Each walk is of one snapshot."""
-        return Items(self)
-
-    def values(self) -> Values[V]:
-        """Return a view of the values. Each walk is of one snapshot."""
-        return Values(self)
 
     def __repr__(self) -> str:
         state = "closed, " if self._closed else ""

@@ -1,10 +1,9 @@
 """The locked steps of `TimeoutMap`: every way in which a key joins, stays or leaves."""
 
 from collections.abc import Iterator
-from enum import Enum
 from itertools import repeat
 from operator import attrgetter
-from typing import Any, Final
+from typing import Any
 
 from ._core.durations import MICROSECOND
 from ._core.errors import MapFull
@@ -12,18 +11,9 @@ from ._core.events import Event, Joined, K, Removed, TimeOut, V
 from ._core.plain import note_key
 from ._core.table import KeyTable
 from ._core.timeline import Timeline
+from ._mapping import KEEP, Unset
 from ._runtime.engine import CHUNK, Engine
 from ._runtime.listeners import Batch
-
-
-class Unset(Enum):
-    KEEP = "<keep>"
-
-    def __repr__(self) -> str:
-        return self.value
-
-
-KEEP: Final = Unset.KEEP
 
 
 class MapCore(Engine[K, V, Event[K, V]]):

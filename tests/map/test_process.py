@@ -3,10 +3,9 @@
 import os
 import signal
 import subprocess
-import time
 
 import pytest
-from support import python, run_python, wait_until
+from support import outlast, python, run_python
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and signals")
 
@@ -27,8 +26,7 @@ def test_a_frozen_process(pauses, timeouts):
     """
     with subprocess.Popen(python(program, pauses), stdout=subprocess.PIPE, text=True) as child:
         os.waitpid(child.pid, os.WUNTRACED)
-        thaw = time.monotonic() + 1.5
-        wait_until(lambda: time.monotonic() > thaw)
+        outlast(1.5)
         child.send_signal(signal.SIGCONT)
         assert int(child.communicate()[0]) == timeouts
 

@@ -9,9 +9,10 @@ import weakref
 from collections import defaultdict
 
 import pytest
-from support import PATIENCE, PolledClock, in_threads, wait_until
+from support import PATIENCE, PolledClock, in_threads, replay, wait_until
 
 from timeoutmap import Joined, Removed, TimeOut, TimeoutMap
+from timeoutmap._core.plain import plain_types
 from timeoutmap.testing import ManualClock
 
 
@@ -39,15 +40,6 @@ def restless():
     sys.setswitchinterval(1e-6)
     yield
     sys.setswitchinterval(usual)
-
-
-def replay(events):
-    """Check that each key's events alternate, and return the keys that they leave present."""
-    present = set()
-    for event in events:
-        assert isinstance(event, Joined) == (event.key not in present)
-        present ^= {event.key}
-    return present
 
 
 @pytest.mark.usefixtures("restless")
@@ -130,9 +122,11 @@ def test_a_stale_reading_never_undoes_an_absent_answer():
     m.insert_or_update("a")
     clock.jump(9)
     clock.cut_in = lambda: (clock.jump(1), m.get("a"))
-    assert m.insert_or_update("a")
+    joined = m.insert_or_update("a")
     m.flush()
-    assert heard == [Joined("a"), TimeOut("a"), Joined("a")]
+    # Without the GIL the clock is read under the lock, so the other caller comes second.
+    expected = [Joined("a"), TimeOut("a"), Joined("a")] if plain_types() else [Joined("a")]
+    assert (heard, joined) == (expected, len(expected) == 3)
 
 
 @pytest.mark.parametrize("fuse", range(1, 5))

@@ -23,3 +23,15 @@ class Closed(InvalidCall):
 
 class MapFull(TimeoutMapError):
     """A new key was refused: the live keys, or the undelivered events, number `max_keys`."""
+
+
+class StoreUnavailable(TimeoutMapError, ConnectionError):
+    """The store didn't answer in time, or refused the work. A write may or may not have landed."""
+
+
+class IncompatibleStore(InvalidValue):
+    """The store holds something else: another program's data, a newer format, other settings."""
+
+
+class DataLost(TimeoutMapError):
+    """Given to `on_error`: a store lost data, a log outran its reader, or an entry is corrupt."""

@@ -18,13 +18,16 @@ V_co = TypeVar("V_co", default=Any, covariant=True)
 
 class KeyEvent(Generic[K_co, V_co]):
     # Not a frozen dataclass, which takes three times as long to make: a mass expiry makes millions.
-    __slots__ = ("_key", "_seen", "_value")
+    __slots__ = ("_id", "_key", "_seen", "_value")
     __match_args__ = ("key", "value")
 
-    def __init__(self, key: K_co, value: V_co | None = None, _seen: int | None = None) -> None:
+    def __init__(
+        self, key: K_co, value: V_co | None = None, _seen: int | None = None, _id: int | None = None
+    ) -> None:
         self._key = key
         self._value: Any = value
         self._seen = _seen
+        self._id = _id
 
     @property
     def key(self) -> K_co:
@@ -42,6 +45,11 @@ class KeyEvent(Generic[K_co, V_co]):
         if self._seen is None:
             raise AttributeError(f"{self!r} has no last_seen, since no map issued it")
         return to_datetime(self._seen)
+
+    @property
+    def id(self) -> int | None:
+        """A shared map's number for the event: rising, and the same in every process and repeat."""
+        return self._id
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, KeyEvent) or type(other) is not type(self):

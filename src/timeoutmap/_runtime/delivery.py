@@ -65,13 +65,16 @@ class Delivery(Generic[E]):
         self._queue: deque[tuple[int, Iterator[E], tuple[Subscription, ...]]] = deque()
         self._held: dict[Hashable, deque[_Job] | None] = {}  # each with the jobs parked behind it
         self._unparked: deque[_Job] = deque()
+        self._fences: deque[int] = deque()  # events that wait until all before them are done
 
     @property
     def has_work(self) -> bool:
-        return bool(self._queue or self._unparked)
+        return self.has_work_before(self.issued)
 
     def has_work_before(self, mark: int) -> bool:
-        return bool(self._unparked or (self._queue and self._taken < mark))
+        with self._lock:
+            queued = self._queue and self._taken < mark and not (self._fences and self._fenced())
+            return bool(self._unparked or queued)
 
     def publish(
         self, events: Iterator[E], count: int, subscriptions: tuple[Subscription, ...]
@@ -82,6 +85,19 @@ class Delivery(Generic[E]):
             self.backlog += count
             if not self.spare_hired:
                 self._hire()
+
+    def publish_alone(self, event: E, subscriptions: tuple[Subscription, ...]) -> None:
+        """Publish an event that concerns every lane, so that none may overtake it."""
+        if subscriptions and not self.sealed:
+            self._fences += self.issued, self.issued + 1
+            self.publish(iter([event]), 1, subscriptions)
+
+    def _fenced(self) -> bool:
+        while self._fences and self._fences[0] == self._taken:
+            if self._held:
+                return True
+            self._fences.popleft()
+        return False
 
     def begin_flush(self) -> Flush:
         flush = Flush(self.issued, self.backlog)
@@ -135,7 +151,7 @@ class Delivery(Generic[E]):
                             if (result := subscription._callback(event)) is not None:
                                 await driver.settle(result)
                         except BaseException as error:
-                            await self._report(error, event)
+                            await self._recover(subscription, error, event)
                 # A value's last reference goes here: outside the lock, and before `flush` returns.
                 event = result = None
                 carry_on = perf_counter() < ends
@@ -159,7 +175,7 @@ class Delivery(Generic[E]):
     def _take(self) -> _Job | None:
         job = self._unparked.popleft() if self._unparked else None
         queue, held = self._queue, self._held
-        while job is None and queue:
+        while job is None and queue and not (self._fences and self._fenced()):
             end, events, subscriptions = queue[0]
             event, serial = next(events), self._taken
             self._taken = serial + 1
@@ -189,9 +205,21 @@ class Delivery(Generic[E]):
                     self.flushes.remove(flush)
                     flush.done.set()
 
+    async def _recover(self, subscription: Subscription, error: BaseException, event: E) -> None:
+        for attempt in range(1, subscription._attempts + 1):
+            if self._driver.is_interruption(error):
+                raise error
+            if attempt == subscription._attempts:
+                await self._report(error, event)
+                return
+            try:
+                if (result := subscription._callback(event)) is not None:
+                    await self._driver.settle(result)
+                return
+            except BaseException as again:
+                error = again
+
     async def _report(self, error: BaseException, event: E) -> None:
-        if self._driver.is_interruption(error):
-            raise error
         with self._lock:
             self.errors += 1
         # The log names the event's kind and lane. Not its value, which may be a session's secrets.

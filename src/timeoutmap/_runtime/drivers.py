@@ -60,6 +60,9 @@ class Driver:
         on_main = threading.current_thread() is threading.main_thread()
         return on_main and isinstance(error, KeyboardInterrupt)
 
+    def can_start(self) -> bool:
+        return True
+
     def start(self, delivery: Delivery[Any]) -> None:
         """Begin to poll."""
 

@@ -16,7 +16,7 @@ from .._core.table import KeyTable
 from .._core.timeline import Timeline
 from . import process
 from .delivery import log
-from .listeners import E
+from .listeners import E, Listener
 from .service import DriverName, ErrorHandler, Service
 from .turns import BREATH_SECONDS
 
@@ -111,6 +111,17 @@ class Engine(Service[E], Generic[K, V, E]):
             raise MapFull(f"max_keys is {self._max_keys}, and that many keys are live")
         if self._delivery.backlog >= self._max_keys:
             raise MapFull(f"max_keys is {self._max_keys}, and that many events await callbacks")
+
+    def _send_snapshot(self, listener: Listener) -> None:
+        now = self._time.now()
+        while listener._describe and self._table.index.earliest <= now:
+            self._expire(now)
+        super()._send_snapshot(listener)
+
+    def _listen(self, listener: Listener) -> None:
+        if listener._describe:
+            self._catch_up()  # in short steps, which leaves little for the one above
+        super()._listen(listener)
 
     # Expiry.
 

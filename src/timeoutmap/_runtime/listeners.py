@@ -15,20 +15,23 @@ Batch: TypeAlias = tuple[Iterator[E], int]
 """Events, and how many. They may be made as they are taken: a million objects that wait would
 set the garbage collector off, which stops every thread."""
 
+Describe: TypeAlias = Callable[[Any], Batch[Any]]
+
 
 class Listener:
     """Something that hears the events of some topics, until it is cancelled."""
 
-    def __init__(self, topics: Iterable[Hashable], leave: Callable[[Any], object]) -> None:
+    def __init__(self, topics: Iterable[Hashable], leave: Callable[[Any], object] | None) -> None:
         self._topics = tuple(topics)
         self._active = True
-        self._leave = weakref.WeakMethod(leave)  # a listener doesn't keep its map alive
+        self._describe: Describe | None = None  # makes a snapshot, if this listener wants them
+        self._leave = leave and weakref.WeakMethod(leave)  # a listener doesn't keep its map alive
 
     def cancel(self) -> None:
         """Hear no more events. A callback that is running is left to finish."""
         if self._active:
             self._active = False
-            if leave := self._leave():
+            if self._leave and (leave := self._leave()):
                 leave(self)
 
 
@@ -36,12 +39,20 @@ class Subscription(Listener):
     """A callback's registration. `cancel()`, or leaving its `with` block, ends it."""
 
     _callback: Callable[[Any], object]
+    _attempts = 1
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.cancel()
+
+
+def calling(callback: Callable[[Any], object], attempts: int = 1) -> Subscription:
+    """Return a subscription to no topic, for events that are handed to it directly."""
+    subscription = Subscription((), None)
+    subscription._callback, subscription._attempts = callback, attempts
+    return subscription
 
 
 class Inbox(Listener, Generic[E]):
@@ -55,21 +66,23 @@ class Inbox(Listener, Generic[E]):
         self._leave = weakref.WeakMethod(leave, lambda _: (alive := end()) and alive())
         self.snapshot: Iterator[E] = iter(())
         self.events: deque[E] = deque()
-        self.overrun = False
+        self.overrun = False  # whether events are being dropped
+        self.gap = False  # whether the reader has yet to be told so
         self.readers: list[Signal] = []
         self._limit = limit
 
     def put(self, events: list[E]) -> object:
         """Add events. Return what had to be dropped, for the caller to release."""
-        if self.overrun or len(self.events) + len(events) > self._limit:
+        if len(self.events) + len(events) > self._limit and not self.overrun:
             return self.overflow()
-        self.events += events
-        self.wake()
+        if not self.overrun:
+            self.events += events
+            self.wake()
         return None
 
     def overflow(self) -> object:
         dropped = self.snapshot, self.events
-        self.overrun = True
+        self.overrun = self.gap = True
         self.snapshot, self.events = iter(()), deque()
         self.wake()
         return dropped

@@ -53,12 +53,17 @@ class LoopDriver(Driver):
             return bool(task and task.cancelling())
         return isinstance(error, GeneratorExit) or super().is_interruption(error)
 
+    def can_start(self) -> bool:
+        return self._find_loop() is not None
+
     def start(self, delivery: Delivery[Any]) -> None:
         loop = self._find_loop()
         if loop is None:
             raise InvalidCall('driver="asyncio" needs a running event loop at its first use')
         self._delivery = weakref.ref(delivery)
         self._watch(loop.call_soon_threadsafe(self._poll, context=self._context.copy()))
+        if delivery.spare_hired:  # before there was a loop to ask
+            delivery.replace_spare()
 
     def wake(self) -> None:
         if self._delivery:

@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures.thread  # noqa: F401 (its exit hook must be older than ours, to run later)
 import os
+import sys
 import threading
 import weakref
 from typing import Any, Protocol
@@ -13,6 +14,8 @@ _FORK_PATIENCE_SECONDS = 2
 
 class Resident(Protocol):
     _lock: "threading.RLock"
+
+    def _before_fork(self) -> None: ...
 
     def _after_fork(self) -> None: ...
 
@@ -50,8 +53,11 @@ def _alive(members: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:
 
 def _hold_locks() -> None:
     # The child then starts from whole tables, whatever other threads were doing.
-    locks = [resident._lock for resident in _alive(_residents)]
-    _forking.locks = [lock for lock in locks if lock.acquire(timeout=_FORK_PATIENCE_SECONDS)]
+    _forking.locks = []
+    for resident in _alive(_residents):
+        if resident._lock.acquire(timeout=_FORK_PATIENCE_SECONDS):
+            _forking.locks.append(resident._lock)
+            resident._before_fork()
 
 
 def _release_locks() -> None:
@@ -70,6 +76,10 @@ def _start_child() -> None:
 def _note_return() -> None:
     global _main_returned
     _main_returned = True
+    # A child of `multiprocessing` may end without `atexit`.
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process() and is_ending():
+        _exit()
 
 
 @atexit.register

@@ -17,14 +17,13 @@ from .._core.errors import Closed, InvalidCall, InvalidType, InvalidValue
 from . import process
 from .delivery import Delivery, Flush
 from .drivers import Driver
-from .listeners import Audience, Batch, E, Inbox, Listener, Subscription
+from .listeners import Audience, Describe, E, Inbox, Listener, Subscription
 from .streams import Stream
 from .threads import ThreadDriver
 from .turns import BREATH_SECONDS, Turns
 
 DriverName: TypeAlias = Literal["thread", "asyncio", "manual"]
 ErrorHandler: TypeAlias = Callable[[BaseException, Any], object]
-Describe: TypeAlias = Callable[[Any], Batch[Any]]
 
 
 class Service(Turns, ABC, Generic[E]):
@@ -91,6 +90,12 @@ class Service(Turns, ABC, Generic[E]):
         Once closed, the last step calls `_end_streams`.
         """
 
+    def _before_flush(self) -> None:
+        """Issue the events that `flush` should wait for, if that takes any work."""
+
+    async def _before_flush_async(self) -> None:
+        pass
+
     def _on_start(self) -> None:
         """Called under the lock as polling begins."""
 
@@ -104,44 +109,46 @@ class Service(Turns, ABC, Generic[E]):
     ) -> Subscription:
         subscription = Subscription(topics, self._unlisten)
         subscription._callback = self._driver.accept("callback", callback)
-        self._listen(subscription, describe)
+        subscription._describe = describe
+        self._listen(subscription)
         return subscription
 
     def _stream(
         self, topics: Iterable[Hashable], describe: Describe | None, max_backlog: int
     ) -> Stream[E]:
         inbox = Inbox[E](topics, self._unlisten, whole_number("max_backlog", max_backlog))
-        self._listen(inbox, describe)
-        resume = partial(_resume, weakref.ref(self), inbox, describe)
+        inbox._describe = describe
+        self._listen(inbox)
+        resume = partial(_resume, weakref.ref(self), inbox)
         return Stream(inbox, resume, partial(_refuse_on_loop, self._driver, "for", "async for"))
 
-    def _listen(self, listener: Listener, describe: Describe | None) -> None:
-        if describe:
-            self._catch_up()
-        self._step(self._admit, (listener, describe))
+    def _listen(self, listener: Listener) -> None:
+        self._step(self._admit, (listener,))
         if self._delivery.backlog:  # a forked child has keys before its first write
-            self._prepare_write()
+            self._start_if_possible()
 
-    def _admit(self, listener: Listener, describe: Describe | None) -> None:
-        if self._closed:
-            if not self._may_write():
-                listener._active = False
+    def _admit(self, listener: Listener) -> None:
+        if not self._may_write():
+            listener._active = False
             return
-        if describe:
-            self._send_snapshot(listener, describe)
+        self._send_snapshot(listener)
+        self._include(listener)
+
+    def _include(self, listener: Listener) -> None:
         for topic in listener._topics:
             self._audiences[topic] = self._audiences.get(topic, Audience()).including(listener)
 
-    def _send_snapshot(self, listener: Listener, describe: Describe) -> None:
+    def _send_snapshot(self, listener: Listener) -> None:
+        events, count = listener._describe(self) if listener._describe else (iter(()), 0)
         if isinstance(listener, Subscription):
-            self._delivery.publish(*describe(self), (listener,))
+            self._delivery.publish(events, count, (listener,))
         elif isinstance(listener, Inbox):
-            listener.snapshot, _ = describe(self)
+            listener.snapshot, listener.overrun = events, False
+            listener.wake()
 
-    def _resume(self, inbox: Inbox[E], describe: Describe | None) -> None:
-        if describe:
-            self._send_snapshot(inbox, describe)
-        inbox.overrun = False
+    def _resume(self, inbox: Inbox[E]) -> None:
+        """Go on with a stream whose reader has just been told of a gap."""
+        self._step(self._send_snapshot, (inbox,))
 
     def _unlisten(self, listener: Listener) -> None:
         self._step(self._dismiss, (listener,))
@@ -193,14 +200,17 @@ class Service(Turns, ABC, Generic[E]):
 
         Raises `TimeoutError` if that takes longer than `timeout`.
         """
-        until = _deadline(timeout)
+        until = deadline_for(timeout)
         self._refuse_in_callback("flush")
         _refuse_on_loop(self._driver, "flush()", "await aflush()")
+        self._before_flush()
         self._wait_for_callbacks(until)
 
     async def aflush(self) -> None:
         """Do what `flush` does, without blocking the event loop."""
         self._refuse_in_callback("aflush")
+        if not self._closed:
+            await self._before_flush_async()
         flush = self._begin_flush(None)
         try:
             await flush.done.wait_async()
@@ -210,7 +220,7 @@ class Service(Turns, ABC, Generic[E]):
     def _wait_for_callbacks(self, until: float | None) -> None:
         flush = self._begin_flush(until)
         try:
-            if not flush.done.wait(_left(until)):
+            if not flush.done.wait(time_left(until)):
                 raise TimeoutError(f"callbacks have yet to handle {flush.remaining} event(s)")
         finally:
             self._end_flush(flush)
@@ -247,6 +257,10 @@ class Service(Turns, ABC, Generic[E]):
             raise
         self._step(self._begin)
 
+    def _start_if_possible(self) -> None:
+        if self._driver.can_start():
+            self._prepare_write()
+
     def _begin(self) -> None:
         if not self._closed:
             self._open = True
@@ -261,6 +275,8 @@ class Service(Turns, ABC, Generic[E]):
         if not self._closed:
             self._closed, self._open = True, False
             self._on_close()
+            if not self._started:  # then nothing can run a callback
+                self._delivery.abandon()
             self._driver.wake()
 
     def _abandon(self) -> None:
@@ -274,12 +290,12 @@ class Service(Turns, ABC, Generic[E]):
         This waits for the callbacks, unless it is called from one. If they outlast `timeout` it
         raises `TimeoutError`, and closing goes on in the background. It may be called again.
         """
-        until = _deadline(timeout)
+        until = deadline_for(timeout)
         self._step(self._shut)
         self._catch_up()
         if not self._is_inside() and not self._driver.on_loop():
             self._wait_for_callbacks(until)
-            if not self._driver.join(_left(until)):
+            if not self._driver.join(time_left(until)):
                 raise TimeoutError("the polling thread has yet to end")
 
     async def aclose(self) -> None:
@@ -310,6 +326,9 @@ class Service(Turns, ABC, Generic[E]):
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
+    def _before_fork(self) -> None:
+        pass
+
     def _after_fork(self) -> None:
         # The parent delivers what was waiting. No thread or loop came along, nor a caller's pool.
         self._delivery.abandon()
@@ -321,11 +340,11 @@ class Service(Turns, ABC, Generic[E]):
         raise InvalidType(f"a {type(self).__name__} is live, so it can't be copied or pickled")
 
 
-def _deadline(timeout: Duration | None) -> float | None:
+def deadline_for(timeout: Duration | None) -> float | None:
     return None if timeout is None else monotonic() + nanoseconds("timeout", timeout) / SECOND
 
 
-def _left(until: float | None) -> float | None:
+def time_left(until: float | None) -> float | None:
     return None if until is None else until - monotonic()
 
 
@@ -334,11 +353,6 @@ def _refuse_on_loop(driver: Driver, blocking: str, instead: str) -> None:
         raise InvalidCall(f"`{blocking}` would block the event loop; use `{instead}`")
 
 
-def _resume(
-    owner: "weakref.ref[Service[Any]]", inbox: Inbox[Any], describe: Describe | None
-) -> None:
-    if (service := owner()) is None:
-        inbox.overrun = False
-    else:
-        service._catch_up()
-        service._step(service._resume, (inbox, describe))
+def _resume(owner: "weakref.ref[Service[Any]]", inbox: Inbox[Any]) -> None:
+    if (service := owner()) is not None:
+        service._resume(inbox)

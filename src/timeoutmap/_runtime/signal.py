@@ -1,8 +1,12 @@
-"""A flag that a thread or a coroutine can wait for."""
+"""Waiting that suits threads and coroutines alike."""
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import TypeVar
+
+R = TypeVar("R")
 
 
 class Signal:
@@ -35,3 +39,15 @@ class Signal:
         # `set` writes the flag and then reads `_wake`; this does the reverse, so neither misses.
         if not self.is_set:
             await event.wait()
+
+
+async def off_loop(blocking: Callable[[], R]) -> R:
+    """Run a call on a thread that is gone afterwards, as that of `asyncio.to_thread` is not."""
+    import asyncio
+
+    pool = ThreadPoolExecutor(1, "timeoutmap-helper")
+    future = pool.submit(blocking)
+    try:
+        return await asyncio.wrap_future(future)
+    finally:
+        pool.shutdown(wait=future.done())

@@ -40,7 +40,8 @@ class Stream(Generic[E]):
             while True:
                 # Read this first: whatever came before the end is then found below.
                 active = inbox._active
-                if inbox.overrun:
+                if inbox.gap:
+                    inbox.gap = False
                     self._resume()
                     return Gap()
                 snapshot, events = inbox.snapshot, inbox.events

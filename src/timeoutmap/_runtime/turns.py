@@ -61,7 +61,8 @@ class Turns:
                     return action(*args)
                 finally:
                     if self._litter:
-                        litter, self._litter = self._litter, []
+                        litter = self._litter[:]
+                        self._litter.clear()
                     self._busy = False
         finally:
             del litter

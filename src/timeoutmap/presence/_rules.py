@@ -33,6 +33,10 @@ class Timing:
     linger: int
     remember: int
 
+    @property
+    def shortest(self) -> int:
+        return min(filter(None, [self.timeout, self.away_after, self.typing_for, self.linger]))
+
 
 @dataclass(slots=True)
 class Person:

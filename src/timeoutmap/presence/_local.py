@@ -1,35 +1,27 @@
-"""The locked steps of `Presence`: they run the rules over the key table, and issue the news."""
+"""`Presence` in one process: the rules, run over the key table."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from .._runtime.engine import Engine
-from .._runtime.listeners import Audience, Batch
-from ._events import Change, PresenceEvent, Status, StatusChanged
-from ._roster import Roster
-from ._rules import News, Person, Timing, Turn
+from ._events import PresenceEvent
+from ._herald import Herald
+from ._rules import Person, Timing, Turn
 
 R = TypeVar("R")
 
 
-class PresenceCore(Engine[Hashable, Person, PresenceEvent]):
-    """The table's keys are users. A key's deadline is never after its person's next timer.
+class LocalPresence(Engine[Hashable, Person, PresenceEvent], Herald):
+    """The table's keys are users. A key's deadline is never after its person's next timer."""
 
-    The topic of a listener is its room, or `None` for everything.
-    """
-
-    __slots__ = ("_arrivals", "_roster", "_timing")
-
-    _arrivals: int
-    _roster: Roster
-    _timing: Timing
-
-    @staticmethod
-    def _lane_of(event: Any) -> Hashable:
-        return getattr(event, "user", None)
+    def __init__(self, timing: Timing, **options: Any) -> None:
+        self._timing = timing
+        self._start_roster()
+        # The shortest timer sets the poller's pace, so no new timer comes before the next poll.
+        super().__init__(timing.shortest, **options)
 
     def _population(self) -> int:
-        return len(self._roster.statuses)
+        return len(self.roster.statuses)
 
     def _joins(self) -> int:
         return self._arrivals
@@ -44,7 +36,7 @@ class PresenceCore(Engine[Hashable, Person, PresenceEvent]):
         table, now = self._table, self._time.now()
         self._bring_up_to_date([user], now)
         if call in (Turn.heartbeat, Turn.activity, Turn.join, Turn.typing):
-            if user not in self._roster.statuses:
+            if user not in self.roster.statuses:
                 self._make_room(now)
             table.inherited.discard(user)
         turn = Turn(user, table.values.get(user) or Person(), self._timing, now)
@@ -76,27 +68,28 @@ class PresenceCore(Engine[Hashable, Person, PresenceEvent]):
             table.inherited.discard(user)
         self._tell(turn.news, turn.timed_out, silent)
 
-    def _tell(self, news: News, timed_out: bool, silent: bool = False) -> None:
-        for event, rooms in news:
-            self._roster.apply(event)
-            if silent:
-                continue
-            if isinstance(event, StatusChanged):
-                self._arrivals += event.previous is Status.OFFLINE
-                self._timeouts += event.status is Status.OFFLINE and timed_out
-                self._removals += event.status is Status.OFFLINE and not timed_out
-            heard = [each for topic in (None, *rooms) if (each := self._audiences.get(topic))]
-            if heard:
-                self._publish(Audience.union(heard), iter([event]), 1)
+    def last_seen(self, user: Hashable) -> int | None:
+        person = self.read(lambda: [user], lambda: self._table.values.get(user))
+        return self._time.wall(person.seen) if person else None
 
-    def _describe(self, room: Hashable) -> Batch[Change]:
-        return self._roster.describe(room)
+    def devices(self, user: Hashable) -> set[Any]:
+        people = self._table
+        return self.read(lambda: [user], lambda: {*getattr(people.values.get(user), "devices", ())})
 
-    def _read(self, users: Callable[[], Iterable[Hashable]], answer: Callable[[], R]) -> R:
+    def heartbeat(self, user: Hashable, device: Hashable, away: bool) -> None:
+        self._step(self._beat, (user, device, away), True)
+
+    def write(self, user: Hashable, call: Callable[..., None], *args: Hashable) -> None:
+        hash((user, args))  # fail now, not halfway through a rule
+        self._step(self._apply, (user, call, args), True)
+
+    def read(self, users: Callable[[], Iterable[Hashable]] | None, answer: Callable[[], R]) -> R:
         """Return the answer to a question about some users, once their due timers have fired."""
+        if users is None:
+            self._catch_up()
 
         def step() -> tuple[R]:
-            self._bring_up_to_date(users(), self._time.now())
+            self._bring_up_to_date(users() if users else (), self._time.now())
             return (answer(),)
 
         found = self._step(step)

@@ -1,0 +1,117 @@
+"""What the two maps have in common: a mapping whose keys may leave at any moment."""
+
+from abc import abstractmethod
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, MutableMapping, ValuesView
+from enum import Enum
+from itertools import islice
+from typing import Any, Final, TypeVar, overload
+
+from ._core.errors import InvalidType
+from ._core.events import K, V
+
+T = TypeVar("T")
+
+
+class Unset(Enum):
+    KEEP = "<keep>"
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+KEEP: Final = Unset.KEEP
+
+
+def in_chunks(keys: Iterable[K], size: int) -> Iterator[list[K]]:
+    """Split a caller's batch. If their generator fails, what it gave is yielded first."""
+    if isinstance(keys, str | bytes | bytearray):
+        raise InvalidType(f"keys must be a collection of keys, not the single key {keys!r}")
+    source = iter(keys)
+    while True:
+        chunk: list[K] = []
+        try:
+            chunk += islice(source, size)
+        except Exception:
+            yield chunk
+            raise
+        yield chunk
+        if len(chunk) < size:
+            return
+
+
+class FleetingMapping(MutableMapping[K, V]):
+    """Each call asks once and each walk is of one snapshot, so no key can leave in between."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _items(self) -> Iterator[tuple[K, V]]: ...
+
+    @abstractmethod
+    def _get(self, key: K, default: Any) -> Any: ...
+
+    @abstractmethod
+    def _pop(self, key: K, default: Any) -> Any: ...
+
+    @overload
+    def get(self, key: K, /) -> V | None: ...
+    @overload
+    def get(self, key: K, /, default: V | T) -> V | T: ...
+    def get(self, key: K, default: Any = None) -> Any:
+        """Return a key's value, or `default` if it is absent."""
+        return self._get(key, default)
+
+    def __getitem__(self, key: K) -> V:
+        if (value := self._get(key, KEEP)) is KEEP:
+            raise KeyError(key)
+        found: V = value
+        return found
+
+    @overload
+    def pop(self, key: K, /) -> V: ...
+    @overload
+    def pop(self, key: K, /, default: V | T) -> V | T: ...
+    def pop(self, key: K, default: Any = KEEP) -> Any:
+        """Remove a key and return its value. If it is absent, give `default` or KeyError."""
+        if (value := self._pop(key, default)) is KEEP:
+            raise KeyError(key)
+        return value
+
+    def __delitem__(self, key: K) -> None:
+        self.pop(key)
+
+    def keys(self) -> KeysView[K]:
+        """Return a view of the keys."""
+        return Keys(self)
+
+    def items(self) -> ItemsView[K, V]:
+        """Return a view of the keys with their values."""
+        return Items(self)
+
+    def values(self) -> ValuesView[V]:
+        """Return a view of the values."""
+        return Values(self)
+
+
+class Keys(KeysView[K]):
+    _mapping: "FleetingMapping[Any, Any]"
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(self._mapping)
+
+
+class Items(ItemsView[K, V]):
+    _mapping: "FleetingMapping[Any, Any]"
+
+    def __iter__(self) -> Iterator[tuple[K, V]]:
+        return self._mapping._items()
+
+
+class Values(ValuesView[V]):
+    _mapping: "FleetingMapping[Any, Any]"
+
+    def __iter__(self) -> Iterator[V]:
+        return (value for _, value in self._mapping._items())
+
+    def __contains__(self, value: object) -> bool:
+        return any(each is value or each == value for each in self)

@@ -1,0 +1,106 @@
+"""Keys and values as stored: compact JSON in ASCII, which has no tab or line end. Never pickle."""
+
+import json
+from json.encoder import encode_basestring_ascii
+from reprlib import repr as brief
+from typing import Any
+
+from .._core.errors import InvalidType, InvalidValue
+
+LONGEST_KEY = 4096
+LONGEST_VALUE = 1_000_000
+LONGEST_NAME = 200
+
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def encode_key(key: object, what: str = "key") -> str:
+    """Equal keys give the same text, and unequal ones never do."""
+    if type(key) is str and len(key) <= LONGEST_KEY:
+        text = encode_basestring_ascii(key)
+    else:
+        try:
+            text = dumps(_as_json(key, what))
+        except (RecursionError, ValueError):  # nested too deeply, or an enormous integer
+            text = "x" * (LONGEST_KEY + 1)
+    if len(text) > LONGEST_KEY:
+        raise InvalidValue(f"a stored {what} is limited to {LONGEST_KEY:,} characters of JSON")
+    return text
+
+
+def _as_json(key: object, what: str) -> object:
+    if isinstance(key, str | int) and not isinstance(key, bool):
+        return key
+    if isinstance(key, bytes):
+        return {"hex": key.hex()}
+    if isinstance(key, tuple):
+        return [_as_json(part, what) for part in key]
+    raise InvalidType(
+        f"a stored {what} must be a str, int, bytes or a tuple of those, "
+        f"not the {type(key).__name__} {brief(key)}"
+    )
+
+
+def decode_key(text: str) -> Any:
+    if text[:1] == '"' == text[-1:] and "\\" not in text:
+        return text[1:-1]
+    return _from_json(json.loads(text))
+
+
+def _from_json(data: Any) -> Any:
+    if isinstance(data, list):
+        return tuple(map(_from_json, data))
+    return bytes.fromhex(data["hex"]) if isinstance(data, dict) else data
+
+
+def encode_value(value: object, what: str = "value") -> str:
+    try:
+        text = dumps(value)
+        if "{" in text and len(text) <= LONGEST_VALUE:
+            _refuse_other_keys(value)
+    except TypeError as error:
+        raise InvalidType(f"{what} must be JSON, not {brief(value)}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidValue(f"{what} must be JSON: {error}") from None
+    if len(text) > LONGEST_VALUE:
+        raise InvalidValue(
+            f"{what} is limited to {LONGEST_VALUE:,} characters of JSON, not {len(text):,}; "
+            "store it elsewhere, and a reference to it here"
+        )
+    return text
+
+
+def _refuse_other_keys(value: object) -> None:
+    # JSON would turn them into strings without a word, and `{1: x, "1": y}` would lose an entry.
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"the dict key {key!r} is not a str")
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for each in value:
+            _refuse_other_keys(each)
+
+
+def decode_value(text: str) -> Any:
+    return json.loads(text) if text else None
+
+
+UNREADABLE = ValueError, TypeError, LookupError, RecursionError
+"""What decoding raises for text that we didn't write."""
+
+
+def check_name(what: str, name: object) -> str:
+    """Check the name of a map, a group, a job or a task."""
+    if not isinstance(name, str):
+        raise InvalidType(f"{what} must be a str, not {name!r}")
+    if not (name.strip() and len(name) <= LONGEST_NAME and _is_storable(name)):
+        raise InvalidValue(
+            f"{what} must be 1 to {LONGEST_NAME} characters, not blank and without a NUL, "
+            f"not {brief(name)}"
+        )
+    return name
+
+
+def _is_storable(name: str) -> bool:
+    return name.isprintable() or not any(c == "\0" or "\ud800" <= c <= "\udfff" for c in name)

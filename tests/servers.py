@@ -1,0 +1,109 @@
+"""Real servers on loopback, started by the tests."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import threading
+
+from support import free_port, program, wait_until
+
+
+class RedisServer:
+    def __init__(self, folder, *options):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self._command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port)]
+        self._command += ["--dir", str(folder), "--save", "", *options]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info):
+        self.kill()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
+        wait_until(self._answers)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    @contextlib.contextmanager
+    def killed(self):
+        self.kill()
+        yield
+        self.start()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        yield
+        self.process.send_signal(signal.SIGCONT)
+
+    def command(self, *args):
+        import redis
+
+        with redis.Redis.from_url(self.url) as client:
+            return client.execute_command(*args)
+
+    def _answers(self):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)) as s:
+            s.sendall(b"PING\r\n")
+            return s.recv(64).startswith((b"+PONG", b"-NOAUTH"))
+
+
+@contextlib.contextmanager
+def redis_cluster(folder):
+    with contextlib.ExitStack() as stack:
+        nodes, buses = [], [free_port() for _ in range(3)]
+        for number, bus in enumerate(buses):
+            options = f"--cluster-enabled yes --cluster-port {bus} --cluster-config-file {number}"
+            nodes.append(node := stack.enter_context(RedisServer(folder, *options.split())))
+            slots = 16384 * number // 3, 16384 * (number + 1) // 3 - 1
+            node.command("CLUSTER", "ADDSLOTSRANGE", *slots)
+            node.command("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, buses[0])
+        wait_until(lambda: all("state:ok" in str(n.command("CLUSTER", "INFO")) for n in nodes))
+        yield nodes
+
+
+class LossyProxy:
+    """Passes calls on to Redis. While `lose` says so, it hangs up in place of replying."""
+
+    def __init__(self, port):
+        self.lose, self.lost = lambda request: False, 0
+        self._target, self._listener = port, socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                threading.Thread(target=self._relay, args=[client], daemon=True).start()
+
+    def _relay(self, client):
+        import select
+
+        server = socket.create_connection(("127.0.0.1", self._target))
+        with client, server, contextlib.suppress(OSError):
+            request = b""
+            while True:
+                source = select.select([client, server], [], [])[0][0]
+                if not (data := source.recv(1 << 20)):
+                    return
+                if source is client:
+                    request += data
+                    server.sendall(data)
+                elif not data.startswith(b"-") and self.lose(request):
+                    self.lost += 1
+                    return
+                else:
+                    request = b""
+                    client.sendall(data)

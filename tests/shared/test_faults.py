@@ -1,0 +1,244 @@
+"""Crashes, freezes, lost replies and lost data, with real processes and servers."""
+
+import random
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from servers import LossyProxy
+from support import Mirror, outlast, python, replay, run_python, running, wait_until
+
+from timeoutmap import DataLost, Gap, Joined, Presence, Removed, StoreUnavailable, TimeOut
+from timeoutmap._stores import protocols
+
+PRELUDE = """
+        import os, random, sys, time
+        from timeoutmap.shared import SharedTimeoutMap
+        def connect(timeout, pauses="count", **options):
+            return SharedTimeoutMap(timeout, store=sys.argv[1], name="m", pauses=pauses, **options)
+"""
+
+
+def test_four_processes_beat_and_sweep_the_same_keys(connect, store, stack):
+    m, heard = connect(store, 0.05), []
+    m.subscribe(heard.append, group=None)
+    program = f"""{PRELUDE}
+        dice = random.Random(sys.argv[2])
+        with connect(0.05) as m:
+            for _ in range(400):
+                m.insert_or_update_many(dice.sample(range(200), 3))
+                dice.choice([m.touch, m.remove, lambda _: m.sweep()])(dice.randrange(200))
+    """
+    workers = [stack.enter_context(running(python(program, store, seed))) for seed in range(4)]
+    assert [worker.wait() for worker in workers] == [0] * 4
+    wait_until(lambda: not m)
+    m.flush()
+    assert replay(heard) == set()
+    assert len({event.id for event in heard}) == len(heard) == 2 * m.stats().joins
+    assert m.stats().timeouts > 100
+
+
+def test_a_groups_handler_is_killed_in_a_callback(connect, store):
+    program = f"""{PRELUDE}
+        def handle(event):
+            os.write(1, f"{{event.key}} {{event.id}}\\n".encode())
+            time.sleep(1000 * (event.key == 7))
+        m = connect(1000, lease=1)
+        m.subscribe(handle, group="g")
+        m.insert_or_update_many(range(50))
+        time.sleep(1000)
+    """
+    with running(python(program, store), stdout=subprocess.PIPE) as handler:
+        first = dict(map(int, handler.stdout.readline().split()) for _ in range(50))
+        m, heard = connect(store, lease=1), []
+        m.subscribe(heard.append, group="g")
+        m.insert_or_update("later")
+        m.flush()
+        assert heard == []
+    wait_until(lambda: Joined("later") in heard)
+    m.flush()
+    repeats = {event.key: event.id for event in heard if event.key != "later"}
+    assert 7 in repeats
+    assert repeats.items() <= first.items()
+
+
+@pytest.mark.parametrize("outage", ["killed", "frozen"])
+def test_an_outage_longer_than_the_timeout(connect, own_redis, outage):
+    m, gone, slowest = connect(own_redis.url, 2, pauses="forgive"), [], [0]
+    m.on_timeout(lambda event: gone.append(event.key), group="g")
+
+    def beat():
+        began = time.monotonic()
+        m.insert_or_update_many(range(1, 100))
+        slowest.append(time.monotonic() - began)
+
+    m.insert_or_update_many(range(100))
+    m.flush()
+    with getattr(own_redis, outage)():
+        outlast(2.5, beat)
+        with pytest.raises(StoreUnavailable):
+            m.get(1)
+    wait_until(lambda: (beat(), gone)[1])
+    assert (gone, len(m), m.stats().timeouts) == ([0], 99, 1)
+    assert max(slowest) < protocols.PATIENCE_SECONDS
+
+
+@pytest.mark.parametrize(("pauses", "left"), [("forgive", 10), ("count", 0)])
+def test_all_workers_are_down_for_longer_than_the_timeout(connect, store, pauses, left):
+    gone = []
+    with connect(store, 1.5, pauses=pauses) as m:
+        m.on_timeout(gone.append, group="g")
+        m.insert_or_update_many(range(10))
+    outlast(1.7)
+    m = connect(store, 1.5, pauses=pauses)
+    m.on_timeout(gone.append, group="g")
+    m.flush()
+    assert (len(m), len(gone)) == (left, 10 - left)
+
+
+def test_a_lost_reply_makes_the_client_repeat_the_call(connect, redis_url, redis_server, stack):
+    import redis
+
+    proxy, dice, heard, handled = LossyProxy(redis_server.port), random.Random(1), [], []
+    stack.callback(proxy.close)
+    client = stack.enter_context(redis.Redis("127.0.0.1", proxy.port))
+    m = connect(client, 0.2)
+    m.subscribe(heard.append, group=None)
+    m.on_timeout(handled.append, group="g")
+    proxy.lose = lambda request: b"EVAL" in request and dice.random() < 0.3
+    for key in range(40):
+        m.insert_or_update(key, "value", timeout=1000 if key % 2 else None)
+        assert key % 2 == 0 or m.pop(key) == "value"
+    wait_until(lambda: len(handled) == 20)
+    m.close()
+    assert proxy.lost > 10
+    assert (replay(heard), len(heard), len(handled)) == (set(), 80, 20)
+
+
+@pytest.fixture
+def lose_data(request, store):
+    def lose_data():
+        if store.startswith("redis"):
+            request.getfixturevalue("redis_server").command("FLUSHALL")
+        else:
+            for suffix in "-wal", "-shm", "":
+                Path(store.removeprefix("sqlite:///") + suffix).unlink()
+
+    return lose_data
+
+
+def test_the_store_loses_its_data(connect, store, lose_data):
+    errors, plain, mirror, grouped = [], [], [], []
+    m = connect(store, on_error=lambda error, event: errors.append((type(error), event)))
+    m.subscribe(plain.append, group=None)
+    m.subscribe(mirror.append, initial=True, group=None)
+    m.subscribe(grouped.append, group="g")
+    m.on_timeout(print, group=None)
+    stream = m.events()
+    m.insert_or_update("lost")
+    m.flush()
+    lose_data()
+    m.insert_or_update("new")
+    m.close()
+    expected = [Joined("lost"), Gap(), Joined("new")]
+    assert plain == mirror == grouped == list(stream) == expected
+    assert errors == [(DataLost, Gap())]
+
+
+@pytest.mark.parametrize("part", ["meta", "due", "seen", "values"])
+def test_an_eviction_is_noticed(connect, redis_url, redis_server, part):
+    m, heard = connect(redis_url), []
+    m["a"] = 1
+    m.subscribe(heard.append, group=None)
+    redis_server.command("DEL", f"timeoutmap:keys:{{m}}:{part}")
+    assert (wait_until(lambda: heard), len(m)) == ([Gap()], 0)
+
+
+def test_a_group_that_the_log_has_outrun(connect, store, monkeypatch):
+    monkeypatch.setattr(protocols, "LOG_EVENTS", 10)
+    heard = []
+    with connect(store) as m:
+        m.subscribe(heard.append, group="g")
+    m = connect(store)
+    for _ in range(15):
+        m.insert_or_update_many(range(100))
+        m.clear()
+    m.subscribe(heard.append, group="g")
+    m.flush()
+    assert heard[0] == Gap()
+    assert 400 < len(heard) < 3000
+
+
+def test_a_full_server_keeps_its_keys_alive_and_still_sweeps(connect, own_redis):
+    m, heard = connect(own_redis.url, 1, pauses="forgive"), []
+    m.subscribe(heard.append, group=None)
+    m.insert_or_update_many(["healthy", "dead"])
+    m.flush()
+    own_redis.command("CONFIG", "SET", "maxmemory", 1)
+    m.insert_or_update("new")
+    wait_until(lambda: (m.insert_or_update("healthy"), len(heard) > 2)[1])
+    own_redis.command("CONFIG", "SET", "maxmemory", 0)
+    wait_until(lambda: len(heard) > 3)
+    assert heard[2:4] == [TimeOut("dead"), Joined("new")]
+
+
+@pytest.mark.parametrize("error", [-3600, 3600])
+def test_a_clients_clock_is_wrong(connect, store, error):
+    skew = f"""
+        import time
+        real = time.time_ns
+        time.time_ns = lambda: real() + {error} * 10**9
+        time.time = lambda: time.time_ns() / 1e9
+    """
+    m = connect(store)
+    m.insert_or_update("ours", timeout=100)
+    m.flush()
+    run_python(f"{skew}{PRELUDE}        m = connect(100); m['theirs'] = 1; m.sweep()", store)
+    assert 50 < m.remaining("ours") <= m.remaining("theirs") <= 100
+
+
+def test_heartbeats_arrive_from_forked_children_and_a_quick_exit(connect, store):
+    m, heard = connect(store), []
+    m.subscribe(heard.append, group=None)
+    program = f"""{PRELUDE}
+        import multiprocessing, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        m = connect(1000)
+        m.setdefault("sent")
+        m.insert_or_update("buffered")
+        if not os.fork():
+            m.insert_or_update("child")
+            m.remove("sent")
+            m.insert_or_update("child's last")
+            sys.exit()
+        os.wait()
+        worker = multiprocessing.get_context("fork").Process(target=m.insert_or_update, args=[7])
+        worker.start(); worker.join()
+        m.insert_or_update("last")
+    """
+    run_python(program, store)
+    m.flush()
+    assert replay(heard) == {"buffered", "child", "child's last", 7, "last"}
+    assert Removed("sent") in heard
+
+
+def test_exit_does_not_wait_long_for_a_frozen_store(own_redis):
+    program = f"""{PRELUDE}
+        m = connect(1000)
+        os.kill({own_redis.process.pid}, 19)
+        m.insert_or_update("a")
+    """
+    assert subprocess.run(python(program, own_redis.url), timeout=20).returncode == 0
+
+
+def test_presence_rebuilds_its_copy(store, lose_data, stack):
+    chat, mirror = stack.enter_context(Presence(store=store)), Mirror()
+    chat.subscribe(mirror.events.append, initial=True)
+    chat.join("x", "lost")
+    chat.flush()
+    lose_data()
+    chat.join("x", "ann")
+    chat.flush()
+    assert (Gap() in mirror.events, chat.members("x")) == (True, {"ann": "online"})
+    mirror.check(chat, ["x"])

@@ -1,0 +1,94 @@
+"""`Presence` on a store."""
+
+import random
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from support import Mirror, in_threads, wait_until
+
+from timeoutmap import MemberLeft, Presence, Status, StatusChanged, TimeoutMapError, TypingStopped
+
+ROOMS = ["x", ("y", 1)]
+
+
+@pytest.fixture
+def worker(store, stack):
+    return lambda **options: stack.enter_context(Presence(store=store, name="chat", **options))
+
+
+def test_it_gives_the_same_events_as_in_memory(worker, manual_clock):
+    dice, chats = random.Random(2), [Presence(linger=0, clock=manual_clock)]
+    chats.append(worker(timeout=1000, typing_for=1000, linger=0))
+    heard = [[], []]
+    for chat, events in zip(chats, heard, strict=True):
+        chat.subscribe(events.append)
+    for _ in range(400):
+        user, device = dice.choice(["ann", 7]), dice.choice([None, "tab", b"phone"])
+        call = dice.choice(["heartbeat", "activity", "disconnect", "disconnect"])
+        args = (user, device, dice.random() < 0.5)[: 2 + (call == "heartbeat")]
+        if dice.random() < 0.5:
+            call = dice.choice(["join", "leave", "typing", "stop_typing"])
+            args = dice.choice(ROOMS), user, device
+        for chat in chats:
+            getattr(chat, call)(*args)
+            chat.flush()
+        assert heard[0] == heard[1]
+        assert chats[0].devices(user) == chats[1].devices(user)
+
+
+def test_devices_on_different_workers_are_one_person(worker):
+    one, two, heard = worker(linger=0), worker(linger=0), []
+    one.join("x", "ann", device="phone")
+    two.join("x", "ann", device="laptop")
+    wait_until(lambda: one.devices("ann") == {"phone", "laptop"})
+    one.disconnect("ann", device="phone")
+    one.flush()
+    late = worker()
+    assert (late.members("x"), late.devices("ann")) == ({"ann": "online"}, {"laptop"})
+    late.subscribe(heard.append, room="x")
+    two.disconnect("ann", device="laptop")
+    wait_until(lambda: len(heard) == 2)
+    assert heard == [MemberLeft("x", "ann"), StatusChanged("ann", Status.OFFLINE, Status.ONLINE)]
+
+
+def test_another_worker_fires_a_dead_workers_timers(worker):
+    watcher, heard = worker(remember=2), []
+    watcher.subscribe(heard.append)
+    with worker(timeout=0.5, typing_for=0.1) as doomed:
+        doomed.typing("x", "ann")
+    wait_until(lambda: len(heard) == 4)
+    assert heard[2:] == [TypingStopped("x", "ann"), StatusChanged("ann", "offline", "online")]
+    assert timedelta(seconds=0.5) <= datetime.now(UTC) - watcher.last_seen("ann") < timedelta(1)
+    wait_until(lambda: watcher.last_seen("ann") is None)
+
+
+def test_every_copy_agrees_after_workers_race(worker):
+    timers = {"timeout": 1000, "typing_for": 1000, "linger": 0}
+    chats, mirrors = [worker(**timers) for _ in range(3)], []
+
+    def churn(chat, seed):
+        dice = random.Random(seed)
+        for step in range(300):
+            user, device = dice.randrange(20), dice.choice([None, 1, 2])
+            dice.choice([chat.join, chat.leave, chat.typing])(dice.choice(ROOMS), user, device)
+            dice.choice([chat.heartbeat, chat.disconnect])(dice.randrange(20), device)
+            if step % 10 == 0:
+                chat.flush()
+            if step == 150:
+                mirrors.append((late := worker(**timers), mirror := Mirror()))
+                late.subscribe(mirror.events.append, initial=True)
+        chat.flush()
+
+    in_threads(*(lambda chat=chat, n=n: churn(chat, n) for n, chat in enumerate(chats)))
+    for chat in chats + [late for late, _ in mirrors]:
+        chat.flush()
+    for late, mirror in mirrors:
+        for chat in late, *chats:
+            mirror.check(chat, ROOMS)
+
+
+def test_bad_input_is_refused_in_the_caller(worker, manual_clock):
+    with pytest.raises(TimeoutMapError, match="room or device"):
+        worker().heartbeat("ann", device=object())
+    with pytest.raises(TimeoutMapError, match="its clock decides"):
+        worker(clock=manual_clock)
