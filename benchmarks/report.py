@@ -33,7 +33,8 @@ def table(figures):
     for measure, contenders in by_measure(figures).items():
         if ours := contenders.pop(US, None):
             others = [
-                f"{name} {figure}" + (f" (**{figure.value / ours.value:.2g}×**)" * (ours.value > 0))
+                f"{name} {figure}"
+                + (f" (**{figure.value / ours.value:.2g}×**)" if ours.value else "")
                 for name, figure in sorted(contenders.items(), key=lambda item: item[1].value)
             ]
             row = f"| {measure} | {ours} {ours.unit} | {'; '.join(others)} |"
