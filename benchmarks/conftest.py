@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pytest
 import report
-from servers import RedisServer
+from servers import PostgresServer, RedisServer
 
 FIGURES = defaultdict(list)
 
@@ -49,3 +49,9 @@ def redis_url(tmp_path):
 @pytest.fixture
 def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture
+def postgres_server():
+    with PostgresServer() as server:
+        yield server

@@ -3,7 +3,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
-from servers import RedisServer
+from servers import PostgresServer, RedisServer
 from support import World, program
 
 settings.register_profile(
@@ -41,6 +41,38 @@ def sqlite_url(tmp_path):
 def redis_url(redis_server):
     redis_server.command("FLUSHALL")
     return redis_server.url
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    postgres_server.wipe()
+    return postgres_server.url
+
+
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
+def job_store(request):
+    """The URL of an empty store that can hold jobs."""
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+def lose_data(request):
+    def lose_data(url):
+        if url.startswith("redis"):
+            request.getfixturevalue("redis_server").command("FLUSHALL")
+        elif url.startswith("postgres"):
+            request.getfixturevalue("postgres_server").wipe()
+        else:
+            for suffix in "-wal", "-shm", "":
+                os.unlink(url.removeprefix("sqlite:///") + suffix)
+
+    return lose_data
 
 
 @pytest.fixture(params=["sqlite", "redis"])

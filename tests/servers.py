@@ -1,10 +1,14 @@
 """Real servers on loopback, started by the tests."""
 
 import contextlib
+import os
+import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
+from pathlib import Path
 
 from support import free_port, program, wait_until
 
@@ -67,6 +71,64 @@ def redis_cluster(folder):
             node.command("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, buses[0])
         wait_until(lambda: all("state:ok" in str(n.command("CLUSTER", "INFO")) for n in nodes))
         yield nodes
+
+
+class PostgresServer:
+    def __init__(self):
+        self._bin = (
+            Path(program("initdb", *Path("/usr/lib/postgresql").glob("*/bin"))).resolve().parent
+        )
+        self.port = free_port()
+        self.url = f"postgresql://tests@127.0.0.1:{self.port}/postgres"
+
+    def __enter__(self):
+        self._folder = tempfile.mkdtemp()
+        self._as = {"cwd": self._folder, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            shutil.chown(self._folder, "nobody")
+            self._as["user"] = "nobody"
+        options = [
+            "-D",
+            "data",
+            "-U",
+            "tests",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--locale",
+            "C",
+            "--no-sync",
+        ]
+        subprocess.run([self._bin / "initdb", *options], check=True, **self._as)
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info):
+        self.kill()
+        shutil.rmtree(self._folder)
+
+    def start(self):
+        options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        self.process = subprocess.Popen([self._bin / "postgres", *options], **self._as)
+        wait_until(self._answers)
+
+    def _answers(self):
+        from psycopg import pq
+
+        return pq.PGconn.ping(self.url.encode()) == pq.Ping.OK
+
+    def kill(self):
+        self.process.send_signal(signal.SIGQUIT)  # no shutdown work, and its children go too
+        self.process.wait()
+
+    killed = RedisServer.killed
+
+    def wipe(self):
+        import psycopg
+
+        with psycopg.connect(self.url) as db:
+            db.execute("DROP TABLE IF EXISTS timeoutmap_records, timeoutmap_format")
 
 
 class LossyProxy:

@@ -50,10 +50,12 @@ def python(code, *args):
 
 
 def run_python(code, *args, **options):
-    """Run a program that must end well and quietly, and return its lines."""
-    done = subprocess.run(
-        python(code, *args), capture_output=True, text=True, timeout=2 * PATIENCE, **options
-    )
+    return run_quietly(python(code, *args), **options)
+
+
+def run_quietly(command, **options):
+    """Run a program that must end well and without complaint, and return its lines."""
+    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE, **options)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.splitlines()
 

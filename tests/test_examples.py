@@ -3,18 +3,21 @@
 import os
 import re
 import subprocess
+import sys
 
 import pytest
-from support import ROOT, program, run_python, running
+from support import ROOT, program, run_python, run_quietly, running
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
 
 
+def example(name, *args):
+    return [sys.executable, ROOT / "examples" / name, *args]
+
+
 def run_example(name, *args, **options):
-    path = ROOT / "examples" / name
-    code = f"import runpy; runpy.run_path({str(path)!r}, run_name='__main__')"
-    return run_python(code, *args, **options)
+    return run_quietly(example(name, *args), **options)
 
 
 def test_contact_list():
@@ -40,6 +43,27 @@ def test_sessions():
         "ann: 200 hello, ann",
         "bob: 401 please log in",
     ]
+
+
+def test_heartbeat_client():
+    assert run_example("heartbeat_client.py") == [
+        "Joined('alf')",
+        "TimeOut('alf') after 5 heartbeats",
+    ]
+
+
+def test_dead_mans_switch(sqlite_url):
+    with running(
+        example("dead_mans_switch.py", sqlite_url, "watch"), stdout=subprocess.PIPE
+    ) as pager:
+        assert pager.stdout.readline() == "watching\n"
+        run_example("dead_mans_switch.py", sqlite_url, "done", "--cron=@every 1s", "--grace=0.1")
+        assert pager.stdout.read().startswith("no database backup since")
+
+
+def test_report_once():
+    keys = [line.split()[0] for line in run_example("report_once.py")]
+    assert len(keys) == len(set(keys)) == 3
 
 
 def test_tk_chat():

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 from servers import redis_cluster
-from support import replay, wait_until
+from support import in_threads, replay, wait_until
 
 from timeoutmap import Closed, Gap, Joined, Removed, TimeOut, TimeoutMap
 
@@ -168,3 +168,21 @@ def test_random_operations_give_the_same_events_as_a_dict(make):
     for events in heard, expected:
         events.sort(key=lambda event: repr(event.key))
     assert heard == expected
+
+
+def test_a_stale_heartbeat_lends_nothing_to_the_next(make):
+    m = make()
+    m["a"] = "fresh"
+    m.flush()
+    m.insert_or_update("a", "stale", timeout=5, seen_at=ago(3600))
+    m.insert_or_update("a")
+    assert (m["a"], m.remaining("a") > 900) == ("fresh", True)
+
+
+def test_threads_can_read_a_closed_map(make):
+    m = make()
+    m["a"] = 1
+    m.close()
+    values = []
+    in_threads(*[lambda: values.extend(m.get("a") for _ in range(20))] * 4)
+    assert values == [1] * 80

@@ -1,9 +1,10 @@
 """Crashes, freezes, lost replies and lost data, with real processes and servers."""
 
+import asyncio
 import random
 import subprocess
 import time
-from pathlib import Path
+from threading import Event
 
 import pytest
 from servers import LossyProxy
@@ -116,18 +117,6 @@ def test_a_lost_reply_makes_the_client_repeat_the_call(connect, redis_url, redis
     assert (replay(heard), len(heard), len(handled)) == (set(), 80, 20)
 
 
-@pytest.fixture
-def lose_data(request, store):
-    def lose_data():
-        if store.startswith("redis"):
-            request.getfixturevalue("redis_server").command("FLUSHALL")
-        else:
-            for suffix in "-wal", "-shm", "":
-                Path(store.removeprefix("sqlite:///") + suffix).unlink()
-
-    return lose_data
-
-
 def test_the_store_loses_its_data(connect, store, lose_data):
     errors, plain, mirror, grouped = [], [], [], []
     m = connect(store, on_error=lambda error, event: errors.append((type(error), event)))
@@ -138,7 +127,7 @@ def test_the_store_loses_its_data(connect, store, lose_data):
     stream = m.events()
     m.insert_or_update("lost")
     m.flush()
-    lose_data()
+    lose_data(store)
     m.insert_or_update("new")
     m.close()
     expected = [Joined("lost"), Gap(), Joined("new")]
@@ -237,8 +226,78 @@ def test_presence_rebuilds_its_copy(store, lose_data, stack):
     chat.subscribe(mirror.events.append, initial=True)
     chat.join("x", "lost")
     chat.flush()
-    lose_data()
+    lose_data(store)
     chat.join("x", "ann")
     chat.flush()
     assert (Gap() in mirror.events, chat.members("x")) == (True, {"ann": "online"})
     mirror.check(chat, ["x"])
+
+
+def test_a_full_server_still_answers(connect, own_redis):
+    m = connect(own_redis.url)
+    m.setdefault("session")
+    own_redis.command("CONFIG", "SET", "maxmemory", 1)
+    m.insert_or_update("new")
+    with pytest.raises(StoreUnavailable, match="full"):
+        m.flush()
+    assert (m.touch("session"), m.remove("session")) == (True, True)
+
+
+def test_a_blocked_loop_times_no_one_out(store):
+    async def main():
+        async with Presence(1.5, store=store, driver="asyncio") as chat:
+            chat.join("x", "ann")
+            await chat.aflush()
+            outlast(2)
+            await chat.aflush()
+            return chat.members("x")
+
+    assert asyncio.run(main()) == {"ann": "online"}
+
+
+def test_presence_logs_nothing_twice_when_a_reply_is_lost(redis_url, redis_server, stack):
+    proxy, heard = LossyProxy(redis_server.port), []
+    stack.callback(proxy.close)
+    chat = stack.enter_context(Presence(store=f"redis://127.0.0.1:{proxy.port}", linger=0))
+    chat.subscribe(heard.append)
+    proxy.lose = lambda request: b"$6\r\nrevise" in request and not proxy.lost
+    with chat._core._courier.turn():  # so that both calls go in one write
+        chat.join("x", "ann")
+        chat.disconnect("ann")
+    wait_until(lambda: heard)
+    chat.flush()
+    assert (proxy.lost, len(heard)) == (1, 4)
+
+
+def test_a_group_goes_on_after_an_outage_though_a_callback_is_stuck(connect, own_redis):
+    m, stuck, brief, heard = connect(own_redis.url, lease=0.4), Event(), Event(), []
+    waits = {"a": stuck, "b": brief}
+    m.subscribe(lambda e: waits[e.key].wait() if e.key in waits else heard.append(e), group="g")
+    m.insert_or_update_many(["a", "b"])
+    m.remove("b")
+    wait_until(lambda: m.stats().backlog == 3)
+    with own_redis.frozen():
+        outlast(0.5)
+        brief.set()
+        wait_until(lambda: m._delivery.backlog == 1)
+    m.insert_or_update("c")
+    try:
+        assert wait_until(lambda: heard) == [Joined("c")]
+    finally:
+        stuck.set()
+
+
+def test_flush_keeps_to_its_timeout(connect, own_redis):
+    m = connect(own_redis.url)
+    with own_redis.frozen(), pytest.raises(TimeoutError, match="yet to answer"):
+        m.flush(0.05)
+
+
+def test_big_values_do_not_pile_up_in_the_log(connect, store, monkeypatch):
+    monkeypatch.setattr(protocols, "LOG_BYTES", 5000)
+    monkeypatch.setattr(protocols, "LOG_GRACE", 0)
+    m = connect(store)
+    for _ in range(50):
+        m["a"] = "v" * 1000
+        m.remove("a")
+    assert len(m._keys.log(0)[1]) < 30

@@ -1,5 +1,6 @@
 """Callers' durations and datetimes, to and from whole nanoseconds."""
 
+import re
 from datetime import UTC, datetime, timedelta
 from numbers import Real
 from typing import TypeAlias
@@ -51,3 +52,46 @@ def timestamp(name: str, moment: datetime) -> int:
 
 def to_datetime(stamp: int) -> datetime:
     return _EPOCH + timedelta(0, 0, stamp // MICROSECOND)
+
+
+_UNITS = {
+    "weeks w wk wks": 7 * 86_400 * SECOND,
+    "days d": 86_400 * SECOND,
+    "hours h hr hrs": 3600 * SECOND,
+    "minutes m min mins": 60 * SECOND,
+    "seconds s sec secs": SECOND,
+    "milliseconds ms": MILLISECOND,
+    "microseconds us": MICROSECOND,
+}
+_SPELLINGS = {
+    spelling: span
+    for names, span in _UNITS.items()
+    for spelling in (*names.split(), names.split()[0].removesuffix("s"))
+}
+
+
+def parse_duration(name: str, text: str) -> timedelta:
+    """Read `30`, `30s`, `300ms`, `1h30m` or `5 minutes`."""
+    number = r"(\d+(?:\.\d*)?|\.\d+)"
+    plain = text.strip().lower()[:100]
+    plain += "s" if re.fullmatch(number, plain) else ""
+    parts = re.findall(rf"{number}\s*([a-z]+)", plain)
+    rest = re.sub(rf"{number}\s*[a-z]+|\s", "", plain)
+    if rest or not parts or len(text) > 100 or any(unit not in _SPELLINGS for _, unit in parts):
+        raise InvalidValue(
+            f"{name} must be a duration such as 30s, 5m or 1h30m, not {text[:100]!r}"
+        )
+    span = sum(float(count) * _SPELLINGS[unit] for count, unit in parts)
+    if not MICROSECOND <= span <= LONGEST:
+        raise InvalidValue(f"{name} must be more than zero, and 100 years at most, not {text!r}")
+    return timedelta(microseconds=span / MICROSECOND)
+
+
+def in_words(span: int) -> str:
+    """Say a duration exactly, as in "1 hour 30 minutes"."""
+    words = []
+    for names, unit in _UNITS.items():
+        count, span = divmod(span, unit)
+        if count:
+            words.append(f"{count} {names.split()[0].removesuffix('s' * (count == 1))}")
+    return " ".join(words) or "0 seconds"

@@ -35,3 +35,10 @@ class IncompatibleStore(InvalidValue):
 
 class DataLost(TimeoutMapError):
     """Given to `on_error`: a store lost data, a log outran its reader, or an entry is corrupt."""
+
+
+class UnknownJob(TimeoutMapError, KeyError):
+    """No job has this id."""
+
+    def __str__(self) -> str:
+        return f"there is no job {self.args[0]!r}"

@@ -71,6 +71,11 @@ class Delivery(Generic[E]):
     def has_work(self) -> bool:
         return self.has_work_before(self.issued)
 
+    @property
+    def waiting(self) -> int:
+        """How many events no worker has taken."""
+        return self.issued - self._taken
+
     def has_work_before(self, mark: int) -> bool:
         with self._lock:
             queued = self._queue and self._taken < mark and not (self._fences and self._fenced())
@@ -149,9 +154,10 @@ class Delivery(Generic[E]):
                     if subscription._active:
                         try:
                             if (result := subscription._callback(event)) is not None:
-                                await driver.settle(result)
+                                own: Any = subscription._awaited and result
+                                await (own or driver.settle(result))
                         except BaseException as error:
-                            await self._recover(subscription, error, event)
+                            await self.recover(subscription, error, event)
                 # A value's last reference goes here: outside the lock, and before `flush` returns.
                 event = result = None
                 carry_on = perf_counter() < ends
@@ -205,7 +211,7 @@ class Delivery(Generic[E]):
                     self.flushes.remove(flush)
                     flush.done.set()
 
-    async def _recover(self, subscription: Subscription, error: BaseException, event: E) -> None:
+    async def recover(self, subscription: Subscription, error: BaseException, event: E) -> None:
         for attempt in range(1, subscription._attempts + 1):
             if self._driver.is_interruption(error):
                 raise error
@@ -225,7 +231,7 @@ class Delivery(Generic[E]):
         # The log names the event's kind and lane. Not its value, which may be a session's secrets.
         about = type(event).__name__, self._lane_of(event)
         if self._on_error is None:
-            log.error("a callback raised on %s for %r", *about, exc_info=error)
+            log.error("error while handling %s for %r", *about, exc_info=error)
             return
         try:
             if (result := self._on_error(error, event)) is not None:

@@ -4,13 +4,14 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic
 from typing import Any, Protocol
 
 from .._core.errors import InvalidType
 from .delivery import Delivery
+from .signal import run_to_end
 
 
 class Owner(Protocol):
@@ -55,6 +56,13 @@ class Driver:
             result.close()
             raise _needs_asyncio(f"a callback returned the coroutine {result.__qualname__}")
 
+    async def call(
+        self, function: Callable[[], object], on_start: Callable[[Callable[[], object]], object]
+    ) -> None:
+        """Run a user's function. If it can be cancelled, give `on_start` the means to."""
+        if (result := function()) is not None:
+            await self.settle(result)
+
     def is_interruption(self, error: BaseException) -> bool:
         """Tell an exception that is meant for the worker from a callback's failure."""
         on_main = threading.current_thread() is threading.main_thread()
@@ -98,14 +106,21 @@ class Driver:
         """Return whether the events that are waiting will be delivered if the exit waits."""
         return False
 
-    def _work(self, delivery: Delivery[Any]) -> None:
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Count the calling thread as a worker."""
         worker = threading.get_ident()
+        outermost = worker not in self._in_shift
         try:
             self._in_shift.add(worker)
-            with suppress(StopIteration):
-                delivery.shift().send(None)
+            yield
         finally:
-            self._in_shift.discard(worker)
+            if outermost:
+                self._in_shift.discard(worker)
+
+    def _work(self, delivery: Delivery[Any]) -> None:
+        with self.working():
+            run_to_end(delivery.shift())
 
 
 def _needs_asyncio(problem: str) -> InvalidType:

@@ -7,9 +7,9 @@ from time import perf_counter
 from typing import Generic, Literal, TypeAlias, TypeVar
 
 from .._core.arguments import one_of, whole_number
-from .._core.clock import Clock, SystemClock, WakingClock
+from .._core.clock import Clock, SystemClock, WakingClock, check_clock
 from .._core.durations import MILLISECOND, NEVER, SECOND, Duration, nanoseconds
-from .._core.errors import InvalidType, MapFull
+from .._core.errors import MapFull
 from .._core.index import INDEXES
 from .._core.stats import Stats
 from .._core.table import KeyTable
@@ -64,8 +64,7 @@ class Engine(Service[E], Generic[K, V, E]):
         on_error: ErrorHandler | None,
         clock: Clock | None,
     ) -> None:
-        if clock is not None and not isinstance(clock, Clock):
-            raise InvalidType(f"clock must be a timeoutmap.testing.ManualClock, not {clock!r}")
+        check_clock(clock)
         super().__init__(driver, executor, on_error, has_poller=not (clock and clock.manual))
         self._frequency = 2 * SECOND if frequency is None else nanoseconds("frequency", frequency)
         self._max_keys = whole_number("max_keys", max_keys)

@@ -40,6 +40,7 @@ class Subscription(Listener):
 
     _callback: Callable[[Any], object]
     _attempts = 1
+    _awaited = False  # whether the callback is a coroutine of ours, which suits every driver
 
     def __enter__(self) -> Self:
         return self
@@ -48,10 +49,13 @@ class Subscription(Listener):
         self.cancel()
 
 
-def calling(callback: Callable[[Any], object], attempts: int = 1) -> Subscription:
+def calling(
+    callback: Callable[[Any], object], attempts: int = 1, awaited: bool = False
+) -> Subscription:
     """Return a subscription to no topic, for events that are handed to it directly."""
     subscription = Subscription((), None)
     subscription._callback, subscription._attempts = callback, attempts
+    subscription._awaited = awaited
     return subscription
 
 

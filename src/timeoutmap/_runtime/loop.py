@@ -47,6 +47,25 @@ class LoopDriver(Driver):
     async def settle(self, result: object) -> None:
         await cast(Awaitable[object], result)
 
+    async def call(
+        self, function: Callable[[], object], on_start: Callable[[Callable[[], object]], object]
+    ) -> None:
+        loop = asyncio.get_running_loop()
+
+        def expire() -> None:
+            with suppress(RuntimeError):  # it has ended meanwhile
+                scope.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as scope:
+                on_start(partial(loop.call_soon_threadsafe, expire))
+                await _call(self._owner, function)
+        except TimeoutError:
+            if not scope.expired():
+                raise
+        finally:
+            on_start(int)
+
     def is_interruption(self, error: BaseException) -> bool:
         if isinstance(error, asyncio.CancelledError):
             task = asyncio.current_task()

@@ -17,7 +17,7 @@ from .._core.errors import Closed, InvalidCall, InvalidType, InvalidValue
 from . import process
 from .delivery import Delivery, Flush
 from .drivers import Driver
-from .listeners import Audience, Describe, E, Inbox, Listener, Subscription
+from .listeners import Audience, Describe, E, Inbox, Listener, Subscription, calling
 from .streams import Stream
 from .threads import ThreadDriver
 from .turns import BREATH_SECONDS, Turns
@@ -39,6 +39,8 @@ class Service(Turns, ABC, Generic[E]):
         "_on_error",
         "_started",
     )
+
+    _max_workers = 32
 
     def __init__(
         self,
@@ -66,7 +68,11 @@ class Service(Turns, ABC, Generic[E]):
 
             self._driver: Driver = LoopDriver(self, self._has_poller)
         else:
-            self._driver = ThreadDriver(self, executor) if self._has_poller else Driver(self)
+            self._driver = (
+                ThreadDriver(self, executor, self._max_workers)
+                if self._has_poller
+                else Driver(self)
+            )
         on_error = self._on_error
         if on_error is not None:
             on_error = self._driver.accept("on_error", on_error)
@@ -90,7 +96,7 @@ class Service(Turns, ABC, Generic[E]):
         Once closed, the last step calls `_end_streams`.
         """
 
-    def _before_flush(self) -> None:
+    def _before_flush(self, until: float | None) -> None:
         """Issue the events that `flush` should wait for, if that takes any work."""
 
     async def _before_flush_async(self) -> None:
@@ -120,7 +126,7 @@ class Service(Turns, ABC, Generic[E]):
         inbox._describe = describe
         self._listen(inbox)
         resume = partial(_resume, weakref.ref(self), inbox)
-        return Stream(inbox, resume, partial(_refuse_on_loop, self._driver, "for", "async for"))
+        return Stream(inbox, resume, partial(refuse_on_loop, self._driver, "for", "async for"))
 
     def _listen(self, listener: Listener) -> None:
         self._step(self._admit, (listener,))
@@ -168,6 +174,15 @@ class Service(Turns, ABC, Generic[E]):
         if subscriptions:
             self._delivery.publish(events, count, subscriptions)
 
+    def _report_error(self, error: Exception, event: object) -> None:
+        """Hand `on_error` a problem of our own, where callbacks run."""
+
+        def fail(_: object) -> None:
+            raise error
+
+        self._start_if_possible()
+        self._step(self._delivery.publish, (iter([event]), 1, (calling(fail),)))
+
     def _end_streams(self) -> None:
         for audience in self._audiences.values():
             for inbox in audience.inboxes:
@@ -202,8 +217,8 @@ class Service(Turns, ABC, Generic[E]):
         """
         until = deadline_for(timeout)
         self._refuse_in_callback("flush")
-        _refuse_on_loop(self._driver, "flush()", "await aflush()")
-        self._before_flush()
+        refuse_on_loop(self._driver, "flush()", "await aflush()")
+        self._before_flush(until)
         self._wait_for_callbacks(until)
 
     async def aflush(self) -> None:
@@ -314,7 +329,7 @@ class Service(Turns, ABC, Generic[E]):
         return self
 
     def __enter__(self) -> Self:
-        _refuse_on_loop(self._driver, "with", "async with")
+        refuse_on_loop(self._driver, "with", "async with")
         return self._enter()
 
     def __exit__(self, *exc_info: object) -> None:
@@ -348,7 +363,7 @@ def time_left(until: float | None) -> float | None:
     return None if until is None else until - monotonic()
 
 
-def _refuse_on_loop(driver: Driver, blocking: str, instead: str) -> None:
+def refuse_on_loop(driver: Driver, blocking: str, instead: str) -> None:
     if driver.on_loop():
         raise InvalidCall(f"`{blocking}` would block the event loop; use `{instead}`")
 

@@ -1,10 +1,10 @@
 """Waiting that suits threads and coroutines alike."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 R = TypeVar("R")
 
@@ -41,13 +41,46 @@ class Signal:
             await event.wait()
 
 
+class Errand(Future[R]):
+    """A call on a thread of its own. A pool would refuse it once the main thread has returned."""
+
+    def __init__(self, blocking: Callable[[], R]) -> None:
+        super().__init__()
+        self.thread = threading.Thread(
+            None, self._run, "timeoutmap-errand", [blocking], daemon=True
+        )
+        self.thread.start()
+
+    def _run(self, blocking: Callable[[], R]) -> None:
+        if self.set_running_or_notify_cancel():
+            try:
+                self.set_result(blocking())
+            except BaseException as error:
+                self.set_exception(error)
+
+
 async def off_loop(blocking: Callable[[], R]) -> R:
     """Run a call on a thread that is gone afterwards, as that of `asyncio.to_thread` is not."""
     import asyncio
 
-    pool = ThreadPoolExecutor(1, "timeoutmap-helper")
-    future = pool.submit(blocking)
+    future = Errand(blocking)
     try:
         return await asyncio.wrap_future(future)
     finally:
-        pool.shutdown(wait=future.done())
+        if future.done():
+            future.thread.join()
+
+
+async def in_place(blocking: Callable[[], R]) -> R:
+    """What stands for `off_loop` where there is no loop."""
+    return blocking()
+
+
+def run_to_end(coroutine: Coroutine[Any, Any, R]) -> R:
+    """Run a coroutine that never suspends. That is how threads and asyncio share one logic."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        result: R = done.value
+        return result
+    raise AssertionError("it suspended")

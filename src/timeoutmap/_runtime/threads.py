@@ -17,22 +17,22 @@ from . import process
 from .delivery import Delivery, log
 from .drivers import Driver, Owner
 
-_WORKERS = 32
 _RETRY_SECONDS = 0.05
 
 
 class ThreadDriver(Driver):
-    def __init__(self, owner: Owner, executor: Executor | None) -> None:
+    def __init__(self, owner: Owner, executor: Executor | None, workers: int) -> None:
         super().__init__(owner)
         # `None` asks for a poll. A delivery asks for a worker, and stays alive by being here.
         self._requests: SimpleQueue[Delivery[Any] | None] = SimpleQueue()
         self._threads: set[threading.Thread] = set()
+        self._own_workers = workers
         self._poller: threading.Thread | None = None
         self._pool: ThreadPoolExecutor | None = None
         if executor is None:
-            self.max_workers = _WORKERS
+            self.max_workers = workers
             executor = self._pool = ThreadPoolExecutor(
-                _WORKERS, "timeoutmap-worker", partial(_enlist, self._threads)
+                workers, "timeoutmap-worker", partial(_enlist, self._threads)
             )
         self._executor: Executor | None = executor
         self._submitted_at = 0.0
@@ -143,7 +143,7 @@ class ThreadDriver(Driver):
 
     def _give_up_executor(self) -> None:
         self._executor = None
-        self.max_workers = _WORKERS
+        self.max_workers = self._own_workers
 
 
 def _enlist(threads: set[threading.Thread]) -> None:

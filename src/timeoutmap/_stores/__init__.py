@@ -1,4 +1,4 @@
-"""SQLite and Redis behind two small protocols: keys with a log, and records."""
+"""SQLite, Redis and PostgreSQL behind two small protocols: keys with a log, and records."""
 
 import importlib
 import re
@@ -11,8 +11,9 @@ from .protocols import Store
 _SCHEMES = {
     "sqlite": "sqlite",
     **dict.fromkeys(["redis", "rediss", "valkey", "valkeys", "unix"], "redis"),
+    **dict.fromkeys(["postgresql", "postgres"], "postgres"),
 }
-_EXAMPLES = "sqlite:///path.db or redis://host/0"
+_EXAMPLES = "sqlite:///path.db, redis://host/0 or postgresql://host/db"
 
 
 def open_store(store: object, create: bool = True) -> Store:
@@ -38,6 +39,12 @@ def redact(url: str) -> str:
     before, _, query = found[2].partition("?")
     place = "..." if "@" in query or "=" in before else before.rpartition("@")[2]
     return f"{found[1] or ''}{place}"
+
+
+def has_stray_at(url: str) -> bool:
+    """Whether a `/`, `?` or `#` in the password has cut a URL's host part short."""
+    place, rest = re.findall(r"(?s)://([^/?#]*)(.*)", url)[0]
+    return "@" in (rest if ":" in place and "@" not in place else rest.partition("?")[0])
 
 
 def _module(name: str) -> ModuleType:

@@ -13,6 +13,7 @@ from .._runtime.delivery import log
 from .protocols import PATIENCE_SECONDS, Store
 
 _EXIT_SECONDS = 2
+_PARTING_SECONDS = 5
 
 
 def if_alive(method: Callable[[], object]) -> Callable[[], object]:
@@ -35,7 +36,7 @@ class Courier:
         self._requests = requests = SimpleQueue[float]()
         self._work = weakref.WeakMethod(work, lambda _: requests.put(0))
         self._thread: threading.Thread | None = None
-        self._starting = threading.RLock()
+        self._door = threading.RLock()
         self._stopping = False
         self._lock = threading.RLock()
         self._inside: set[int] = set()
@@ -44,7 +45,7 @@ class Courier:
         self.retry_seconds = 0.05
 
     def start(self) -> None:
-        with self._starting:
+        with self._door:
             if self._thread is None and not self._stopping:
                 self._thread = threading.Thread(None, self._run, "timeoutmap-store", daemon=True)
                 self._thread.start()
@@ -63,6 +64,14 @@ class Courier:
             return not self._thread.is_alive()
         return True
 
+    def part(self, seconds: float | None) -> None:
+        """End the thread and let go of the store, or raise `TimeoutError` after `seconds`."""
+        # With a caller's client that has no timeouts, the thread may be stuck for good.
+        if self.stop(_PARTING_SECONDS if seconds is None else seconds):
+            self._leave()
+        elif seconds is not None:
+            raise TimeoutError(f"{self._store.label} has yet to answer")
+
     def before_exit(self) -> None:
         self.stop(_EXIT_SECONDS)
 
@@ -75,12 +84,18 @@ class Courier:
         """Wrap a caller's use of the store."""
         if self.is_inside():
             raise InvalidCall("a finalizer or a signal handler can't wait for the store")
-        self._inside.add(threading.get_ident())
+        with self._door:
+            self._inside.add(threading.get_ident())
         try:
             yield
         finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        # Once we have stopped, the last one out lets go of the connections.
+        with self._door:
             self._inside.discard(threading.get_ident())
-            if self._stopping and not self.is_running:
+            if self._stopping and not self._inside:
                 self._store.close()
 
     @contextmanager
@@ -136,8 +151,8 @@ class Courier:
                     word()
         except TimeoutMapError as error:
             log.warning("the last writes were not sent: %s", error)
-        self._store.close()
-        self._inside.discard(threading.get_ident())
+        self._stopping = True
+        self._leave()
 
     def _wait(self, delay: float) -> None:
         ends = monotonic() + delay

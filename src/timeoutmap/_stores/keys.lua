@@ -10,7 +10,7 @@ local function int(number) return string.format('%d', number) end
 local clock = call('TIME')
 local wall = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
-local COUNTS = {'lost', 'total', 'trimmed', 'peak', 'joins', 'timeouts', 'removals', 'stalls'}
+local COUNTS = {'lost', 'total', 'trimmed', 'bytes', 'peak', 'joins', 'timeouts', 'removals', 'stalls'}
 local function shape()
   return concat({call('ZCARD', DUE), call('HLEN', SEEN), call('HLEN', OWN), call('HLEN', VALUES)}, ' ')
 end
@@ -91,11 +91,15 @@ end
 local function append()
   local previous = meta.last
   meta.last, meta.total = math.max(previous, wall * 1000) + #lines, meta.total + #lines
-  call('XADD', LOG, int(meta.last) .. '-0',
-    'previous', int(previous), 'total', int(meta.total), 'text', concat(lines, '\n'))
-  while meta.total - meta.trimmed > math.max(LOG_EVENTS, 4 * meta.peak) + 2 * BATCH do
-    local oldest = call('XRANGE', LOG, '-', '+', 'COUNT', 1)[1]
-    meta.trimmed = tonumber(oldest[2][4])
+  local text = concat(lines, '\n')
+  meta.bytes = meta.bytes + #text
+  call('XADD', LOG, int(meta.last) .. '-0', 'previous', int(previous), 'total', int(meta.total), 'text', text)
+  while true do
+    local long = meta.total - meta.trimmed > math.max(LOG_EVENTS, 4 * meta.peak) + 2 * BATCH
+    local before = long and '+' or meta.bytes > LOG_BYTES and int((wall - LOG_GRACE) * 1000)
+    local oldest = before and call('XRANGE', LOG, '-', before, 'COUNT', 1)[1]
+    if not oldest then break end
+    meta.trimmed, meta.bytes = tonumber(oldest[2][4]), meta.bytes - #oldest[2][6]
     call('XDEL', LOG, oldest[1])
   end
 end

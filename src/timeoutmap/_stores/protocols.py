@@ -17,6 +17,9 @@ BATCH_BYTES = 2_000_000
 LOG_EVENTS = 250_000
 """The log keeps this many events, or four for each key at the map's peak if that is more."""
 
+LOG_BYTES, LOG_GRACE = 64_000_000, 600_000
+"""Big values mustn't fill the store: beyond this size, the log drops what is older than this."""
+
 Mode: TypeAlias = Literal["always", "if-present", "if-absent"]
 
 
@@ -150,8 +153,13 @@ class Records(Protocol):
     def scan(self, position: str) -> tuple[list[Record], str]:
         """Return some records, and where to go on. "" starts and ends."""
 
-    def due(self, skip: Collection[str], limit: int) -> tuple[int, list[Record], int | None]:
-        """Return the earliest due records whose task is not in `skip`, and the next wake time."""
+    def due(
+        self, skip: Collection[str], limit: int, now: int | None
+    ) -> tuple[int, list[Record], int | None]:
+        """Return the earliest due records whose task is not in `skip`, and the next wake time.
+
+        `now` stands in for the store's time under a manual clock.
+        """
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]: ...
 

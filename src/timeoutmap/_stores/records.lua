@@ -54,8 +54,9 @@ function steps.scan(position)
   return {table.concat(found, '\n'), page[1]}
 end
 
-function steps.due(skip_text, limit)
+function steps.due(skip_text, limit, given_time)
   mend()
+  now = tonumber(given_time) or now
   local skip, ids, first = {}, {}, 0
   for task in string.gmatch(skip_text, '[^\n]+') do skip[task] = true end
   local count = call('ZCOUNT', WAKES, '-inf', now)

@@ -17,7 +17,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from .._core.errors import IncompatibleStore, InvalidType, InvalidValue, StoreUnavailable
-from . import protocols, redact
+from . import has_stray_at, protocols, redact
 from .codec import dumps
 from .protocols import (
     PATIENCE_SECONDS,
@@ -38,6 +38,7 @@ from .protocols import (
 
 # A script says what it may do. A full server still runs the last two.
 _GROWS, _SHRINKS, _READS = "", "flags=allow-oom", "flags=no-writes"
+_CONSTANTS = "FORMAT", "BATCH", "BATCH_BYTES", "LOG_EVENTS", "LOG_BYTES", "LOG_GRACE"
 _NAMES = "timeoutmap:names"
 
 
@@ -51,8 +52,7 @@ def from_url(url: str, create: bool) -> "RedisStore":
 
     try:
         parts = urlsplit(url)
-        stray = "@" in parts.path + parts.fragment or ("@" in parts.query and ":" in parts.netloc)
-        if stray or not (url.startswith("unix") or re.fullmatch(r"/?\d*", parts.path)):
+        if has_stray_at(url) or not (url.startswith("unix") or re.fullmatch(r"/?\d*", parts.path)):
             raise ValueError
         client = connect(redis.Redis)
         client.connection_pool.make_connection()  # fails now for an unknown option
@@ -72,9 +72,8 @@ def from_client(client: Any) -> "RedisStore":
 
 
 @cache
-def _script(name: str, flags: str, log_events: int) -> tuple[str, str]:
-    constants = {n: getattr(protocols, n) for n in ("FORMAT", "BATCH", "BATCH_BYTES")}
-    head = [f"local {n} = {v}" for n, v in {**constants, "LOG_EVENTS": log_events}.items()]
+def _script(name: str, flags: str, constants: tuple[tuple[str, int], ...]) -> tuple[str, str]:
+    head = [f"local {constant} = {value}" for constant, value in constants]
     body = files(__package__).joinpath(f"{name}.lua").read_text("utf-8")
     source = "\n".join([f"#!lua {flags}".strip(), *head, body])
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
@@ -92,6 +91,7 @@ class RedisStore:
     def __init__(self, client: Any, label: str, connect: Callable[[Any], Any] | None) -> None:
         self.label = label
         self._client, self._connect = client, connect
+        self._constants = tuple((name, getattr(protocols, name)) for name in _CONSTANTS)
         self._births: dict[str, object] = {}
 
     def keys(self, name: str, terms: Terms | None) -> "RedisKeys":
@@ -110,7 +110,7 @@ class RedisStore:
             self._client.close()
 
     def run(self, script: str, name: str, parts: list[str], flags: str, *args: object) -> Any:
-        source, digest = _script(script, flags, protocols.LOG_EVENTS)
+        source, digest = _script(script, flags, self._constants)
         keys = [f"timeoutmap:{script}:{{{quote(name, safe=':')}}}:{part}" for part in parts]
 
         def evaluate(client: Any) -> Any:
@@ -152,7 +152,9 @@ class RedisStore:
             elif "Error compiling script" in str(error):
                 problem = "is too old; timeoutmap needs Redis 7 or later, or Valkey"
             else:
-                raise StoreUnavailable(f"{self.label} failed: {error}") from error
+                # For a command that it doesn't know, a server quotes the arguments: even AUTH's.
+                cause = str(error).partition(", with args")[0]
+                raise StoreUnavailable(f"{self.label} failed: {cause}") from None
             raise IncompatibleStore(f"{self.label} {problem}") from error
 
 
@@ -248,9 +250,11 @@ class RedisRecords:
         text, position = self._run(_READS, "scan", position or 0)
         return _records(text), "" if position == "0" else position
 
-    def due(self, skip: Collection[str], limit: int) -> tuple[int, list[Record], int | None]:
-        now, text, wake = self._run(_SHRINKS, "due", "\n".join(map(dumps, skip)), limit)
-        return now, _records(text), int(wake) if wake else None
+    def due(
+        self, skip: Collection[str], limit: int, now: int | None
+    ) -> tuple[int, list[Record], int | None]:
+        time, text, wake = self._run(_SHRINKS, "due", "\n".join(map(dumps, skip)), limit, now or "")
+        return time, _records(text), int(wake) if wake else None
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
         lines = []

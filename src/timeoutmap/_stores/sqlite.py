@@ -173,13 +173,15 @@ class SQLiteRecords:
         records = self._run(lambda db: self._select(db, page, position, BATCH), False)
         return records, records[-1].id if len(records) == BATCH else ""
 
-    def due(self, skip: Collection[str], limit: int) -> tuple[int, list[Record], int | None]:
+    def due(
+        self, skip: Collection[str], limit: int, now: int | None
+    ) -> tuple[int, list[Record], int | None]:
         def step(db: sqlite3.Connection) -> tuple[int, list[Record], int | None]:
-            now = read_clock(db)
+            time = now or read_clock(db)
             due = "wake <= ? AND task NOT IN (SELECT value FROM json_each(?)) ORDER BY wake LIMIT ?"
             later = "SELECT min(wake) FROM records WHERE space = ? AND wake > ?"
-            records = self._select(db, due, now, json.dumps(list(skip)), limit)
-            return now, records, db.execute(later, (self._space, now)).fetchone()[0]
+            records = self._select(db, due, time, json.dumps(list(skip)), limit)
+            return time, records, db.execute(later, (self._space, time)).fetchone()[0]
 
         return self._run(step, False)
 

@@ -44,6 +44,7 @@ class Meta:
     lost: int = 0
     total: int = 0
     trimmed: int = 0
+    bytes: int = 0
     size: int = 0
     peak: int = 0
     joins: int = 0
@@ -114,11 +115,16 @@ class Step:
         meta, previous = self.meta, self.meta.last
         meta.last = max(previous, self.wall * 1000) + len(self.lines)
         meta.total += len(self.lines)
-        entry = self.name, previous, meta.last, meta.total, "\n".join(self.lines)
+        meta.bytes += len(text := "\n".join(self.lines))
+        entry = self.name, previous, meta.last, meta.total, text
         self.db.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?)", entry)
-        oldest = "SELECT last, total FROM log WHERE map = ? ORDER BY last LIMIT 1"
-        while meta.total - meta.trimmed > max(protocols.LOG_EVENTS, 4 * meta.peak) + 2 * BATCH:
-            last, meta.trimmed = self.db.execute(oldest, [self.name]).fetchone()
+        oldest = "SELECT last, total, length(text) FROM log WHERE map = ? ORDER BY last LIMIT 1"
+        most = max(protocols.LOG_EVENTS, 4 * meta.peak) + 2 * BATCH
+        while (long := meta.total - meta.trimmed > most) or meta.bytes > protocols.LOG_BYTES:
+            last, total, size = self.db.execute(oldest, [self.name]).fetchone()
+            if not long and last > (self.wall - protocols.LOG_GRACE) * 1000:
+                break
+            meta.trimmed, meta.bytes = total, meta.bytes - size
             self.db.execute("DELETE FROM log WHERE map = ? AND last = ?", (self.name, last))
 
 

@@ -115,8 +115,9 @@ class SharedPresence(Herald, SharedService[PresenceEvent]):
     def read(self, users: Callable[[], Iterable[Hashable]] | None, answer: Callable[[], R]) -> R:
         if not (self._closed or self._courier.is_running):  # in a forked child
             self._courier.start()
-            with suppress(StoreUnavailable), self._turn():
-                self._catch_up_with_store()
+            if self._driver_name != "asyncio":  # a loop can't wait, and has the copy in a moment
+                with suppress(StoreUnavailable), self._turn():
+                    self._catch_up_with_store()
         if self._cursor == _NO_COPY:
             raise StoreUnavailable(f"{self._store.label} has not answered yet")
         with self._lock:

@@ -6,10 +6,11 @@ see goes into the log in the same step. Rooms and devices stay encoded while the
 """
 
 import json
+import secrets
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-from .._core.errors import MapFull
+from .._core.errors import MapFull, StoreUnavailable
 from .._runtime.delivery import log
 from .._stores.codec import UNREADABLE, decode_key, dumps
 from .._stores.protocols import Keys, Revision
@@ -35,6 +36,7 @@ class Stored(NamedTuple):
     seen: int  # the person's `seen` in wall time
     news: list[list[Any]]
     timed_out: bool
+    writes: list[str]  # tokens of the last few changes, so that a writer can recognise its own
 
     @classmethod
     def decode(cls, text: str) -> "Stored":
@@ -51,7 +53,7 @@ class Stored(NamedTuple):
             rooms={room: tuple(holders) for room, holders in data["rooms"].items()},
             typing=data["typing"],
         )
-        return cls(person, data["seen"], data["news"], data["timed_out"])
+        return cls(person, data["seen"], data["news"], data["timed_out"], data["writes"])
 
     def encode(self) -> str:
         person = self.person
@@ -67,6 +69,7 @@ class Stored(NamedTuple):
                 "seen": self.seen,
                 "news": self.news,
                 "timed_out": self.timed_out,
+                "writes": self.writes,
             }
         )
 
@@ -110,6 +113,10 @@ def _decode_event(user: Hashable, kind: str, first: str, second: str = "") -> Ch
     return _ROOM_EVENTS[kind](decode_key(first), user)
 
 
+def _perhaps_stored(turn: Turn, token: str) -> None:
+    """Stands in a user's calls after those of a write whose reply was lost."""
+
+
 class Calls(Outbox[list[Call]]):
     """Each user's buffered calls, in order."""
 
@@ -124,12 +131,12 @@ class Calls(Outbox[list[Call]]):
 
     def _merge(self, older: list[Call], newer: list[Call]) -> list[Call]:
         for call in newer:
-            # In a run of heartbeats, or of any one call, only the last of each device's matters.
+            # In a run of heartbeats and activity, or of any one call, a repeat replaces its like.
             for place in range(len(older) - 1, -1, -1):
                 if older[place] == call:
                     del older[place]
                     break
-                if not older[place][0] is call[0] is Turn.heartbeat:
+                if not {older[place][0], call[0]} <= {Turn.heartbeat, Turn.activity}:
                     break
             older.append(call)
         return older
@@ -142,8 +149,15 @@ class Calls(Outbox[list[Call]]):
         """Try once, and delete from `writes` what was stored. Return how many users timed out."""
         now, wall, rows = self._keys.get(list(writes))
         texts = {row.key: row.value for row in rows}
-        outcomes = [self._run(key, texts.get(key, ""), writes[key], now, wall) for key in writes]
-        stored = self._keys.revise([revision for revision, _ in outcomes], self._leash)
+        token = secrets.token_hex(4)
+        outcomes = [self._run(k, texts.get(k, ""), writes[k], now, wall, token) for k in writes]
+        try:
+            stored = self._keys.revise([revision for revision, _ in outcomes], self._leash)
+        except StoreUnavailable:
+            for revision, _ in outcomes:
+                if revision.logged:
+                    writes[revision.key].append((_perhaps_stored, (token,)))
+            raise
         timeouts = 0
         for (revision, timed_out), done in zip(outcomes, stored, strict=True):
             if done:
@@ -152,23 +166,26 @@ class Calls(Outbox[list[Call]]):
         return timeouts
 
     def _run(
-        self, key: str, old: str, calls: list[Call], now: int, wall: int
+        self, key: str, old: str, calls: list[Call], now: int, wall: int, token: str
     ) -> tuple[Revision, bool]:
-        person, seen = Person(), wall
+        person, seen, tokens = Person(), wall, list[str]()
         try:
             if old:
-                person, seen, _, _ = Stored.decode(old)
+                person, seen, _, _, tokens = Stored.decode(old)
         except UNREADABLE:
             log.exception("the stored presence of %s is unreadable, and starts afresh", key)
         devices, last_sign = set(person.devices), person.seen
         turn = Turn(None, person, self._timing, now)
-        for call, args in calls:
+        marks = [(_perhaps_stored, (each,)) for each in tokens]
+        done = max((place for place, call in enumerate(calls) if call in marks), default=0)
+        for call, args in calls[done:]:
             call(turn, *args)
         news = [_encode_event(*item) for item in turn.news]
         deadline, logged = (
             person.next_timer(self._timing),
             bool(news or devices != {*person.devices}),
         )
-        state = Stored(person, seen if person.seen == last_sign else wall, news, turn.timed_out)
+        seen, tokens = seen if person.seen == last_sign else wall, [*tokens, *[token] * logged][-4:]
+        state = Stored(person, seen, news, turn.timed_out, tokens)
         new = state.encode() if deadline > now or logged else ""
         return Revision(key, old, new, max(deadline, now), logged), turn.timed_out

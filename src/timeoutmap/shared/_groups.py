@@ -83,8 +83,13 @@ class Group:
     def keep_lease(self, may_claim: bool, eager: bool = False) -> None:
         """Save progress, and renew, claim or give up the lease."""
         tenure = self._tenure
-        if tenure and (tenure.broken or not self.subscription._active) and not tenure.unfinished():
+        if tenure and not self.subscription._active and not tenure.unfinished():
             self.release()
+        elif tenure and tenure.broken and self.subscription._active and may_claim:
+            # Begin again from the first event that was skipped. The lanes keep each key in order.
+            self._place = self._progress(tenure)
+            self._lose()
+            self._write(hold=True)
         elif tenure:
             if self._progress(tenure) != self._place or monotonic() >= self._next_look:
                 self._write(hold=True)

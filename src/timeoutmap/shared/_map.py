@@ -1,6 +1,5 @@
 """`SharedTimeoutMap` as its users see it."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from datetime import datetime
@@ -18,6 +17,7 @@ from .._mapping import KEEP, FleetingMapping, Unset, in_chunks
 from .._runtime.engine import Pauses
 from .._runtime.listeners import Subscription
 from .._runtime.service import DriverName, ErrorHandler
+from .._runtime.signal import Errand
 from .._runtime.streams import Stream
 from .._stores.codec import decode_key, decode_value, encode_key, encode_value
 from .._stores.protocols import BATCH, Beat, Mode, Row, Terms
@@ -92,16 +92,17 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
         seen_at: datetime | None = None,
     ) -> None:
         """Buffer a heartbeat, which counts from its arrival. See `TimeoutMap.insert_or_update`."""
-        beat = None
+        beats: tuple[Beat, ...] = ()
         if value is not KEEP or timeout is not None or seen_at is not None:
             beat = Beat(
                 "" if value is KEEP else encode_value(value),
                 0 if timeout is None else milliseconds(nanoseconds("timeout", timeout)),
                 0 if seen_at is None else max(timestamp("seen_at", seen_at) // MILLISECOND, 1),
             )
+            beats = (beat,)
         text = encode_key(key)
         if self._open or self._may_write_now():
-            self._outbox.add(text, beat)
+            self._outbox.add(text, beats)
 
     def insert_or_update_many(self, keys: Iterable[K]) -> None:
         """Buffer a heartbeat for each key. A refused key raises, after the rest count."""
@@ -109,7 +110,7 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
         for chunk in in_chunks(keys, BATCH):
             for key in chunk if self._may_write_now() else ():
                 try:
-                    self._outbox.add(encode_key(key), None)
+                    self._outbox.add(encode_key(key), ())
                 except (MapFull, TypeError, ValueError) as error:
                     refusal = refusal or error
         if refusal:
@@ -140,7 +141,7 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
         if not self._may_write_now():
             return []
         if self._courier.is_inside() or self._holds_lock():  # a finalizer, which must not wait
-            threading.Thread(None, self._take, "timeoutmap-helper", [keys]).start()
+            Errand(partial(self._take, keys))
             return []
         with self._trip():
             return self._keys.take(keys, self._leash)

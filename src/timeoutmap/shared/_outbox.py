@@ -2,15 +2,15 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from time import time_ns
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from .._core.durations import MILLISECOND
 from .._core.errors import Closed, MapFull
 from .._stores.protocols import BATCH, BATCH_BYTES, Beat, Keys, StoreFull
 
 W = TypeVar("W")
+
+_KEPT_APART = 4
 
 
 class Outbox(ABC, Generic[W]):
@@ -93,28 +93,43 @@ class Outbox(ABC, Generic[W]):
             yield batch
 
 
-class Heartbeats(Outbox[Beat | None]):
+class Heartbeats(Outbox[tuple[Beat, ...]]):
+    """Each key's heartbeats, in order. None at all stands for one plain heartbeat."""
+
     def __init__(self, limit: int, keys: Keys, timeout: int, leash: int) -> None:
         super().__init__(limit)
         self._keys, self._timeout, self._leash = keys, timeout, leash
 
-    def _merge(self, older: Beat | None, newer: Beat | None) -> Beat | None:
+    def _merge(self, older: tuple[Beat, ...], newer: tuple[Beat, ...]) -> tuple[Beat, ...]:
         if not (older or newer):
-            return None
-        older, newer = older or Beat(), newer or Beat()
-        # A dated heartbeat that is older than the last one changes nothing. An undated one is now.
-        if newer.seen_at and newer.seen_at < (older.seen_at or time_ns() // MILLISECOND - 1):
-            return older
-        return Beat(newer.value or older.value, newer.timeout or older.timeout, newer.seen_at)
+            return ()
+        beats = list(older or [Beat()])
+        for new in newer or [Beat()]:
+            last = beats[-1]
+            if 0 < new.seen_at < last.seen_at:
+                continue
+            # Only the store can tell whether a dated heartbeat is stale, so it keeps its place.
+            if (last.seen_at or new.seen_at) and len(beats) < _KEPT_APART:
+                beats.append(new)
+            else:
+                beats[-1] = Beat(new.value or last.value, new.timeout or last.timeout, new.seen_at)
+        return tuple(beats)
 
-    def _weigh(self, write: Beat | None) -> int:
-        return len(write.value) if write else 0
+    def _weigh(self, write: tuple[Beat, ...]) -> int:
+        return len(write[0].value)
 
-    def _deliver(self, writes: dict[str, Beat | None]) -> None:
-        try:
-            self._keys.write(writes, "always", self._timeout, self._leash)
-        except StoreFull as error:
-            for key in writes.keys() - set(error.refused):
-                del writes[key]
-            raise
-        writes.clear()
+    def _deliver(self, writes: dict[str, tuple[Beat, ...]]) -> None:
+        while writes:
+            firsts = {key: beats[0] if beats else None for key, beats in writes.items()}
+            try:
+                self._keys.write(firsts, "always", self._timeout, self._leash)
+            except StoreFull as error:
+                self._tick_off(writes, writes.keys() - set(error.refused))
+                raise
+            self._tick_off(writes, firsts)
+
+    @staticmethod
+    def _tick_off(writes: dict[str, tuple[Beat, ...]], keys: Iterable[str]) -> None:
+        for key in keys:
+            if rest := writes.pop(key)[1:]:
+                writes[key] = rest

@@ -15,17 +15,15 @@ from .._core.errors import DataLost, InvalidCall, StoreUnavailable, TimeoutMapEr
 from .._core.events import Gap
 from .._runtime import process
 from .._runtime.delivery import log
-from .._runtime.listeners import Audience, E, Listener, calling
+from .._runtime.listeners import Audience, E, Listener
 from .._runtime.service import DriverName, ErrorHandler, Service, deadline_for, time_left
-from .._runtime.signal import off_loop
+from .._runtime.signal import Errand, off_loop
 from .._stores import open_store
 from .._stores.codec import check_name
 from .._stores.courier import Courier, if_alive
 from .._stores.log import Snapshot, read
 from .._stores.protocols import Entry, StoreFull, Swept, Terms
 from ._outbox import Outbox
-
-_PARTING_SECONDS = 5
 
 
 def milliseconds(span: int) -> int:
@@ -56,16 +54,19 @@ class SharedService(Service[E]):
         self._name = check_name("name", name)
         self._max_keys = whole_number("max_keys", max_keys)
         # A poll also fetches other processes' events, so it comes often whatever the timeout.
-        period = min(max(timeout // 10, 10 * MILLISECOND), 50 * MILLISECOND)
+        period = min(max(timeout // 10, 10 * MILLISECOND), 100 * MILLISECOND)
         if frequency is not None:
             period = min(period, max(nanoseconds("frequency", frequency), MILLISECOND))
         self._period = period / SECOND
-        self._leash = min(max(milliseconds(timeout) // 5, 100), 300)
+        self._leash = min(max(milliseconds(timeout) // 4, 100), 400)
         self._store = open_store(store)
         self._keys = self._store.keys(name, terms)
         self._cursor: int | None = None  # how far the log has been read, if anyone needs it
-        self._next_poll = 0.0
+        self._next_poll, self._end_seen = 0.0, 0
         self._finished = False
+        self._full: StoreFull | None = None
+        self._watches_loop = self._driver_name == "asyncio" and terms.pauses == "forgive"
+        self._loop_ran = monotonic()
         self._hire_courier()
         process.register(self)
         try:
@@ -121,27 +122,41 @@ class SharedService(Service[E]):
     def _round(self) -> float:
         if self._closed:
             return self._wind_down()
-        full = None
         with self._courier.turn():
-            try:
-                self._send()
-            except StoreFull as error:  # a sweep is what makes room
-                full = error
-            if monotonic() >= self._next_poll:
-                swept = self._sweep_store()
-                crowded = self._delivery.backlog >= self._max_keys
-                more = not crowded and self._follow(swept.last)
-                more |= self._tend(swept.last, eager=False)
-                wait = self._period if swept.wait is None else min(self._period, swept.wait / 1000)
-                # A floor, so that deadlines a millisecond apart don't cost a round trip each.
-                pause = 0 if more or len(swept.due) > 100 else max(wait, min(self._period, 0.005))
-                self._next_poll = monotonic() + pause
-        if full:
-            raise full
+            self._send()
+            if self._loop_is_blocked():  # it can't hear heartbeats, so the map's time must wait
+                self._keep_leases()
+                self._next_poll = monotonic() + self._period
+            elif monotonic() >= self._next_poll:
+                self._poll_store()
+        if self._full:
+            raise self._full
         return self._next_poll - monotonic()
 
+    def _loop_is_blocked(self) -> bool:
+        return (
+            self._watches_loop and self._started and monotonic() > self._loop_ran + 2 * self._period
+        )
+
+    def _poll_store(self) -> None:
+        swept = self._sweep_store()
+        crowded = self._delivery.backlog >= self._max_keys
+        more = not crowded and self._follow(swept.last)
+        more |= self._tend(swept.last, eager=False)
+        period = self._period if swept.last == self._end_seen else self._period / 2  # while busy
+        self._end_seen = swept.last
+        due = period if swept.wait is None else min(period, swept.wait / 1000)
+        # A floor, so that deadlines a millisecond apart don't cost a round trip each.
+        pause = 0 if more or len(swept.due) > 100 else max(due, min(self._period, 0.005))
+        self._next_poll = monotonic() + pause
+
     def _send(self) -> None:
-        self._outbox.send(self._courier.note_progress)
+        # New keys wait for room. All else goes on, since sweeps and removals are what makes it.
+        try:
+            self._outbox.send(self._courier.note_progress)
+            self._full = None
+        except StoreFull as error:
+            self._full = StoreFull(*error.args)
 
     def _follow(self, end: int) -> bool:
         """Read one stretch of the log, no further than `end`. Return whether there is more."""
@@ -204,11 +219,9 @@ class SharedService(Service[E]):
         return [each for each in subscriptions if each._describe]
 
     def _report(self, problem: str, cause: Exception) -> None:
-        def fail(_: object) -> None:
-            raise DataLost(f"{problem} of {self._name!r} in {self._store.label}") from cause
-
-        self._step(self._delivery.publish, (iter([Gap()]), 1, (calling(fail),)))
-        self._start_if_possible()
+        error = DataLost(f"{problem} of {self._name!r} in {self._store.label}")
+        error.__cause__ = cause
+        self._report_error(error, Gap())
 
     # Callers' trips to the store.
 
@@ -249,8 +262,16 @@ class SharedService(Service[E]):
             with self._visit():
                 self._finish()
 
-    def _before_flush(self) -> None:
-        self._catch_up()
+    def _before_flush(self, until: float | None) -> None:
+        if until is None or self._is_inside():
+            self._catch_up()
+        else:
+            (errand := Errand(self._catch_up)).thread.join(time_left(until))
+            if not errand.done():
+                raise TimeoutError(f"{self._store.label} has yet to answer")
+            errand.result()
+        if self._full and not self._closed:
+            raise self._full
 
     async def _before_flush_async(self) -> None:
         self._start_if_possible()
@@ -259,7 +280,8 @@ class SharedService(Service[E]):
     # The lifecycle.
 
     def _poll(self) -> float | None:
-        return None if self._finished else 3600
+        self._loop_ran = monotonic()
+        return None if self._finished else self._period if self._watches_loop else 3600
 
     def _prepare_write(self) -> None:
         super()._prepare_write()
@@ -303,9 +325,11 @@ class SharedService(Service[E]):
         If the store is down, that is logged and closing goes on. See `TimeoutMap.close`.
         """
         until = deadline_for(timeout)
+        self._step(self._shut)
+        self._before_flush(until)
         super().close(timeout)
         if not (self._is_inside() or self._driver.on_loop()):
-            self._part(time_left(until))
+            self._courier.part(time_left(until))
 
     async def aclose(self) -> None:
         """Do what `close` does, without blocking the event loop."""
@@ -313,14 +337,7 @@ class SharedService(Service[E]):
         await off_loop(self._catch_up)
         await super().aclose()
         if not self._is_inside():
-            await off_loop(partial(self._part, None))
-
-    def _part(self, seconds: float | None) -> None:
-        # With a caller's client that has no timeouts, the courier may be stuck for good.
-        if not self._courier.stop(_PARTING_SECONDS if seconds is None else seconds) and seconds:
-            raise TimeoutError(f"{self._store.label} has yet to answer")
-        if not self._courier.is_running:
-            self._store.close()
+            await off_loop(partial(self._courier.part, None))
 
     def _after_fork(self) -> None:
         super()._after_fork()

@@ -1,0 +1,137 @@
+"""`Scheduler` beside APScheduler 3, and cron's next time beside croniter."""
+
+import itertools
+import threading
+import time
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+import sqlalchemy
+from apscheduler.jobstores.memory import MemoryJobStore
+from apscheduler.jobstores.sqlalchemy import SQLAlchemyJobStore
+from apscheduler.schedulers.background import BackgroundScheduler
+from croniter import croniter
+from measuring import bytes_held, label
+from report import US
+
+from timeoutmap.schedule import Scheduler, cron, every
+
+SIZES = {"memory": 10_000, "SQLite": 2000, "PostgreSQL": 2000}
+FRESH = map(str, itertools.count())
+HOUR = timedelta(hours=1)
+runs, left = threading.Event(), []
+
+
+def task(number):
+    left.pop()
+    if not left:
+        runs.set()
+
+
+class Ours:
+    def __init__(self, url):
+        self.jobs = Scheduler(store=url, name=next(FRESH), tz="UTC")
+        self.start, self.close = self.jobs.start, self.jobs.close
+
+    def add(self, count, first):
+        for n in range(count):
+            self.jobs.add(str(n), every(hours=1).starting(first), task, params={"number": n})
+
+
+class Theirs:
+    def __init__(self, url):
+        store = MemoryJobStore()
+        if url:
+            engine = sqlalchemy.create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+            if url.startswith("sqlite"):
+                settings = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
+                sqlalchemy.event.listen(engine, "connect", lambda db, _: db.executescript(settings))
+            store = SQLAlchemyJobStore(engine=engine, tablename=f"jobs_{next(FRESH)}")
+        self.jobs = BackgroundScheduler(jobstores={"default": store}, timezone=UTC)
+        self.jobs.start(paused=True)  # before that, it only makes a list of what to add
+        self.start, self.close = self.jobs.resume, self.jobs.shutdown
+
+    def add(self, count, first):
+        options = {"hours": 1, "start_date": first, "misfire_grace_time": None}
+        for n in range(count):
+            self.jobs.add_job(task, "interval", id=str(n), kwargs={"number": n}, **options)
+
+
+CONTENDERS = {US: Ours, "APScheduler": Theirs}
+
+
+@pytest.fixture(params=SIZES)
+def place(request):
+    return request.param
+
+
+@pytest.fixture
+def make(place, request, tmp_path):
+    server = place == "PostgreSQL" and request.getfixturevalue("postgres_server")
+    urls = {"memory": None, "SQLite": f"sqlite:///{tmp_path}/jobs.db"}
+    return lambda who: CONTENDERS[who](server.url if server else urls[place])
+
+
+def close(contender):
+    contender.close()
+
+
+@pytest.mark.parametrize("who", CONTENDERS)
+def bench_add(timed, make, place, who):
+    count, first = SIZES[place], datetime.now(UTC) + HOUR
+    measure = f"Add a job, {label(count)} in {place}"
+    timed(measure, who, lambda s: s.add(count, first), count, lambda: make(who), close, rounds=3)
+
+
+@pytest.mark.parametrize("who", CONTENDERS)
+def bench_fire(timed, make, place, who):
+    count = SIZES[place]
+
+    def fill():
+        contender, first = make(who), datetime.now(UTC) + timedelta(seconds=4)
+        contender.add(count, first)
+        runs.clear()
+        left[:] = range(count)
+        time.sleep((first - datetime.now(UTC)).total_seconds())
+        return contender
+
+    def fire(contender):
+        contender.start()
+        runs.wait()
+        contender.close()  # which waits for the last writes
+
+    timed(f"Fire a job, {label(count)} in {place}", who, fire, count, fill, rounds=2)
+
+
+@pytest.mark.parametrize("who", CONTENDERS)
+def bench_memory(record, who):
+    contender = CONTENDERS[who](None)
+    held = bytes_held(lambda: contender.add(10_000, datetime.now(UTC) + HOUR))
+    record("Memory per job", who, held / 10_000, "B")
+    contender.close()
+
+
+@pytest.mark.parametrize("count", [100_000, 100])
+@pytest.mark.parametrize("where", ["memory", "SQLite"])
+def bench_idle_poll(timed, sqlite_url, where, count):
+    ours = Ours(sqlite_url if where == "SQLite" else None)
+    ours.add(count, datetime.now(UTC) + HOUR)
+    who = US if count > 100 else "with 100 jobs"
+    poll = ours.jobs.run_pending
+    timed(f"Idle poll, 100k jobs in {where}", who, lambda: [poll() for _ in range(500)], 500)
+    ours.close()
+
+
+@pytest.mark.parametrize("who", [US, "croniter"])
+def bench_cron(timed, who):
+    start = datetime(2026, 1, 1, tzinfo=ZoneInfo("Europe/Berlin"))
+    texts = ["*/5 * * * *", "30 9 * * MON-FRI", "0 2 1,15 * *", "0 0 L * *"]
+
+    def run():
+        for text in texts:
+            ours = who == US
+            times = cron(text).upcoming(start) if ours else croniter(text, start).all_next(datetime)
+            list(itertools.islice(times, 100))
+
+    timed("Cron's next time", who, run, 400)

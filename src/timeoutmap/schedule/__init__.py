@@ -1,0 +1,23 @@
+"""Recurring jobs: readable intervals and cron, durable, and run once across a cluster."""
+
+from .._core.errors import UnknownJob
+from ._job import Job
+from ._run import Run, current_run
+from ._runner import SchedulerStats
+from ._schedule import Schedule, cron, every, once
+from ._scheduler import Scheduler
+from ._spec import Retry
+
+__all__ = [
+    "Job",
+    "Retry",
+    "Run",
+    "Schedule",
+    "Scheduler",
+    "SchedulerStats",
+    "UnknownJob",
+    "cron",
+    "current_run",
+    "every",
+    "once",
+]

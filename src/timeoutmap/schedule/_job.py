@@ -1,0 +1,88 @@
+"""A job, as its users see it."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from datetime import datetime
+from typing import Any
+
+from ._schedule import Schedule
+from ._state import State
+from ._walltime import in_zone
+
+
+class Job:
+    """A job as it stood when this was fetched. Call `Scheduler.get` again for news."""
+
+    __slots__ = ("_id", "_now", "_state", "_unschedule")
+
+    def __init__(self, id: str, state: State, now: int, unschedule: Callable[[str], bool]) -> None:
+        self._id, self._state, self._now, self._unschedule = id, state, now, unschedule
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._state.spec.schedule
+
+    @property
+    def task(self) -> str:
+        """The task's name. For a job that was given a function, that is the job's id."""
+        return self._state.spec.task
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return deepcopy(dict(self._state.spec.params))
+
+    @property
+    def next_run(self) -> datetime | None:
+        """The next slot, paused or not; `None` once the schedule has ended."""
+        return self._time(self._state.next)
+
+    @property
+    def last_run(self) -> datetime | None:
+        """The slot that was begun last."""
+        return self._time(self._state.last_run)
+
+    @property
+    def last_error(self) -> str | None:
+        """Why the last attempt failed; `None` if it didn't."""
+        return self._state.last_error
+
+    @property
+    def paused(self) -> bool:
+        return self._state.paused
+
+    @property
+    def running(self) -> bool:
+        """Whether a live process has a run under way."""
+        held = (each.until for each in self._state.attempts if each.token)
+        return any(until is None or until > self._now for until in held)
+
+    @property
+    def overdue(self) -> float:
+        """For how many seconds it has been due and unclaimed, as when no worker knows its task."""
+        wake = self._state.wake
+        return 0.0 if wake is None else max(self._now - wake, 0) / 1e6
+
+    @property
+    def runs(self) -> int:
+        """How many slots have been begun under this schedule."""
+        return self._state.runs
+
+    @property
+    def missed(self) -> int:
+        """How many slots were dropped. Beyond 1,000 at a stretch, this is an estimate."""
+        return self._state.missed
+
+    def unschedule(self) -> bool:
+        """Stop running this job in this process. See `Scheduler.unschedule`."""
+        return self._unschedule(self._id)
+
+    def __repr__(self) -> str:
+        return f"<Job {self._id!r}: {self.schedule}>"
+
+    def _time(self, instant: int | None) -> datetime | None:
+        zone = self.schedule._shown_in(self._state.spec.zone)
+        return None if instant is None else in_zone(instant, zone)

@@ -1,0 +1,125 @@
+"""One rule of a schedule, and its next slot. All times and spans are microseconds."""
+
+from dataclasses import dataclass
+from datetime import UTC, tzinfo
+from functools import partial
+from typing import NamedTuple
+
+from .._core.durations import MICROSECOND, in_words
+from ._cron import Cron
+from ._text import say_days, say_time
+from ._walltime import DAY, HOUR, WEEK, in_zone, next_instant, offset_at
+
+_FIRST_MONDAY = -719_162 * DAY  # 0001-01-01
+
+
+def say_span(span: int) -> str:
+    return in_words(span * MICROSECOND)
+
+
+class Moment(NamedTuple):
+    """An instant, or a delay from when the schedule comes into use."""
+
+    value: int
+    is_delay: bool
+
+    def resolve(self, origin: int) -> int:
+        return origin + self.value if self.is_delay else self.value
+
+    def say(self, zone: tzinfo | None, delay: str, instant: str) -> str:
+        if self.is_delay:
+            return f"{delay} {say_span(self.value)}"
+        return f"{instant} {in_zone(self.value, zone or UTC):%Y-%m-%d %H:%M:%S %Z}".lstrip()
+
+
+@dataclass(frozen=True, slots=True)
+class Every:
+    period: int
+    days: tuple[int, ...] = ()  # of the week, which is then the period
+    at: int | None = None
+    plus: int = 0
+
+    @property
+    def fixed(self) -> bool:
+        return self.period > HOUR
+
+    needs_zone = fixed
+
+    @property
+    def room(self) -> int:
+        """The least distance between two slots."""
+        following = (*self.days[1:], self.days[0] + 7) if self.days else ()
+        gaps = [(later - day) * DAY for day, later in zip(self.days, following, strict=True)]
+        return min(gaps, default=self.period)
+
+    def next_wall(self, after: int, origin: int | None = None) -> int:
+        if origin is None:
+            origin = _FIRST_MONDAY - (DAY if self.period % WEEK else 0)
+        since = after - origin - (self.at or 0) - self.plus
+        if not self.days:
+            return after + self.period - since % self.period
+        return after + min(WEEK - (since - day * DAY) % WEEK for day in self.days)
+
+    def __str__(self) -> str:
+        period = say_days(self.days) if self.days else say_span(self.period)
+        words = f"every {period.removeprefix('1 ') if period.count(' ') == 1 else period}"
+        words += "" if self.at is None else f" at {say_time(self.at)}"
+        return words + (f", plus {say_span(self.plus)}" if self.plus else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    pattern: Every | Cron | Moment
+    burst: tuple[int, int] | None = None  # the gap, and how many extra
+    start: Moment | None = None
+    end: Moment | None = None
+    zone: tzinfo | None = None
+
+    @property
+    def needs_zone(self) -> bool:
+        return not (self.zone or isinstance(self.pattern, Moment)) and self.pattern.needs_zone
+
+    def next(self, after: int, zone: tzinfo, origin: int) -> int | None:
+        """Return the first slot after `after`. Delays count from `origin`."""
+        zone = self.zone or zone
+        try:
+            slot = self._next_plain(after, zone, origin)
+            if self.burst:
+                gap, extra = self.burst
+                head = self._next_plain(after - gap * extra, zone, origin)
+                if head is not None and head <= after:
+                    echo = after + gap - (after - head) % gap
+                    slot = echo if slot is None else min(slot, echo)
+        except OverflowError:  # the year 9999 is over
+            return None
+        return None if slot is None or (self.end and slot > self.end.resolve(origin)) else slot
+
+    def _next_plain(self, after: int, zone: tzinfo, origin: int) -> int | None:
+        pattern, start = self.pattern, self.start and self.start.resolve(origin)
+        if isinstance(start, int):
+            after = max(after, start - 1)
+        if isinstance(pattern, Moment):
+            return slot if (slot := pattern.resolve(origin)) > after else None
+        if not isinstance(start, int) or isinstance(pattern, Cron) or pattern.days:
+            return next_instant(pattern.next_wall, pattern.fixed, zone, after)
+        if pattern.period % DAY:  # by elapsed time
+            return pattern.next_wall(after, start)
+        if pattern.at is None and not pattern.plus and after < start:
+            return start  # even in the second pass of a repeated hour
+        wall = start + offset_at(start, zone)
+        if pattern.at is not None:  # from the first day on which that time is still to come
+            wall += (pattern.at - wall) % DAY - pattern.at
+        return next_instant(partial(pattern.next_wall, origin=wall), True, zone, after)
+
+    def __str__(self) -> str:
+        if isinstance(self.pattern, Moment):
+            words = [self.pattern.say(self.zone, "once, after", "once, at")]
+        else:
+            words = [f"{self.pattern} ({self.zone})" if self.zone else str(self.pattern)]
+        if self.burst:
+            words.append(f"then {self.burst[1]} more, {say_span(self.burst[0])} apart")
+        if self.start:
+            words.append(self.start.say(self.zone, "starting after", "starting"))
+        if self.end:
+            words.append(self.end.say(self.zone, "for", "until"))
+        return ", ".join(words)

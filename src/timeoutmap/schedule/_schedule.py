@@ -1,0 +1,228 @@
+"""Schedules: immutable values that say when, and the three ways to make one."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass, replace
+from datetime import UTC, datetime, time, tzinfo
+from itertools import islice, pairwise
+from typing import Any
+
+from .._core.arguments import whole_number
+from .._core.durations import Duration, parse_duration
+from .._core.errors import InvalidType, InvalidValue
+from ._cron import Cron, parse_cron
+from ._rule import Every, Moment, Rule, say_span
+from ._text import parse_days, parse_time
+from ._walltime import (
+    DAY,
+    HOUR,
+    SECOND,
+    WEEK,
+    find_zone,
+    in_zone,
+    instant_of,
+    span_of,
+    zone_from_json,
+    zone_to_json,
+)
+
+_UNITS = {"weeks": WEEK, "days": DAY, "hours": HOUR, "minutes": 60 * SECOND, "seconds": SECOND}
+_SAMPLE = 500
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Schedule:
+    """When a job runs. Make one with `every`, `cron` or `once`, and join several with `|`.
+
+    Each method returns a new schedule. `str()` says it in words.
+    """
+
+    _rules: tuple[Rule, ...]
+    _limit: int | None = None
+
+    def at(self, time_of_day: str | time) -> "Schedule":
+        """Run at this time of day, such as `"14:20"` or `"3 pm"`. The period must be whole days."""
+        at = parse_time(time_of_day)
+
+        def change(pattern: Every) -> Every:
+            if pattern.period % DAY:
+                raise InvalidValue(f"at({time_of_day!r}) needs a period of whole days, not {self}")
+            return replace(pattern, at=at)
+
+        return self._with_period("at", change)
+
+    def plus(self, offset: Duration | None = None, /, **units: float) -> "Schedule":
+        """Run this much after each slot. It takes the units of `every`."""
+        span = _span("plus", offset, units, zero=True)
+        return self._with_period("plus", lambda every: replace(every, plus=every.plus + span))
+
+    def repeating(
+        self, gap: Duration | None = None, /, *, extra: int, **units: float
+    ) -> "Schedule":
+        """After each slot, run `extra` more times, a gap apart. It takes the units of `every`."""
+        burst = _span("repeating", gap, units), whole_number("extra", extra)
+        if burst[0] * burst[1] >= self._room():
+            raise InvalidValue(
+                f"{extra} more, {say_span(burst[0])} apart, reach the next of {self}"
+            )
+        return self._with(burst=burst)
+
+    def starting(self, when: Duration | datetime) -> "Schedule":
+        """Begin after a delay, or at an aware datetime. A period then counts from there."""
+        return self._with(start=_moment("starting", when))
+
+    def until(self, when: Duration | datetime) -> "Schedule":
+        """End at an aware datetime, or after a delay. A slot at that very moment still runs."""
+        return self._with(end=_moment("until", when))
+
+    def limit(self, runs: int) -> "Schedule":
+        """End after this many runs."""
+        return Schedule(self._rules, whole_number("limit", runs))
+
+    def in_zone(self, zone: str | tzinfo) -> "Schedule":
+        """Go by the clocks of this zone, such as `"Europe/Berlin"`."""
+        return self._with(zone=find_zone(zone))
+
+    def __or__(self, other: "Schedule") -> "Schedule":
+        if not isinstance(other, Schedule):
+            return NotImplemented
+        if self._limit or other._limit:
+            raise InvalidValue("a limit counts the runs of the whole job: write (a | b).limit(n)")
+        return Schedule(tuple(dict.fromkeys(self._rules + other._rules)))
+
+    def upcoming(self, after: datetime) -> Iterator[datetime]:
+        """Yield the times strictly after `after`, in the schedule's zone or else in its own."""
+        origin, zone = instant_of("after", after), after.tzinfo
+        assert zone
+        zone = find_zone(zone) if hasattr(zone, "localize") else zone  # pytz doesn't know `fold`
+        slots = islice(self._slots(origin, zone, origin), self._limit)
+        return (in_zone(slot, self._shown_in(zone)) for slot in slots)
+
+    def __str__(self) -> str:
+        limit = "" if not self._limit else f", {self._limit} time{'s' * (self._limit > 1)} at most"
+        return "; and ".join(map(str, self._rules)) + limit
+
+    def __repr__(self) -> str:
+        return f"<Schedule: {self}>"
+
+    # For the scheduler.
+
+    def _next(self, after: int, zone: tzinfo, origin: int) -> int | None:
+        if len(self._rules) == 1:
+            return self._rules[0].next(after, zone, origin)
+        slots = (rule.next(after, zone, origin) for rule in self._rules)
+        return min((slot for slot in slots if slot is not None), default=None)
+
+    def _slots(self, after: int, zone: tzinfo, origin: int) -> Iterator[int]:
+        while (slot := self._next(after, zone, origin)) is not None:
+            yield (after := slot)
+
+    def _first(self, zone: tzinfo, now: int) -> int | None:
+        """Return the first slot of a job that is added `now`: a delay of zero counts, as does a
+        `once` that is past."""
+        slots = []
+        for rule in self._rules:
+            after = now - bool(rule.start)
+            if isinstance(rule.pattern, Moment):
+                after = min(now, rule.pattern.resolve(now) - 1)
+            slots.append(rule.next(after, zone, now))
+        return min((slot for slot in slots if slot is not None), default=None)
+
+    def _shown_in(self, zone: tzinfo) -> tzinfo:
+        return self._rules[0].zone or zone
+
+    @property
+    def _is_once(self) -> bool:
+        return all(isinstance(rule.pattern, Moment) for rule in self._rules)
+
+    @property
+    def _is_timer(self) -> bool:
+        return all(isinstance(r.pattern, Moment) and r.pattern.is_delay for r in self._rules)
+
+    def _to_json(self) -> list[Any]:
+        rules = []
+        for rule in self._rules:
+            pattern = rule.pattern
+            fields = pattern if isinstance(pattern, Moment) else astuple(pattern)
+            kind = "once" if isinstance(pattern, Moment) else type(pattern).__name__.lower()
+            rules.append([kind, fields, rule.burst, rule.start, rule.end, zone_to_json(rule.zone)])
+        return [rules, self._limit]
+
+    @classmethod
+    def _from_json(cls, data: list[Any]) -> "Schedule":
+        rules = []
+        for kind, fields, burst, start, end, zone in data[0]:
+            pattern = _PATTERNS[kind](*(tuple(f) if isinstance(f, list) else f for f in fields))
+            start, end = (each and Moment(*each) for each in (start, end))
+            rules.append(Rule(pattern, burst and tuple(burst), start, end, zone_from_json(zone)))
+        return cls(tuple(rules), data[1])
+
+    def _with(self, **changes: Any) -> "Schedule":
+        return Schedule(tuple(replace(rule, **changes) for rule in self._rules), self._limit)
+
+    def _with_period(self, name: str, change: Callable[[Every], Every]) -> "Schedule":
+        rules = []
+        for rule in self._rules:
+            if not isinstance(rule.pattern, Every):
+                raise InvalidValue(f"{name}() is for schedules made by every(), not for {rule}")
+            pattern = change(rule.pattern)
+            if pattern.plus >= pattern.room:
+                raise InvalidValue(f"plus {say_span(pattern.plus)} reaches the next of {self}")
+            rules.append(replace(rule, pattern=pattern))
+        return Schedule(tuple(rules), self._limit)
+
+    def _room(self) -> float:
+        """Return the least distance between slots. For cron and unions, a sample has to do."""
+        if len(self._rules) == 1 and isinstance(pattern := self._rules[0].pattern, Every):
+            return pattern.room
+        plain = self._with(burst=None, start=None, end=None, zone=None)
+        gaps = (b - a for a, b in pairwise(islice(plain._slots(0, UTC, 0), _SAMPLE)))
+        return min(gaps, default=float("inf"))
+
+
+_PATTERNS: dict[str, Any] = {"every": Every, "cron": Cron, "once": Moment}
+
+
+def every(period: Duration | str | None = None, /, **units: float) -> Schedule:
+    """Run each period, in step with the zone's clocks, or on days of the week.
+
+    The period is seconds, a `timedelta`, or any of `seconds=`, `minutes=`, `hours=`, `days=` and
+    `weeks=`. Days are like `"tue"`, `"mon-fri"`, `"sat,sun"` or `"weekday"`.
+    """
+    if isinstance(period, str) and not units:
+        return Schedule((Rule(Every(WEEK, parse_days(period))),))
+    return Schedule((Rule(Every(_span("every", period, units))),))
+
+
+def cron(expression: str) -> Schedule:
+    """Run as Debian's cron would. There are five fields, or six with seconds first."""
+    if not isinstance(expression, str):
+        raise InvalidType(f"a cron expression must be a str, not {expression!r}")
+    word, _, period = " ".join(expression.split()).partition(" ")
+    if word.lower() == "@every":
+        return every(parse_duration("@every", period))
+    return Schedule((Rule(parse_cron(expression)),))
+
+
+def once(when: Duration | datetime) -> Schedule:
+    """Run once, after a delay or at an aware datetime. If that is past, run at once."""
+    return Schedule((Rule(_moment("once", when)),))
+
+
+def _moment(name: str, when: Duration | datetime) -> Moment:
+    if isinstance(when, datetime):
+        return Moment(instant_of(name, when), False)
+    return Moment(span_of(name, when, zero=True), True)
+
+
+def _span(name: str, given: Any, units: dict[str, float], zero: bool = False) -> int:
+    if (given is None) == (not units) or not units.keys() <= _UNITS.keys():
+        raise InvalidType(
+            f"{name}() takes one duration, or any of {', '.join(_UNITS)}; "
+            f"not {', '.join([repr(given)] * (given is not None) + list(units)) or 'nothing'}"
+        )
+    if units:
+        several = zero or len(units) > 1
+        for unit, count in units.items():
+            span_of(unit, count, several)
+        given = sum(count * _UNITS[unit] for unit, count in units.items()) / SECOND
+    return span_of(name, given, zero)

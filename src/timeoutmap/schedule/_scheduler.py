@@ -1,0 +1,324 @@
+"""`Scheduler` as its users see it."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from datetime import tzinfo
+from typing import Any, Literal, Self, TypeVar
+
+import tzlocal
+
+from .._core.clock import Clock
+from .._core.durations import Duration
+from .._core.errors import Closed, DataLost, InvalidCall, InvalidValue, UnknownJob
+from .._runtime.face import Face
+from .._runtime.service import DriverName, ErrorHandler, refuse_on_loop
+from .._runtime.signal import in_place, off_loop, run_to_end
+from .._stores.codec import check_name
+from ._job import Job
+from ._runner import SchedulerStats
+from ._schedule import Schedule
+from ._spec import Retry, Spec, check_options, check_params
+from ._state import State, declare
+from ._stored import decode
+from ._walltime import find_zone, span_of
+from ._worker import Worker
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+class Scheduler(Face):
+    """Runs jobs on their schedules. Nothing runs until `start`, `with` or `run_pending`.
+
+    Args:
+        tz: The zone of schedules that name none. By default it is the local one.
+        store: A SQLite, Redis or PostgreSQL URL. Jobs then outlive restarts, and one process
+            claims each slot.
+        name: Which of the store's sets of jobs this is.
+        lease: How long the others wait for a process that has died in a run.
+        driver, executor, clock: As for `TimeoutMap`.
+        on_error: Gets `(exception, run)` when an attempt fails, and `(exception, None)` when the
+            store does. By default that is logged.
+    """
+
+    _core: Worker
+
+    def __init__(
+        self,
+        *,
+        tz: str | tzinfo | None = None,
+        store: object = None,
+        name: str = "default",
+        lease: Duration = 30,
+        driver: DriverName = "thread",
+        executor: Executor | None = None,
+        clock: Clock | None = None,
+        on_error: ErrorHandler | None = None,
+    ) -> None:
+        self._tz = None if tz is None else find_zone(tz)
+        options = {"driver": driver, "executor": executor, "clock": clock, "on_error": on_error}
+        self._core = Worker(store, check_name("name", name), span_of("lease", lease), **options)
+
+    # Declaring.
+
+    def task(self, name: str) -> Callable[[F], F]:
+        """Return a decorator that makes a function the task of that name in this process."""
+        check_name("a task's name", name)
+
+        def register(function: F) -> F:
+            self._core._driver.accept("task", function)
+            self._core.tasks[name] = function
+            self._know(name)
+            return function
+
+        return register
+
+    def add(
+        self,
+        id: str,
+        schedule: Schedule,
+        task: str | Callable[..., object],
+        *,
+        params: Mapping[str, Any] | None = None,
+        headers: Mapping[str, Any] | None = None,
+        catch_up: Literal["latest", "all"] = "latest",
+        grace: Duration | None = None,
+        overlap: bool = False,
+        singleton: bool = True,
+        retry: Retry | None = None,
+        max_duration: Duration | None = None,
+    ) -> Job:
+        """Declare a job, or replace the one with this id.
+
+        A pause survives, and only a changed schedule resets the next run. Declaring the same
+        again changes nothing, except that `once(delay)` always arms anew.
+
+        Args:
+            task: A function, or the name of a task. It is called with `**params`, which are JSON.
+            headers: JSON for `current_run().headers`.
+            catch_up: Of the slots that were missed, run only the `"latest"`, or `"all"` in turn.
+            grace: Drop a slot that is older than this.
+            overlap: Begin a run even while the last one goes on. Not for stored jobs.
+            singleton: With `False`, the job isn't stored, and runs on every node.
+            max_duration: Cancel a run that takes longer. It then counts as failed.
+        """
+        core, named = self._core, isinstance(task, str)
+        check_name("id", id)
+        options: dict[str, Any] = {"schedule": schedule, "params": params, "headers": headers}
+        options |= {"grace": grace, "catch_up": catch_up, "overlap": overlap, "retry": retry}
+        options = check_options(options | {"max_duration": max_duration})
+        name = check_name("task", task) if named else id
+        spec = Spec(
+            zone=self._tz or tzlocal.get_localzone(), task=name, is_function=not named, **options
+        )
+        function = core.function_for("", name) if isinstance(task, str) else task
+        if not named:
+            core._driver.accept("task", function)  # type: ignore[arg-type]
+        stored = bool(core.leases and singleton)
+        self._check(spec, function, stored)
+        declared = _fingerprint(spec, self._tz is not None) if stored else spec
+
+        def rule(id: str, old: State | None, now: int) -> State:
+            state = declare(old, spec, declared, now)
+            if function and not named:
+                core.functions[id] = function
+            return state
+
+        job = self._change(id, rule, stored)
+        if leases := core.leases:
+            self._know(name)
+            leases.declarations.pop(id, None)
+            (leases.ignored.discard if stored else leases.ignored.add)(id)
+            if stored:
+                core._step(core.put, (id, None))
+                if not (named and schedule._is_once):  # others may run it, and we would never hear
+                    leases.declarations[id] = spec, str(declared)
+        return job
+
+    def update(self, id: str, schedule: Schedule | None = None, **options: Any) -> Job:
+        """Change a job's schedule, or any option of `add` but `singleton`.
+
+        The change outlives restarts for as long as the program's own `add` stays the same.
+        """
+        options |= {} if schedule is None else {"schedule": schedule}
+        stored = self._is_stored(id)
+
+        def edit(state: State, now: int) -> None:
+            spec = state.spec.changed(options)
+            if schedule and self._tz:
+                spec = replace(spec, zone=self._tz)
+            had_zone = any(rule.needs_zone for rule in state.spec.schedule._rules)
+            function = self._core.function_for(id, spec.task)
+            self._check(spec, function, stored, zone_known=had_zone)
+            state.edit(spec, now, anew=bool(schedule and schedule._is_timer))
+
+        return self._edit(id, edit)
+
+    def pause(self, id: str) -> Job:
+        """Begin no more runs of a job, anywhere, until `resume`."""
+        return self._edit(id, lambda state, _: setattr(state, "paused", True))
+
+    def resume(self, id: str) -> Job:
+        """End a pause. The slots that fell within it are skipped, unless the job is a `once`."""
+        return self._edit(id, State.resume)
+
+    def remove(self, id: str) -> bool:
+        """Delete a job everywhere, and return whether there was one."""
+        self._core._may_write()
+        if not self._is_stored(id):
+            return self.unschedule(id)
+        with self._core.trip() as leases:
+            leases.declarations.pop(id, None)
+            self._core.functions.pop(id, None)
+            return leases.jobs.remove(id)
+
+    def unschedule(self, id: str) -> bool:
+        """Stop running a job in this process, and return whether there was one.
+
+        A stored job stays for the others. `add` brings it back here.
+        """
+        core, found = self._core, self.get(id) is not None
+        core._step(core.put, (id, None))
+        core.functions.pop(id, None)
+        if core.leases and found:
+            core.leases.ignored.add(id)
+            core.leases.declarations.pop(id, None)
+        return found
+
+    # Looking.
+
+    def get(self, id: str) -> Job | None:
+        """Return a job as it stands, or `None`."""
+        core = self._core
+        if self._is_stored(id):
+            with core.trip() as leases:
+                now, state = leases.jobs.get(id)
+        else:
+            with core._lock:
+                now, state = core.now(), copy(core.jobs.get(id))
+        return Job(id, state, now, self.unschedule) if state else None
+
+    def jobs(self) -> list[Job]:
+        """Return all jobs, stored or not, in the order of their ids."""
+        core, found = self._core, {}
+        if core.leases:
+            with core.trip() as leases:
+                for now, record in leases.jobs.scan():
+                    try:
+                        found[record.id] = decode(record), now
+                    except DataLost as error:
+                        core.report(error)
+        with core._lock:
+            found |= {id: (copy(state), core.now()) for id, state in core.jobs.items()}
+        return [Job(id, *found[id], self.unschedule) for id in sorted(found)]
+
+    def stats(self) -> SchedulerStats:
+        """Return this process's counts."""
+        return self._core.counts()
+
+    # Running.
+
+    def start(self) -> Self:
+        """Run jobs in the background from now on. Under the manual driver, use `run_pending`."""
+        self._core._enter()
+        return self
+
+    def wait(self) -> None:
+        """Start if need be, and block until the scheduler is closed or the process interrupted."""
+        refuse_on_loop(self._core._driver, "wait()", "await asyncio.Event().wait()")
+        self._core._refuse_in_callback("wait")
+        if not self._core._has_poller:
+            raise InvalidCall("nothing would run during wait() here; call run_pending() in a loop")
+        with suppress(Closed):
+            self.start()
+        while not self._core.done.wait(0.5):  # Windows delivers Ctrl-C only between waits
+            pass
+
+    def run_pending(self) -> int:
+        """Run what is due, in the caller, and return how many runs that was."""
+        if self._core._driver_name == "asyncio":
+            raise InvalidCall('with driver="asyncio", use `await arun_pending()`')
+        return run_to_end(self._core.run_pending(in_place)) if self._core._may_write() else 0
+
+    async def arun_pending(self) -> int:
+        """Do what `run_pending` does, and await the tasks that are coroutines."""
+        return await self._core.run_pending(off_loop) if self._core._may_write() else 0
+
+    def flush(self, timeout: Duration | None = None) -> None:
+        """Wait for the runs that have begun, or raise `TimeoutError`."""
+        self._core.flush(timeout)
+
+    async def aflush(self) -> None:
+        """Do what `flush` does, without blocking the event loop."""
+        await self._core.aflush()
+
+    def _check(
+        self,
+        spec: Spec,
+        function: Callable[..., object] | None,
+        stored: bool,
+        zone_known: bool = False,
+    ) -> None:
+        if function:
+            check_params(function, spec.params)
+        elif not stored:
+            raise InvalidValue(f"there is no task {spec.task!r}; register it with @scheduler.task")
+        if stored and spec.overlap:
+            raise InvalidValue("overlap=True is for jobs that aren't stored; add singleton=False")
+        if (
+            stored
+            and not (self._tz or zone_known)
+            and any(r.needs_zone for r in spec.schedule._rules)
+        ):
+            raise InvalidValue(
+                f"a stored job that runs {spec.schedule} needs a zone, since hosts may differ: "
+                "pass tz= to the Scheduler, or use in_zone()"
+            )
+
+    def _know(self, task: str) -> None:
+        if self._core.leases:
+            self._core.leases.foreign.discard(task)
+
+    def _is_stored(self, id: str) -> bool:
+        return check_name("id", id) not in self._core.jobs and bool(self._core.leases)
+
+    def _edit(self, id: str, edit: Callable[[State, int], None]) -> Job:
+        def rule(id: str, state: State | None, now: int) -> State:
+            if state is None:
+                raise UnknownJob(id)
+            edit(state, now)
+            return state
+
+        return self._change(id, rule, self._is_stored(id))
+
+    def _change(
+        self, id: str, rule: Callable[[str, State | None, int], State], stored: bool
+    ) -> Job:
+        core, results = self._core, []
+
+        def noted(id: str, old: State | None, now: int) -> State:
+            state = rule(id, old, now)
+            results.append(Job(id, copy(state), now, self.unschedule))
+            return state
+
+        if not core._may_write():
+            raise Closed("this Scheduler is closed")
+        if stored:
+            with core.trip() as leases:
+                if not leases.jobs.is_marked:
+                    leases.jobs.has_lost_data()
+                leases.jobs.revise([id], noted)
+            if core.courier.is_running:
+                core.courier.wake(0.005)
+        else:
+            core._step(lambda: core.put(id, noted(id, core.jobs.get(id), core.now())))
+        if not results:
+            raise InvalidCall("a finalizer or a signal handler can't wait for a job to change")
+        return results[-1]
+
+
+def _fingerprint(spec: Spec, with_zone: bool) -> str:
+    return hashlib.sha256(spec.encode(with_zone).encode()).hexdigest()[:16]

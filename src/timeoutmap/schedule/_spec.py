@@ -1,0 +1,135 @@
+"""What a job is to do: everything that `add` takes, checked."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from datetime import UTC, tzinfo
+from types import MappingProxyType
+from typing import Any
+
+from .._core.arguments import one_of, whole_number
+from .._core.durations import LONGEST, MICROSECOND, Duration
+from .._core.errors import InvalidType, InvalidValue
+from .._stores.codec import dumps, encode_value
+from ._schedule import Schedule
+from ._walltime import SECOND, span_of, zone_from_json, zone_to_json
+
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """Try a failed run again. `attempts` includes the first.
+
+    The first wait is `delay`. Each one after it is `factor` times longer, up to `max_delay`.
+    """
+
+    attempts: int = 3
+    delay: Duration = 1
+    factor: float = 2
+    max_delay: Duration | None = None
+
+    def __post_init__(self) -> None:
+        whole_number("attempts", self.attempts)
+        if type(self.factor) not in (int, float) or not 1 <= self.factor <= 1000:
+            raise InvalidValue(f"factor must be a number from 1 to 1000, not {self.factor!r}")
+        self._to_json()
+
+    def _wait(self, failures: int) -> int:
+        _, delay, factor, most = self._to_json()
+        try:
+            wait = delay * float(factor) ** (failures - 1)
+        except OverflowError:
+            wait = float("inf") if delay else 0
+        return round(min(wait * SECOND, most * SECOND if most else LONGEST // MICROSECOND))
+
+    def _to_json(self) -> list[Any]:
+        most = None if self.max_delay is None else span_of("max_delay", self.max_delay) / SECOND
+        return [self.attempts, span_of("delay", self.delay, zero=True) / SECOND, self.factor, most]
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    schedule: Schedule
+    zone: tzinfo  # for the rules that name none
+    task: str
+    is_function: bool  # whether the task was given as one. Such a job stays when it has ended.
+    params: Mapping[str, Any]
+    headers: Mapping[str, Any]
+    catch_up: str = "latest"
+    grace: int | None = None
+    overlap: bool = False
+    retry: Retry | None = None
+    max_duration: int | None = None
+
+    def changed(self, options: dict[str, Any]) -> "Spec":
+        return replace(self, **check_options(options))
+
+    def encode(self, with_zone: bool = True) -> str:
+        return dumps(
+            {
+                "schedule": self.schedule._to_json(),
+                "zone": zone_to_json(self.zone) if with_zone else None,
+                "task": self.task,
+                "is_function": self.is_function,
+                "params": dict(sorted(self.params.items())),
+                "headers": dict(sorted(self.headers.items())),
+                "catch_up": self.catch_up,
+                "grace": self.grace,
+                "retry": self.retry and self.retry._to_json(),
+                "max_duration": self.max_duration,
+            }
+        )
+
+    @classmethod
+    def decode(cls, text: str) -> "Spec":
+        data = json.loads(text)
+        data["schedule"] = Schedule._from_json(data["schedule"])
+        data["zone"] = zone_from_json(data["zone"]) or UTC
+        data["retry"] = data["retry"] and Retry(*data["retry"])
+        return cls(**data)
+
+
+def check_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Turn a caller's options into a `Spec`'s fields."""
+    checked = {}
+    for name, value in options.items():
+        if name in ("params", "headers"):
+            value = NOTHING if value is None else _json_object(name, value)
+        elif name in ("grace", "max_duration"):
+            value = None if value is None else span_of(name, value)
+        elif name == "catch_up":
+            value = one_of(name, value, ("latest", "all"))
+        elif name not in _KINDS:
+            raise InvalidType(f"a job has no option {name!r} that can be changed")
+        elif not isinstance(value, _KINDS[name][0]):
+            raise InvalidType(f"{name} must be {_KINDS[name][1]}, not {value!r}")
+        checked[name] = value
+    return checked
+
+
+_KINDS: dict[str, tuple[Any, str]] = {
+    "schedule": (Schedule, "made by every(), cron() or once()"),
+    "overlap": (bool, "True or False"),
+    "retry": (Retry | None, "a Retry"),
+}
+
+
+def _json_object(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidType(f"{name} must be a dict, not {value!r}")
+    encode_value(copy := dict(value), name)
+    return copy
+
+
+def check_params(function: Callable[..., object], params: Mapping[str, Any]) -> None:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # some built-in functions have none
+        return
+    try:
+        signature.bind(**params)
+    except TypeError as error:
+        name = getattr(function, "__qualname__", repr(function))
+        raise InvalidType(f"the params {list(params)} don't fit {name}: {error}") from None

@@ -1,0 +1,130 @@
+"""The one place where wall times become instants.
+
+Both are microseconds: an instant since the Unix epoch, and a wall time since 1970-01-01 00:00 on
+the zone's clocks. The rule at a change of offset is that of Debian's cron.
+"""
+
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from functools import cache
+from zoneinfo import ZoneInfo, available_timezones
+
+from .._core.durations import MICROSECOND, Duration, nanoseconds, timestamp
+from .._core.errors import InvalidType, InvalidValue
+
+SECOND = 1_000_000
+HOUR = 3600 * SECOND
+DAY = 24 * HOUR
+WEEK = 7 * DAY
+
+_EPOCH = datetime(1970, 1, 1)  # noqa: DTZ001
+_UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
+_TICK = timedelta(microseconds=1)
+
+
+def span_of(name: str, duration: Duration, zero: bool = False) -> int:
+    return -(-nanoseconds(name, duration, zero) // MICROSECOND)
+
+
+def instant_of(name: str, moment: datetime) -> int:
+    return timestamp(name, moment) // MICROSECOND
+
+
+def in_zone(instant: int, zone: tzinfo) -> datetime:
+    return (_UTC_EPOCH + timedelta(0, 0, instant)).astimezone(zone)
+
+
+def as_naive(wall: int) -> datetime:
+    return _EPOCH + timedelta(0, 0, wall)
+
+
+def from_naive(naive: datetime) -> int:
+    return (naive - _EPOCH) // _TICK
+
+
+def offset_at(instant: int, zone: tzinfo) -> int:
+    return _microseconds(in_zone(instant, zone).utcoffset())
+
+
+def next_instant(
+    next_wall: Callable[[int], int | None], fixed: bool, zone: tzinfo, after: int
+) -> int | None:
+    """Return the first instant after `after` at which one of a pattern's wall times comes.
+
+    A `fixed` pattern runs at the end of a gap, and in the first pass of a repeated hour. Any other
+    follows the clock: nothing in the gap, and both passes.
+    """
+    if type(zone) is timezone:
+        offset = _microseconds(zone.utcoffset(None))
+        return None if (wall := next_wall(after + offset)) is None else wall - offset
+    offset = offset_at(after, zone)
+    wall = next_wall(after + offset)
+    early, late = _offsets(after + offset, zone)
+    if early > late:  # `after` lies in a repeated hour
+        change = _change_between(after + offset - early, after + offset - late, zone)
+        if fixed and offset == late:
+            wall = next_wall(change + early - 1)
+        elif not fixed and offset == early and (wall is None or wall - early >= change):
+            wall = next_wall(change + late - 1)
+            after = change - 1
+    while wall is not None:
+        early, late = _offsets(wall, zone)
+        if early >= late:
+            return wall - early if wall - early > after else wall - late
+        change = _change_between(wall - late, wall - early, zone)
+        if fixed:
+            return change
+        wall = next_wall(change + late - 1)
+    return None
+
+
+def _offsets(wall: int, zone: tzinfo) -> tuple[int, int]:
+    """Return the offsets before and after the change that `wall` lies in; else the same twice."""
+    naive = as_naive(wall)
+    early, late = zone.utcoffset(naive), zone.utcoffset(naive.replace(fold=1))
+    return (offset := _microseconds(early)), offset if late == early else _microseconds(late)
+
+
+def _change_between(low: int, high: int, zone: tzinfo) -> int:
+    """Return the first instant after `low` that has another offset. Changes fall on seconds."""
+    before, low, high = offset_at(low, zone), low // SECOND, high // SECOND + 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if offset_at(middle * SECOND, zone) == before else (low, middle)
+    return high * SECOND
+
+
+def _microseconds(offset: timedelta | None) -> int:
+    return (offset.days * 86_400 + offset.seconds) * SECOND if offset else 0
+
+
+def find_zone(zone: str | tzinfo) -> tzinfo:
+    """Return a zone that can be stored by name, from its name or from another library's object."""
+    if isinstance(zone, timezone) or (isinstance(zone, ZoneInfo) and zone.key):
+        return zone
+    name = getattr(zone, "zone", zone)  # pytz
+    if not isinstance(name, str):
+        raise InvalidType(f"a zone must be a name or a ZoneInfo, not {zone!r}")
+    key = _zone_names().get(name.strip().replace(" ", "_").lower())
+    if key is None:
+        raise InvalidValue(f"unknown time zone {name!r}; use a name such as 'Europe/Berlin'")
+    return UTC if key == "UTC" else ZoneInfo(key)
+
+
+@cache
+def _zone_names() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones()}
+
+
+def zone_to_json(zone: tzinfo | None) -> str | int | None:
+    if zone is None:
+        return None
+    if isinstance(zone, ZoneInfo) and zone.key in (None, "local"):
+        return 0  # tzlocal found no name. A stored job gets by without, or is refused.
+    return zone.key if isinstance(zone, ZoneInfo) else _microseconds(zone.utcoffset(None))
+
+
+def zone_from_json(data: str | int | None) -> tzinfo | None:
+    if data is None:
+        return None
+    return ZoneInfo(data) if isinstance(data, str) else timezone(data * _TICK)
