@@ -2,10 +2,12 @@
 
 import importlib
 import re
+from contextlib import nullcontext
 from types import ModuleType
 from typing import cast
 
 from .._core.errors import InvalidType, InvalidValue
+from .._core.extras import needs_extra
 from .protocols import Store
 
 _SCHEMES = {
@@ -48,15 +50,5 @@ def has_stray_at(url: str) -> bool:
 
 
 def _module(name: str) -> ModuleType:
-    try:
+    with nullcontext() if name == "sqlite" else needs_extra(name):
         return importlib.import_module(f"{__name__}.{name}")
-    except ImportError as error:
-        if name == "sqlite":
-            raise
-        raise _MissingExtra(
-            f"this store needs {error.name or 'a driver'}: pip install 'timeoutmap[{name}]'"
-        ) from error
-
-
-class _MissingExtra(InvalidValue, ImportError):
-    pass

@@ -40,6 +40,10 @@ def from_url(url: str, create: bool) -> "PostgresStore":
     return PostgresStore({"connect_timeout": _PATIENCE_SECONDS, **settings}, redact(url), create)
 
 
+class _NoTables(Exception):
+    pass
+
+
 class _TooSlow(psycopg.OperationalError):
     pass
 
@@ -99,6 +103,9 @@ class PostgresStore:
                 was_open = self._db is not None
                 try:
                     return self._connect().execute(sql, args).fetchall()
+                except _NoTables:  # a viewer finds an empty store
+                    self.close()
+                    return []
                 except psycopg.Error as error:
                     self.close()
                     # An old connection may have been cut, or its tables dropped.
@@ -118,7 +125,7 @@ class PostgresStore:
             tables = "SELECT to_regclass('timeoutmap_format'), to_regclass('timeoutmap_records')"
             if not all(db.execute(tables).fetchall()[0]):
                 if not self._create:
-                    raise InvalidValue(f"{self.label} has no timeoutmap tables")
+                    raise _NoTables
                 db.execute(_SCHEMA)
             for (found,) in db.execute(
                 f"SELECT format FROM timeoutmap_format WHERE format > {FORMAT}"
@@ -157,7 +164,7 @@ class PostgresRecords:
         which = "id = %(ids)s" if len(ids) == 1 else "id = ANY(%(ids)s)"
         sql = f"SELECT {_NOW}, r.* FROM (SELECT) one LEFT JOIN ({_SELECT} AND {which}) r ON true"
         rows = self._query(sql, ids=ids[0] if len(ids) == 1 else list(ids))
-        return rows[0][0], [Record(*row[1:]) for row in rows if row[1] is not None]
+        return rows[0][0] if rows else 0, [Record(*row[1:]) for row in rows if row[1] is not None]
 
     def scan(self, position: str) -> tuple[list[Record], str]:
         rows = self._query(f"{_SELECT} AND id > %(id)s ORDER BY id LIMIT {BATCH}", id=position)

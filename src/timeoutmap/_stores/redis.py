@@ -190,6 +190,8 @@ class RedisKeys:
         return now, wall, _rows(text)
 
     def scan(self, position: str, limit: int) -> tuple[int, list[Row], str]:
+        if not re.fullmatch(r"[0-9]{0,19}", position):
+            raise InvalidValue(f"{position!r} is not a position in {self._name!r}")
         now, text, position = self._run("scan", position or 0, limit)
         return now, _rows(text), "" if position == "0" else position
 

@@ -148,9 +148,12 @@ class Scheduler(Face):
 
         def edit(state: State, now: int) -> None:
             spec = state.spec.changed(options)
-            if schedule and self._tz:
-                spec = replace(spec, zone=self._tz)
-            had_zone = any(rule.needs_zone for rule in state.spec.schedule._rules)
+            # A new schedule that names no zone keeps the job's, whatever this process's is.
+            rules = state.spec.schedule._rules
+            had_zone = any(rule.zone or rule.needs_zone for rule in rules)
+            if schedule:
+                kept = state.spec.schedule._shown_in(spec.zone)
+                spec = replace(spec, zone=kept if had_zone else self._tz or kept)
             function = self._core.function_for(id, spec.task)
             self._check(spec, function, stored, zone_known=had_zone)
             state.edit(spec, now, anew=bool(schedule and schedule._is_timer))
@@ -275,7 +278,7 @@ class Scheduler(Face):
         ):
             raise InvalidValue(
                 f"a stored job that runs {spec.schedule} needs a zone, since hosts may differ: "
-                "pass tz= to the Scheduler, or use in_zone()"
+                "give it one with in_zone(), Scheduler(tz=...) or --tz"
             )
 
     def _know(self, task: str) -> None:

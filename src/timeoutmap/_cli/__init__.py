@@ -1,0 +1,54 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import io
+import logging
+import os
+import sys
+
+import click
+
+from .._core.errors import TimeoutMapError
+from .common import complain, store_option
+from .keys import keys
+from .schedule import schedule
+from .watch import watch
+from .web import web
+
+
+@click.group(commands=[watch, keys, schedule, web], context_settings={"max_content_width": 100})
+@click.version_option(package_name="timeoutmap")
+@store_option
+def root() -> None:
+    """Notice silence, and operate shared maps and schedules.
+
+    \b
+    Example:
+      tail -f app.log | cut -d' ' -f1 | timeoutmap watch --timeout 30s
+    """
+
+
+def run() -> int:
+    """Run the command, and turn each mistake into one line."""
+    logging.getLogger("timeoutmap").addHandler(logging.NullHandler())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = root.main(prog_name="timeoutmap", standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.ClickException as error:
+        complain(error.format_message())
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return 130
+    except (BrokenPipeError, SystemExit) as end:  # click turns the one into the other
+        if not isinstance(end.__context__ or end, BrokenPipeError):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would complain
+        return 0
+    except (TimeoutMapError, OSError) as error:
+        complain(str(error))
+        return 1
+    return status or 0

@@ -1,0 +1,128 @@
+"""Options, input and output that several commands share."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .._core.durations import parse_duration
+from .._core.extras import needs_extra
+from .._display import as_json, printable
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+LONGEST_LINE = 1000
+
+
+class DurationType(click.ParamType):  # type: ignore[type-arg]  # generic only in newer versions
+    name = "duration"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> timedelta:
+        return parse_duration(param.opts[0], value)
+
+
+def _note_store(context: click.Context, _: object, url: str | None) -> None:
+    if url:
+        context.meta["store"] = url
+
+
+store_option = click.option(
+    "--store",
+    metavar="URL",
+    callback=_note_store,
+    expose_value=False,
+    help="Such as sqlite:///app.db or redis://host/0.  [default: $TIMEOUTMAP_STORE]",
+)
+name_option = click.option(
+    "--name",
+    default="default",
+    show_default=True,
+    help="Which of the store's maps or sets of jobs.",
+)
+json_option = click.option("--json", "in_json", is_flag=True, help="Print JSON.")
+pauses_option = click.option(
+    "--pauses",
+    type=click.Choice(["count", "forgive"], case_sensitive=False),
+    help="For a shared map that is new.  [default: count]",
+)
+
+
+def store_url() -> str:
+    url = click.get_current_context().meta.get("store") or os.environ.get("TIMEOUTMAP_STORE")
+    if not url:
+        raise click.UsageError("no store: pass --store URL, or set TIMEOUTMAP_STORE")
+    return str(url)
+
+
+def complain(message: str) -> None:
+    # A URL in the wrong place gets quoted back.
+    message = re.sub(r"(?<=://)\S*@|(?<=password=)[^\s&]+", "", message)
+    print(f"timeoutmap: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def show_warnings() -> None:
+    """For commands that go on through an outage."""
+    handler = logging.Handler()
+    handler.emit = lambda record: complain(record.getMessage())  # type: ignore[method-assign]
+    logging.getLogger("timeoutmap").addHandler(handler)
+
+
+def feed_lines(take: Callable[[str], object]) -> tuple[str | None, int]:
+    """Pass on each key in standard input. Return the last, and how many lines were refused."""
+    last, refused, number = None, 0, 0
+    # Not `sys.stdin`: the exit would wait for its lock while a thread is reading.
+    lines = open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False)  # noqa: SIM115
+    while line := lines.readline(LONGEST_LINE + 1):
+        number += 1
+        key = line.strip()
+        try:
+            if len(line) > LONGEST_LINE and line[-1] != "\n":
+                while line and line[-1] != "\n":
+                    line = lines.readline(1 << 16)
+                raise ValueError(f"it is longer than {LONGEST_LINE:,} characters")
+            if not key.isascii() or "\0" in key:
+                key = key.lstrip("\ufeff").strip()  # files that were joined keep their marks
+                if re.search("[\0\udc80-\udcff]", key):
+                    raise ValueError("it is not UTF-8 text")
+            if key:
+                take(key)
+                last = key
+        except ValueError as error:
+            complain(f"skipped line {number}: {error}")
+            refused += 1
+    return last, refused
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, default=as_json))
+
+
+def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> "Table":
+    with needs_extra("cli"):
+        from rich.table import Table
+        from rich.text import Text
+
+    made = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        made.add_column(heading, overflow="fold")
+    for row in rows:
+        made.add_row(*(Text(printable(cell)) for cell in row))  # a str would be read as markup
+    return made
+
+
+def print_rows(headings: Iterable[str], rows: Iterator[Iterable[object]]) -> None:
+    """Print a table on a terminal, and lines of tab-separated fields in a pipe."""
+    if sys.stdout.isatty():
+        made = table(headings, rows)
+        from rich.console import Console
+
+        Console().print(made)
+    else:
+        sys.stdout.writelines("\t".join(map(printable, row)) + "\n" for row in rows)

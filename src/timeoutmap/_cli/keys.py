@@ -1,0 +1,108 @@
+"""`timeoutmap keys`: a shared map from a shell script."""
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .._core.errors import InvalidValue
+from .._display import relative, roughly
+from . import common
+from .common import DurationType, json_option, name_option, pauses_option, store_option
+
+if TYPE_CHECKING:
+    from ..shared import SharedTimeoutMap
+
+
+def open_map(name: str, timeout: timedelta | None, pauses: str | None) -> "SharedTimeoutMap[Any]":
+    """Join a map on its own terms. Only a writer, who has a `timeout`, may create it."""
+    from ..shared import SharedTimeoutMap
+    from ..viewer import StoreView
+
+    url, stored = common.store_url(), None
+    with suppress(*[InvalidValue] * bool(timeout)), StoreView(url) as view:
+        if not timeout:
+            view.keys(name, limit=1)  # says which maps there are, if this is none of them
+        stored = view.map(name)
+    terms: Any = pauses or (stored.pauses if stored else "count")
+    return SharedTimeoutMap(timeout or 30, store=url, name=name, pauses=terms)
+
+
+@click.group()
+@store_option
+def keys() -> None:
+    """Write to a shared map, or list it.
+
+    \b
+    Example:
+      timeoutmap keys beat backup --timeout 25h --store sqlite:///app.db
+    """
+
+
+@keys.command()
+@click.argument("given", metavar="[KEY]...", nargs=-1)
+@click.option("--timeout", type=DurationType(), required=True, help="Such as 30s, 5m or 1h30m.")
+@store_option
+@name_option
+@pauses_option
+def beat(given: tuple[str, ...], timeout: timedelta, name: str, pauses: str | None) -> int:
+    """Send a heartbeat for each KEY, or without any, for each line of standard input.
+
+    \b
+    Example:
+      timeoutmap keys beat pump boiler --timeout 5m --name devices
+    """
+    with open_map(name, timeout, pauses) as shared:
+        for key in given:
+            shared.insert_or_update(key, timeout=timeout)
+        refused = (
+            not given
+            and common.feed_lines(lambda key: shared.insert_or_update(key, timeout=timeout))[1]
+        )
+        shared.flush()
+    return int(bool(refused))
+
+
+@keys.command("list")
+@store_option
+@name_option
+@json_option
+def list_keys(name: str, in_json: bool) -> None:
+    """List the present keys, with when each was last seen and its time left.
+
+    \b
+    Example:
+      timeoutmap keys list --name devices --json
+    """
+    from ..viewer import StoreView
+
+    found: dict[object, Any] = {}
+    position = None
+    with StoreView(common.store_url()) as view:
+        while position != "":
+            page = view.keys(name, position=position or "", limit=1000)
+            found |= {each.key: each for each in page.keys}
+            position = page.next
+    ordered = sorted(found.values(), key=lambda each: str(each.key))
+    if in_json:
+        common.print_json(ordered)
+    else:
+        rows = ((k.key, relative(k.last_seen), k.status or roughly(k.remaining)) for k in ordered)
+        common.print_rows(["Key", "Last seen", "Time left"], rows)
+
+
+@keys.command()
+@click.argument("given", metavar="KEY...", nargs=-1, required=True)
+@store_option
+@name_option
+def remove(given: tuple[str, ...], name: str) -> None:
+    """Take keys out, without a timeout.
+
+    \b
+    Example:
+      timeoutmap keys remove pump --name devices
+    """
+    with open_map(name, None, None) as shared:
+        if absent := [key for key in given if not shared.remove(key)]:
+            raise click.ClickException(f"{name!r} has no key {', '.join(map(repr, absent))}")

@@ -1,0 +1,235 @@
+"""`timeoutmap schedule`: stored jobs, without writing Python."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from .._core.errors import InvalidValue, UnknownJob
+from .._display import job_data, printable, relative, states
+from . import common
+from .common import DurationType, json_option, name_option, store_option
+
+if TYPE_CHECKING:
+    from ..schedule import Job, Schedule, Scheduler
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _job_options(command: F) -> F:
+    options = [
+        click.option("--cron", metavar="EXPR", help="Such as '0 2 * * MON-FRI' or @daily."),
+        click.option("--every", type=DurationType(), help="Such as 30s, 5m or 1h30m."),
+        click.option("--tz", metavar="ZONE", help="Such as Europe/Berlin."),
+        click.option("--param", multiple=True, metavar="K=V", help="V is JSON, or else text."),
+        store_option,
+        name_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _schedule(cron: str | None, every: timedelta | None) -> "Schedule | None":
+    from .. import schedule
+
+    if cron is not None and every:
+        raise click.UsageError("pass --cron or --every, not both")
+    return schedule.every(every) if every else None if cron is None else schedule.cron(cron)
+
+
+def _params(pairs: tuple[str, ...]) -> dict[str, Any]:
+    params = {}
+    for pair in pairs:
+        name, found, text = pair.partition("=")
+        if not (found and name.strip()):
+            raise click.UsageError(f"--param must be like name=value, not {pair!r}")
+        params[name.strip()] = text
+        with suppress(ValueError, RecursionError):
+            params[name.strip()] = json.loads(text, parse_constant=str)
+    return params
+
+
+@contextmanager
+def _scheduler(name: str, create: bool = False) -> Iterator["Scheduler"]:
+    """It is never started, so it runs nothing."""
+    from ..schedule import Scheduler
+    from ..viewer import StoreView
+
+    url = common.store_url()
+    if not create:
+        with StoreView(url) as view:
+            view.job_sets()
+    with closing(Scheduler(store=url, name=name, driver="manual")) as jobs:
+        yield jobs
+
+
+def _say(verb: str, job: "Job") -> None:
+    when = (
+        f"; next at {job.next_run:%Y-%m-%d %H:%M:%S %Z}" if job.next_run and not job.paused else ""
+    )
+    print(f"{verb} {printable(job.id)}: {job.schedule}{when}")
+
+
+@click.group()
+@store_option
+def schedule() -> None:
+    """Add, change and list stored jobs. Your workers run them.
+
+    \b
+    Example:
+      timeoutmap schedule list --store sqlite:///jobs.db
+    """
+
+
+@schedule.command()
+@click.argument("id")
+@click.argument("task")
+@_job_options
+def add(id: str, task: str, tz: str | None, param: tuple[str, ...], name: str, **when: Any) -> None:
+    """Add or replace a job that runs TASK, which a worker registers with @jobs.task.
+
+    \b
+    Example:
+      timeoutmap schedule add nightly report --cron '0 2 * * *' --tz Europe/Berlin --param to=ops
+    """
+    plan, params = _schedule(**when), _params(param)
+    if plan is None:
+        raise click.UsageError("pass --cron EXPR or --every DURATION")
+    plan = plan if tz is None else plan.in_zone(tz)
+    with _scheduler(name, create=True) as jobs:
+        _say("added", jobs.add(id, plan, task, params=params))
+
+
+@schedule.command()
+@click.argument("id")
+@_job_options
+def update(id: str, tz: str | None, param: tuple[str, ...], name: str, **when: Any) -> None:
+    """Change a job's schedule, zone or parameters. What isn't named stays.
+
+    \b
+    Example:
+      timeoutmap schedule update nightly --cron '30 3 * * *'
+    """
+    plan, params = _schedule(**when), _params(param)
+    if not (plan or params or tz):
+        raise click.UsageError("pass what to change: --cron, --every, --tz or --param")
+    with _scheduler(name) as jobs:
+        if (job := jobs.get(id)) is None:
+            raise UnknownJob(id)
+        plan = (plan or job.schedule).in_zone(tz) if tz else plan
+        _say("updated", jobs.update(id, plan, params=job.params | params))
+
+
+def _by_id(command: Callable[..., None]) -> click.Command:
+    return schedule.command()(click.argument("id")(store_option(name_option(command))))
+
+
+@_by_id
+def pause(id: str, name: str) -> None:
+    """Begin no more runs of a job until it is resumed.
+
+    \b
+    Example:
+      timeoutmap schedule pause nightly
+    """
+    with _scheduler(name) as jobs:
+        _say("paused", jobs.pause(id))
+
+
+@_by_id
+def resume(id: str, name: str) -> None:
+    """End a pause. The slots that fell within it are skipped.
+
+    \b
+    Example:
+      timeoutmap schedule resume nightly
+    """
+    with _scheduler(name) as jobs:
+        _say("resumed", jobs.resume(id))
+
+
+@_by_id
+def remove(id: str, name: str) -> None:
+    """Delete a job.
+
+    \b
+    Example:
+      timeoutmap schedule remove nightly
+    """
+    with _scheduler(name) as jobs:
+        if not jobs.remove(id):
+            raise UnknownJob(id)
+    print(f"removed {printable(id)}")
+
+
+@schedule.command("list")
+@store_option
+@name_option
+@json_option
+def list_jobs(name: str, in_json: bool) -> None:
+    """List the jobs, with their state and their next and last runs.
+
+    \b
+    Example:
+      timeoutmap schedule list --json
+    """
+    from ..viewer import StoreView
+
+    with StoreView(common.store_url()) as view:
+        jobs = view.jobs(name)
+    if in_json:
+        common.print_json(list(map(job_data, jobs)))
+    else:
+        rows = map(_row, jobs)
+        common.print_rows(["Job", "Task", "Schedule", "State", "Next", "Last", "Last error"], rows)
+
+
+def _row(job: "Job") -> list[str]:
+    times = relative(None if job.paused else job.next_run), relative(job.last_run)
+    return [
+        job.id,
+        job.task,
+        str(job.schedule),
+        ", ".join(states(job)),
+        *times,
+        job.last_error or "",
+    ]
+
+
+@schedule.command("next")
+@click.argument("expression", metavar="EXPR")
+@click.option("--tz", metavar="ZONE", help="Such as Europe/Berlin.  [default: local]")
+@click.option("--count", type=click.IntRange(1, 10_000), default=5, show_default=True)
+@json_option
+def next_times(expression: str, tz: str | None, count: int, in_json: bool) -> None:
+    """Say a cron expression, or a period such as 5m, in words, with its next times.
+
+    \b
+    Example:
+      timeoutmap schedule next '0 9 * * MON-FRI' --tz America/New_York
+    """
+    import tzlocal
+
+    from ..schedule import cron
+
+    try:
+        plan = cron(f"@every {expression}")
+    except InvalidValue:
+        plan = cron(expression)
+    plan = plan if tz is None else plan.in_zone(tz)
+    times = list(
+        islice(plan.upcoming(datetime.now(UTC).astimezone(tzlocal.get_localzone())), count)
+    )
+    if in_json:
+        common.print_json({"schedule": str(plan), "next": times})
+    else:
+        print(
+            plan,
+            *(f"{time.isoformat(' ')}  {time:%a}  {relative(time)}" for time in times),
+            sep="\n",
+        )

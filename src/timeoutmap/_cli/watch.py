@@ -1,0 +1,161 @@
+"""`timeoutmap watch`: heartbeats in, joins and timeouts out."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import click
+
+from .._core.errors import StoreUnavailable
+from .._core.events import Event, Gap, Joined, Removed, TimeOut
+from .._display import as_json, printable, relative, roughly
+from .._map import TimeoutMap
+from . import common
+from .common import DurationType, json_option, pauses_option, store_option
+from .keys import open_map
+
+_WORDS = {Joined: "joined", TimeOut: "timeout", Removed: "removed"}
+_BACKLOG = 10_000_000
+
+
+@click.command()
+@click.option("--timeout", type=DurationType(), help="Such as 30s, 5m or 1h30m.")
+@json_option
+@click.option("--exec", "command", metavar="CMD", help="A shell command to run on each timeout.")
+@store_option
+@click.option("--name", help="Follow this shared map.")
+@pauses_option
+def watch(
+    timeout: timedelta | None,
+    in_json: bool,
+    command: str | None,
+    name: str | None,
+    pauses: str | None,
+) -> None:
+    """Take each line of standard input as a heartbeat, and print joins and timeouts.
+
+    At the end of the input it waits for the keys that are left. A line is UTF-8, of 1,000
+    characters at most. CMD gets the key only as $TIMEOUTMAP_KEY.
+
+    With --store or --name it follows a shared map, and needs --timeout only to read input.
+
+    \b
+    Examples:
+      tail -f app.log | cut -d' ' -f1 | timeoutmap watch --timeout 30s
+      timeoutmap watch --name devices --exec 'logger -- "$TIMEOUTMAP_KEY is silent"'
+    """
+    shared = bool(name or click.get_current_context().meta.get("store"))
+    if not (shared or timeout):
+        raise click.UsageError("pass --timeout, such as --timeout 30s, or --name for a shared map")
+    keys: Any = open_map(name or "default", timeout, pauses) if shared else TimeoutMap(timeout or 1)
+    failures: list[Exception] = []
+    try:
+        events = keys.events(initial=True, max_backlog=_BACKLOG)
+        if command:
+            keys.on_timeout(partial(_execute, command), **{"group": None} if shared else {})
+        common.show_warnings()
+        if timeout:
+            threading.Thread(target=_read, args=(keys, shared, failures), daemon=True).start()
+        if sys.stdout.isatty() and not in_json:
+            _show_table(events, keys)
+        else:
+            _print_lines(events, in_json)
+    except BaseException:
+        with suppress(TimeoutError):
+            keys.close(0.5)
+        raise
+    keys.close()
+    if failures:
+        raise failures[0]
+
+
+def _read(keys: Any, shared: bool, failures: list[Exception]) -> None:
+    try:
+        last, _ = common.feed_lines(keys.insert_or_update)
+        if last is None and shared:
+            return
+        while last is not None and _is_present(keys, last):  # it has the latest deadline
+            time.sleep(0.02)
+    except Exception as error:
+        failures.append(error)
+    keys.close()
+
+
+def _is_present(keys: Any, key: str) -> bool:
+    try:
+        return key in keys
+    except StoreUnavailable:
+        return True
+
+
+def _execute(command: str, event: TimeOut) -> None:
+    key = event.key if isinstance(event.key, str) else repr(event.key)
+    try:
+        environment = {**os.environ, "TIMEOUTMAP_KEY": key}
+        status = subprocess.call(command, shell=True, env=environment, stdin=subprocess.DEVNULL)
+    except (OSError, ValueError) as error:
+        common.complain(f"--exec could not run for {key!r}: {error}")
+    else:
+        if status > 0:
+            common.complain(f"--exec ended with status {status} for {key!r}")
+
+
+def _print_lines(events: Iterable[Event], in_json: bool) -> None:
+    encode = json.JSONEncoder(default=as_json).encode
+    for event in events:
+        if isinstance(event, Gap):
+            common.complain("events were missed; the keys that are present follow")
+            continue
+        word, seen = _WORDS[type(event)], event.last_seen.isoformat()
+        if in_json:
+            sys.stdout.write(encode({"event": word, "key": event.key, "last_seen": seen}) + "\n")
+        else:
+            sys.stdout.write(f"{word} {printable(event.key)}\n")
+        sys.stdout.flush()
+
+
+def _show_table(events: Iterable[Event], keys: Any) -> None:
+    """Show the keys that changed last, as many as fit."""
+    latest: dict[Any, Any] = {}
+
+    def row(event: Any) -> tuple[object, ...]:
+        if isinstance(event, Joined):
+            with suppress(KeyError, StoreUnavailable):
+                seen, left = keys.last_seen(event.key), keys.remaining(event.key)
+                return event.key, "present", relative(seen), roughly(left)
+        state = "timed out" if isinstance(event, TimeOut) else "gone"
+        return event.key, state, relative(event.last_seen), ""
+
+    def render() -> Any:
+        shown = islice(
+            reversed(latest.copy().values()), max(shutil.get_terminal_size().lines - 3, 1)
+        )
+        made = common.table(
+            ["Key", "State", "Last seen", "Time left"], rows := list(map(row, shown))
+        )
+        for line, (_, state, *_) in zip(made.rows, rows, strict=True):
+            line.style = "green" if state == "present" else "red"
+        return made
+
+    render()
+    from rich.live import Live
+
+    with Live(get_renderable=render):
+        for event in events:
+            if isinstance(event, Gap):
+                latest.clear()
+                continue
+            latest.pop(event.key, None)
+            latest[event.key] = event
+            if len(latest) > 2000:
+                latest = dict(list(latest.items())[-1000:])
