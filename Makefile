@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo chat test lint bench
+.PHONY: demo chat test lint bench soak
 
 demo: $(VENV)/has-package
 	@$(BIN)/python examples/contact_list.py
@@ -21,6 +21,9 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	$(BIN)/pytest $(or $(ARGS),benchmarks)
+
+soak: $(VENV)/has-test
+	$(BIN)/python tests/soak.py $(ARGS)
 
 $(VENV)/has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

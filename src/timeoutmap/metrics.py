@@ -43,9 +43,11 @@ class StatsCollector(Collector):
         self._sources = sources
 
     def describe(self) -> list[Metric]:
-        return []  # so that registering asks no store
+        """Return nothing, so that registering asks no store."""
+        return []
 
     def collect(self) -> Iterator[Metric]:
+        """Ask each source for its stats."""
         up = GaugeMetricFamily("timeoutmap_up", "Whether its stats could be read", labels=["name"])
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
         for name, source in list(self._sources.items()):

@@ -45,10 +45,13 @@ class ManualClock:
     # The `Clock` protocol.
 
     def read(self) -> int:
+        """Return the nanoseconds since the start."""
         return self._reading
 
     def origin(self) -> int:
+        """Return the start, in nanoseconds since the Unix epoch."""
         return self._origin
 
     def lead(self, follower: Follower) -> None:
+        """Have `advance` prompt a map or a scheduler. Each calls this on its own clock."""
         self._followers[id(follower)] = follower

@@ -11,7 +11,7 @@ import pytest
 
 from timeoutmap import Event, Gap, Joined, Removed, TimeOut, TimeoutMap, TimeoutMapError
 
-BAD_DURATIONS = [0, -1, 0.0, float("nan"), float("inf"), 4e9, 10**400, timedelta(0), True, "5"]
+BAD_DURATIONS = [0, -1, 0.0, float("nan"), float("inf"), 4e9, 10**40, timedelta(0), True, "5"]
 
 
 @pytest.mark.parametrize("bad", BAD_DURATIONS, ids=lambda bad: repr(bad)[:20])

@@ -295,3 +295,39 @@ def test_the_store_loses_its_jobs(make, job_store, clock, log, lose_data, errors
     clock.advance(2)
     clock.advance(8)
     assert (log, errors) == ([10, 20], [(DataLost, None)])
+
+
+def test_another_zone_resets_only_a_job_that_depends_on_it(make, sqlite_url, clock, log):
+    for zone in "UTC", "Asia/Tokyo":
+        with make(sqlite_url, tz=zone) as jobs:
+            jobs.add("once", once(at(1)), log)
+            daily = jobs.add("daily", every(days=1), log)
+            clock.advance(2)
+    assert (log, daily.next_run) == ([1], at(3 * 3600))
+
+
+def test_a_job_that_is_removed_after_its_claim_does_not_run(jobs, clock, log):
+    jobs.add("a", once(1), lambda: jobs.remove("b"))
+    jobs.add("b", once(2), log)
+    clock.jump(2)
+    clock.advance(0)
+    assert log == []
+
+
+def test_a_step_back_brings_a_waiting_retry_along(make, clock, errors):
+    jobs = make(None, on_error=lambda *args: errors.append(args)).start()
+    jobs.add("a", once(0), lambda: 1 / 0, retry=Retry(2, delay=10))
+    clock.advance(0)
+    clock._origin -= 10**15
+    clock.advance(10)
+    assert len(errors) == 2
+
+
+def test_a_manual_clock_moves_through_an_outage(make, own_redis, clock, log, errors):
+    jobs = make(own_redis.url, on_error=lambda *args: errors.append(args)).start()
+    jobs.add("a", every(10), log)
+    clock.advance(1)
+    with own_redis.killed():
+        clock.advance(24)
+    clock.advance(0)
+    assert (log, len(errors)) == ([20], 1)

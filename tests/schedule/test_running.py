@@ -140,13 +140,17 @@ def test_a_slot_that_kills_its_workers_is_given_up(sqlite_url):
         from timeoutmap.schedule import Scheduler
         jobs = Scheduler(store=sys.argv[1], lease=0.1)
         jobs.task("die")(lambda: os._exit(1))
-        while not (jobs.run_pending() or jobs.get("a").last_error):
-            pass
+        jobs.task("fine")(int)
+        while not jobs.get("a").last_error:
+            jobs.run_pending()
     """
     with Scheduler(store=sqlite_url, driver="manual") as jobs:
         jobs.add("a", once(0), "die")
+        jobs.add("bystander", once(0.001), "fine")
         codes = [subprocess.run(python(program, sqlite_url)).returncode for _ in range(5)]
         assert (codes, "died" in jobs.get("a").last_error) == ([1, 1, 1, 1, 0], True)
+        jobs.task("fine")(int)
+        wait_until(lambda: (jobs.run_pending(), jobs.get("bystander") is None)[1])
 
 
 def test_a_long_run_keeps_its_lease_and_another_process_changes_jobs(job_store):
@@ -198,7 +202,7 @@ def test_an_outage_loses_no_job(engine, request, stack):
 
 def test_a_frozen_postgres_is_an_outage(postgres_url):
     with Scheduler(store=postgres_url, driver="manual") as jobs:
-        backend = jobs._core._store._db.info.backend_pid
+        backend = jobs._core._store._db.connection.info.backend_pid
         os.kill(backend, signal.SIGSTOP)
         try:
             with pytest.raises(StoreUnavailable, match="in time"):
@@ -215,3 +219,74 @@ def test_a_bad_postgres_url_shows_no_password(rest):
     with pytest.raises(TimeoutMapError, match="percent-encode") as caught:
         Scheduler(store=f"postgresql://me:{rest}")
     assert "hunter2" not in str(caught.value)
+
+
+def test_close_waits_for_a_claim_that_is_under_way(sqlite_url, monkeypatch):
+    ran, claiming, jobs = [], threading.Event(), Scheduler(store=sqlite_url)
+    claim = jobs._core.leases.claim
+
+    def slow_claim(*args):
+        claiming.set()
+        wait_until(lambda: jobs._core._closed)
+        outlast(0.1)
+        return claim(*args)
+
+    monkeypatch.setattr(jobs._core.leases, "claim", slow_claim)
+    jobs.add("a", once(0), lambda: ran.append(0))
+    jobs.start()
+    claiming.wait()
+    jobs.close(PATIENCE)
+    assert ran == [0]
+
+
+def test_an_interrupted_run_pending_gives_its_slots_back(sqlite_url):
+    ran = []
+
+    async def main():
+        began = asyncio.Event()
+
+        async def task():
+            began.set()
+            await asyncio.Event().wait()
+
+        jobs = Scheduler(store=sqlite_url, driver="asyncio")
+        for id in "ab":
+            jobs.add(id, once(0), "task")
+        jobs.task("task")(task)
+        outlast(0.01)
+        pending = asyncio.create_task(jobs.arun_pending())
+        await began.wait()
+        pending.cancel()
+        await asyncio.wait([pending])
+        await jobs.aclose()
+
+    asyncio.run(main())
+    with Scheduler(store=sqlite_url) as jobs:
+        jobs.task("task")(lambda: ran.append(current_run().job_id))
+        wait_until(lambda: sorted(ran) == ["a", "b"], 10)
+
+
+def test_max_duration_holds_in_arun_pending():
+    async def main():
+        jobs = Scheduler(driver="asyncio", on_error=lambda *_: None)
+        jobs.add("a", once(0), lambda: asyncio.sleep(PATIENCE), max_duration=0.05)
+        await asyncio.wait_for(jobs.arun_pending(), PATIENCE / 2)
+        await jobs.aclose()
+        return jobs.get("a").last_error
+
+    assert "max_duration" in asyncio.run(main())
+
+
+def test_a_locked_row_holds_up_only_its_job(postgres_url):
+    import psycopg
+
+    release, ticks = threading.Event(), []
+    with Scheduler(store=postgres_url) as jobs, psycopg.connect(postgres_url) as operator:
+        jobs.add("locked", once(0), release.wait)
+        wait_until(lambda: jobs.get("locked").running)
+        operator.execute("SELECT FROM timeoutmap_records WHERE id = 'locked' FOR UPDATE")
+        release.set()
+        jobs.add("other", every(0.02), lambda: ticks.append(0))
+        wait_until(lambda: len(ticks) > 3)
+        with pytest.raises(StoreUnavailable, match="locked"):
+            jobs.pause("locked")

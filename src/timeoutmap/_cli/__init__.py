@@ -15,7 +15,20 @@ from .watch import watch
 from .web import web
 
 
-@click.group(commands=[watch, keys, schedule, web], context_settings={"max_content_width": 100})
+class _Root(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            status = super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:  # the reader has seen enough, as `head` does
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        return status
+
+
+@click.group(
+    cls=_Root, commands=[watch, keys, schedule, web], context_settings={"max_content_width": 100}
+)
 @click.version_option(package_name="timeoutmap")
 @store_option
 def root() -> None:
@@ -31,10 +44,9 @@ def run() -> int:
     """Run the command, and turn each mistake into one line."""
     logging.getLogger("timeoutmap").addHandler(logging.NullHandler())
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         status = root.main(prog_name="timeoutmap", standalone_mode=False)
-        sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return 2
@@ -43,11 +55,6 @@ def run() -> int:
         return error.exit_code
     except (click.Abort, KeyboardInterrupt):
         return 130
-    except (BrokenPipeError, SystemExit) as end:  # click turns the one into the other
-        if not isinstance(end.__context__ or end, BrokenPipeError):
-            raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would complain
-        return 0
     except (TimeoutMapError, OSError) as error:
         complain(str(error))
         return 1

@@ -20,6 +20,7 @@ from .._core.errors import StoreUnavailable
 from .._core.events import Event, Gap, Joined, Removed, TimeOut
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
+from .._runtime.streams import Stream
 from . import common
 from .common import DurationType, json_option, pauses_option, store_option
 from .keys import open_map
@@ -110,18 +111,20 @@ def _execute(command: str, event: TimeOut) -> None:
             common.complain(f"--exec ended with status {status} for {key!r}")
 
 
-def _print_lines(events: Iterable[Event], in_json: bool) -> None:
+def _print_lines(events: Stream[Event], in_json: bool) -> None:
     encode = json.JSONEncoder(default=as_json).encode
     for event in events:
         if isinstance(event, Gap):
             common.complain("events were missed; the keys that are present follow")
             continue
-        word, seen = _WORDS[type(event)], event.last_seen.isoformat()
+        word = _WORDS[type(event)]
         if in_json:
+            seen = event.last_seen.isoformat()
             sys.stdout.write(encode({"event": word, "key": event.key, "last_seen": seen}) + "\n")
         else:
             sys.stdout.write(f"{word} {printable(event.key)}\n")
-        sys.stdout.flush()
+        if not events.backlog:
+            sys.stdout.flush()
 
 
 def _show_table(events: Iterable[Event], keys: Any) -> None:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from numbers import Real
 from typing import TypeAlias
 
-from .errors import InvalidType, InvalidValue
+from .errors import InvalidType, InvalidValue, brief
 
 Duration: TypeAlias = float | timedelta
 
@@ -32,13 +32,13 @@ def nanoseconds(name: str, duration: Duration, zero: bool = False) -> int:
     elif isinstance(duration, Real) and not isinstance(duration, bool):
         span = float(duration) * SECOND
     else:
-        raise InvalidType(f"{name} must be seconds or a timedelta, not {duration!r}")
+        raise InvalidType(f"{name} must be seconds or a timedelta, not {brief(duration)}")
     if 0 < span <= LONGEST:
         return round(span) or 1
     if zero and span == 0:
         return 0
     least = "zero or more" if zero else "more than zero"
-    raise InvalidValue(f"{name} must be {least}, and 100 years at most, not {duration!r}")
+    raise InvalidValue(f"{name} must be {least}, and 100 years at most, not {brief(duration)}")
 
 
 def timestamp(name: str, moment: datetime) -> int:
@@ -78,9 +78,7 @@ def parse_duration(name: str, text: str) -> timedelta:
     parts = re.findall(rf"{number}\s*([a-z]+)", plain)
     rest = re.sub(rf"{number}\s*[a-z]+|\s", "", plain)
     if rest or not parts or len(text) > 100 or any(unit not in _SPELLINGS for _, unit in parts):
-        raise InvalidValue(
-            f"{name} must be a duration such as 30s, 5m or 1h30m, not {text[:100]!r}"
-        )
+        raise InvalidValue(f"{name} must be a duration such as 30s, 5m or 1h30m, not {brief(text)}")
     span = sum(float(count) * _SPELLINGS[unit] for count, unit in parts)
     if not MICROSECOND <= span <= LONGEST:
         raise InvalidValue(f"{name} must be more than zero, and 100 years at most, not {text!r}")

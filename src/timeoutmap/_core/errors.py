@@ -1,5 +1,18 @@
 """The library's errors. Those for a caller's mistake are also the built-in error of that kind."""
 
+import reprlib
+import sys
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 120
+
+
+def brief(value: object) -> str:
+    """Quote a caller's value in a message, however large it is."""
+    if isinstance(value, int) and value.bit_length() > sys.float_info.max_exp:
+        return "an enormous number"  # which `repr` may refuse to spell
+    return _BRIEF.repr(value)
+
 
 class TimeoutMapError(Exception):
     """The base of every error that this library defines."""

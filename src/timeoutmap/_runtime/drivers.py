@@ -45,7 +45,10 @@ class Driver:
         return self._adapt(callback)
 
     def _adapt(self, callback: Callable[..., object]) -> Callable[..., object]:
-        if any(map(inspect.iscoroutinefunction, (callback, type(callback).__call__))):
+        called = callback if inspect.isfunction(callback) else type(callback).__call__
+        if inspect.iscoroutinefunction(called) or (
+            called is not callback and inspect.iscoroutinefunction(callback)
+        ):
             name = getattr(callback, "__qualname__", repr(callback))
             raise _needs_asyncio(f"{name} is a coroutine function")
         return callback

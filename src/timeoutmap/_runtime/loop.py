@@ -56,9 +56,13 @@ class LoopDriver(Driver):
             with suppress(RuntimeError):  # it has ended meanwhile
                 scope.reschedule(0)
 
+        def interrupt() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(expire)
+
         try:
             async with asyncio.timeout(None) as scope:
-                on_start(partial(loop.call_soon_threadsafe, expire))
+                on_start(interrupt)
                 await _call(self._owner, function)
         except TimeoutError:
             if not scope.expired():

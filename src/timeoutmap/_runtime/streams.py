@@ -29,6 +29,11 @@ class Stream(Generic[E]):
         self._reading = threading.RLock()  # among readers only: the map never waits for it
         self._taken = 0
 
+    @property
+    def backlog(self) -> int:
+        """How many events wait to be read, not counting a snapshot."""
+        return len(self._inbox.events)
+
     def close(self) -> None:
         """End the stream."""
         self._inbox.cancel()

@@ -2,16 +2,15 @@
 
 import json
 from json.encoder import encode_basestring_ascii
-from reprlib import repr as brief
 from typing import Any
 
-from .._core.errors import InvalidType, InvalidValue
+from .._core.errors import InvalidType, InvalidValue, brief
 
 LONGEST_KEY = 4096
 LONGEST_VALUE = 1_000_000
 LONGEST_NAME = 200
 
-dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 def encode_key(key: object, what: str = "key") -> str:

@@ -37,7 +37,11 @@ def from_url(url: str, create: bool) -> "PostgresStore":
             f"{redact(url)} is not like postgresql://user:password@host/database; "
             "check its options, and percent-encode the password"
         )
-    return PostgresStore({"connect_timeout": _PATIENCE_SECONDS, **settings}, redact(url), create)
+    return PostgresStore(
+        {"connect_timeout": _PATIENCE_SECONDS, **settings, "client_encoding": "utf8"},
+        redact(url),
+        create,
+    )
 
 
 class _NoTables(Exception):
@@ -71,7 +75,7 @@ class PostgresStore:
     def __init__(self, settings: dict[str, Any], label: str, create: bool) -> None:
         self.label, self._settings, self._create = label, settings, create
         self._lock = threading.RLock()
-        self._db: _Connection | None = None
+        self._db: psycopg.Cursor[Any] | None = None  # one cursor serves every query
         self._close_db: Callable[[], object] = int
         process.register(self)
 
@@ -115,7 +119,7 @@ class PostgresStore:
         finally:
             self._lock.release()
 
-    def _connect(self) -> _Connection:
+    def _connect(self) -> psycopg.Cursor[Any]:
         if self._db is None:
             self.close()
             # Prepared statements don't survive a pooler.
@@ -131,7 +135,7 @@ class PostgresStore:
                 f"SELECT format FROM timeoutmap_format WHERE format > {FORMAT}"
             ):
                 raise newer_format(self.label, found)
-            self._db = db
+            self._db = db.cursor()
         return self._db
 
 
@@ -143,6 +147,9 @@ _GIVEN = """json_to_recordset(%(rows)s::json)
 _FITS = """old.space = %(space)s AND old.id = new.id AND old.version = new.expected
     AND old.id = ANY(ARRAY(SELECT id FROM timeoutmap_records
         WHERE space = %(space)s AND id = ANY(%(ids)s) FOR UPDATE SKIP LOCKED)) RETURNING old.id"""
+_INSERT_ONE = """INSERT INTO timeoutmap_records
+    VALUES (%(space)s, %(id)s, %(version)s, %(wake)s, %(task)s, %(body)s)
+    ON CONFLICT DO NOTHING RETURNING 1"""
 _WRITES = {
     "insert": f"""INSERT INTO timeoutmap_records SELECT %(space)s, {_COLUMNS} FROM {_GIVEN}
         ORDER BY id ON CONFLICT DO NOTHING RETURNING id""",
@@ -183,6 +190,9 @@ class PostgresRecords:
         return rows[0][0], [Record(*row[2:]) for row in rows if row[2] is not None], rows[0][1]
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
+        match swaps:
+            case [Swap(_, "", Record() as first)] if self._query(_INSERT_ONE, **first._asdict()):
+                return [True]
         by_kind: dict[str, list[dict[str, Any]]] = {}
         for id, expected, new in swaps:
             kind = "delete" if new is None else "update" if expected else "insert"

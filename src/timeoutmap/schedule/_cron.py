@@ -2,9 +2,9 @@
 
 import re
 from copy import copy
-from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
+from typing import NamedTuple
 
 from cronsim import CronSim, CronSimError
 
@@ -38,8 +38,7 @@ _LONGEST = 1000
 _LONG_AGO = datetime(2000, 1, 1)  # noqa: DTZ001
 
 
-@dataclass(frozen=True, slots=True)
-class Cron:
+class Cron(NamedTuple):
     text: str
     """Five or six fields, as cronsim reads them."""
 

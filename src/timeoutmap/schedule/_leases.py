@@ -35,7 +35,7 @@ class Leases:
         self.ignored: set[str] = set()  # jobs that are not to run here
         self.next_wake: int | None = None
         self.forget()
-        self._unreadable: set[str] = set()
+        self._unreadable: set[str] = set()  # versions
         self._to_declare: list[str] = []
         self._next_check = self.latest = 0
 
@@ -47,6 +47,12 @@ class Leases:
     def finished(self, run: Run, error: str | None) -> None:
         if self.held.get(run.job_id) is run:
             self._outcomes[run._attempt.token] = error
+
+    def drop(self, id: str) -> None:
+        """Forget a job that is no longer ours to run."""
+        self.declarations.pop(id, None)
+        if (run := self.held.get(id)) and not run._begun:
+            run._cancel(LEASE_LOST)
 
     @property
     def next_renewal(self) -> int:
@@ -75,7 +81,9 @@ class Leases:
                 state.finish(token, outcomes[token], now)
             return state
 
-        self.jobs.revise(list(runs), rule)
+        # A record that someone keeps locked waits for the next round, and holds up no other.
+        for id in self.jobs.revise_once(list(runs), rule):
+            outcomes.pop(runs.pop(id)._attempt.token, None)
         for id, run in runs.items():
             if kept.get(id):
                 run._lease_ends = self._trusted_until(began)
@@ -88,21 +96,28 @@ class Leases:
 
     def claim(self, host: Host, cutoff: int | None = None) -> tuple[list[Run], float]:
         """Claim a batch of due jobs. Return their runs, and the seconds until more may be due."""
-        began, runs, missed = self._clock(), {}, {}
-        skipped = self.ignored | self._unreadable | self.held.keys()
+        began, runs, missed = self._clock(), dict[str, Run](), dict[str, int]()
+        skipped = self.ignored | self.held.keys()
         limit = _CLAIMS + len(self.ignored) + len(self._unreadable)
         now, records, self.next_wake = self.jobs.due(list(self.foreign), limit)
         self._check_store(host, now)
         jobs: dict[str, Record | None] = {}
-        more = len(records) == limit
+        more, alone = len(records) == limit, list[str]()
         for record in records:
             if not host.function_for(record.id, record.task):
                 self.foreign.add(record.task)
-            elif record.id not in skipped and (cutoff is None or (record.wake or 0) <= cutoff):
+            elif record.id in skipped or record.version in self._unreadable:
+                continue
+            elif cutoff is None or (record.wake or 0) <= cutoff:
                 jobs[record.id] = record
 
         def rule(id: str, state: State | None, now: int) -> State | None:
             assert state
+            # A rerun may kill this process too, and mustn't take other slots' reruns with it.
+            is_rerun = any(attempt.token for attempt in state.attempts)
+            if alone or (is_rerun and runs):
+                return state
+            alone.extend([id] * is_rerun)
             function, before = host.function_for(id, state.spec.task), state.missed
             if function and (attempt := state.claim(now, secrets.token_hex(8), now + self._lease)):
                 runs[id] = run = Run(id, state.spec, attempt, function, self._clock)
@@ -118,6 +133,8 @@ class Leases:
         won = {id: run for id, run in runs.items() if id not in lost}
         self.held |= won
         host.count_missed(sum(count for id, count in missed.items() if id not in lost))
+        if lost and len(lost) == len(missed):
+            return [], 0.02
         if jobs or (more and any(record.task in self.foreign for record in records)):
             return list(won.values()), 0
         return [], NEVER if self.next_wake is None else (self.next_wake - now) / SECOND
@@ -131,7 +148,7 @@ class Leases:
             try:
                 decode(record)
             except DataLost as error:
-                self._unreadable.add(record.id)
+                self._unreadable.add(record.version)
                 host.report(error)
 
     def _check_store(self, host: Host, now: int) -> None:

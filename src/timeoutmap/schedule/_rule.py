@@ -1,6 +1,5 @@
 """One rule of a schedule, and its next slot. All times and spans are microseconds."""
 
-from dataclasses import dataclass
 from datetime import UTC, tzinfo
 from functools import partial
 from typing import NamedTuple
@@ -28,12 +27,11 @@ class Moment(NamedTuple):
 
     def say(self, zone: tzinfo | None, delay: str, instant: str) -> str:
         if self.is_delay:
-            return f"{delay} {say_span(self.value)}"
+            return f"{delay} {say_span(self.value)}".replace("after 0 seconds", "at once")
         return f"{instant} {in_zone(self.value, zone or UTC):%Y-%m-%d %H:%M:%S %Z}".lstrip()
 
 
-@dataclass(frozen=True, slots=True)
-class Every:
+class Every(NamedTuple):
     period: int
     days: tuple[int, ...] = ()  # of the week, which is then the period
     at: int | None = None
@@ -43,7 +41,9 @@ class Every:
     def fixed(self) -> bool:
         return self.period > HOUR
 
-    needs_zone = fixed
+    @property
+    def needs_zone(self) -> bool:
+        return self.fixed
 
     @property
     def room(self) -> int:
@@ -67,8 +67,7 @@ class Every:
         return words + (f", plus {say_span(self.plus)}" if self.plus else "")
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
+class Rule(NamedTuple):
     pattern: Every | Cron | Moment
     burst: tuple[int, int] | None = None  # the gap, and how many extra
     start: Moment | None = None

@@ -21,6 +21,7 @@ class Run:
 
     __slots__ = (
         "_attempt",
+        "_begun",
         "_clock",
         "_deadline",
         "_function",
@@ -42,6 +43,7 @@ class Run:
         self._job_id, self._spec, self._attempt = job_id, spec, attempt
         self._function, self._clock = function, clock
         self._deadline = self._lease_ends = NEVER  # readings of `clock`
+        self._begun = False
         self._reason: str | None = None
         self._interrupt: Callable[[], object] = int
 

@@ -63,6 +63,7 @@ class Runner(Engine[Hashable, None, Any]):
         self.functions: dict[str, Callable[..., object]] = {}  # by the id of their job
         self.active = False  # whether runs begin by themselves
         self._given_clock = clock
+        self._claiming = False  # whether runs may be on their way from a store
         self._runs: set[Run] = set()
         self._tokens = map(str, itertools.count())
         self._ended = self._failures = self._missed = self._store_errors = self._latest = 0
@@ -139,6 +140,9 @@ class Runner(Engine[Hashable, None, Any]):
             attempt = state.claim(now // MICROSECOND, next(self._tokens), None)
             if attempt and function:
                 runs.append(Run(key, state.spec, attempt, function, self._time.read))
+            elif attempt:
+                problem = f"there is no task {state.spec.task!r} any more"
+                state.finish(attempt.token, problem, now // MICROSECOND)
             self._missed += state.missed - missed
             self.put(key, state, due=True)
         return runs
@@ -168,13 +172,17 @@ class Runner(Engine[Hashable, None, Any]):
                 run._deadline = run._clock() + run._spec.max_duration * MICROSECOND
                 self._step(self._watch, (run,))
             if not run.cancelled and self._is_wanted(run):
+                run._begun = True
                 task = partial(run._function, **run._spec.params)
                 await self._driver.call(task, partial(setattr, run, "_interrupt"))
             if run._reason == OVERRAN or run._clock() > run._deadline:
                 raise TimeoutError(f"{run.key}: {OVERRAN}")
         except BaseException as failure:
             error = f"{type(failure).__name__}: {failure}"[:_LONGEST_ERROR]
-            if run._reason != LEASE_LOST or self._driver.is_interruption(failure):
+            if self._driver.is_interruption(failure):
+                run._reason = LEASE_LOST  # as if this process had died, so that another reruns it
+                raise
+            if run._reason != LEASE_LOST:
                 raise
         finally:
             running.reset(outer)
@@ -186,6 +194,8 @@ class Runner(Engine[Hashable, None, Any]):
 
     def _watch(self, run: Run) -> None:
         self._file(run, self._time.read() + (run._spec.max_duration or 0) * MICROSECOND)
+        if not self.active:
+            self._driver.wake()
 
     def _end(self, run: Run, error: str | None) -> None:
         self._runs.discard(run)
@@ -216,9 +226,15 @@ class Runner(Engine[Hashable, None, Any]):
 
     def _poll_once(self) -> float | None:
         if self._closed:  # `max_duration` still holds for the runs that `close` waits for
-            return 0.02 if [run.cancelled for run in list(self._runs)] else None
+            claiming = self._claiming  # first, since it hands over to `_runs`
+            return 0.02 if self._check_deadlines() or claiming else None
         self.check_clock()
-        return super()._poll_once() if self.active else 1
+        if self.active:
+            return super()._poll_once()
+        return 0.02 if self._check_deadlines() else 1
+
+    def _check_deadlines(self) -> list[bool]:
+        return [run.cancelled for run in list(self._runs)]
 
     def check_clock(self) -> None:
         now, latest = self.now(), self._latest

@@ -1,13 +1,13 @@
 """Schedules: immutable values that say when, and the three ways to make one."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass, replace
-from datetime import UTC, datetime, time, tzinfo
+from dataclasses import dataclass
+from datetime import UTC, datetime, time, timedelta, tzinfo
 from itertools import islice, pairwise
 from typing import Any
 
 from .._core.arguments import whole_number
-from .._core.durations import Duration, parse_duration
+from .._core.durations import Duration, nanoseconds, parse_duration
 from .._core.errors import InvalidType, InvalidValue
 from ._cron import Cron, parse_cron
 from ._rule import Every, Moment, Rule, say_span
@@ -46,14 +46,14 @@ class Schedule:
         def change(pattern: Every) -> Every:
             if pattern.period % DAY:
                 raise InvalidValue(f"at({time_of_day!r}) needs a period of whole days, not {self}")
-            return replace(pattern, at=at)
+            return pattern._replace(at=at)
 
         return self._with_period("at", change)
 
     def plus(self, offset: Duration | None = None, /, **units: float) -> "Schedule":
         """Run this much after each slot. It takes the units of `every`."""
         span = _span("plus", offset, units, zero=True)
-        return self._with_period("plus", lambda every: replace(every, plus=every.plus + span))
+        return self._with_period("plus", lambda every: every._replace(plus=every.plus + span))
 
     def repeating(
         self, gap: Duration | None = None, /, *, extra: int, **units: float
@@ -124,27 +124,33 @@ class Schedule:
             after = now - bool(rule.start)
             if isinstance(rule.pattern, Moment):
                 after = min(now, rule.pattern.resolve(now) - 1)
-            slots.append(rule.next(after, zone, now))
-        return min((slot for slot in slots if slot is not None), default=None)
+            if (slot := rule.next(after, zone, now)) is not None:
+                slots.append(slot)
+        return min(slots) if slots else None
 
     def _shown_in(self, zone: tzinfo) -> tzinfo:
         return self._rules[0].zone or zone
 
     @property
+    def _needs_zone(self) -> bool:
+        return any(rule.needs_zone for rule in self._rules)
+
+    @property
     def _is_once(self) -> bool:
-        return all(isinstance(rule.pattern, Moment) for rule in self._rules)
+        return isinstance(self._rules[0].pattern, Moment) and all(
+            isinstance(rule.pattern, Moment) for rule in self._rules
+        )
 
     @property
     def _is_timer(self) -> bool:
-        return all(isinstance(r.pattern, Moment) and r.pattern.is_delay for r in self._rules)
+        return self._is_once and all(getattr(r.pattern, "is_delay", False) for r in self._rules)
 
     def _to_json(self) -> list[Any]:
         rules = []
         for rule in self._rules:
             pattern = rule.pattern
-            fields = pattern if isinstance(pattern, Moment) else astuple(pattern)
             kind = "once" if isinstance(pattern, Moment) else type(pattern).__name__.lower()
-            rules.append([kind, fields, rule.burst, rule.start, rule.end, zone_to_json(rule.zone)])
+            rules.append([kind, pattern, rule.burst, rule.start, rule.end, zone_to_json(rule.zone)])
         return [rules, self._limit]
 
     @classmethod
@@ -157,7 +163,7 @@ class Schedule:
         return cls(tuple(rules), data[1])
 
     def _with(self, **changes: Any) -> "Schedule":
-        return Schedule(tuple(replace(rule, **changes) for rule in self._rules), self._limit)
+        return Schedule(tuple([rule._replace(**changes) for rule in self._rules]), self._limit)
 
     def _with_period(self, name: str, change: Callable[[Every], Every]) -> "Schedule":
         rules = []
@@ -167,7 +173,7 @@ class Schedule:
             pattern = change(rule.pattern)
             if pattern.plus >= pattern.room:
                 raise InvalidValue(f"plus {say_span(pattern.plus)} reaches the next of {self}")
-            rules.append(replace(rule, pattern=pattern))
+            rules.append(rule._replace(pattern=pattern))
         return Schedule(tuple(rules), self._limit)
 
     def _room(self) -> float:
@@ -221,8 +227,10 @@ def _span(name: str, given: Any, units: dict[str, float], zero: bool = False) ->
             f"not {', '.join([repr(given)] * (given is not None) + list(units)) or 'nothing'}"
         )
     if units:
-        several = zero or len(units) > 1
+        given = 0
         for unit, count in units.items():
-            span_of(unit, count, several)
-        given = sum(count * _UNITS[unit] for unit, count in units.items()) / SECOND
+            if isinstance(count, timedelta):
+                raise InvalidType(f"{unit} must be a number, not {count!r}")
+            nanoseconds(unit, count, zero or len(units) > 1)
+            given += count * (_UNITS[unit] // SECOND)
     return span_of(name, given, zero)

@@ -4,8 +4,6 @@ import hashlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
-from copy import copy
-from dataclasses import replace
 from datetime import tzinfo
 from typing import Any, Literal, Self, TypeVar
 
@@ -107,35 +105,42 @@ class Scheduler(Face):
         """
         core, named = self._core, isinstance(task, str)
         check_name("id", id)
-        options: dict[str, Any] = {"schedule": schedule, "params": params, "headers": headers}
-        options |= {"grace": grace, "catch_up": catch_up, "overlap": overlap, "retry": retry}
-        options = check_options(options | {"max_duration": max_duration})
+        given: dict[str, Any] = {"params": params, "headers": headers, "grace": grace}
+        given |= {"retry": retry, "max_duration": max_duration}
+        options = {name: value for name, value in given.items() if value is not None}
+        options["schedule"] = schedule
+        if catch_up != "latest" or overlap is not False:
+            options |= {"catch_up": catch_up, "overlap": overlap}
         name = check_name("task", task) if named else id
-        spec = Spec(
-            zone=self._tz or tzlocal.get_localzone(), task=name, is_function=not named, **options
-        )
-        function = core.function_for("", name) if isinstance(task, str) else task
-        if not named:
-            core._driver.accept("task", function)  # type: ignore[arg-type]
+        zone = self._tz or tzlocal.get_localzone()
+        spec = Spec(zone=zone, task=name, is_function=not named, **check_options(options))
+        if isinstance(task, str):
+            function = core.tasks.get(name) or (None if name == id else core.functions.get(name))
+        else:
+            core._driver.accept("task", function := task)
         stored = bool(core.leases and singleton)
         self._check(spec, function, stored)
-        declared = _fingerprint(spec, self._tz is not None) if stored else spec
+        declared: object = spec
+        if stored and core.leases:
+            declared = _fingerprint(core.leases.jobs.spec_text(spec), self._tz is not None)
 
         def rule(id: str, old: State | None, now: int) -> State:
             state = declare(old, spec, declared, now)
             if function and not named:
                 core.functions[id] = function
+            else:
+                core.functions.pop(id, None)
             return state
 
-        job = self._change(id, rule, stored)
+        job = self._change(id, rule, stored, may_be_new=True)
         if leases := core.leases:
             self._know(name)
             leases.declarations.pop(id, None)
             (leases.ignored.discard if stored else leases.ignored.add)(id)
-            if stored:
+            if stored and id in core.jobs:
                 core._step(core.put, (id, None))
-                if not (named and schedule._is_once):  # others may run it, and we would never hear
-                    leases.declarations[id] = spec, str(declared)
+            if stored and not (named and schedule._is_once):  # others may run that, unheard of
+                leases.declarations[id] = spec, str(declared)
         return job
 
     def update(self, id: str, schedule: Schedule | None = None, **options: Any) -> Job:
@@ -153,7 +158,7 @@ class Scheduler(Face):
             had_zone = any(rule.zone or rule.needs_zone for rule in rules)
             if schedule:
                 kept = state.spec.schedule._shown_in(spec.zone)
-                spec = replace(spec, zone=kept if had_zone else self._tz or kept)
+                spec = spec._replace(zone=kept if had_zone else self._tz or kept)
             function = self._core.function_for(id, spec.task)
             self._check(spec, function, stored, zone_known=had_zone)
             state.edit(spec, now, anew=bool(schedule and schedule._is_timer))
@@ -174,7 +179,7 @@ class Scheduler(Face):
         if not self._is_stored(id):
             return self.unschedule(id)
         with self._core.trip() as leases:
-            leases.declarations.pop(id, None)
+            leases.drop(id)
             self._core.functions.pop(id, None)
             return leases.jobs.remove(id)
 
@@ -188,7 +193,7 @@ class Scheduler(Face):
         core.functions.pop(id, None)
         if core.leases and found:
             core.leases.ignored.add(id)
-            core.leases.declarations.pop(id, None)
+            core.leases.drop(id)
         return found
 
     # Looking.
@@ -201,7 +206,7 @@ class Scheduler(Face):
                 now, state = leases.jobs.get(id)
         else:
             with core._lock:
-                now, state = core.now(), copy(core.jobs.get(id))
+                now, state = core.now(), core.jobs[id].copy() if id in core.jobs else None
         return Job(id, state, now, self.unschedule) if state else None
 
     def jobs(self) -> list[Job]:
@@ -215,7 +220,7 @@ class Scheduler(Face):
                     except DataLost as error:
                         core.report(error)
         with core._lock:
-            found |= {id: (copy(state), core.now()) for id, state in core.jobs.items()}
+            found |= {id: (state.copy(), core.now()) for id, state in core.jobs.items()}
         return [Job(id, *found[id], self.unschedule) for id in sorted(found)]
 
     def stats(self) -> SchedulerStats:
@@ -271,11 +276,7 @@ class Scheduler(Face):
             raise InvalidValue(f"there is no task {spec.task!r}; register it with @scheduler.task")
         if stored and spec.overlap:
             raise InvalidValue("overlap=True is for jobs that aren't stored; add singleton=False")
-        if (
-            stored
-            and not (self._tz or zone_known)
-            and any(r.needs_zone for r in spec.schedule._rules)
-        ):
+        if stored and not (self._tz or zone_known) and spec.schedule._needs_zone:
             raise InvalidValue(
                 f"a stored job that runs {spec.schedule} needs a zone, since hosts may differ: "
                 "give it one with in_zone(), Scheduler(tz=...) or --tz"
@@ -298,13 +299,17 @@ class Scheduler(Face):
         return self._change(id, rule, self._is_stored(id))
 
     def _change(
-        self, id: str, rule: Callable[[str, State | None, int], State], stored: bool
+        self,
+        id: str,
+        rule: Callable[[str, State | None, int], State],
+        stored: bool,
+        may_be_new: bool = False,
     ) -> Job:
         core, results = self._core, []
 
         def noted(id: str, old: State | None, now: int) -> State:
             state = rule(id, old, now)
-            results.append(Job(id, copy(state), now, self.unschedule))
+            results.append(Job(id, state.copy(), now, self.unschedule))
             return state
 
         if not core._may_write():
@@ -313,7 +318,10 @@ class Scheduler(Face):
             with core.trip() as leases:
                 if not leases.jobs.is_marked:
                     leases.jobs.has_lost_data()
-                leases.jobs.revise([id], noted)
+                if may_be_new:
+                    leases.jobs.add(id, noted)
+                else:
+                    leases.jobs.revise([id], noted)
             if core.courier.is_running:
                 core.courier.wake(0.005)
         else:
@@ -323,5 +331,7 @@ class Scheduler(Face):
         return results[-1]
 
 
-def _fingerprint(spec: Spec, with_zone: bool) -> str:
-    return hashlib.sha256(spec.encode(with_zone).encode()).hexdigest()[:16]
+def _fingerprint(spec: str, with_zone: bool) -> str:
+    """A local zone is no part of a declaration, since hosts may differ in it."""
+    text = spec if with_zone else spec.rpartition(",")[0]
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

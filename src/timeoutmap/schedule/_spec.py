@@ -3,10 +3,11 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from datetime import UTC, tzinfo
-from types import MappingProxyType
-from typing import Any
+from dataclasses import dataclass
+from datetime import tzinfo
+from functools import lru_cache
+from types import FunctionType, MappingProxyType
+from typing import Any, NamedTuple
 
 from .._core.arguments import one_of, whole_number
 from .._core.durations import LONGEST, MICROSECOND, Duration
@@ -49,14 +50,13 @@ class Retry:
         return [self.attempts, span_of("delay", self.delay, zero=True) / SECOND, self.factor, most]
 
 
-@dataclass(frozen=True, slots=True)
-class Spec:
+class Spec(NamedTuple):
     schedule: Schedule
     zone: tzinfo  # for the rules that name none
     task: str
     is_function: bool  # whether the task was given as one. Such a job stays when it has ended.
-    params: Mapping[str, Any]
-    headers: Mapping[str, Any]
+    params: Mapping[str, Any] = NOTHING
+    headers: Mapping[str, Any] = NOTHING
     catch_up: str = "latest"
     grace: int | None = None
     overlap: bool = False
@@ -64,31 +64,36 @@ class Spec:
     max_duration: int | None = None
 
     def changed(self, options: dict[str, Any]) -> "Spec":
-        return replace(self, **check_options(options))
+        return self._replace(**check_options(options))
 
-    def encode(self, with_zone: bool = True) -> str:
-        return dumps(
-            {
-                "schedule": self.schedule._to_json(),
-                "zone": zone_to_json(self.zone) if with_zone else None,
-                "task": self.task,
-                "is_function": self.is_function,
-                "params": dict(sorted(self.params.items())),
-                "headers": dict(sorted(self.headers.items())),
-                "catch_up": self.catch_up,
-                "grace": self.grace,
-                "retry": self.retry and self.retry._to_json(),
-                "max_duration": self.max_duration,
-            }
-        )
+    def encode(self) -> str:
+        """Return JSON that leaves out what is unset, and has the zone last."""
+        data: dict[str, Any] = {"task": self.task, "is_function": self.is_function}
+        options = {
+            "params": dict(sorted(self.params.items())),
+            "headers": dict(sorted(self.headers.items())),
+            "grace": self.grace,
+            "retry": self.retry and self.retry._to_json(),
+            "max_duration": self.max_duration,
+        }
+        data |= {name: value for name, value in options.items() if value}
+        data["catch_up"], data["schedule"] = self.catch_up, self.schedule._to_json()
+        data["zone"] = zone_to_json(self.zone)
+        return dumps(data)
 
     @classmethod
     def decode(cls, text: str) -> "Spec":
         data = json.loads(text)
         data["schedule"] = Schedule._from_json(data["schedule"])
-        data["zone"] = zone_from_json(data["zone"]) or UTC
-        data["retry"] = data["retry"] and Retry(*data["retry"])
+        data["zone"] = zone_from_json(data["zone"])
+        data["retry"] = Retry(*data["retry"]) if "retry" in data else None
         return cls(**data)
+
+
+@lru_cache(maxsize=1024)
+def _shared(schedule: Schedule) -> Schedule:
+    """Jobs with equal schedules need only one."""
+    return schedule
 
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -105,7 +110,7 @@ def check_options(options: dict[str, Any]) -> dict[str, Any]:
             raise InvalidType(f"a job has no option {name!r} that can be changed")
         elif not isinstance(value, _KINDS[name][0]):
             raise InvalidType(f"{name} must be {_KINDS[name][1]}, not {value!r}")
-        checked[name] = value
+        checked[name] = _shared(value) if name == "schedule" else value
     return checked
 
 
@@ -117,13 +122,34 @@ _KINDS: dict[str, tuple[Any, str]] = {
 
 
 def _json_object(name: str, value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
+    if type(value) is not dict and not isinstance(value, Mapping):
         raise InvalidType(f"{name} must be a dict, not {value!r}")
-    encode_value(copy := dict(value), name)
+    copy = dict(value)
+    for key, each in copy.items():
+        # Encoding is slow, and most hold only what is plainly JSON.
+        kind = type(each)
+        plain = each.bit_length() < 64 if kind in (int, bool) else kind is str and len(each) < 1000
+        if not (plain and type(key) is str and len(copy) < 100):
+            encode_value(copy, name)
+            break
     return copy
 
 
+_fitting: set[object] = set()
+
+
 def check_params(function: Callable[..., object], params: Mapping[str, Any]) -> None:
+    # `inspect.signature` takes longer than all the rest of adding a job.
+    plain, shape = getattr(function, "__func__", function), None
+    if type(plain) is FunctionType and not plain.__dict__ and not plain.__kwdefaults__:
+        shape = plain.__code__, len(plain.__defaults__ or ()), plain is function, *params
+    if shape not in _fitting:
+        _bind(function, params)
+        if shape and len(_fitting) < 10_000:
+            _fitting.add(shape)
+
+
+def _bind(function: Callable[..., object], params: Mapping[str, Any]) -> None:
     try:
         signature = inspect.signature(function)
     except ValueError:  # some built-in functions have none

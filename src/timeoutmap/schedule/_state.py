@@ -3,13 +3,14 @@
 Each rule takes `now`, in microseconds. None reads a clock.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from .._core.errors import InvalidValue
 from ._spec import Spec
-from ._walltime import HOUR
+from ._walltime import HOUR, zone_to_json
 
 STEP_BACK = 3 * HOUR
 """A clock that goes back further than this was wrong before, and so were our plans."""
@@ -59,6 +60,9 @@ class State:
         ended = self.next is None and not self.attempts and self.runs > 0
         return ended and self.last_error is None and not self.spec.is_function
 
+    def copy(self) -> "State":
+        return State(*fields_of(self))
+
     # Editing.
 
     def redeclare(self, spec: Spec, declared: object, now: int) -> None:
@@ -68,12 +72,16 @@ class State:
         self.check_clock(now)
 
     def edit(self, spec: Spec, now: int, anew: bool = False) -> None:
-        if anew or (spec.schedule, spec.zone) != (self.spec.schedule, self.spec.zone):
+        if anew or spec.schedule != self.spec.schedule or self._moves_zone(spec):
             first = spec.schedule._first(spec.zone, now)
             if first is None:
                 raise InvalidValue(f"the schedule has no time left: {spec.schedule}")
             self.origin, self.planned, self.next, self.runs = now, now, first, 0
         self.spec = spec
+
+    def _moves_zone(self, spec: Spec) -> bool:
+        same = zone_to_json(spec.zone) == zone_to_json(self.spec.zone)
+        return not same and spec.schedule._needs_zone
 
     def resume(self, now: int) -> None:
         # A `once` has no later slot to skip to, and would be lost.
@@ -83,9 +91,13 @@ class State:
         self.paused = False
 
     def check_clock(self, now: int) -> None:
-        if self.next is not None and self.planned - now > STEP_BACK:
-            self.origin -= self.planned - now
-            self._plan(now, now)
+        if (back := self.planned - now) > STEP_BACK:
+            self.origin, self.planned = self.origin - back, now
+            self.attempts = tuple(
+                a._replace(until=a.until and a.until - back) for a in self.attempts
+            )
+            if self.next is not None:
+                self._plan(now, now)
 
     # Running.
 
@@ -175,6 +187,9 @@ class State:
 
     def _plan(self, after: int, now: int) -> None:
         self.planned, self.next = now, self._after(after)
+
+
+fields_of = attrgetter(*[field.name for field in fields(State)])
 
 
 def declare(old: State | None, spec: Spec, declared: object, now: int) -> State:

@@ -1,28 +1,25 @@
 """Jobs in a store: each is a record, changed by running the rules and then compare-and-set."""
 
 import json
+import random
 import secrets
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import fields
-from operator import attrgetter
+from contextlib import suppress
+from math import ceil
+from time import monotonic, sleep
 from typing import TypeAlias
 
-from .._core.errors import DataLost
+from .._core.errors import DataLost, InvalidValue, StoreUnavailable
 from .._stores.codec import UNREADABLE, dumps
-from .._stores.protocols import BATCH, Record, Records, Swap
+from .._stores.protocols import BATCH, PATIENCE_SECONDS, Record, Records, Swap
 from ._spec import Spec
-from ._state import Attempt, State
+from ._state import Attempt, State, fields_of
 
 Rule: TypeAlias = Callable[[str, State | None, int], State | None]
 """Takes a job's id, its state and the time. Returns the state to store, or `None` for no job."""
 
 SPACE = "jobs:"
 _MARKER = " "  # not a valid id
-_progress_of = attrgetter(*[field.name for field in fields(State)][1:])
-
-
-def encode(state: State, spec_text: str | None = None) -> str:
-    return f"{spec_text or state.spec.encode()}\t{dumps(_progress_of(state))}"
 
 
 def decode(record: Record) -> State:
@@ -35,15 +32,30 @@ def decode(record: Record) -> State:
     return state
 
 
+def _back_off(id: str, ends: float) -> None:
+    if monotonic() > ends:
+        raise StoreUnavailable(f"the job {id!r} is locked in the store")
+    sleep(random.random() / 200)
+
+
 class StoredJobs:
     """Times are microseconds, from the store's clock unless a manual one is given."""
 
     def __init__(self, records: Records, clock: Callable[[], int] | None) -> None:
         self._records, self._clock = records, clock
         self._marker: str | None = None
+        self._encoded: tuple[Spec | None, str] = None, ""
+        self._last_look = 0.0, 0, False  # when, the store's time, and whether a job was missing
 
     def _time(self, stored: int) -> int:
         return self._clock() if self._clock else stored * 1000
+
+    def spec_text(self, spec: Spec) -> str:
+        """Adding a job needs this twice, so the last one is kept."""
+        known, text = self._encoded
+        if spec is not known:
+            self._encoded = spec, (text := spec.encode())
+        return text
 
     def get(self, id: str) -> tuple[int, State | None]:
         now, found = self._records.get([id])
@@ -60,18 +72,37 @@ class StoredJobs:
         return self._time(now), records, wake and wake * 1000
 
     def remove(self, id: str) -> bool:
-        while found := self._records.get([id])[1]:
+        ends = monotonic() + PATIENCE_SECONDS
+        while found := self._records.get([id])[1]:  # without decoding it, as it may be unreadable
             if self._records.swap([Swap(id, found[0].version, None)])[0]:
                 return True
+            _back_off(id, ends)
         return False
 
     def revise(self, ids: list[str], rule: Rule) -> None:
         """Apply `rule` to each job, again if someone else got in between."""
-        while ids:
-            now, records = self._records.get(ids[:BATCH])
-            found = {record.id: record for record in records}
-            jobs = {id: found.get(id) for id in ids[:BATCH]}
-            ids = [*self.try_revise(jobs, rule, self._time(now)), *ids[BATCH:]]
+        ends = monotonic() + PATIENCE_SECONDS
+        while ids and (ids := self.revise_once(ids, rule)):
+            _back_off(ids[0], ends)
+
+    def revise_once(self, ids: list[str], rule: Rule) -> list[str]:
+        """Return the jobs for which someone else got in between."""
+        lost: list[str] = []
+        for start in range(0, len(ids), BATCH):
+            now, records = self._records.get(batch := ids[start : start + BATCH])
+            self._last_look = monotonic(), now, len(records) < len(batch)
+            jobs = dict.fromkeys(batch) | {record.id: record for record in records}
+            lost += self.try_revise(jobs, rule, self._time(now))
+        return lost
+
+    def add(self, id: str, rule: Rule) -> None:
+        """Do what `revise` does. In a run of new jobs, don't look first: that halves the trips."""
+        looked, now, was_new = self._last_look
+        if was_new and (since := monotonic() - looked) < 1:
+            with suppress(InvalidValue):  # what is wrong for a new job may be right for an old one
+                if not self.try_revise({id: None}, rule, self._time(now + ceil(since * 1000))):
+                    return
+        self.revise([id], rule)
 
     def try_revise(self, jobs: dict[str, Record | None], rule: Rule, now: int) -> set[str]:
         """Apply `rule` to the jobs as they were read. Return those that had changed since."""
@@ -81,9 +112,8 @@ class StoredJobs:
             spec = state and state.spec
             new, state = None, rule(id, state, now)
             if state and not state.is_spent:
-                body = encode(
-                    state, old.body.partition("\t")[0] if old and state.spec is spec else None
-                )
+                same = old and state.spec is spec and old.body.partition("\t")[0]
+                body = f"{same or self.spec_text(state.spec)}\t{dumps(fields_of(state)[1:])}"
                 if old and body == old.body:
                     continue
                 wake = None if (time := state.wake) is None else -(-time // 1000)

@@ -3,7 +3,7 @@
 import re
 from datetime import time
 
-from .._core.errors import InvalidType, InvalidValue
+from .._core.errors import InvalidType, InvalidValue, brief
 from ._walltime import SECOND, as_naive
 
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
@@ -26,17 +26,19 @@ def _find_day(name: str, text: str) -> int:
     for number, day in enumerate(DAYS):
         if len(name) >= 3 and f"{day.lower()}s".startswith(name):
             return number
-    raise InvalidValue(f"days must be like 'tue', 'mon-fri' or 'sat,sun', not {text!r}")
+    raise InvalidValue(f"days must be like 'tue', 'mon-fri' or 'sat,sun', not {brief(text)}")
 
 
 def parse_time(given: str | time) -> int:
     """Return the microseconds since midnight."""
     if isinstance(given, time):
         if given.tzinfo:
-            raise InvalidValue(f"the time of day {given!r} must be naive; use in_zone for the zone")
+            raise InvalidValue(
+                f"the time of day {brief(given)} must be naive; use in_zone for the zone"
+            )
         return ((given.hour * 60 + given.minute) * 60 + given.second) * SECOND + given.microsecond
     if not isinstance(given, str):
-        raise InvalidType(f"a time of day must be a str or a datetime.time, not {given!r}")
+        raise InvalidType(f"a time of day must be a str or a datetime.time, not {brief(given)}")
     text = " ".join(given.lower().split())
     found = _TIME.fullmatch({"noon": "12:00", "midnight": "0:00"}.get(text, text))
     # A bare "3" could be either half of the day.
@@ -45,7 +47,9 @@ def parse_time(given: str | time) -> int:
         if (1 <= hour <= 12 if found[4] else hour < 24) and minute < 60 and second < 60:
             hour = hour % 12 + 12 * (found[4] == "p") if found[4] else hour
             return parse_time(time(hour, minute, second))
-    raise InvalidValue(f"a time of day must be like '15:00', '15:00:30' or '3 pm', not {given!r}")
+    raise InvalidValue(
+        f"a time of day must be like '15:00', '15:00:30' or '3 pm', not {brief(given)}"
+    )
 
 
 def say_time(since_midnight: int) -> str:

@@ -10,7 +10,7 @@ from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
 from .._core.durations import MICROSECOND, Duration, nanoseconds, timestamp
-from .._core.errors import InvalidType, InvalidValue
+from .._core.errors import InvalidType, InvalidValue, brief
 
 SECOND = 1_000_000
 HOUR = 3600 * SECOND
@@ -107,7 +107,7 @@ def find_zone(zone: str | tzinfo) -> tzinfo:
         raise InvalidType(f"a zone must be a name or a ZoneInfo, not {zone!r}")
     key = _zone_names().get(name.strip().replace(" ", "_").lower())
     if key is None:
-        raise InvalidValue(f"unknown time zone {name!r}; use a name such as 'Europe/Berlin'")
+        raise InvalidValue(f"unknown time zone {brief(name)}; use a name such as 'Europe/Berlin'")
     return UTC if key == "UTC" else ZoneInfo(key)
 
 
@@ -119,8 +119,8 @@ def _zone_names() -> dict[str, str]:
 def zone_to_json(zone: tzinfo | None) -> str | int | None:
     if zone is None:
         return None
-    if isinstance(zone, ZoneInfo) and zone.key in (None, "local"):
-        return 0  # tzlocal found no name. A stored job gets by without, or is refused.
+    if isinstance(zone, ZoneInfo) and zone.key in (None, "local", "UTC", "Etc/UTC"):
+        return 0  # Only a job that needs no zone is stored with one that tzlocal couldn't name.
     return zone.key if isinstance(zone, ZoneInfo) else _microseconds(zone.utcoffset(None))
 
 

@@ -1,9 +1,10 @@
 """A runner that also works through a store's jobs, and the lifecycle of both."""
 
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from time import monotonic, sleep
 from typing import Any, Self
 
 from .._core.clock import SystemClock
@@ -17,7 +18,7 @@ from .._runtime.signal import off_loop
 from .._stores import open_store
 from .._stores.courier import Courier, if_alive
 from ._leases import Leases
-from ._run import Run
+from ._run import LEASE_LOST, Run
 from ._runner import Runner
 from ._stored import SPACE, StoredJobs
 
@@ -67,6 +68,8 @@ class Worker(Runner):
 
     def _round(self) -> float:
         assert self.leases
+        if self._closed and self._delivery.sealed and not self._delivery.backlog:
+            self._give_back([run for run in list(self._runs) if not run._begun])
         if self._closed and not self._runs:
             self.courier.stop()
             return 0
@@ -75,8 +78,12 @@ class Worker(Runner):
             self._visit_store(claim=False)
             return self._period
         with self.courier.turn():  # `close` takes a turn, and so waits for these runs too
-            runs, wait = self._visit_store(claim=not self._closed)
-            self._step(self.dispatch, (runs,))
+            try:
+                self._claiming = True
+                runs, wait = self._visit_store(claim=not self._closed)
+                self._step(self.dispatch, (runs,))
+            finally:
+                self._claiming = False
         return min(wait, self._period)
 
     def _keep_leases(self) -> None:
@@ -124,15 +131,30 @@ class Worker(Runner):
     async def run_pending(self, wait_for: Callable[[Callable[[], Any]], Awaitable[Any]]) -> int:
         """`wait_for` makes a blocking call in the way that suits the caller."""
         count, cutoff, more = 0, None, bool(self.leases)
+        if self._driver_name == "asyncio":
+            self._start_if_possible()  # to watch `max_duration`
         for run in self.pending():
             count += await self._run_here(run)
         while more:
             runs, cutoff = await wait_for(partial(self.pending_stored, cutoff))
             more = cutoff is not None
-            for run in runs:
-                count += await self._run_here(run)
+            try:
+                for run in runs:
+                    count += await self._run_here(run)
+            finally:
+                self._give_back(runs)
         self._lend_thread()
         return count
+
+    def _give_back(self, runs: Iterable[Run]) -> None:
+        """Release the runs that we claimed and will never carry out."""
+        for run in self._runs.intersection(runs):
+            run._cancel(LEASE_LOST)
+            self._step(self._end, (run, None))
+
+    def _abandon(self) -> None:
+        super()._abandon()
+        self._give_back(list(self._runs))
 
     async def _run_here(self, run: Run) -> int:
         with self._driver.working():
@@ -146,7 +168,12 @@ class Worker(Runner):
 
     def _next_due(self) -> int:
         due = super()._next_due()
-        if self.leases and self.active and self._given_clock and not self._closed:
+        if (
+            self.leases
+            and self.active
+            and self._given_clock
+            and not (self._closed or self._is_down)
+        ):
             wake = (self.leases.next_wake or NEVER) * MICROSECOND - self._given_clock.origin()
             return min(due, wake, self.leases.next_renewal)
         return due
@@ -195,14 +222,14 @@ class Worker(Runner):
         self._wait_for_claims()
         super().close(timeout)
         if not (self._is_inside() or self._driver.on_loop()):
-            self._part(time_left(until))
+            self._part(until)
 
     async def aclose(self) -> None:
         self._step(self._shut)
         if self.leases:
             await off_loop(self._wait_for_claims)
         await super().aclose()
-        if self.leases and not self._is_inside():
+        if (self.leases or self._runs) and not self._is_inside():
             await off_loop(partial(self._part, None))
 
     def _wait_for_claims(self) -> None:
@@ -211,11 +238,15 @@ class Worker(Runner):
             with suppress(StoreUnavailable), self.courier.turn():
                 pass
 
-    def _part(self, seconds: float | None) -> None:
+    def _part(self, until: float | None) -> None:
+        while self._runs:  # of a `run_pending` elsewhere
+            if until is not None and monotonic() > until:
+                raise TimeoutError(f"{len(self._runs)} run(s) have yet to end")
+            sleep(0.005)
         if self.leases:
             if not self.courier.is_running:
                 self._visit_store(claim=False)
-            self.courier.part(seconds)
+            self.courier.part(time_left(until))
 
     def _after_fork(self) -> None:
         super()._after_fork()

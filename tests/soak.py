@@ -1,0 +1,181 @@
+"""Mixed load on memory, SQLite and Redis, with random kills, freezes and restarts.
+
+    python tests/soak.py [SECONDS]
+
+Workers record what they see. Then the record is checked: no event lost or early, each key
+alternating, each slot finished, and memory and threads flat.
+"""
+
+import collections
+import contextlib
+import json
+import logging
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from servers import RedisServer
+
+from timeoutmap import StoreUnavailable, TimeoutMap
+from timeoutmap.schedule import Scheduler, current_run, every
+from timeoutmap.shared import SharedTimeoutMap
+
+TIMEOUT, PERIOD, LEASE = 2, 0.5, 2
+HEALTHY = [f"healthy-{number}" for number in range(50)]
+
+
+def work(folder, store):
+    """Beat at random until told to stop, then wait for the map to empty."""
+    logging.disable()  # outages are expected
+    out = os.open(folder / "record", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def note(*fields):
+        os.write(out, json.dumps(fields).encode() + b"\n")
+
+    def handle(event):
+        id = event.id or time.monotonic_ns()
+        logged = event.id / 1e6 if event.id else time.time()
+        note("event", id, type(event).__name__, event.key, logged - event.last_seen.timestamp())
+
+    def job():
+        run = current_run()
+        time.sleep(0.05)
+        if not run.cancelled:
+            note("slot", round(run.slot.timestamp() / PERIOD), run.attempt)
+
+    def problem(error, event):
+        if not isinstance(error, StoreUnavailable):
+            note("error", repr(error), repr(event))
+
+    if store:
+        options = {"name": "soak", "pauses": "forgive", "lease": LEASE, "on_error": problem}
+        m = SharedTimeoutMap(TIMEOUT, store=store, **options)
+        patiently(lambda: m.subscribe(handle, group="soak"))
+    else:
+        m = TimeoutMap(TIMEOUT, on_error=problem)
+        m.subscribe(handle)
+    jobs = Scheduler(store=store or None, lease=LEASE, on_error=problem)
+    patiently(lambda: jobs.add("job", every(PERIOD), job, catch_up="all"))
+    dice, next_sample = random.Random(), 0
+    with m, jobs:
+        while not (folder / "stop").exists():
+            m.insert_or_update_many(HEALTHY)
+            for _ in range(5):
+                m[int(dice.paretovariate(0.3)) % 50_000] = "x" * dice.randrange(200)
+            with contextlib.suppress(StoreUnavailable):
+                dice.choice([m.touch, m.remove, m.get, int, int, int])(dice.randrange(300))
+            if time.monotonic() > next_sample:
+                next_sample = time.monotonic() + 1
+                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+                note("sample", os.getpid(), peak, threading.active_count())
+            time.sleep(0.02)
+        note("stopping", time.monotonic_ns() if not store else time.time() * 1e6)
+        while patiently(lambda: len(m)):
+            time.sleep(0.1)
+        time.sleep(LEASE)  # whoever holds the group by now hears the last events
+        patiently(m.flush)
+        stats = patiently(m.stats)
+        note("total", stats.joins + stats.timeouts + stats.removals)
+
+
+def patiently(call):
+    while True:
+        with contextlib.suppress(StoreUnavailable):
+            return call()
+        time.sleep(0.1)
+
+
+def torment(folder, store, seconds, server=None):
+    """Run workers and hurt them. The first is only ever frozen, so that a leak can show."""
+
+    def start():
+        return subprocess.Popen([sys.executable, __file__, "work", folder, store])
+
+    folder.mkdir()
+    dice, faults, ends = random.Random(), collections.Counter(), time.monotonic() + seconds
+    workers = [start() for _ in range(3 if store else 1)]
+    try:
+        while time.sleep(dice.uniform(3, 8)) or time.monotonic() < ends:
+            kinds = ["freeze"] + ["kill"] * bool(store) + ["frozen", "killed"] * bool(server)
+            faults[fault := dice.choice(kinds)] += 1
+            if fault == "freeze":
+                (victim := dice.choice(workers)).send_signal(signal.SIGSTOP)
+                time.sleep(dice.uniform(0.5, 2 * TIMEOUT))
+                victim.send_signal(signal.SIGCONT)
+            elif fault == "kill":
+                (victim := workers.pop(dice.choice([1, 2]))).kill()
+                victim.wait()
+                workers.append(start())
+            else:
+                with getattr(server, fault)():
+                    time.sleep(dice.uniform(0.5, 2 * TIMEOUT))
+        (folder / "stop").touch()
+        assert [worker.wait(120) for worker in workers] == [0] * len(workers), "a worker failed"
+    finally:
+        for worker in workers:
+            worker.kill()
+    return check(folder, workers[0].pid, faults)
+
+
+def check(folder, steady, faults):
+    record = collections.defaultdict(list)
+    for kind, *fields in map(json.loads, (folder / "record").read_text().splitlines()):
+        record[kind].append(fields)
+    assert record["error"] == [], record["error"][:3]
+
+    events, present = {id: rest for id, *rest in record["event"]}, set()
+    assert len(events) == max(record["total"])[0], "events were lost"
+    for id, (kind, key, silence) in sorted(events.items()):
+        assert (kind == "Joined") == (key not in present), f"{key} doesn't alternate at {id}"
+        present ^= {key}
+        if kind == "TimeOut":
+            assert silence >= TIMEOUT, f"{key} timed out early"
+            assert key not in HEALTHY or id > min(record["stopping"])[0], f"{key} timed out"
+    assert not present, "keys never left"
+
+    slots = collections.Counter(slot for slot, _ in record["slot"])
+    assert len(slots) == max(slots) - min(slots) + 1, "a slot never finished"
+    assert len(set(map(tuple, record["slot"]))) == slots.total(), "an attempt was claimed twice"
+    # Only a fault between a run's end and the storing of its outcome can repeat a slot.
+    repeats = slots.total() - len(slots)
+    assert repeats <= faults.total(), "slots were repeated without cause"
+
+    samples = [sample for pid, *sample in record["sample"] if pid == steady]
+    (early, _), (late, _) = samples[len(samples) // 3], samples[-1]
+    threads = max(count for _, count in samples)
+    assert late < 1.15 * early, f"peak memory grew from {early} to {late}"
+    assert sorted(count for _, count in samples[-20:])[10] < 50, "threads pile up"
+    return (
+        f"{folder.name}: {len(events):,} events ({len(record['event']) - len(events)} repeats), "
+        f"{len(slots):,} slots ({repeats} repeats), faults {dict(faults)}, "
+        f"peak memory {late / early - 1:+.1%}, {threads} threads at most"
+    )
+
+
+def main(seconds=600):
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
+        root = Path(scratch)
+        with RedisServer(root, "--appendonly", "yes", "--appendfsync", "always") as server:
+            runs = [
+                pool.submit(torment, root / "memory", "", seconds),
+                pool.submit(torment, root / "sqlite", f"sqlite:///{root}/soak.db", seconds),
+                pool.submit(torment, root / "redis", server.url, seconds, server),
+            ]
+            for run in runs:
+                print(repr(run.exception()) if run.exception() else run.result(), flush=True)
+    return any(run.exception() for run in runs)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["work"]:
+        work(Path(sys.argv[2]), sys.argv[3])
+    else:
+        sys.exit(main(*map(float, sys.argv[1:])))
