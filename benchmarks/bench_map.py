@@ -191,30 +191,10 @@ def bench_mass_expiry(timed, who):
     timed(measure, who, lambda expire: expire(), len(keys), setup=fill, rounds=3)
 
 
-CALLS = {
-    "`m[key] = value`": "m[key] = 1",
-    "Refresh with its own timeout": "m.insert_or_update(key, timeout=60)",
-    "`touch`": "m.touch(key)",
-    "`in`": "key in m",
-    "`get`": "m.get(key)",
-    "`remaining`": "m.remaining(key)",
-    "`remove`, then join": "m.remove(key); m.insert_or_update(key)",
-}
-
-
 def loop_of(statement, m):
     scope = {"m": m}
     exec(f"def run(keys):\n for key in keys: {statement}", scope)
     return scope["run"]
-
-
-@pytest.mark.parametrize("call", CALLS)
-def bench_call(timed, call):
-    keys = names(1000)
-    with TimeoutMap(TTL, on_timeout=ignore) as m:
-        m.insert_or_update_many(keys)
-        run, order = loop_of(CALLS[call], m), shuffled(keys)
-        timed(call, US, lambda: run(order), len(order))
 
 
 @pytest.mark.parametrize("who", [US, "cachetools"])

@@ -93,7 +93,7 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
         """
         span = timeout if timeout is None else nanoseconds("timeout", timeout)
         if (seen_at is None or seen_at is _IF_PRESENT) and (
-            type(key) in self._plain or is_plain_tuple(self._plain, key)
+            type(key) is str or type(key) in self._plain or is_plain_tuple(self._plain, key)
         ):
             table, gate, read = self._table, self._gate, self._read
             reading = read()

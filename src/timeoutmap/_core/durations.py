@@ -25,6 +25,8 @@ def nanoseconds(name: str, duration: Duration, zero: bool = False) -> int:
     span: float
     if type(duration) is int and 0 < duration <= _LONGEST_SECONDS:
         return duration * SECOND
+    if type(duration) is float and 1e-9 <= duration <= 1e6:  # exact enough to skip `round`
+        return int(duration * 1e9 + 0.5)
     if type(duration) is float or type(duration) is int:
         span = duration * SECOND
     elif isinstance(duration, timedelta):

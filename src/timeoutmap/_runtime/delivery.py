@@ -40,12 +40,22 @@ class Flush:
     done: Signal = field(default_factory=Signal)
 
 
+class Line:
+    """Says that a thread is about to block on the lock, so that writers let it go first."""
+
+    __slots__ = ("waiting",)
+
+    def __init__(self) -> None:
+        self.waiting = False
+
+
 class Delivery(Generic[E]):
     """The callers of `publish`, `begin_flush` and `abandon` hold the lock."""
 
     def __init__(
         self,
         lock: "RLock",
+        line: Line,
         driver: "Driver",
         lane_of: Callable[[E], Hashable],
         on_error: Callable[..., object] | None,
@@ -55,7 +65,7 @@ class Delivery(Generic[E]):
         self.sealed = False
         self.spare_hired = False
         self.flushes: list[Flush] = []
-        self._lock = lock
+        self._lock, self._line = lock, line
         self._driver = driver
         self._lane_of = lane_of
         self._on_error = on_error
@@ -138,7 +148,7 @@ class Delivery(Generic[E]):
 
     async def shift(self) -> None:
         """Run callbacks for a moment. Only under asyncio does this ever suspend."""
-        lock, driver = self._lock, self._driver
+        lock, line, driver = self._lock, self._line, self._driver
         ends = perf_counter() + _SHIFT_SECONDS
         job = None
         with lock:
@@ -161,8 +171,9 @@ class Delivery(Generic[E]):
                 # A value's last reference goes here: outside the lock, and before `flush` returns.
                 event = result = None
                 carry_on = perf_counter() < ends
+                line.waiting = True
                 with lock:
-                    job = None
+                    line.waiting, job = False, None
                     self._finish(serial, lane)
                     if carry_on:
                         job = self._take()

@@ -9,6 +9,14 @@ from .service import Service
 class Face:
     _core: Service[Any]
 
+    def flush(self, timeout: Duration | None = None) -> None:
+        """Wait for the callbacks or runs that are due so far. See `TimeoutMap.flush`."""
+        self._core.flush(timeout)
+
+    async def aflush(self) -> None:
+        """Do what `flush` does, without blocking the event loop."""
+        await self._core.aflush()
+
     def close(self, timeout: Duration | None = None) -> None:
         """Stop, wait for the callbacks, and end all threads. See `TimeoutMap.close`."""
         self._core.close(timeout)

@@ -1,39 +1,33 @@
-"""What every public class shares: subscriptions, streams, flushing and the lifecycle."""
+"""What every public class shares: its driver, sweeping, flushing and the lifecycle."""
 
 import sys
 import threading
-import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Executor
-from functools import partial
-from itertools import repeat
 from time import monotonic, sleep
-from typing import Any, Generic, Literal, NoReturn, Self, TypeAlias
+from typing import Any, Literal, NoReturn, Self, TypeAlias
 
-from .._core.arguments import one_of, whole_number
+from .._core.arguments import one_of
 from .._core.durations import SECOND, Duration, nanoseconds
 from .._core.errors import Closed, InvalidCall, InvalidType, InvalidValue
 from . import process
 from .delivery import Delivery, Flush
 from .drivers import Driver
-from .listeners import Audience, Describe, E, Inbox, Listener, Subscription, calling
-from .streams import Stream
+from .listeners import E
+from .publisher import Publisher, refuse_on_loop
 from .threads import ThreadDriver
-from .turns import BREATH_SECONDS, Turns
+from .turns import BREATH_SECONDS
 
 DriverName: TypeAlias = Literal["thread", "asyncio", "manual"]
 ErrorHandler: TypeAlias = Callable[[BaseException, Any], object]
 
 
-class Service(Turns, ABC, Generic[E]):
-    """Issues events under its lock, and has a driver deliver them outside it."""
+class Service(Publisher[E]):
+    """It starts with the first write or on `with`, and once closed it stays closed."""
 
     __slots__ = (
-        "_audiences",
         "_closed",
-        "_delivery",
-        "_driver",
         "_driver_name",
         "_has_poller",
         "_on_error",
@@ -58,7 +52,6 @@ class Service(Turns, ABC, Generic[E]):
         self._has_poller = has_poller and self._driver_name != "manual"
         self._on_error = on_error
         self._closed = False
-        self._audiences: dict[Hashable, Audience] = {}
         self._equip(executor)
 
     def _equip(self, executor: Executor | None) -> None:
@@ -66,7 +59,7 @@ class Service(Turns, ABC, Generic[E]):
         if self._driver_name == "asyncio":
             from .loop import LoopDriver  # asyncio is slow to import
 
-            self._driver: Driver = LoopDriver(self, self._has_poller)
+            self._driver = LoopDriver(self, self._has_poller)
         else:
             self._driver = (
                 ThreadDriver(self, executor, self._max_workers)
@@ -76,7 +69,7 @@ class Service(Turns, ABC, Generic[E]):
         on_error = self._on_error
         if on_error is not None:
             on_error = self._driver.accept("on_error", on_error)
-        self._delivery: Delivery[E] = Delivery(self._lock, self._driver, self._lane_of, on_error)
+        self._delivery = Delivery(self._lock, self._line, self._driver, self._lane_of, on_error)
         process.finish_at_exit(self._delivery)
 
     # What a subclass provides.
@@ -107,86 +100,6 @@ class Service(Turns, ABC, Generic[E]):
 
     def _on_close(self) -> None:
         """Called once, under the lock."""
-
-    # Listening.
-
-    def _subscribe(
-        self, callback: Callable[..., object], topics: Iterable[Hashable], describe: Describe | None
-    ) -> Subscription:
-        subscription = Subscription(topics, self._unlisten)
-        subscription._callback = self._driver.accept("callback", callback)
-        subscription._describe = describe
-        self._listen(subscription)
-        return subscription
-
-    def _stream(
-        self, topics: Iterable[Hashable], describe: Describe | None, max_backlog: int
-    ) -> Stream[E]:
-        inbox = Inbox[E](topics, self._unlisten, whole_number("max_backlog", max_backlog))
-        inbox._describe = describe
-        self._listen(inbox)
-        resume = partial(_resume, weakref.ref(self), inbox)
-        return Stream(inbox, resume, partial(refuse_on_loop, self._driver, "for", "async for"))
-
-    def _listen(self, listener: Listener) -> None:
-        self._step(self._admit, (listener,))
-        if self._delivery.backlog:  # a forked child has keys before its first write
-            self._start_if_possible()
-
-    def _admit(self, listener: Listener) -> None:
-        if not self._may_write():
-            listener._active = False
-            return
-        self._send_snapshot(listener)
-        self._include(listener)
-
-    def _include(self, listener: Listener) -> None:
-        for topic in listener._topics:
-            self._audiences[topic] = self._audiences.get(topic, Audience()).including(listener)
-
-    def _send_snapshot(self, listener: Listener) -> None:
-        events, count = listener._describe(self) if listener._describe else (iter(()), 0)
-        if isinstance(listener, Subscription):
-            self._delivery.publish(events, count, (listener,))
-        elif isinstance(listener, Inbox):
-            listener.snapshot, listener.overrun = events, False
-            listener.wake()
-
-    def _resume(self, inbox: Inbox[E]) -> None:
-        """Go on with a stream whose reader has just been told of a gap."""
-        self._step(self._send_snapshot, (inbox,))
-
-    def _unlisten(self, listener: Listener) -> None:
-        self._step(self._dismiss, (listener,))
-
-    def _dismiss(self, listener: Listener) -> None:
-        for topic in listener._topics:
-            audience = self._audiences.pop(topic, Audience()).without(listener)
-            if any(audience):
-                self._audiences[topic] = audience
-
-    def _publish(self, audience: Audience, events: Iterator[E], count: int) -> None:
-        subscriptions, inboxes = audience
-        if inboxes:
-            made = list(events)
-            self._litter += made, [inbox.put(made) for inbox in inboxes]
-            events = map(list.pop, repeat(made[::-1]))  # each is released once it is handled
-        if subscriptions:
-            self._delivery.publish(events, count, subscriptions)
-
-    def _report_error(self, error: Exception, event: object) -> None:
-        """Hand `on_error` a problem of our own, where callbacks run."""
-
-        def fail(_: object) -> None:
-            raise error
-
-        self._start_if_possible()
-        self._step(self._delivery.publish, (iter([event]), 1, (calling(fail),)))
-
-    def _end_streams(self) -> None:
-        for audience in self._audiences.values():
-            for inbox in audience.inboxes:
-                inbox.end()
 
     # Sweeping and flushing.
 
@@ -348,7 +261,7 @@ class Service(Turns, ABC, Generic[E]):
         # The parent delivers what was waiting. No thread or loop came along, nor a caller's pool.
         self._delivery.abandon()
         self._lock = threading.RLock()
-        self._busy = self._queued = False
+        self._busy = self._line.waiting = False
         self._equip(None)
 
     def __reduce__(self) -> NoReturn:
@@ -361,13 +274,3 @@ def deadline_for(timeout: Duration | None) -> float | None:
 
 def time_left(until: float | None) -> float | None:
     return None if until is None else until - monotonic()
-
-
-def refuse_on_loop(driver: Driver, blocking: str, instead: str) -> None:
-    if driver.on_loop():
-        raise InvalidCall(f"`{blocking}` would block the event loop; use `{instead}`")
-
-
-def _resume(owner: "weakref.ref[Service[Any]]", inbox: Inbox[Any]) -> None:
-    if (service := owner()) is not None:
-        service._resume(inbox)

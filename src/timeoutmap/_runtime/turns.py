@@ -7,7 +7,7 @@ from sys import is_finalizing
 from time import sleep
 from typing import Any, TypeVar
 
-from .delivery import log
+from .delivery import Line, log
 
 R = TypeVar("R")
 
@@ -25,12 +25,12 @@ class Turns:
     change a half-changed table. So its step is put off, and runs before any other.
     """
 
-    __slots__ = ("__weakref__", "_busy", "_later", "_litter", "_lock", "_open", "_queued")
+    __slots__ = ("__weakref__", "_busy", "_later", "_line", "_litter", "_lock", "_open")
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._busy = False
-        self._queued = False  # whether a thread is blocked on the lock
+        self._line = Line()
         self._open = False  # whether a write needs no further check
         self._later: deque[tuple[Callable[..., object], tuple[Any, ...], bool]] = deque()
         self._litter: list[object] = []  # users' objects, to be released outside the lock
@@ -41,7 +41,7 @@ class Turns:
         """Run `action` under the lock. Return `None` if it was put off, or is an ignored write."""
         if is_finalizing():  # a daemon thread may have been stopped for good, holding the lock
             return None
-        if self._busy or self._queued:
+        if self._busy or self._line.waiting:
             if self._busy and self._holds_lock():
                 self._later.append((action, args, write))
                 self._on_deferral()
@@ -76,16 +76,18 @@ class Turns:
         # they would hand both back and forth for good, several times slower. So one thread
         # blocks, and the others pass the GIL on until it has had its turn.
         for _ in range(_YIELDS_BEFORE_BLOCKING):
-            if not self._queued:
+            if not self._line.waiting:
                 break
             sleep(BREATH_SECONDS)
+        else:
+            self._line.waiting = False  # an interrupt may have left it set
         if self._busy:
             try:
-                self._queued = True
+                self._line.waiting = True
                 with self._lock:
                     pass
             finally:
-                self._queued = False
+                self._line.waiting = False
 
     def _run_deferred(self) -> None:
         while self._later:

@@ -163,14 +163,6 @@ class Presence(Face):
         """Fire the timers that are due. Return how many users that took offline for silence."""
         return self._core.sweep()
 
-    def flush(self, timeout: Duration | None = None) -> None:
-        """Wait until the callbacks have handled the events so far. See `TimeoutMap.flush`."""
-        self._core.flush(timeout)
-
-    async def aflush(self) -> None:
-        """Do what `flush` does, without blocking the event loop."""
-        await self._core.aflush()
-
     # Events.
 
     def subscribe(

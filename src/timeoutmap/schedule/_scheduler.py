@@ -13,7 +13,8 @@ from .._core.clock import Clock
 from .._core.durations import Duration
 from .._core.errors import Closed, DataLost, InvalidCall, InvalidValue, UnknownJob
 from .._runtime.face import Face
-from .._runtime.service import DriverName, ErrorHandler, refuse_on_loop
+from .._runtime.publisher import refuse_on_loop
+from .._runtime.service import DriverName, ErrorHandler
 from .._runtime.signal import in_place, off_loop, run_to_end
 from .._stores.codec import check_name
 from ._job import Job
@@ -254,14 +255,6 @@ class Scheduler(Face):
     async def arun_pending(self) -> int:
         """Do what `run_pending` does, and await the tasks that are coroutines."""
         return await self._core.run_pending(off_loop) if self._core._may_write() else 0
-
-    def flush(self, timeout: Duration | None = None) -> None:
-        """Wait for the runs that have begun, or raise `TimeoutError`."""
-        self._core.flush(timeout)
-
-    async def aflush(self) -> None:
-        """Do what `flush` does, without blocking the event loop."""
-        await self._core.aflush()
 
     def _check(
         self,
