@@ -197,7 +197,7 @@ class StoreView:
 
 def _searched(key: str) -> str:
     with suppress(*UNREADABLE):
-        return (str(decode_key(key)) if "\\" in key else key).casefold()
+        return (str(decode_key(key)) if "\\" in key else key.replace('"', "")).casefold()
     return ""
 
 

@@ -13,6 +13,7 @@ from support import PATIENCE, PolledClock, in_threads, replay, wait_until
 
 from timeoutmap import Joined, Removed, TimeOut, TimeoutMap
 from timeoutmap._core.plain import plain_types
+from timeoutmap._runtime.threads import ThreadDriver
 from timeoutmap.testing import ManualClock
 
 
@@ -127,6 +128,38 @@ def test_a_stale_reading_never_undoes_an_absent_answer():
     # Without the GIL the clock is read under the lock, so the other caller comes second.
     expected = [Joined("a"), TimeOut("a"), Joined("a")] if plain_types() else [Joined("a")]
     assert (heard, joined) == (expected, len(expected) == 3)
+
+
+def test_a_stale_reading_never_files_a_key_too_late():
+    clock = CuttingClock()
+    m = TimeoutMap(10, clock=clock)
+    m.insert_or_update("opens the way", timeout=99)
+    clock.cut_in = lambda: (clock.jump(5), m.insert_or_update("b"))
+    m.insert_or_update("a")
+    clock.jump(5)
+    assert len(m) == 2 + ("a" in m)
+
+
+def test_a_heartbeat_never_cuts_into_a_step():
+    clock = CuttingClock()
+    m = TimeoutMap(10, clock=clock)
+    m.insert_or_update("opens the way")
+    # The second reading falls between finding the key absent and adding it.
+    clock.cut_in = lambda: setattr(clock, "cut_in", lambda: m.update(a="written"))
+    m.setdefault("a", "default")
+    assert m["a"] == "written"
+
+
+def test_a_reading_from_before_a_pause_is_not_docked_for_it(monkeypatch):
+    monkeypatch.setattr(ThreadDriver, "start", lambda *_: None)  # the test is the poller
+    clock = CuttingClock()
+    clock.manual = False
+    m = TimeoutMap(10, clock=clock)
+    m.insert_or_update("a")
+    clock.jump(1.5)
+    clock.cut_in = lambda: (clock.jump(1), m._poll())
+    m.insert_or_update("a")
+    assert m.remaining("a") >= 9.5  # read at 1.5, and the poller then found half a second lost
 
 
 @pytest.mark.parametrize("fuse", range(1, 5))

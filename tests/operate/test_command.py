@@ -91,6 +91,16 @@ def test_keys_and_following_a_shared_map(cli, store):
     assert cli(*WATCH, "--name", "new", input=b"x") == "joined x\ntimeout x\n"
 
 
+def test_exec_hears_what_fell_due_before_the_watcher_began(cli, sqlite_url):
+    cli.use(sqlite_url)
+    cli("keys", "beat", "old", "--timeout", "0.3", "--name", "m")
+    wait_until(lambda: not cli("keys", "list", "--name", "m"))
+    watcher = cli.start(
+        "watch", "--name", "m", "--json", "--exec", 'echo "$TIMEOUTMAP_KEY is gone"'
+    )
+    assert watcher.stderr.readline() == "old is gone\n"
+
+
 def test_a_live_worker_runs_a_job_that_the_command_adds(cli, job_store):
     cli.use(job_store)
     runs, ticks = [], []
@@ -127,6 +137,10 @@ def test_an_update_keeps_the_zone(cli, sqlite_url):
     cli.use(sqlite_url)
     cli("schedule", "add", NASTY, "report", "--cron", "@daily", "--tz", "asia/tokyo")
     assert cli("schedule", "update", NASTY, "--cron", "0 9 * * *").endswith("09:00:00 JST\n")
+    cli.env["TZ"] = "Not/AZone"
+    assert "(Asia/Tokyo)" in cli("schedule", "list")
+    cli("schedule", "add", "b", "report", "--cron", "@daily", "--tz", "UTC")
+    assert "Not/AZone" in cli.run("schedule", "next", "@daily")[2]
     assert "\x1b" not in cli("schedule", "list")
 
 
@@ -148,6 +162,9 @@ def test_next_says_a_schedule_in_words(cli):
         ("schedule add j t --every 1s --param x --store {store}", "'x'"),
         ("schedule pause nope --store {store}", "no job 'nope'"),
         ("schedule remove nope --store {store}", "no job 'nope'"),
+        ("schedule list --name typo --store {store}", "no set of jobs 'typo'"),
+        ("keys beat | --timeout 1 --store {store}", "blank"),
+        ("keys list redis:/:hunter2|x@127.0.0.1", "extra argument"),
         ("schedule list", "TIMEOUTMAP_STORE"),
         ("keys list --name nope --store {store}", "no map 'nope'"),
         ("keys list --store {store}x", "store.dbx"),

@@ -8,7 +8,7 @@ from threading import Event
 
 import pytest
 from servers import LossyProxy
-from support import Mirror, outlast, python, replay, run_python, running, wait_until
+from support import PATIENCE, Mirror, outlast, python, replay, run_python, running, wait_until
 
 from timeoutmap import DataLost, Gap, Joined, Presence, Removed, StoreUnavailable, TimeOut
 from timeoutmap._stores import protocols
@@ -55,7 +55,7 @@ def test_a_groups_handler_is_killed_in_a_callback(connect, store):
         m, heard = connect(store, lease=1), []
         m.subscribe(heard.append, group="g")
         m.insert_or_update("later")
-        m.flush()
+        outlast(1.1, m.flush)  # the handler renews its lease, and saves what it has finished
         assert heard == []
     wait_until(lambda: Joined("later") in heard)
     m.flush()
@@ -133,6 +133,24 @@ def test_the_store_loses_its_data(connect, store, lose_data):
     expected = [Joined("lost"), Gap(), Joined("new")]
     assert plain == mirror == grouped == list(stream) == expected
     assert errors == [(DataLost, Gap())]
+
+
+def test_a_gap_overtakes_no_event(connect, store, lose_data):
+    m, heard = connect(store), []
+
+    def handle(event):
+        if event == Joined("slow"):
+            wait_until(lambda: m._delivery.issued == 3)
+            outlast(0.05)
+        heard.append(event)
+
+    m.subscribe(handle, group=None)
+    m.insert_or_update("slow")
+    wait_until(lambda: m.stats().backlog)
+    lose_data(store)
+    m.insert_or_update("new")
+    m.flush()
+    assert heard == [Joined("slow"), Gap(), Joined("new")]
 
 
 @pytest.mark.parametrize("part", ["meta", "due", "seen", "values"])
@@ -272,7 +290,13 @@ def test_presence_logs_nothing_twice_when_a_reply_is_lost(redis_url, redis_serve
 def test_a_group_goes_on_after_an_outage_though_a_callback_is_stuck(connect, own_redis):
     m, stuck, brief, heard = connect(own_redis.url, lease=0.4), Event(), Event(), []
     waits = {"a": stuck, "b": brief}
-    m.subscribe(lambda e: waits[e.key].wait() if e.key in waits else heard.append(e), group="g")
+    begun = []
+    m.subscribe(
+        lambda e: (
+            (begun.append(e), waits[e.key].wait(PATIENCE)) if e.key in waits else heard.append(e)
+        ),
+        group="g",
+    )
     m.insert_or_update_many(["a", "b"])
     m.remove("b")
     wait_until(lambda: m.stats().backlog == 3)
@@ -280,6 +304,7 @@ def test_a_group_goes_on_after_an_outage_though_a_callback_is_stuck(connect, own
         outlast(0.5)
         brief.set()
         wait_until(lambda: m._delivery.backlog == 1)
+        assert Removed("b") not in begun  # since the lease has run out
     m.insert_or_update("c")
     try:
         assert wait_until(lambda: heard) == [Joined("c")]

@@ -43,6 +43,7 @@ def root() -> None:
 def run() -> int:
     """Run the command, and turn each mistake into one line."""
     logging.getLogger("timeoutmap").addHandler(logging.NullHandler())
+    sys.stdout = sys.stdout or io.StringIO()  # it is `None` if the shell has closed it
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:

@@ -14,6 +14,7 @@ import click
 from .._core.durations import parse_duration
 from .._core.extras import needs_extra
 from .._display import as_json, printable
+from .._stores import redact
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -62,8 +63,11 @@ def store_url() -> str:
 
 
 def complain(message: str) -> None:
-    # A URL in the wrong place gets quoted back.
-    message = re.sub(r"(?<=://)\S*@|(?<=password=)[^\s&]+", "", message)
+    for given in sys.argv[1:]:  # a URL in the wrong place gets quoted back
+        if re.search(r":.*@|password=", given, re.DOTALL):
+            message = message.replace(given, redact(given)).replace(
+                repr(given), repr(redact(given))
+            )
     print(f"timeoutmap: {printable(message)}", file=sys.stderr, flush=True)
 
 

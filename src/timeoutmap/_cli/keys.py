@@ -1,5 +1,6 @@
 """`timeoutmap keys`: a shared map from a shell script."""
 
+import re
 from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -53,6 +54,8 @@ def beat(given: tuple[str, ...], timeout: timedelta, name: str, pauses: str | No
     Example:
       timeoutmap keys beat pump boiler --timeout 5m --name devices
     """
+    if not all(key.strip() for key in given):
+        raise click.UsageError("a key can't be blank")
     with open_map(name, timeout, pauses) as shared:
         for key in given:
             shared.insert_or_update(key, timeout=timeout)
@@ -104,5 +107,10 @@ def remove(given: tuple[str, ...], name: str) -> None:
       timeoutmap keys remove pump --name devices
     """
     with open_map(name, None, None) as shared:
-        if absent := [key for key in given if not shared.remove(key)]:
+        if absent := [key for key in given if not any(map(shared.remove, _readings(key)))]:
             raise click.ClickException(f"{name!r} has no key {', '.join(map(repr, absent))}")
+
+
+def _readings(key: str) -> list[object]:
+    """A listing shows the integer 7 as it does the string."""
+    return [key, int(key)] if re.fullmatch(r"-?[0-9]{1,100}", key) else [key]

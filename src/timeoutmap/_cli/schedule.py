@@ -1,6 +1,7 @@
 """`timeoutmap schedule`: stored jobs, without writing Python."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
@@ -181,7 +182,10 @@ def list_jobs(name: str, in_json: bool) -> None:
     from ..viewer import StoreView
 
     with StoreView(common.store_url()) as view:
-        jobs = view.jobs(name)
+        jobs, sets = view.jobs(name), view.job_sets()
+    if name not in (*sets, "default"):
+        others = ", ".join(map(repr, sets[:10])) or "none"
+        raise click.ClickException(f"{view.label} has no set of jobs {name!r}; it has {others}")
     if in_json:
         common.print_json(list(map(job_data, jobs)))
     else:
@@ -213,17 +217,18 @@ def next_times(expression: str, tz: str | None, count: int, in_json: bool) -> No
     Example:
       timeoutmap schedule next '0 9 * * MON-FRI' --tz America/New_York
     """
-    import tzlocal
-
     from ..schedule import cron
+    from ..schedule._walltime import local_zone
 
     try:
         plan = cron(f"@every {expression}")
     except InvalidValue:
+        if re.fullmatch(r"\s*\d\w*\s*", expression):  # one word can only be meant as a period
+            raise
         plan = cron(expression)
     plan = plan if tz is None else plan.in_zone(tz)
     times = list(
-        islice(plan.upcoming(datetime.now(UTC).astimezone(tzlocal.get_localzone())), count)
+        islice(plan.upcoming(datetime.now(UTC).astimezone(UTC if tz else local_zone())), count)
     )
     if in_json:
         common.print_json({"schedule": str(plan), "next": times})

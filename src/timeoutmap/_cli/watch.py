@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -35,12 +36,14 @@ _BACKLOG = 10_000_000
 @click.option("--exec", "command", metavar="CMD", help="A shell command to run on each timeout.")
 @store_option
 @click.option("--name", help="Follow this shared map.")
+@click.option("--group", help="Run CMD in one watcher of this group, and resume after a restart.")
 @pauses_option
 def watch(
     timeout: timedelta | None,
     in_json: bool,
     command: str | None,
     name: str | None,
+    group: str | None,
     pauses: str | None,
 ) -> None:
     """Take each line of standard input as a heartbeat, and print joins and timeouts.
@@ -55,18 +58,29 @@ def watch(
       tail -f app.log | cut -d' ' -f1 | timeoutmap watch --timeout 30s
       timeoutmap watch --name devices --exec 'logger -- "$TIMEOUTMAP_KEY is silent"'
     """
-    shared = bool(name or click.get_current_context().meta.get("store"))
+    shared = name is not None or bool(click.get_current_context().meta.get("store"))
     if not (shared or timeout):
         raise click.UsageError("pass --timeout, such as --timeout 30s, or --name for a shared map")
-    keys: Any = open_map(name or "default", timeout, pauses) if shared else TimeoutMap(timeout or 1)
+    if group is not None and not (shared and command):
+        raise click.UsageError("--group needs --exec and a shared map")
+    keys: Any = (
+        open_map("default" if name is None else name, timeout, pauses)
+        if shared
+        else TimeoutMap(timeout or 1)
+    )
     failures: list[Exception] = []
     try:
-        events = keys.events(initial=True, max_backlog=_BACKLOG)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the terminal is restored
         if command:
-            keys.on_timeout(partial(_execute, command), **{"group": None} if shared else {})
+            # Its output would break the table, or the lines of JSON.
+            execute = partial(_execute, command, in_json or sys.stdout.isatty())
+            keys.on_timeout(execute, **{"group": group} if shared else {})
+        events = keys.events(initial=True, max_backlog=_BACKLOG)
         common.show_warnings()
         if timeout:
-            threading.Thread(target=_read, args=(keys, shared, failures), daemon=True).start()
+            threading.Thread(
+                target=_read, args=(keys, timeout if shared else None, failures), daemon=True
+            ).start()
         if sys.stdout.isatty() and not in_json:
             _show_table(events, keys)
         else:
@@ -80,9 +94,11 @@ def watch(
         raise failures[0]
 
 
-def _read(keys: Any, shared: bool, failures: list[Exception]) -> None:
+def _read(keys: Any, shared: timedelta | None, failures: list[Exception]) -> None:
+    """`shared` is the timeout for a shared map, whose keys may have had others."""
     try:
-        last, _ = common.feed_lines(keys.insert_or_update)
+        beat = partial(keys.insert_or_update, timeout=shared) if shared else keys.insert_or_update
+        last, _ = common.feed_lines(beat)
         if last is None and shared:
             return
         while last is not None and _is_present(keys, last):  # it has the latest deadline
@@ -99,16 +115,25 @@ def _is_present(keys: Any, key: str) -> bool:
         return True
 
 
-def _execute(command: str, event: TimeOut) -> None:
+def _execute(command: str, to_stderr: bool, event: TimeOut) -> None:
     key = event.key if isinstance(event.key, str) else repr(event.key)
     try:
         environment = {**os.environ, "TIMEOUTMAP_KEY": key}
-        status = subprocess.call(command, shell=True, env=environment, stdin=subprocess.DEVNULL)
+        done = subprocess.run(
+            command,
+            shell=True,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE if to_stderr else None,
+            errors="replace",
+        )
     except (OSError, ValueError) as error:
         common.complain(f"--exec could not run for {key!r}: {error}")
-    else:
-        if status > 0:
-            common.complain(f"--exec ended with status {status} for {key!r}")
+        return
+    for line in (done.stdout or "").splitlines():
+        print(printable(line), file=sys.stderr)
+    if done.returncode not in (0, -signal.SIGINT):
+        common.complain(f"--exec ended with status {done.returncode} for {key!r}")
 
 
 def _print_lines(events: Stream[Event], in_json: bool) -> None:

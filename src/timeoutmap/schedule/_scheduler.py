@@ -4,10 +4,8 @@ import hashlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
-from datetime import tzinfo
+from datetime import UTC, tzinfo
 from typing import Any, Literal, Self, TypeVar
-
-import tzlocal
 
 from .._core.clock import Clock
 from .._core.durations import Duration
@@ -23,7 +21,7 @@ from ._schedule import Schedule
 from ._spec import Retry, Spec, check_options, check_params
 from ._state import State, declare
 from ._stored import decode
-from ._walltime import find_zone, span_of
+from ._walltime import find_zone, local_zone, span_of
 from ._worker import Worker
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -113,8 +111,10 @@ class Scheduler(Face):
         if catch_up != "latest" or overlap is not False:
             options |= {"catch_up": catch_up, "overlap": overlap}
         name = check_name("task", task) if named else id
-        zone = self._tz or tzlocal.get_localzone()
-        spec = Spec(zone=zone, task=name, is_function=not named, **check_options(options))
+        options = check_options(options)
+        spec = Spec(
+            zone=self._tz or _zone_for(schedule), task=name, is_function=not named, **options
+        )
         if isinstance(task, str):
             function = core.tasks.get(name) or (None if name == id else core.functions.get(name))
         else:
@@ -157,7 +157,9 @@ class Scheduler(Face):
             # A new schedule that names no zone keeps the job's, whatever this process's is.
             rules = state.spec.schedule._rules
             had_zone = any(rule.zone or rule.needs_zone for rule in rules)
-            if schedule:
+            if schedule and rules[0].zone and not any(rule.zone for rule in schedule._rules):
+                spec = spec.changed({"schedule": schedule.in_zone(rules[0].zone)})
+            elif schedule:
                 kept = state.spec.schedule._shown_in(spec.zone)
                 spec = spec._replace(zone=kept if had_zone else self._tz or kept)
             function = self._core.function_for(id, spec.task)
@@ -309,7 +311,7 @@ class Scheduler(Face):
             raise Closed("this Scheduler is closed")
         if stored:
             with core.trip() as leases:
-                if not leases.jobs.is_marked:
+                if may_be_new and not leases.jobs.is_marked:
                     leases.jobs.has_lost_data()
                 if may_be_new:
                     leases.jobs.add(id, noted)
@@ -322,6 +324,15 @@ class Scheduler(Face):
         if not results:
             raise InvalidCall("a finalizer or a signal handler can't wait for a job to change")
         return results[-1]
+
+
+def _zone_for(schedule: Schedule) -> tzinfo:
+    try:
+        return local_zone()
+    except InvalidValue:
+        if schedule._needs_zone:
+            raise
+        return UTC
 
 
 def _fingerprint(spec: str, with_zone: bool) -> str:

@@ -4,10 +4,13 @@ Both are microseconds: an instant since the Unix epoch, and a wall time since 19
 the zone's clocks. The rule at a change of offset is that of Debian's cron.
 """
 
+import os
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
+
+import tzlocal
 
 from .._core.durations import MICROSECOND, Duration, nanoseconds, timestamp
 from .._core.errors import InvalidType, InvalidValue, brief
@@ -109,6 +112,15 @@ def find_zone(zone: str | tzinfo) -> tzinfo:
     if key is None:
         raise InvalidValue(f"unknown time zone {brief(name)}; use a name such as 'Europe/Berlin'")
     return UTC if key == "UTC" else ZoneInfo(key)
+
+
+def local_zone() -> tzinfo:
+    try:
+        return tzlocal.get_localzone()
+    except (LookupError, ValueError) as error:
+        raise InvalidValue(
+            f"the local time zone is unknown (TZ is {os.environ.get('TZ')!r}); name a zone"
+        ) from error
 
 
 @cache

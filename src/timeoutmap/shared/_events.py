@@ -109,7 +109,8 @@ class SharedEvents(SharedService[Event[K, V]]):
             snapshot = self._snapshot()
             end, self._joins = snapshot.cursor, list(self._as_joins(snapshot.rows))
         else:
-            _, end = self._sweep_all()
+            # Without a sweep, so that a new listener hears what fell due while no one polled.
+            end = (self._keys.summary() or self._sweep_store()).last
         while not self._finished and self._follow(end):
             pass
         if self._cursor is None:
@@ -151,8 +152,9 @@ class SharedEvents(SharedService[Event[K, V]]):
             if other:
                 other.release()
             self._send()
-            self._sweep_store()
-            summary = self._keys.summary()
+            if not (summary := self._keys.summary()):
+                self._sweep_store()  # which creates the map
+                summary = self._keys.summary()
             place = (summary.last, summary.total) if summary else (0, 0)
             records = self._store.records(group_space(self._name))
             group = Group(name, subscription, records, self._keys, self._lease, place)
