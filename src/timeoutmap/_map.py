@@ -187,9 +187,8 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
 
     def clear(self) -> None:
         """Remove every key."""
-        keys = list(self)
-        for start in range(0, len(keys) or 1, CHUNK):
-            self._step(self._take_many, (keys[start : start + CHUNK],), True)
+        for chunk in in_chunks(list(self), CHUNK):
+            self._step(self._take_many, (chunk,), True)
 
     # Reads.
 

@@ -26,6 +26,9 @@ def in_chunks(keys: Iterable[K], size: int) -> Iterator[list[K]]:
     """Split a caller's batch. If their generator fails, what it gave is yielded first."""
     if isinstance(keys, str | bytes | bytearray):
         raise InvalidType(f"keys must be a collection of keys, not the single key {keys!r}")
+    if type(keys) is list:
+        yield from (keys[start : start + size] for start in range(0, len(keys) or 1, size))
+        return
     source = iter(keys)
     while True:
         chunk: list[K] = []

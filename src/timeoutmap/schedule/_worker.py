@@ -187,7 +187,11 @@ class Worker(Runner):
 
     async def aflush(self) -> None:
         await super().aflush()
-        while not self._has_poller and self._given_clock and (self._keep_up() or self._runs):
+        while (
+            not self._has_poller
+            and self._given_clock
+            and (self._keep_up() or self._delivery.backlog)
+        ):
             await super().aflush()
         if self.leases:
             await off_loop(partial(self._visit_store, claim=False))
