@@ -12,7 +12,6 @@ import pytest
 from support import PATIENCE, PolledClock, in_threads, replay, wait_until
 
 from timeoutmap import Joined, Removed, TimeOut, TimeoutMap
-from timeoutmap._core.plain import plain_types
 from timeoutmap._runtime.threads import ThreadDriver
 from timeoutmap.testing import ManualClock
 
@@ -125,9 +124,7 @@ def test_a_stale_reading_never_undoes_an_absent_answer():
     clock.cut_in = lambda: (clock.jump(1), m.get("a"))
     joined = m.insert_or_update("a")
     m.flush()
-    # Without the GIL the clock is read under the lock, so the other caller comes second.
-    expected = [Joined("a"), TimeOut("a"), Joined("a")] if plain_types() else [Joined("a")]
-    assert (heard, joined) == (expected, len(expected) == 3)
+    assert (heard, joined) == ([Joined("a"), TimeOut("a"), Joined("a")], True)
 
 
 def test_a_stale_reading_never_files_a_key_too_late():
