@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from datetime import datetime
+from itertools import repeat, starmap
 from sys import gettrace
 from typing import Any, TypeVar, overload
 
 from ._core.clock import Clock
-from ._core.durations import SECOND, Duration, nanoseconds, timestamp, to_datetime
+from ._core.durations import NEVER, SECOND, Duration, nanoseconds, timestamp, to_datetime
 from ._core.events import Event, Joined, K, Removed, TimeOut, V
-from ._core.plain import is_plain_tuple, plain_types
+from ._core.plain import all_plain, plain_types
 from ._mapcore import MapCore
 from ._mapping import KEEP, FleetingMapping, Unset, in_chunks
 from ._runtime.engine import CHUNK, IndexName, Pauses
@@ -44,7 +45,7 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
         clock: A `timeoutmap.testing.ManualClock`, for tests.
     """
 
-    __slots__ = ("_read",)
+    __slots__ = ("_readings",)
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
             on_error=on_error,
             clock=clock,
         )
-        self._read = self._time.read
+        self._readings = starmap(self._time.read, repeat(()))
         if on_timeout is not None:
             self.on_timeout(on_timeout)
 
@@ -92,39 +93,50 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
         deadline, or older than the last, changes nothing, and a future one counts as now.
         """
         span = timeout if timeout is None else nanoseconds("timeout", timeout)
-        if (seen_at is None or seen_at is _IF_PRESENT) and (
-            type(key) is str or type(key) in self._plain or is_plain_tuple(self._plain, key)
+        if seen_at is not None and seen_at is not _IF_PRESENT:
+            return self._beat_in_turn(key, value, span, seen_at)
+        if gettrace() or not (
+            type(key) in self._plain or (type(key) is tuple and all_plain(self._plain, key))
         ):
-            table, gate, read = self._table, self._gate, self._read
-            reading = read()
-            # Past `gettrace`, nothing makes a call until all is written, so no other thread runs
-            # (see `plain.py`). One may have run since the reading: hence the second look at the
-            # gate and at `_plain`, and the check that the deadline doesn't move back.
-            if not (gettrace() or self._busy) and reading < gate is self._gate and self._plain:
-                deadlines, usual = table.deadlines, table.timeout
-                now = reading - lost if (lost := self._time.lost) else reading
-                if key in deadlines:
-                    if table.timeouts and key in table.timeouts:
-                        usual = table.timeouts[key]
-                    due = now + usual
-                    if now < deadlines[key] <= due and (span is None or span == usual):
-                        deadlines[key] = due
-                        if value is not KEEP:
-                            table.values[key] = value
-                        return False
-                elif (
-                    table.vacancies
-                    and table.door_opened <= now
-                    and seen_at is span  # both are `None`
-                    and Joined not in self._audiences
-                    and self._delivery.backlog < self._max_keys
-                ):
-                    table.vacancies -= 1
-                    deadlines[key] = now + usual
-                    if value is not KEEP:
-                        table.values[key] = value
-                    table.door.append(key)
-                    return True
+            refreshed = self._refresh(key, value, span)
+            return not refreshed and self._beat_in_turn(key, value, span, seen_at)
+
+        # From here until all is written nothing makes a call, not even to read the clock, so no
+        # other thread runs. See `plain.py`.
+        for now in self._readings:  # noqa: B007
+            break
+        if now < self._gate and not self._busy:
+            table = self._table
+            stamps = table.stamps
+            if self._time.lost:
+                now -= self._time.lost
+            if key in stamps:
+                if span or now >= table.index.earliest:  # until then, no key is overdue
+                    own = table.timeouts
+                    usual = own[key] if key in own else table.timeout  # noqa: SIM401
+                    if (span and span != usual) or now >= stamps[key] + usual:
+                        return self._beat_in_turn(key, value, span, seen_at)
+                stamps[key] = now
+                if value is not KEEP:
+                    table.values[key] = value
+                return False
+            if (
+                table.vacancies
+                and seen_at is span  # both are `None`
+                and Joined not in self._audiences
+                and self._delivery.backlog < self._max_keys
+            ):
+                table.vacancies -= 1
+                stamps[key] = now
+                if value is not KEEP:
+                    table.values[key] = value
+                table.door.append(key)
+                return True
+        return self._beat_in_turn(key, value, span, seen_at)
+
+    def _beat_in_turn(
+        self, key: K, value: V | Unset, span: int | None, seen_at: datetime | None
+    ) -> bool:
         may_join = seen_at is not _IF_PRESENT
         stamp = timestamp("seen_at", seen_at) if may_join and seen_at is not None else None
         absent = self._step(self._beat, (key, value, span, stamp, may_join), True)
@@ -195,16 +207,17 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
     def _left(self, key: Any) -> int:
         """Return the nanoseconds until a key's deadline, or zero if it is absent."""
         # `lost` changes only once the gate has been passed, so read the two before the clock.
-        time = self._time
-        gate, lost, read = self._gate, time.lost, time.read
+        table, time = self._table, self._time
+        gate, lost, departures, read = self._gate, time.lost, table.departures, time.read
         if (reading := read()) < gate:
-            deadline = self._table.deadlines.get(key)
-            if deadline is None:
+            if (stamp := table.stamps.get(key)) is None:
                 return 0
-            if (left := deadline - reading + lost) > 0:
+            left = stamp - reading + (table.timeout_of(key) if table.timeouts else table.timeout)
+            if (left := left + lost if lost else left) > 0 and table.departures == departures:
                 return left
-        found = self._step(self._left_now, (key,))
-        return max(self._table.deadlines.get(key, 0) - time.now(), 0) if found is None else found
+        if (found := self._step(self._left_now, (key,))) is not None:
+            return found
+        return max(table.stamps.get(key, -NEVER) + table.timeout_of(key) - time.now(), 0)
 
     def __contains__(self, key: object) -> bool:
         return self._left(key) > 0
@@ -218,7 +231,7 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
         if table.departures == departures:
             return value
         with self._lock:  # perhaps it was this key that left just now
-            return table.values.get(key) if key in table.deadlines else default
+            return table.values.get(key) if key in table.stamps else default
 
     def remaining(self, key: K) -> float:
         """Return the seconds until a key times out. Raises KeyError if it is absent."""
@@ -231,26 +244,26 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
         if not self._left(key):
             raise KeyError(key)
         with self._lock:
-            return to_datetime(self._time.wall(self._table.last_seen(key)))
+            return to_datetime(self._time.wall(self._table.stamps[key]))
 
     def __len__(self) -> int:
         table, time = self._table, self._time
         gate, lost, read = self._gate, time.lost, time.read
         if (reading := read()) >= gate or reading - lost >= table.index.earliest or self._busy:
             self._catch_up()
-        return len(table.deadlines)
+        return len(table.stamps)
 
     def __iter__(self) -> Iterator[K]:
         self._catch_up()
         with self._lock:
             # A copy is atomic even for a heartbeat that takes no lock.
-            return iter(self._table.deadlines.copy())
+            return iter(self._table.stamps.copy())
 
     def _items(self) -> Iterator[tuple[K, Any]]:
         self._catch_up()
         with self._lock:
             table = self._table.copy()
-        return zip(table.deadlines, map(table.values.get, table.deadlines), strict=True)
+        return zip(table.stamps, map(table.values.get, table.stamps), strict=True)
 
     def __repr__(self) -> str:
         state = "closed, " if self._closed else ""

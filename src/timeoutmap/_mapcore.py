@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import repeat
 from operator import attrgetter
+from sys import is_finalizing
 from typing import Any
 
 from ._core.durations import MICROSECOND
@@ -17,7 +18,7 @@ from ._runtime.listeners import Batch
 
 
 class MapCore(Engine[K, V, Event[K, V]]):
-    """Each method here runs as one step, under the lock."""
+    """Each method here runs under the lock."""
 
     __slots__ = ("_plain",)
 
@@ -29,16 +30,43 @@ class MapCore(Engine[K, V, Event[K, V]]):
 
         Zero expires the key, so that no heartbeat with an earlier reading can undo that answer.
         """
-        deadline = self._table.deadlines.get(key)
-        if deadline is None:
+        table = self._table
+        if (stamp := table.stamps.get(key)) is None:
             return 0
-        if deadline > now:
-            return deadline - now
+        if (left := stamp + table.timeout_of(key) - now) > 0:
+            return left
         self._timeouts += self._leave(TimeOut, [key], filed=True)
         return 0
 
     def _left_now(self, key: K) -> int:
         return self._left_at(key, self._time.now())
+
+    def _refresh(self, key: K, value: V | Unset, timeout: int | None) -> bool:
+        """Take a heartbeat if it only puts a deadline off, and return whether that was so.
+
+        Unlike the rest, this takes the lock itself, which is nearly twice as fast as a `_step`.
+        """
+        if self._busy or self._line.waiting or is_finalizing():
+            return False
+        table, time = self._table, self._time
+        with self._lock:
+            try:
+                self._busy, read = True, time.read
+                if (now := read()) >= self._gate or key not in table.stamps:
+                    return False
+                if time.lost:
+                    now -= time.lost
+                if timeout or now >= table.index.earliest:
+                    usual = table.timeout_of(key)
+                    if (timeout and timeout != usual) or now >= table.stamps[key] + usual:
+                        return False
+                table.stamps[key] = now
+                if value is not KEEP:
+                    _released_on_return = table.values.get(key)
+                    table.values[key] = value
+                return True
+            finally:
+                self._busy = False
 
     def _beat(
         self, key: K, value: V | Unset, timeout: int | None, seen_at: int | None, may_join: bool
@@ -47,7 +75,7 @@ class MapCore(Engine[K, V, Event[K, V]]):
         table = self._table
         seen = now = self._time.now()
         left = self._left_at(key, now)
-        usual = table.timeouts.get(key, table.timeout) if table.timeouts else table.timeout
+        usual = table.timeout_of(key)
         span = timeout or usual
         if seen_at is not None:
             seen = self._time.moment(seen_at, now)
@@ -67,43 +95,40 @@ class MapCore(Engine[K, V, Event[K, V]]):
                 self._litter.append(table.values.get(key))
                 table.values[key] = value
             if span == usual:
-                table.deadlines[key] = seen + span
+                table.stamps[key] = seen
             else:
-                table.set_timeout(key, span)
-                table.set_deadline(key, seen + span, now)
+                table.move(key, seen, now, span)
         if span < usual or seen_at is not None:
             self._hasten(seen + span, now)
         return not left
 
     def _join(self, key: K, value: V | Unset, span: int, seen: int, now: int) -> None:
         table = self._table
-        if len(table.deadlines) >= self._max_keys or self._delivery.backlog >= self._max_keys:
+        if len(table.stamps) >= self._max_keys or self._delivery.backlog >= self._max_keys:
             self._make_room(now)
         if type(key) not in self._plain:
             note_key(self._plain, key)
-        # The value goes first: a reader without the lock who finds the deadline finds it too.
+        # The value goes first: a reader without the lock who finds the stamp finds it too.
         if value is not KEEP:
             table.values[key] = value
-        if span != table.timeout:
-            table.set_timeout(key, span)
-        bucket = table.add(key, seen + span, now)
+        bucket = table.add(key, seen, now, span)
         table.vacancies = 0
         if audience := self._audiences.get(Joined):
             event: Joined[K, V] = Joined(key, table.values.get(key), self._time.wall(seen))
-            self._publish(audience, iter([event]), 1)
+            self._publish_one(audience, event)
         elif span == table.timeout:
-            table.door, table.door_opened = bucket, seen
-            table.vacancies = min(self._max_keys - len(table.deadlines), CHUNK)
+            table.door = bucket
+            table.vacancies = min(self._max_keys - len(table.stamps), CHUNK)
 
     def _beat_many(self, keys: list[K], refusals: list[Exception]) -> int:
         table, now = self._table, self._time.now()
-        deadlines, deadline = table.deadlines, now + table.timeout
-        deadline_of, own = deadlines.get, table.timeouts
+        stamps, calm = table.stamps, now < table.index.earliest
+        recent = 0 if calm else now - table.shortest_timeout()
         usual, others = ([], keys) if table.inherited else (keys, [])
         for key in usual:
             try:
-                if now < deadline_of(key, 0) and not (own and key in own):
-                    deadlines[key] = deadline
+                if key in stamps and (calm or stamps[key] > recent):
+                    stamps[key] = now
                     continue
             except TypeError:
                 pass
@@ -129,7 +154,7 @@ class MapCore(Engine[K, V, Event[K, V]]):
         return key, value
 
     def _take_any(self) -> tuple[K, V] | None:
-        while deadlines := self._table.deadlines:
+        while deadlines := self._table.stamps:
             # Only `popitem` finds the last key in constant time after many removals.
             key, deadline = deadlines.popitem()
             deadlines[key] = deadline
@@ -141,6 +166,9 @@ class MapCore(Engine[K, V, Event[K, V]]):
         now = self._time.now()
         live = [key for key in keys if self._left_at(key, now)]
         self._removals += self._leave(Removed, live, filed=True)
+
+    def _shortest_timeout(self) -> int:
+        return self._table.shortest_timeout()
 
     def _lapse(self, keys: list[K], now: int) -> int:
         count = self._leave(TimeOut, keys, filed=False)
@@ -155,20 +183,22 @@ class MapCore(Engine[K, V, Event[K, V]]):
             self._litter.append(table.pop(list(silent)))
             keys = [key for key in keys if key not in silent]
         values, seen = table.pop(keys)
-        if audience := self._audiences.get(kind):
+        if not (audience := self._audiences.get(kind)):
+            self._litter.append(values)
+        elif len(keys) == 1:
+            self._publish_one(audience, kind(keys[0], values.pop(), self._time.wall(seen[0])))
+        else:
             values.reverse()  # popped one by one, so that each is released once it is handled
             events = map(kind, keys, map(list.pop, repeat(values)), map(self._time.wall, seen))
             self._publish(audience, events, len(keys))
-        else:
-            self._litter.append(values)
         table.tidy(len(keys), filed)
         return len(keys)
 
     def _describe(self) -> Batch[Joined[K, V]]:
         table = self._table.copy()
-        return _as_joins(table, self._time), len(table.deadlines)
+        return _as_joins(table, self._time), len(table.stamps)
 
 
 def _as_joins(table: KeyTable[K, V], time: Timeline) -> Iterator[Joined[K, V]]:
-    for key in table.deadlines:
-        yield Joined(key, table.values.pop(key, None), time.wall(table.last_seen(key)))
+    for key in table.stamps:
+        yield Joined(key, table.values.pop(key, None), time.wall(table.stamps[key]))

@@ -61,6 +61,6 @@ class StatsCollector(Collector):
             for field, value in asdict(stats).items():
                 kind = GaugeMetricFamily if field in _GAUGES else CounterMetricFamily
                 family = kind(prefix + field, (_GAUGES | _COUNTERS)[field], labels=["name"])
-                families.setdefault(field, family).add_metric([name], value)
+                families.setdefault(field, family).add_metric([name], float(value))
         yield up
         yield from families.values()

@@ -3,6 +3,7 @@
 import csv
 import os
 from pathlib import Path
+from uuid import UUID
 
 import pytest
 from hypothesis import settings
@@ -20,10 +21,13 @@ spans = st.sampled_from([0.25, 1, 4, 9.75, 10, 30])
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, index, listen):
+    def __init__(self, index, listen, plain):
         super().__init__()
         self.clock = ManualClock(START)
         self.map = TimeoutMap(10, clock=self.clock, index=index)
+        if not plain:  # one such key makes all the others take the lock, for good
+            self.map.insert_or_update(UUID(int=0))
+            self.map.clear()
         self.heard, self.expected = [], []
         self.kinds = (Joined, TimeOut, Removed) if listen == "subscribe" else (TimeOut,)
         getattr(self.map, listen)(self.heard.append)
@@ -107,13 +111,31 @@ class Machine(RuleBasedStateMachine):
         self.advance(100)
 
 
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "locked"])
 @pytest.mark.parametrize("listen", ["subscribe", "on_timeout"])
 @pytest.mark.parametrize("index", ["sorted", "scan"])
-def test_the_map_follows_the_model(index, listen, monkeypatch):
+def test_the_map_follows_the_model(index, listen, plain, monkeypatch):
     monkeypatch.setattr(table, "_SLACK", 1)  # so that five keys are enough to make it tidy up
     run_state_machine_as_test(
-        lambda: Machine(index, listen), settings=settings(max_examples=80, stateful_step_count=60)
+        lambda: Machine(index, listen, plain),
+        settings=settings(max_examples=50, stateful_step_count=60),
     )
+
+
+@pytest.mark.parametrize("key", ["a", UUID(int=0)], ids=["plain", "locked"])
+@pytest.mark.parametrize("own", [1, 10, 100])
+@pytest.mark.parametrize("call", ["insert_or_update", "insert_or_update_many"])
+def test_a_heartbeat_that_precedes_the_poll_is_held_to_the_keys_timeout(key, own, call):
+    clock = ManualClock()
+    m = TimeoutMap(10, clock=clock)
+    m.insert_or_update("overdue", timeout=0.5)
+    m.insert_or_update(key, timeout=own)
+    argument = [key] if call.endswith("many") else key
+    clock.jump(own - 0.001)
+    assert not getattr(m, call)(argument)
+    assert m.remaining(key) == own
+    clock.jump(own)
+    assert getattr(m, call)(argument)
 
 
 @pytest.mark.parametrize("index", ["sorted", "scan"])

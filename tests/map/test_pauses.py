@@ -1,5 +1,7 @@
 """Promise 5, step by step: the test plays a poller that is sometimes frozen."""
 
+from uuid import UUID
+
 import pytest
 from support import START, PolledClock, at
 
@@ -32,6 +34,19 @@ def test_a_pause_is_forgiven_whoever_wakes_first(clock, first):
     assert (m.last_seen("dead"), m.last_seen("a")) == (at(0), at(64))
     poll_for(m, clock, 6)
     assert (list(m), m.stats().stalls, m.stats().timeouts) == (["a"], 1, 1)
+
+
+@pytest.mark.parametrize("key", ["a", UUID(int=0)], ids=["plain", "locked"])
+@pytest.mark.parametrize("polls_first", [0, 1])
+def test_a_heartbeat_after_a_pause_gets_its_timeout_and_no_more(clock, key, polls_first):
+    m = TimeoutMap(10, clock=clock)
+    m.insert_or_update(key)
+    clock.jump(5)
+    for _ in range(polls_first):
+        m._poll()
+    assert not m.insert_or_update(key)
+    m._poll()
+    assert m.remaining(key) == 10
 
 
 def test_count_forgives_nothing(clock):

@@ -1,12 +1,15 @@
 """Threads that race, and user code that runs at awkward moments."""
 
+import _thread
 import gc
 import random
+import signal
 import sys
 import threading
 import time
 import weakref
 from collections import defaultdict
+from functools import partial
 
 import pytest
 from support import PATIENCE, PolledClock, in_threads, replay, wait_until
@@ -94,69 +97,78 @@ def test_each_join_is_answered_once_when_no_one_listens_for_joins():
 
 
 class CuttingClock(ManualClock):
-    """Lets another caller cut in between a reading and its use."""
+    """Lets another caller cut in after a reading, at the first point where a thread could."""
 
-    cut_in = None
+    def __init__(self):
+        super().__init__()
+        self._alarms = ()
+        self.read = partial(self.read)  # called through C, as the system's clock is
+
+    def cut_in(self, caller):
+        signal.signal(signal.SIGUSR1, lambda *_: caller())
+        self._alarms = map(_thread.interrupt_main, [signal.SIGUSR1])
 
     def read(self):
-        reading = super().read()
-        if cut_in := self.cut_in:
-            self.cut_in = None
-            cut_in()
-        return reading
+        for _ in self._alarms:  # a call would run the handler at once
+            break
+        return self._reading
 
 
-def test_a_stale_reading_never_moves_a_deadline_back():
-    clock = CuttingClock()
+@pytest.fixture
+def clock():
+    usual = signal.getsignal(signal.SIGUSR1)
+    yield CuttingClock()
+    signal.signal(signal.SIGUSR1, usual)
+
+
+@pytest.mark.parametrize("key", ["a", ("a", 1), Yielding("a")], ids=["str", "tuple", "other"])
+@pytest.mark.parametrize("timeout", [None, 10])
+def test_a_stale_reading_never_moves_a_deadline_back(clock, key, timeout):
     m = TimeoutMap(10, clock=clock)
-    m.insert_or_update("a")
-    clock.cut_in = lambda: (clock.jump(5), m.insert_or_update("a"))
-    m.insert_or_update("a")
-    assert m.remaining("a") == 10
+    m.insert_or_update(key)
+    clock.cut_in(lambda: (clock.jump(5), m.insert_or_update(key)))
+    m.insert_or_update(key, timeout=timeout)
+    assert (m.remaining(key), clock.read()) == (10, 5 * 10**9)
 
 
-def test_a_stale_reading_never_undoes_an_absent_answer():
-    clock, heard = CuttingClock(), []
+def test_a_stale_reading_never_files_a_key_too_late(clock):
     m = TimeoutMap(10, clock=clock)
-    m.subscribe(heard.append)
+    m.insert_or_update("opens the way")
+    clock.cut_in(lambda: (clock.jump(5), m.sweep(), m.insert_or_update("b")))
     m.insert_or_update("a")
-    clock.jump(9)
-    clock.cut_in = lambda: (clock.jump(1), m.get("a"))
-    joined = m.insert_or_update("a")
-    m.flush()
-    assert (heard, joined) == ([Joined("a"), TimeOut("a"), Joined("a")], True)
-
-
-def test_a_stale_reading_never_files_a_key_too_late():
-    clock = CuttingClock()
-    m = TimeoutMap(10, clock=clock)
-    m.insert_or_update("opens the way", timeout=99)
-    clock.cut_in = lambda: (clock.jump(5), m.insert_or_update("b"))
-    m.insert_or_update("a")
+    assert "b" in m
     clock.jump(5)
-    assert len(m) == 2 + ("a" in m)
+    assert len(m) == 1 + ("a" in m)
 
 
-def test_a_heartbeat_never_cuts_into_a_step():
-    clock = CuttingClock()
+@pytest.mark.parametrize("key", ["a", Yielding("a")], ids=["plain", "other"])
+def test_a_heartbeat_never_cuts_into_a_step(clock, key):
     m = TimeoutMap(10, clock=clock)
     m.insert_or_update("opens the way")
     # The second reading falls between finding the key absent and adding it.
-    clock.cut_in = lambda: setattr(clock, "cut_in", lambda: m.update(a="written"))
-    m.setdefault("a", "default")
-    assert m["a"] == "written"
+    clock.cut_in(lambda: clock.cut_in(lambda: m.update({key: "written"})))
+    m.setdefault(key, "default")
+    assert m[key] == "written"
 
 
-def test_a_reading_from_before_a_pause_is_not_docked_for_it(monkeypatch):
+def test_a_reading_from_before_a_pause_is_not_docked_for_it(clock, monkeypatch):
     monkeypatch.setattr(ThreadDriver, "start", lambda *_: None)  # the test is the poller
-    clock = CuttingClock()
     clock.manual = False
     m = TimeoutMap(10, clock=clock)
     m.insert_or_update("a")
     clock.jump(1.5)
-    clock.cut_in = lambda: (clock.jump(1), m._poll())
+    clock.cut_in(lambda: (clock.jump(1), m._poll()))
     m.insert_or_update("a")
     assert m.remaining("a") >= 9.5  # read at 1.5, and the poller then found half a second lost
+
+
+def test_a_read_never_mixes_two_stays_of_a_key(manual_clock):
+    m, key = TimeoutMap(10, clock=manual_clock), Hooked("a")
+    m.insert_or_update("other", timeout=1)
+    m.insert_or_update(key, timeout=1)
+    key.fuse, key.hook = 2, lambda: m.remove("a")  # after the stamp is read, before the timeout is
+    with pytest.raises(KeyError):
+        m.remaining(key)
 
 
 @pytest.mark.parametrize("fuse", range(1, 5))

@@ -27,7 +27,10 @@ class Clock(Protocol):
 
     @property
     def read(self) -> Callable[[], int]:
-        """A function that gives a reading in nanoseconds, which is never less than the last."""
+        """A function that gives a reading in nanoseconds, which is never less than the last.
+
+        Once it has the time it makes no call, so that no thread can cut in and make that stale.
+        """
 
     def origin(self) -> int:
         """Return the wall time, counted from the Unix epoch, that reading zero stands for."""

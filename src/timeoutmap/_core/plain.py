@@ -2,12 +2,14 @@
 
 Under the GIL, CPython switches threads, runs signal handlers and collects garbage only at a call,
 a backward jump or the making of a container. So a stretch of code with none of these is atomic,
-provided that the keys it looks up are plain, and that no debugger traces it.
+provided that the keys it looks up are plain, and that no debugger traces it. Stepping an iterator
+that is written in C is not a call in this sense, which is how such a stretch reads the clock.
 """
 
 import sys
 import sysconfig
 from collections.abc import Hashable
+from typing import Any
 
 _HAS_GIL = sys.implementation.name == "cpython" and not sysconfig.get_config_var("Py_GIL_DISABLED")
 
@@ -17,13 +19,11 @@ def plain_types() -> set[type]:
     return {str, int, bytes, float, bool, type(None)} if _HAS_GIL else set()
 
 
-def is_plain_tuple(plain: set[type], key: object) -> bool:
-    if type(key) is not tuple:
-        return False
-    for part in key:
+def all_plain(plain: set[type], parts: Any) -> bool:
+    for part in parts:
         if type(part) not in plain:
             return False
-    return bool(plain)
+    return str in plain  # whether there are any, without a call
 
 
 def note_key(plain: set[type], key: Hashable) -> None:

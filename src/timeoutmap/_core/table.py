@@ -5,6 +5,8 @@ garbage collector nothing to walk.
 """
 
 from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Generic
 
 from .events import K, V
@@ -13,24 +15,28 @@ from .index import NOWHERE, Bucket, Index
 # Below this many entries, tidying up would cost more than it frees.
 _SLACK = 1024
 
+# Equal timeouts share one object, which saves each key 32 bytes and a cache miss.
+_shared: Callable[[int], int] = lru_cache(256)(int)
+
 
 class KeyTable(Generic[K, V]):
-    """Invariant: for each key, the index holds an entry that is due by the key's deadline.
+    """A key's deadline is its stamp plus its timeout. A map's stamps are the last heartbeats; with
+    a timeout of zero they are the deadlines themselves.
 
-    So anyone may move a deadline on, by writing to `deadlines`. Up to `vacancies` keys last seen
-    since `door_opened` may be added that way too, if appended to `door`. All else takes a method.
+    Invariant: for each key, the index holds an entry that is due by the key's deadline. So anyone
+    may move a stamp on, by writing to `stamps`. Up to `vacancies` keys may be added that way too,
+    if they are appended to `door`. All else takes a method.
     """
 
     __slots__ = (
         "_magnitudes",
         "_peak",
         "_stale",
-        "deadlines",
         "departures",
         "door",
-        "door_opened",
         "index",
         "inherited",
+        "stamps",
         "timeout",
         "timeouts",
         "vacancies",
@@ -40,7 +46,7 @@ class KeyTable(Generic[K, V]):
     def __init__(self, timeout: int, index: Index[K]) -> None:
         self.timeout = timeout
         self.index = index
-        self.deadlines: dict[K, int] = {}
+        self.stamps: dict[K, int] = {}
         self.values: dict[K, V] = {}  # only the keys that were given one
         self.timeouts: dict[K, int] = {}  # only those that differ from `timeout`
         self.inherited: set[K] = set()  # the keys that a parent process will report
@@ -49,66 +55,71 @@ class KeyTable(Generic[K, V]):
         self._stale = 0  # the index's entries beyond one a key
         self.departures = 0
         self.door: Bucket[K] = NOWHERE
-        self.door_opened = self.vacancies = 0
+        self.vacancies = 0
+
+    def timeout_of(self, key: K) -> int:
+        return self.timeouts.get(key, self.timeout) if self.timeouts else self.timeout
 
     def shortest_timeout(self) -> int:
         """Return the shortest timeout in use, or up to half of it less."""
         return min([self.timeout, *(1 << bits - 1 for bits in self._magnitudes)])
 
-    def add(self, key: K, deadline: int, now: int) -> Bucket[K]:
+    def add(self, key: K, stamp: int, now: int, timeout: int = 0) -> Bucket[K]:
         """Add a key, or keep one that `due` returned. Return a bucket that can be the `door`."""
-        bucket = self.index.file(key, deadline, now)
-        self.deadlines[key] = deadline
+        if timeout != self.timeout:
+            self._set_timeout(key, timeout)
+        bucket = self.index.file(key, stamp + timeout, now)
+        self.stamps[key] = stamp
         return bucket
 
-    def set_deadline(self, key: K, deadline: int, now: int) -> None:
+    def move(self, key: K, stamp: int, now: int, timeout: int = 0) -> None:
         """Move a key's deadline either way."""
-        if deadline < self.deadlines[key]:
-            self.add(key, deadline, now)
+        usual = self.timeout_of(key)
+        if sooner := stamp + timeout < self.stamps[key] + usual:
+            self.index.file(key, stamp + timeout, now)
             self._stale += 1
+        if timeout != usual:
+            self._set_timeout(key, timeout)
+        self.stamps[key] = stamp
+        if sooner:
             self.tidy(0)
-        else:
-            self.deadlines[key] = deadline
 
-    def set_timeout(self, key: K, timeout: int) -> None:
-        if old := self.timeouts.pop(key, 0):
+    def _set_timeout(self, key: K, timeout: int) -> None:
+        if old := self.timeouts.get(key):
             self._magnitudes[bits := old.bit_length()] -= 1
             if not self._magnitudes[bits]:
                 del self._magnitudes[bits]
         if timeout != self.timeout:
-            self.timeouts[key] = timeout
+            self.timeouts[key] = _shared(timeout)
             self._magnitudes[timeout.bit_length()] += 1
-
-    def last_seen(self, key: K) -> int:
-        return self.deadlines[key] - self.timeouts.get(key, self.timeout)
+        elif old:
+            del self.timeouts[key]
 
     def pop(self, keys: list[K]) -> tuple[list[Any], list[int]]:
-        """Remove keys; return their values and their last heartbeats. Call `tidy` afterwards."""
-        values, seen = [], []
+        """Remove keys; return their values and their stamps. Call `tidy` afterwards."""
+        values, stamps = [], []
         for key in keys:
-            # The deadline goes first: to a reader without the lock, it alone says who is present.
-            deadline, timeout = self.deadlines.pop(key), self.timeout
+            # A reader without the lock who misses the rest of a key has to see it among the
+            # departures, and one who sees it there has to find the stamp gone.
+            stamps.append(self.stamps.pop(key))
             self.departures += 1
-            if self.timeouts and key in self.timeouts:
-                timeout = self.timeouts[key]
-                self.set_timeout(key, self.timeout)
+            if self.timeouts:
+                self._set_timeout(key, self.timeout)
             values.append(self.values.pop(key, None) if self.values else None)
-            seen.append(deadline - timeout)
-        return values, seen
+        return values, stamps
 
     def due(self, now: int, limit: int) -> list[K]:
         """Look at `limit` entries at most, and return the keys that are due, earliest first.
 
         They are no longer in the index: the caller must `pop` or `add` each.
         """
-        deadline_of, file = self.deadlines.get, self.index.file
+        stamp_of, own, usual, file = self.stamps.get, self.timeouts, self.timeout, self.index.file
         due: dict[K, int] = {}
         self.door, self.vacancies = NOWHERE, 0
-        for key in self.index.take(now, self.deadlines, limit):
-            deadline = deadline_of(key)
-            if deadline is None:
+        for key in self.index.take(now, self.stamps, limit):
+            if (stamp := stamp_of(key)) is None:
                 self._stale -= 1
-            elif deadline <= now:
+            elif (deadline := stamp + (own.get(key, usual) if own else usual)) <= now:
                 due[key] = deadline
             else:
                 file(key, deadline, now)
@@ -119,7 +130,7 @@ class KeyTable(Generic[K, V]):
 
         `filed` says that the `popped` keys still have entries in the index.
         """
-        live = len(self.deadlines)
+        live = len(self.stamps)
         if filed:
             self._stale += popped
         if self._stale > live + _SLACK:
@@ -128,20 +139,20 @@ class KeyTable(Generic[K, V]):
             self._peak = live + popped
         if self._peak > 8 * live + _SLACK:
             # A dict keeps its largest table for good; a copy has one that fits.
-            self.deadlines, self.values = dict(self.deadlines), dict(self.values)
+            self.stamps, self.values = dict(self.stamps), dict(self.values)
             self.timeouts, self.inherited = dict(self.timeouts), set(self.inherited)
             self._peak = live
 
     def reindex(self) -> None:
         """Start the index afresh. The work of filing is left to the next sweeps."""
         index = type(self.index)()
-        index.restart(self.deadlines)
+        index.restart(self.stamps)
         self.index, self._stale = index, 0
         self.door, self.vacancies = NOWHERE, 0
 
     def copy(self) -> "KeyTable[K, V]":
         """Return a copy to read from, with an empty index."""
         twin = KeyTable[K, V](self.timeout, type(self.index)())
-        twin.deadlines, twin.values = self.deadlines.copy(), self.values.copy()
+        twin.stamps, twin.values = self.stamps.copy(), self.values.copy()
         twin.timeouts = self.timeouts.copy()
         return twin

@@ -71,8 +71,8 @@ class Delivery(Generic[E]):
         self._on_error = on_error
         self.issued = self._taken = 0
         self._workers = 0
-        # Each batch of events, after the value of `_taken` at which it is used up.
-        self._queue: deque[tuple[int, Iterator[E], tuple[Subscription, ...]]] = deque()
+        # Each batch, after the value of `_taken` at which it is used up; or 0 and a single event.
+        self._queue: deque[tuple[int, Any, tuple[Subscription, ...]]] = deque()
         self._held: dict[Hashable, deque[_Job] | None] = {}  # each with the jobs parked behind it
         self._unparked: deque[_Job] = deque()
         self._fences: deque[int] = deque()  # events that wait until all before them are done
@@ -101,11 +101,19 @@ class Delivery(Generic[E]):
             if not self.spare_hired:
                 self._hire()
 
+    def publish_one(self, event: E, subscriptions: tuple[Subscription, ...]) -> None:
+        if not self.sealed:
+            self.issued += 1
+            self._queue.append((0, event, subscriptions))
+            self.backlog += 1
+            if not self.spare_hired:
+                self._hire()
+
     def publish_alone(self, event: E, subscriptions: tuple[Subscription, ...]) -> None:
         """Publish an event that concerns every lane, so that none may overtake it."""
         if subscriptions and not self.sealed:
             self._fences += self.issued, self.issued + 1
-            self.publish(iter([event]), 1, subscriptions)
+            self.publish_one(event, subscriptions)
 
     def _fenced(self) -> bool:
         while self._fences and self._fences[0] == self._taken:
@@ -194,9 +202,9 @@ class Delivery(Generic[E]):
         queue, held = self._queue, self._held
         while job is None and queue and not (self._fences and self._fenced()):
             end, events, subscriptions = queue[0]
-            event, serial = next(events), self._taken
+            event, serial = next(events) if end else events, self._taken
             self._taken = serial + 1
-            if self._taken == end:
+            if self._taken >= end:
                 queue.popleft()
             lane = self._lane_of(event)
             job = serial, lane, event, subscriptions

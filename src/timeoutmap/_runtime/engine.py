@@ -82,6 +82,10 @@ class Engine(Service[E], Generic[K, V, E]):
     def _lapse(self, keys: list[K], now: int) -> int:
         """Pop or keep each of these keys, which are due. Return how many timeouts that gave."""
 
+    @abstractmethod
+    def _shortest_timeout(self) -> int:
+        """Return what sets the poller's pace: it polls ten times in this time."""
+
     def stats(self) -> Stats:
         """Return the counts as of now."""
         self._catch_up()
@@ -97,10 +101,10 @@ class Engine(Service[E], Generic[K, V, E]):
             )
 
     def _population(self) -> int:
-        return len(self._table.deadlines)
+        return len(self._table.stamps)
 
     def _joins(self) -> int:
-        return len(self._table.deadlines) + self._table.departures
+        return len(self._table.stamps) + self._table.departures
 
     def _make_room(self, now: int) -> None:
         """Raise `MapFull` unless there is room for one more key."""
@@ -165,9 +169,6 @@ class Engine(Service[E], Generic[K, V, E]):
         # The slack tells a stall from a poll that is merely late, as on any busy host.
         slack = min(max(tenth, 10 * MILLISECOND), SECOND)
         return period, period + slack if self._forgives else NEVER
-
-    def _shortest_timeout(self) -> int:
-        return self._table.shortest_timeout()
 
     def _poll(self) -> float | None:
         ends = perf_counter() + _POLL_SECONDS
@@ -239,4 +240,4 @@ class Engine(Service[E], Generic[K, V, E]):
         self._later.appendleft((self._inherit, (), False))
 
     def _inherit(self) -> None:
-        self._table.inherited = set(self._table.deadlines)
+        self._table.inherited = set(self._table.stamps)

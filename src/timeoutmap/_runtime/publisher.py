@@ -96,6 +96,12 @@ class Publisher(Turns, ABC, Generic[E]):
         if subscriptions:
             self._delivery.publish(events, count, subscriptions)
 
+    def _publish_one(self, audience: Audience, event: E) -> None:
+        for inbox in audience.inboxes:
+            self._litter += event, inbox.put([event])
+        if audience.subscriptions:
+            self._delivery.publish_one(event, audience.subscriptions)
+
     def _report_error(self, error: Exception, event: object) -> None:
         """Hand `on_error` a problem of our own, where callbacks run."""
 
@@ -103,7 +109,7 @@ class Publisher(Turns, ABC, Generic[E]):
             raise error
 
         self._start_if_possible()
-        self._step(self._delivery.publish, (iter([event]), 1, (calling(fail),)))
+        self._step(self._delivery.publish_one, (event, (calling(fail),)))
 
     def _end_streams(self) -> None:
         for audience in self._audiences.values():

@@ -35,4 +35,4 @@ class Herald(Service[PresenceEvent]):
                 self._removals += event.status is Status.OFFLINE and not timed_out
             heard = [each for topic in (None, *rooms) if (each := self._audiences.get(topic))]
             if heard:
-                self._publish(Audience.union(heard), iter([event]), 1)
+                self._publish_one(Audience.union(heard), event)

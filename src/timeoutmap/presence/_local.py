@@ -12,13 +12,15 @@ R = TypeVar("R")
 
 
 class LocalPresence(Engine[Hashable, Person, PresenceEvent], Herald):
-    """The table's keys are users. A key's deadline is never after its person's next timer."""
+    """The table's keys are users. A key's stamp is never after its person's next timer."""
 
     def __init__(self, timing: Timing, **options: Any) -> None:
         self._timing = timing
         self._start_roster()
-        # The shortest timer sets the poller's pace, so no new timer comes before the next poll.
-        super().__init__(timing.shortest, **options)
+        super().__init__(0, **options)
+
+    def _shortest_timeout(self) -> int:
+        return self._timing.shortest  # so no new timer comes before the next poll
 
     def _population(self) -> int:
         return len(self.roster.statuses)
@@ -28,7 +30,7 @@ class LocalPresence(Engine[Hashable, Person, PresenceEvent], Herald):
 
     def _beat(self, user: Hashable, device: Hashable, away: bool) -> None:
         table, now = self._table, self._time.now()
-        quiet = now < table.deadlines.get(user, 0) and not table.inherited
+        quiet = now < table.stamps.get(user, 0) and not table.inherited
         if not (quiet and table.values[user].refresh(device, away, now, self._timing)):
             self._apply(user, Turn.heartbeat, (device, away))
 
@@ -41,11 +43,11 @@ class LocalPresence(Engine[Hashable, Person, PresenceEvent], Herald):
             table.inherited.discard(user)
         turn = Turn(user, table.values.get(user) or Person(), self._timing, now)
         call(turn, *args)
-        self._commit(turn, now, filed=user in table.deadlines)
+        self._commit(turn, now, filed=user in table.stamps)
 
     def _bring_up_to_date(self, users: Iterable[Hashable], now: int) -> None:
-        deadlines = self._table.deadlines
-        for user in [user for user in users if deadlines.get(user, now + 1) <= now]:
+        stamps = self._table.stamps
+        for user in [user for user in users if stamps.get(user, now + 1) <= now]:
             self._commit(Turn(user, self._table.values[user], self._timing, now), now, filed=True)
 
     def _lapse(self, keys: list[Hashable], now: int) -> int:
@@ -60,8 +62,8 @@ class LocalPresence(Engine[Hashable, Person, PresenceEvent], Herald):
         silent = user in table.inherited
         if (deadline := turn.person.next_timer(self._timing)) > now:
             table.values[user] = turn.person
-            (table.set_deadline if filed else table.add)(user, deadline, now)
-        elif user in table.deadlines:
+            (table.move if filed else table.add)(user, deadline, now)
+        elif user in table.stamps:
             table.pop([user])
             table.tidy(1, filed)
         if silent and not turn.person.devices:

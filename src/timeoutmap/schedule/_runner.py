@@ -69,7 +69,7 @@ class Runner(Engine[Hashable, None, Any]):
         self._ended = self._failures = self._missed = self._store_errors = self._latest = 0
         check_clock(clock)
         super().__init__(
-            10 * SECOND,  # for a poll each second, which notices a step of the clock
+            0,
             frequency=None,
             index="sorted",
             driver=driver,
@@ -118,12 +118,12 @@ class Runner(Engine[Hashable, None, Any]):
 
     def _file(self, key: Hashable, deadline: int | None, due: bool = False) -> None:
         table, now = self._table, self._time.read()
-        filed = not due and key in table.deadlines
+        filed = not due and key in table.stamps
         if deadline is not None:
-            (table.set_deadline if filed else table.add)(key, deadline, now)
+            (table.move if filed else table.add)(key, deadline, now)
             if deadline < self._next_poll:
                 self._hasten(deadline, now)
-        elif key in table.deadlines:
+        elif key in table.stamps:
             table.pop([key])
             table.tidy(1, filed)
 
@@ -214,6 +214,9 @@ class Runner(Engine[Hashable, None, Any]):
         raise NotImplementedError
 
     # The engine's hooks.
+
+    def _shortest_timeout(self) -> int:
+        return 10 * SECOND  # for a poll each second, which notices a step of the clock
 
     def _settle(self) -> Iterator[int]:
         if self.active and not self._closed:
