@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 
 from ._core.clock import Clock
 from ._core.durations import NEVER, SECOND, Duration, nanoseconds, timestamp, to_datetime
+from ._core.errors import MapFull
 from ._core.events import Event, Joined, K, Removed, TimeOut, V
 from ._core.plain import all_plain, plain_types
 from ._mapcore import MapCore
@@ -137,6 +138,8 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
     def _beat_in_turn(
         self, key: K, value: V | Unset, span: int | None, seen_at: datetime | None
     ) -> bool:
+        if self._time.is_waiting:
+            self._let_poller_in()
         may_join = seen_at is not _IF_PRESENT
         stamp = timestamp("seen_at", seen_at) if may_join and seen_at is not None else None
         absent = self._step(self._beat, (key, value, span, stamp, may_join), True)
@@ -152,12 +155,18 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
         If a key is refused (`MapFull`, or it isn't hashable), the rest are recorded all the same,
         and then the error is raised.
         """
-        joined = 0
-        refusals: list[Exception] = []
+        joined, refusal, beat = 0, None, self._heartbeat
         for chunk in in_chunks(keys, CHUNK):  # a generator is user code, so not under the lock
-            joined += self._step(self._beat_many, (chunk, refusals), True) or 0
-        if refusals:
-            raise refusals[0]
+            if self._time.is_waiting:
+                self._let_poller_in()
+            others = self._step(self._refresh_many, (chunk,), True)
+            for key in chunk if others is None else others:
+                try:
+                    joined += beat(key)
+                except (MapFull, TypeError) as error:
+                    refusal = refusal or error
+        if refusal:
+            raise refusal
         return joined
 
     def touch(self, key: K, value: V | Unset = KEEP) -> bool:

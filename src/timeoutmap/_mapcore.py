@@ -7,7 +7,6 @@ from sys import is_finalizing
 from typing import Any
 
 from ._core.durations import MICROSECOND
-from ._core.errors import MapFull
 from ._core.events import Event, Joined, K, Removed, TimeOut, V
 from ._core.plain import note_key
 from ._core.table import KeyTable
@@ -120,12 +119,14 @@ class MapCore(Engine[K, V, Event[K, V]]):
             table.door = bucket
             table.vacancies = min(self._max_keys - len(table.stamps), CHUNK)
 
-    def _beat_many(self, keys: list[K], refusals: list[Exception]) -> int:
+    def _refresh_many(self, keys: list[K]) -> list[K]:
+        """Refresh the keys that are plainly present, and return the others."""
         table, now = self._table, self._time.now()
-        stamps, calm = table.stamps, now < table.index.earliest
+        if table.inherited:
+            return keys
+        stamps, calm, others = table.stamps, now < table.index.earliest, []
         recent = 0 if calm else now - table.shortest_timeout()
-        usual, others = ([], keys) if table.inherited else (keys, [])
-        for key in usual:
+        for key in keys:
             try:
                 if key in stamps and (calm or stamps[key] > recent):
                     stamps[key] = now
@@ -133,13 +134,7 @@ class MapCore(Engine[K, V, Event[K, V]]):
             except TypeError:
                 pass
             others.append(key)
-        joined = 0
-        for key in others:
-            try:
-                joined += self._beat(key, KEEP, None, None, True)
-            except (MapFull, TypeError) as refusal:
-                refusals[1:] = [refusal]
-        return joined
+        return others
 
     def _value_or_join(self, key: K, value: V) -> tuple[Any]:
         if not self._left_at(key, self._time.now()):

@@ -6,6 +6,7 @@ import pytest
 from support import START, PolledClock, at
 
 from timeoutmap import TimeoutMap
+from timeoutmap._runtime import engine
 from timeoutmap._runtime.threads import ThreadDriver
 
 
@@ -47,6 +48,17 @@ def test_a_heartbeat_after_a_pause_gets_its_timeout_and_no_more(clock, key, poll
     assert not m.insert_or_update(key)
     m._poll()
     assert m.remaining(key) == 10
+
+
+@pytest.mark.parametrize("call", ["insert_or_update", "insert_or_update_many"])
+def test_a_busy_caller_makes_way_for_a_poller_that_is_overdue(clock, call, monkeypatch):
+    m = TimeoutMap(10, clock=clock)
+    monkeypatch.setattr(engine, "sleep", lambda _: m._poll())  # its only chance to run
+    m.insert_or_update("dead")
+    for _ in range(200):
+        clock.jump(0.1)
+        getattr(m, call)(("busy",))
+    assert "dead" not in m
 
 
 def test_count_forgives_nothing(clock):

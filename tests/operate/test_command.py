@@ -42,6 +42,13 @@ def test_a_bad_line_is_reported_by_number_and_the_rest_go_on(cli):
     ]
 
 
+def test_lines_are_whole_and_counted_across_reads(cli):
+    many = "".join(f"key-{number % 7}\r\n" for number in range(50_000)).encode()
+    status, output, errors = cli.run("watch", "--timeout", "1", input=many + b"\xff\r")
+    assert (status, errors) == (0, "timeoutmap: skipped line 50001: it is not UTF-8 text\n")
+    assert {line.split()[1] for line in output.splitlines()} == {f"key-{n}" for n in range(7)}
+
+
 def test_a_key_stays_text_in_the_terminal_and_the_shell(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     output = cli(*WATCH, "--exec", 'printf %s "$TIMEOUTMAP_KEY" > got', input=NASTY.encode())

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +18,6 @@ from .._stores import redact
 
 if TYPE_CHECKING:
     from rich.table import Table
-
-LONGEST_LINE = 1000
 
 
 class DurationType(click.ParamType):  # type: ignore[type-arg]  # generic only in newer versions
@@ -76,32 +74,6 @@ def show_warnings() -> None:
     handler = logging.Handler()
     handler.emit = lambda record: complain(record.getMessage())  # type: ignore[method-assign]
     logging.getLogger("timeoutmap").addHandler(handler)
-
-
-def feed_lines(take: Callable[[str], object]) -> tuple[str | None, int]:
-    """Pass on each key in standard input. Return the last, and how many lines were refused."""
-    last, refused, number = None, 0, 0
-    # Not `sys.stdin`: the exit would wait for its lock while a thread is reading.
-    lines = open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False)  # noqa: SIM115
-    while line := lines.readline(LONGEST_LINE + 1):
-        number += 1
-        key = line.strip()
-        try:
-            if len(line) > LONGEST_LINE and line[-1] != "\n":
-                while line and line[-1] != "\n":
-                    line = lines.readline(1 << 16)
-                raise ValueError(f"it is longer than {LONGEST_LINE:,} characters")
-            if not key.isascii() or "\0" in key:
-                key = key.lstrip("\ufeff").strip()  # files that were joined keep their marks
-                if re.search("[\0\udc80-\udcff]", key):
-                    raise ValueError("it is not UTF-8 text")
-            if key:
-                take(key)
-                last = key
-        except ValueError as error:
-            complain(f"skipped line {number}: {error}")
-            refused += 1
-    return last, refused
 
 
 def print_json(data: object) -> None:

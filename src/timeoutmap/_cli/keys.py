@@ -11,6 +11,7 @@ from .._core.errors import InvalidValue
 from .._display import relative, roughly
 from . import common
 from .common import DurationType, json_option, name_option, pauses_option, store_option
+from .lines import feed_lines
 
 if TYPE_CHECKING:
     from ..shared import SharedTimeoutMap
@@ -60,8 +61,7 @@ def beat(given: tuple[str, ...], timeout: timedelta, name: str, pauses: str | No
         for key in given:
             shared.insert_or_update(key, timeout=timeout)
         refused = (
-            not given
-            and common.feed_lines(lambda key: shared.insert_or_update(key, timeout=timeout))[1]
+            not given and feed_lines(lambda key: shared.insert_or_update(key, timeout=timeout))[1]
         )
         shared.flush()
     return int(bool(refused))

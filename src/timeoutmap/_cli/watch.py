@@ -25,6 +25,7 @@ from .._runtime.streams import Stream
 from . import common
 from .common import DurationType, json_option, pauses_option, store_option
 from .keys import open_map
+from .lines import feed_lines
 
 _WORDS = {Joined: "joined", TimeOut: "timeout", Removed: "removed"}
 _BACKLOG = 10_000_000
@@ -97,18 +98,19 @@ def watch(
 def _read(keys: Any, shared: timedelta | None, failures: list[Exception]) -> None:
     """`shared` is the timeout for a shared map, whose keys may have had others."""
     try:
-        beat = partial(keys.insert_or_update, timeout=shared) if shared else keys.insert_or_update
-        last, _ = common.feed_lines(beat)
-        if last is None and shared:
+        if not shared:
+            feed_lines(keys.insert_or_update, keys.insert_or_update_many)
+        elif (last := feed_lines(partial(keys.insert_or_update, timeout=shared))[0]) is None:
             return
-        while last is not None and _is_present(keys, last):  # it has the latest deadline
+        # Of the keys that we wrote to a shared map, the last has the latest deadline.
+        while _is_present(keys, last) if shared else keys:
             time.sleep(0.02)
     except Exception as error:
         failures.append(error)
     keys.close()
 
 
-def _is_present(keys: Any, key: str) -> bool:
+def _is_present(keys: Any, key: str | None) -> bool:
     try:
         return key in keys
     except StoreUnavailable:

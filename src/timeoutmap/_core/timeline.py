@@ -17,12 +17,13 @@ _ERAS_KEPT = 1024
 
 
 class Timeline:
-    __slots__ = ("_clock", "_eras", "horizon", "lost", "read", "stalls")
+    __slots__ = ("_clock", "_eras", "horizon", "is_waiting", "lost", "read", "stalls")
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.read = clock.read
         self.horizon = NEVER
+        self.is_waiting = False  # whether someone has found time at the horizon
         self.lost = 0
         self.stalls = 0
         # (start, offset): from `start` on, wall time is this time plus `offset`. A pause or a
@@ -31,7 +32,9 @@ class Timeline:
 
     def now(self) -> int:
         reading = self.read()
-        return (reading if reading < self.horizon else self.horizon) - self.lost
+        if reading > self.horizon:
+            reading, self.is_waiting = self.horizon, True
+        return reading - self.lost
 
     def extend(self, leash: int) -> None:
         """Forgive any time spent at the horizon, and set that `leash` ahead."""
@@ -40,7 +43,7 @@ class Timeline:
         if stalled:
             self.lost += reading - self.horizon
             self.stalls += 1
-        self.horizon = reading + leash
+        self.horizon, self.is_waiting = reading + leash, False
         self._align(reading - self.lost, stalled)
 
     def shorten(self, leash: int) -> None:

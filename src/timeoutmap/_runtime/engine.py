@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Generic, Literal, TypeAlias, TypeVar
 
 from .._core.arguments import one_of, whole_number
@@ -201,6 +201,15 @@ class Engine(Service[E], Generic[K, V, E]):
             period = min(period, max(index.earliest - now, MILLISECOND))
         self._next_poll = now + period
         return period / SECOND
+
+    def _let_poller_in(self) -> None:
+        """Call this without the lock, if time `is_waiting`.
+
+        A thread that drops the GIL only for instants, as a loop over a file does, can keep it from
+        all others for good. Time would then stand still.
+        """
+        if self._driver_name == "thread" and not self._closed:
+            sleep(BREATH_SECONDS)
 
     def _hasten(self, deadline: int, now: int) -> None:
         """See that the poller is in time for a deadline or a timeout that it didn't plan for."""

@@ -79,6 +79,8 @@ class LocalPresence(Engine[Hashable, Person, PresenceEvent], Herald):
         return self.read(lambda: [user], lambda: {*getattr(people.values.get(user), "devices", ())})
 
     def heartbeat(self, user: Hashable, device: Hashable, away: bool) -> None:
+        if self._time.is_waiting:
+            self._let_poller_in()
         self._step(self._beat, (user, device, away), True)
 
     def write(self, user: Hashable, call: Callable[..., None], *args: Hashable) -> None:
