@@ -87,19 +87,7 @@ class PostgresServer:
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root
             shutil.chown(self._folder, "nobody")
             self._as["user"] = "nobody"
-        options = [
-            "-D",
-            "data",
-            "-U",
-            "tests",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--locale",
-            "C",
-            "--no-sync",
-        ]
+        options = "-D", "data", "-U", "tests", "-A", "trust", "-EUTF8", "--locale=C", "--no-sync"
         subprocess.run([self._bin / "initdb", *options], check=True, **self._as)
         self.start()
         return self
@@ -136,7 +124,7 @@ class LossyProxy:
 
     def __init__(self, port):
         self.lose, self.lost = lambda request: False, 0
-        self._target, self._listener = port, socket.create_server(("127.0.0.1", 0))
+        self.target, self._listener = port, socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -153,7 +141,7 @@ class LossyProxy:
     def _relay(self, client):
         import select
 
-        server = socket.create_connection(("127.0.0.1", self._target))
+        server = socket.create_connection(("127.0.0.1", self.target))
         with client, server, contextlib.suppress(OSError):
             request = b""
             while True:

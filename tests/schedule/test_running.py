@@ -212,6 +212,44 @@ def test_a_frozen_postgres_is_an_outage(postgres_url):
         assert jobs.get("a") is None
 
 
+def test_a_locked_table_leaves_no_backend_waiting(postgres_url):
+    import psycopg
+
+    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+    with (
+        Scheduler(store=postgres_url, driver="manual") as jobs,
+        psycopg.connect(postgres_url) as db,
+    ):
+        db.execute("LOCK timeoutmap_records")
+        with pytest.raises(StoreUnavailable, match="in time"):
+            jobs.get("a")
+        wait_until(lambda: db.execute(waiting).fetchone() == (0,))
+
+
+def test_a_database_without_an_encoding_takes_any_id(postgres_url):
+    import psycopg
+
+    with psycopg.connect(postgres_url, autocommit=True) as db:
+        db.execute("CREATE DATABASE raw ENCODING 'SQL_ASCII' TEMPLATE template0")
+    with Scheduler(store=postgres_url.removesuffix("postgres") + "raw", driver="manual") as jobs:
+        jobs.add("café", once(0), lambda: None)
+        assert jobs.run_pending() == 1
+
+
+def test_a_future_that_a_task_returns_is_its_outcome():
+    async def fail():
+        raise KeyError("inside")
+
+    async def main():
+        jobs = Scheduler(driver="asyncio", on_error=lambda *_: None)
+        jobs.add("a", once(0), lambda: asyncio.gather(fail()))
+        await jobs.arun_pending()
+        await jobs.aclose()
+        return jobs.get("a").last_error
+
+    assert asyncio.run(main()) == "KeyError: 'inside'"
+
+
 @pytest.mark.parametrize(
     "rest", ["hunter2/x@127.0.0.1/db", "hunter2@127.0.0.1/db?a=b", "a@hunter2@127.0.0.1"]
 )

@@ -7,7 +7,7 @@ import time
 from threading import Event
 
 import pytest
-from servers import LossyProxy
+from servers import LossyProxy, RedisServer, redis_cluster
 from support import PATIENCE, Mirror, outlast, python, replay, run_python, running, wait_until
 
 from timeoutmap import DataLost, Gap, Joined, Presence, Removed, StoreUnavailable, TimeOut
@@ -103,7 +103,8 @@ def test_a_lost_reply_makes_the_client_repeat_the_call(connect, redis_url, redis
 
     proxy, dice, heard, handled = LossyProxy(redis_server.port), random.Random(1), [], []
     stack.callback(proxy.close)
-    client = stack.enter_context(redis.Redis("127.0.0.1", proxy.port))
+    retry = redis.retry.Retry(redis.backoff.NoBackoff(), 20)
+    client = stack.enter_context(redis.Redis("127.0.0.1", proxy.port, retry=retry))
     m = connect(client, 0.2)
     m.subscribe(heard.append, group=None)
     m.on_timeout(handled.append, group="g")
@@ -115,6 +116,33 @@ def test_a_lost_reply_makes_the_client_repeat_the_call(connect, redis_url, redis
     m.close()
     assert proxy.lost > 10
     assert (replay(heard), len(heard), len(handled)) == (set(), 80, 20)
+
+
+def test_a_failover_behind_one_address_is_followed(connect, stack, tmp_path):
+    old, new = (stack.enter_context(RedisServer(tmp_path)) for _ in range(2))
+    stack.callback((proxy := LossyProxy(old.port)).close)
+    m = connect(f"redis://127.0.0.1:{proxy.port}")
+    assert m.setdefault("a", 1) == 1
+    proxy.target = new.port
+    old.command("REPLICAOF", "127.0.0.1", new.port)
+    assert m.setdefault("b", 2) == 2
+    assert new.command("DBSIZE")
+
+
+def test_a_call_finds_a_connection_while_hundreds_are_busy(connect, redis_url):
+    m = connect(redis_url)
+    pool = m._store._client.connection_pool
+    busy = [pool.get_connection() for _ in range(300)]
+    assert m.setdefault("a", 1) == 1
+    for connection in busy:
+        pool.release(connection)
+
+
+def test_a_cluster_is_recognised_through_any_node(connect, tmp_path):
+    with redis_cluster(tmp_path) as nodes:
+        for node in nodes:
+            with connect(node.url) as m:
+                assert type(m._store._client).__name__ == "RedisCluster"
 
 
 def test_the_store_loses_its_data(connect, store, lose_data):

@@ -52,6 +52,10 @@ class LoopDriver(Driver):
     ) -> None:
         loop = asyncio.get_running_loop()
 
+        async def in_full() -> None:
+            if inspect.isawaitable(result := function()):  # a future too, such as `gather`'s
+                await result
+
         def expire() -> None:
             with suppress(RuntimeError):  # it has ended meanwhile
                 scope.reschedule(0)
@@ -63,7 +67,7 @@ class LoopDriver(Driver):
         try:
             async with asyncio.timeout(None) as scope:
                 on_start(interrupt)
-                await _call(self._owner, function)
+                await _call(self._owner, in_full)
         except TimeoutError:
             if not scope.expired():
                 raise

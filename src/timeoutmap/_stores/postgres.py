@@ -1,8 +1,10 @@
 """PostgreSQL as a store. It holds records, and so jobs, but no maps."""
 
+import json
 import threading
 import weakref
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -12,7 +14,6 @@ from psycopg.conninfo import conninfo_to_dict
 from .._core.errors import InvalidValue, StoreUnavailable
 from .._runtime import process
 from . import has_stray_at, redact
-from .codec import dumps
 from .protocols import BATCH, FORMAT, Keys, Record, Swap, Terms, newer_format
 
 _PATIENCE_SECONDS = 2  # the least that libpq takes for connecting
@@ -76,7 +77,7 @@ class PostgresStore:
         self.label, self._settings, self._create = label, settings, create
         self._lock = threading.RLock()
         self._db: psycopg.Cursor[Any] | None = None  # one cursor serves every query
-        self._close_db: Callable[[], object] = int
+        self._closer: weakref.finalize[[], PostgresStore] | None = None
         process.register(self)
 
     def keys(self, name: str, terms: Terms | None) -> Keys:
@@ -92,12 +93,16 @@ class PostgresStore:
     def close(self) -> None:
         with self._lock:
             self._db = None
-            self._close_db()
+            if self._closer:
+                self._closer()
 
     _before_fork = close
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
+        # A slow query may have kept the connection from being closed. It is the parent's.
+        self._lock, self._db = threading.RLock(), None
+        if self._closer:
+            self._closer.detach()
 
     def query(self, sql: str, args: dict[str, Any]) -> list[Any]:
         if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
@@ -124,8 +129,11 @@ class PostgresStore:
             self.close()
             # Prepared statements don't survive a pooler.
             db = _Connection.connect(autocommit=True, prepare_threshold=None, **self._settings)
-            closer = self._close_db = weakref.finalize(self, db.close)
-            closer.atexit = False  # the last outcomes are stored at exit
+            self._closer = weakref.finalize(self, db.close)
+            self._closer.atexit = False  # the last outcomes are stored at exit
+            # Or each query that we give up on would keep its backend while it waits for a lock.
+            with suppress(psycopg.ProgrammingError, psycopg.DataError):  # not every server can
+                db.execute("SET client_connection_check_interval = 500")
             tables = "SELECT to_regclass('timeoutmap_format'), to_regclass('timeoutmap_records')"
             if not all(db.execute(tables).fetchall()[0]):
                 if not self._create:
@@ -201,7 +209,8 @@ class PostgresRecords:
         done: set[str] = set()
         for kind, rows in by_kind.items():
             ids = [row["id"] for row in rows]
-            done.update(id for (id,) in self._query(_WRITES[kind], rows=dumps(rows), ids=ids))
+            text = json.dumps(rows, ensure_ascii=False)  # a SQL_ASCII database refuses escapes
+            done.update(id for (id,) in self._query(_WRITES[kind], rows=text, ids=ids))
         # A repeated write finds its own version there.
         doubtful = [swap for swap in swaps if swap.id not in done]
         versions = (

@@ -48,7 +48,8 @@ def from_url(url: str, create: bool) -> "RedisStore":
     def connect(kind: Any) -> Any:
         # redis-py's own defaults can wait for a minute. We retry at a higher level.
         limits = dict.fromkeys(["socket_timeout", "socket_connect_timeout"], PATIENCE_SECONDS)
-        return kind.from_url(url, retry=Retry(NoBackoff(), 0), **limits)
+        # Its pool refuses the hundred-and-first thread, where it should grow.
+        return kind.from_url(url, retry=Retry(NoBackoff(), 0), max_connections=1 << 30, **limits)
 
     try:
         parts = urlsplit(url)
@@ -91,6 +92,7 @@ class RedisStore:
     def __init__(self, client: Any, label: str, connect: Callable[[Any], Any] | None) -> None:
         self.label = label
         self._client, self._connect = client, connect
+        self._may_be_cluster = bool(connect)
         self._constants = tuple((name, getattr(protocols, name)) for name in _CONSTANTS)
         self._births: dict[str, object] = {}
 
@@ -134,15 +136,27 @@ class RedisStore:
             self._births[keys[0]] = born
         return answer
 
+    def _find_client(self) -> Any:
+        if self._may_be_cluster and self._connect:
+            node = self._client
+            try:
+                node.exists("timeoutmap:{a}", "timeoutmap:{b}")  # only a cluster refuses this
+            except exceptions.ClusterCrossSlotError:
+                self._client = self._connect(redis.RedisCluster)
+                self._hang_up(node)
+            self._may_be_cluster = False
+        return self._client
+
+    def _hang_up(self, client: Any) -> None:
+        if self._connect and isinstance(client, redis.Redis):
+            client.connection_pool.disconnect(inuse_connections=False)
+
     def _ask(self, request: Callable[[Any], Any]) -> Any:
         try:
             try:
-                return _as_text(request(self._client))
-            except exceptions.MovedError:
-                if not self._connect:
-                    raise
-                node, self._client = self._client, self._connect(redis.RedisCluster)
-                node.close()
+                return _as_text(request(self._find_client()))
+            except exceptions.ReadOnlyError:  # after a failover, the address leads elsewhere
+                self._hang_up(self._client)
                 return _as_text(request(self._client))
         except exceptions.OutOfMemoryError as error:
             raise StoreFull(f"{self.label} is full; raise its maxmemory") from error
