@@ -46,7 +46,7 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
         clock: A `timeoutmap.testing.ManualClock`, for tests.
     """
 
-    __slots__ = ("_readings",)
+    __slots__ = ("_newcomer", "_readings")
 
     def __init__(
         self,
@@ -74,6 +74,7 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
             on_error=on_error,
             clock=clock,
         )
+        self._newcomer: list[Any] = [None]
         self._readings = starmap(self._time.read, repeat(()))
         if on_timeout is not None:
             self.on_timeout(on_timeout)
@@ -131,7 +132,9 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
                 stamps[key] = now
                 if value is not KEEP:
                     table.values[key] = value
-                table.door.append(key)
+                self._newcomer[0] = key
+                table.door += self._newcomer  # `append` is a call, which a profiler may hook
+                self._newcomer[0] = None
                 return True
         return self._beat_in_turn(key, value, span, seen_at)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ._core.durations import MICROSECOND
 from ._core.events import Event, Joined, K, Removed, TimeOut, V
-from ._core.plain import note_key
+from ._core.plain import has_debugger, note_key
 from ._core.table import KeyTable
 from ._core.timeline import Timeline
 from ._mapping import KEEP, Unset
@@ -161,6 +161,11 @@ class MapCore(Engine[K, V, Event[K, V]]):
         now = self._time.now()
         live = [key for key in keys if self._left_at(key, now)]
         self._removals += self._leave(Removed, live, filed=True)
+
+    def _poll_once(self) -> float | None:
+        if has_debugger():
+            self._plain.clear()
+        return super()._poll_once()
 
     def _shortest_timeout(self) -> int:
         return self._table.shortest_timeout()

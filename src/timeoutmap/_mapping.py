@@ -6,7 +6,7 @@ from enum import Enum
 from itertools import islice
 from typing import Any, Final, TypeVar, overload
 
-from ._core.errors import InvalidType
+from ._core.errors import InvalidType, brief
 from ._core.events import K, V
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ KEEP: Final = Unset.KEEP
 def in_chunks(keys: Iterable[K], size: int) -> Iterator[list[K]]:
     """Split a caller's batch. If their generator fails, what it gave is yielded first."""
     if isinstance(keys, str | bytes | bytearray):
-        raise InvalidType(f"keys must be a collection of keys, not the single key {keys!r}")
+        raise InvalidType(f"keys must be a collection of keys, not the single key {brief(keys)}")
     if type(keys) is list:
         yield from (keys[start : start + size] for start in range(0, len(keys) or 1, size))
         return

@@ -1,7 +1,9 @@
 """Threads that race, and user code that runs at awkward moments."""
 
 import _thread
+import contextlib
 import gc
+import itertools
 import random
 import signal
 import sys
@@ -10,6 +12,7 @@ import time
 import weakref
 from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from support import PATIENCE, PolledClock, in_threads, replay, wait_until
@@ -244,6 +247,68 @@ def test_a_sweep_that_is_interrupted_loses_no_key(manual_clock):
     with pytest.raises(ZeroDivisionError):
         m.sweep()
     assert (m.sweep(), len(gone)) == (3, 3)
+
+
+def with_hook(events, place, hook, call):
+    """Run `hook` at the `place`-th of these profile events. Return whether there were so many."""
+    places = itertools.count()
+
+    def profile(frame, event, function):
+        of_lock = event != "call" and getattr(function, "__name__", "") in ("__enter__", "__exit__")
+        if event in events and not of_lock and next(places) == place:
+            hook()
+
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            sys.setprofile(profile)
+            call()
+        finally:
+            sys.setprofile(None)
+    return next(places) > place
+
+
+def test_the_map_works_on_wherever_ctrl_c_lands():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    for place in itertools.count():
+        clock, heard = PolledClock(), []
+        m = TimeoutMap(10, clock=clock, pauses="count")
+        m.subscribe(heard.append)
+        m.insert_or_update("first")
+        m.flush()
+        beat = partial(m.insert_or_update, "a", timeout=1)
+        landed = with_hook(["call", "c_return"], place, interrupt, beat)
+        m.flush(PATIENCE)
+        m.insert_or_update("later", timeout=1)
+        clock.jump(1)
+        assert len(m) == 1
+        m.close(PATIENCE)
+        assert TimeOut("later") in heard
+        if not landed:
+            break
+    assert place > 20
+
+
+def test_a_profiler_that_lets_a_sweep_in_loses_no_key():
+    for place in itertools.count():
+        clock = ManualClock()
+        m = TimeoutMap(10, clock=clock)
+        m.insert_or_update("opens the way")
+        sweep = lambda clock=clock, m=m: (clock.jump(10), m.sweep())  # noqa: E731
+        landed = with_hook(["c_call"], place, sweep, partial(m.insert_or_update, "a"))
+        clock.jump(10)
+        assert len(m) == 0
+        if not landed:
+            break
+
+
+def test_under_a_debugger_every_heartbeat_takes_the_lock(monkeypatch):
+    with TimeoutMap(0.01) as before:
+        debugger = SimpleNamespace(DEBUGGER_ID=0, get_tool={0: "pdb"}.get)
+        monkeypatch.setattr(sys, "monitoring", debugger, raising=False)
+        assert not TimeoutMap(1)._plain
+        wait_until(lambda: not before._plain)
 
 
 @pytest.mark.usefixtures("restless")

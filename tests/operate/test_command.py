@@ -49,6 +49,12 @@ def test_lines_are_whole_and_counted_across_reads(cli):
     assert {line.split()[1] for line in output.splitlines()} == {f"key-{n}" for n in range(7)}
 
 
+def test_a_line_that_ends_in_a_carriage_return_counts_at_once(cli):
+    process = cli.start(*WATCH)
+    print("a", end="\r", file=process.stdin, flush=True)
+    assert process.stdout.readline() == "joined a\n"
+
+
 def test_a_key_stays_text_in_the_terminal_and_the_shell(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     output = cli(*WATCH, "--exec", 'printf %s "$TIMEOUTMAP_KEY" > got', input=NASTY.encode())

@@ -219,3 +219,8 @@ def test_words():
         str(every(hours=1).plus(90).in_zone("UTC")) == "every hour, plus 1 minute 30 seconds (UTC)"
     )
     assert str(once(START)) == "once, at 2026-03-01 12:00:00 UTC"
+
+
+def test_a_schedule_ends_with_the_calendar():
+    times = list(every(weeks=5000).upcoming(datetime(2025, 1, 1, tzinfo=UTC)))
+    assert 9900 < times[-1].year <= 9999

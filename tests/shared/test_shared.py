@@ -280,3 +280,13 @@ def test_an_unreadable_entry_is_reported_and_the_rest_go_on(connect, store, tamp
     m.clear()
     m.flush()
     assert (heard, errors) == ([Removed("good", 2)], [(DataLost, Gap())])
+
+
+def test_an_endless_value_is_refused_before_it_is_spelt_out(connect, sqlite_url):
+    m, looped = connect(sqlite_url), []
+    looped.append(looped)
+    with pytest.raises(ValueError, match="holds itself"):
+        m["a"] = looped
+    with pytest.raises(ValueError, match="limited to"):
+        m["a"] = [["x" * 100_000] * 100_000] * 100_000
+    assert "a" not in m

@@ -1,7 +1,6 @@
 """Keys from standard input, one a line."""
 
 import codecs
-import io
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -39,14 +38,17 @@ def feed_lines(
 
 def _arrivals() -> Iterator[list[str]]:
     """Yield the lines as they come, however few that is. One that is too long may be cut."""
-    utf8 = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
-    decode, rest = io.IncrementalNewlineDecoder(utf8, translate=True).decode, ""
-    # Not `sys.stdin`: the exit would wait for its lock while a thread is reading.
+    decode = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape").decode
+    rest = text = ""
+    # Not `sys.stdin`: the exit would wait for its lock while a thread is reading. It would also
+    # hold a line that ends in CR back until more input came.
     while data := os.read(0, 1 << 16):
-        *lines, rest = (rest[: _LONGEST + 1] + decode(data)).split("\n")
+        text = decode(data).removeprefix("\n" if text.endswith("\r") else "")
+        ended = text.replace("\r\n", "\n").replace("\r", "\n")
+        *lines, rest = (rest[: _LONGEST + 1] + ended).split("\n")
         if lines:
             yield lines
-    yield (rest + decode(b"", final=True)).split("\n")
+    yield [rest + decode(b"", final=True)]
 
 
 def _key_in(line: str) -> str:

@@ -32,7 +32,7 @@ def nanoseconds(name: str, duration: Duration, zero: bool = False) -> int:
     elif isinstance(duration, timedelta):
         span = duration // _RESOLUTION * MICROSECOND
     elif isinstance(duration, Real) and not isinstance(duration, bool):
-        span = float(duration) * SECOND
+        span = float(min(max(duration, -1), LONGEST)) * SECOND  # `float` has a limit
     else:
         raise InvalidType(f"{name} must be seconds or a timedelta, not {brief(duration)}")
     if 0 < span <= LONGEST:

@@ -7,7 +7,7 @@ So a heartbeat, which only moves a deadline on, never touches the index, and nei
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Reversible
+from collections.abc import MutableSequence, Reversible
 from typing import Any, ClassVar, Generic, TypeAlias
 
 from sortedcontainers import SortedList
@@ -15,7 +15,7 @@ from sortedcontainers import SortedList
 from .durations import NEVER
 from .events import K
 
-Bucket: TypeAlias = list[K] | deque[K]
+Bucket: TypeAlias = MutableSequence[K]
 NOWHERE: deque[Any] = deque(maxlen=0)
 
 

@@ -16,7 +16,14 @@ _HAS_GIL = sys.implementation.name == "cpython" and not sysconfig.get_config_var
 
 def plain_types() -> set[type]:
     """Return the types that a table can start with as plain: none, if nothing is atomic here."""
-    return {str, int, bytes, float, bool, type(None)} if _HAS_GIL else set()
+    atomic = _HAS_GIL and not has_debugger()
+    return {str, int, bytes, float, bool, type(None)} if atomic else set()
+
+
+def has_debugger() -> bool:
+    """Return whether there is one of those that `sys.gettrace` doesn't show."""
+    monitoring = getattr(sys, "monitoring", None)  # from Python 3.12 on
+    return bool(monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID))
 
 
 def all_plain(plain: set[type], parts: Any) -> bool:

@@ -50,7 +50,7 @@ class Line:
 
 
 class Delivery(Generic[E]):
-    """The callers of `publish`, `begin_flush` and `abandon` hold the lock."""
+    """The callers of `publish`, `hire`, `begin_flush` and `abandon` hold the lock."""
 
     def __init__(
         self,
@@ -96,18 +96,18 @@ class Delivery(Generic[E]):
     ) -> None:
         if count and not self.sealed:
             self.issued += count
-            self._queue.append((self.issued, events, subscriptions))
             self.backlog += count
+            self._queue.append((self.issued, events, subscriptions))
             if not self.spare_hired:
-                self._hire()
+                self.hire()
 
     def publish_one(self, event: E, subscriptions: tuple[Subscription, ...]) -> None:
         if not self.sealed:
             self.issued += 1
-            self._queue.append((0, event, subscriptions))
             self.backlog += 1
+            self._queue.append((0, event, subscriptions))
             if not self.spare_hired:
-                self._hire()
+                self.hire()
 
     def publish_alone(self, event: E, subscriptions: tuple[Subscription, ...]) -> None:
         """Publish an event that concerns every lane, so that none may overtake it."""
@@ -144,7 +144,7 @@ class Delivery(Generic[E]):
         """Hire again, since the spare worker will never begin."""
         with self._lock:
             self.spare_hired = False
-            self._hire()
+            self.hire()
 
     def before_exit(self) -> None:
         """Accept no more events, and see those that are waiting delivered."""
@@ -190,12 +190,12 @@ class Delivery(Generic[E]):
                 if job:
                     self._finish(job[0], job[1])
                 self._workers -= 1
-                self._hire()
+                self.hire()
 
-    def _hire(self) -> None:
+    def hire(self) -> None:
         if not self.spare_hired and self.has_work and self._workers < self._driver.max_workers:
-            self.spare_hired = True
             self._driver.hire(self)
+            self.spare_hired = True
 
     def _take(self) -> _Job | None:
         job = self._unparked.popleft() if self._unparked else None
@@ -215,7 +215,7 @@ class Delivery(Generic[E]):
             else:
                 held[lane] = None
         if not self.spare_hired:
-            self._hire()
+            self.hire()
         return job
 
     def _finish(self, serial: int, lane: Hashable) -> None:

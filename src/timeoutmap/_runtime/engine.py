@@ -138,12 +138,12 @@ class Engine(Service[E], Generic[K, V, E]):
     def _expire(self, now: int) -> int:
         # Finding a key overdue and removing it are one locked step, so a racing heartbeat either
         # saves the key or adds it afresh.
-        try:
-            keys = self._table.due(now, CHUNK)
-            return self._lapse(keys, now) if keys else 0
-        except BaseException:  # such as Ctrl-C: the keys in hand would never come up again
-            self._table.reindex()
-            raise
+        keys = self._table.due(now, CHUNK)
+        return self._lapse(keys, now) if keys else 0
+
+    def _repair(self) -> None:
+        super()._repair()
+        self._table.reindex()  # keys that were in hand, or half filed, would never come up
 
     def _settle(self) -> Iterator[int]:
         now = self._time.now()

@@ -102,6 +102,9 @@ class Publisher(Turns, ABC, Generic[E]):
         if audience.subscriptions:
             self._delivery.publish_one(event, audience.subscriptions)
 
+    def _repair(self) -> None:
+        self._delivery.hire()
+
     def _report_error(self, error: Exception, event: object) -> None:
         """Hand `on_error` a problem of our own, where callbacks run."""
 

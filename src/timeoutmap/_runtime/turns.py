@@ -7,6 +7,7 @@ from sys import is_finalizing
 from time import sleep
 from typing import Any, TypeVar
 
+from .._core.errors import TimeoutMapError
 from .delivery import Line, log
 
 R = TypeVar("R")
@@ -59,6 +60,11 @@ class Turns:
                     if write and not self._open and not self._may_write():
                         return None
                     return action(*args)
+                except (TimeoutMapError, TypeError):  # a refusal, which has changed nothing
+                    raise
+                except BaseException:
+                    self._repair()
+                    raise
                 finally:
                     if self._litter:
                         litter = self._litter[:]
@@ -101,6 +107,9 @@ class Turns:
 
     def _on_deferral(self) -> None:
         """Called when a step has been put off, and again when all such steps have run."""
+
+    def _repair(self) -> None:
+        """Called under the lock when something such as Ctrl-C has cut a step short."""
 
     def _prepare_write(self) -> None:
         """Called without the lock, before a write, unless `_open`."""

@@ -54,31 +54,36 @@ def _from_json(data: Any) -> Any:
 
 def encode_value(value: object, what: str = "value") -> str:
     try:
-        text = dumps(value)
-        if "{" in text and len(text) <= LONGEST_VALUE:
-            _refuse_other_keys(value)
+        text = dumps(value) if _room_after(value, LONGEST_VALUE) >= 0 else None
     except TypeError as error:
         raise InvalidType(f"{what} must be JSON, not {brief(value)}: {error}") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InvalidValue(f"{what} must be JSON: it holds itself, or is nested too deep") from None
+    except ValueError as error:
         raise InvalidValue(f"{what} must be JSON: {error}") from None
-    if len(text) > LONGEST_VALUE:
+    if text is None or len(text) > LONGEST_VALUE:
         raise InvalidValue(
-            f"{what} is limited to {LONGEST_VALUE:,} characters of JSON, not {len(text):,}; "
+            f"{what} is limited to {LONGEST_VALUE:,} characters of JSON; "
             "store it elsewhere, and a reference to it here"
         )
     return text
 
 
-def _refuse_other_keys(value: object) -> None:
-    # JSON would turn them into strings without a word, and `{1: x, "1": y}` would lose an entry.
+def _room_after(value: object, room: int) -> int:
+    """Take off the least that `value` needs, and stop once `room` is gone: it may be endless."""
+    if isinstance(value, str):
+        return room - len(value) - 2
     if isinstance(value, dict):
         for key in value:
+            # JSON would make it a string without a word, and `{1: x, "1": y}` would lose an entry.
             if not isinstance(key, str):
-                raise TypeError(f"the dict key {key!r} is not a str")
-        value = list(value.values())
+                raise TypeError(f"the dict key {brief(key)} is not a str")
+        value = [*value, *value.values()]
     if isinstance(value, list | tuple):
         for each in value:
-            _refuse_other_keys(each)
+            if (room := _room_after(each, room)) < 0:
+                break
+    return room - 1
 
 
 def decode_value(text: str) -> Any:

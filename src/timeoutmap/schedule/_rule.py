@@ -10,6 +10,7 @@ from ._text import say_days, say_time
 from ._walltime import DAY, HOUR, WEEK, in_zone, next_instant, offset_at
 
 _FIRST_MONDAY = -719_162 * DAY  # 0001-01-01
+_END_OF_CALENDAR = 2_932_896 * DAY  # 9999-12-31, so that every zone can show a slot
 
 
 def say_span(span: int) -> str:
@@ -91,7 +92,8 @@ class Rule(NamedTuple):
                     slot = echo if slot is None else min(slot, echo)
         except OverflowError:  # the year 9999 is over
             return None
-        return None if slot is None or (self.end and slot > self.end.resolve(origin)) else slot
+        last = self.end.resolve(origin) if self.end else _END_OF_CALENDAR
+        return None if slot is None or slot > last else slot
 
     def _next_plain(self, after: int, zone: tzinfo, origin: int) -> int | None:
         pattern, start = self.pattern, self.start and self.start.resolve(origin)
