@@ -242,8 +242,7 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
         value = table.values.get(key)
         if table.departures == departures:
             return value
-        with self._lock:  # perhaps it was this key that left just now
-            return table.values.get(key) if key in table.stamps else default
+        return self._look(table.value_of, key, default)  # perhaps this very key left just now
 
     def remaining(self, key: K) -> float:
         """Return the seconds until a key times out. Raises KeyError if it is absent."""
@@ -253,10 +252,9 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
 
     def last_seen(self, key: K) -> datetime:
         """Return the time of a key's last heartbeat, in UTC. Raises KeyError if it is absent."""
-        if not self._left(key):
+        if not self._left(key) or (stamp := self._table.stamps.get(key)) is None:
             raise KeyError(key)
-        with self._lock:
-            return to_datetime(self._time.wall(self._table.stamps[key]))
+        return to_datetime(self._look(self._time.wall, stamp))
 
     def __len__(self) -> int:
         table, time = self._table, self._time
@@ -267,14 +265,11 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
 
     def __iter__(self) -> Iterator[K]:
         self._catch_up()
-        with self._lock:
-            # A copy is atomic even for a heartbeat that takes no lock.
-            return iter(self._table.stamps.copy())
+        return iter(self._look(lambda: self._table.stamps.copy()))
 
     def _items(self) -> Iterator[tuple[K, Any]]:
         self._catch_up()
-        with self._lock:
-            table = self._table.copy()
+        table = self._look(self._table.copy)
         return zip(table.stamps, map(table.values.get, table.stamps), strict=True)
 
     def __repr__(self) -> str:

@@ -45,7 +45,8 @@ class MapCore(Engine[K, V, Event[K, V]]):
 
         Unlike the rest, this takes the lock itself, which is nearly twice as fast as a `_step`.
         """
-        if self._busy or self._line.waiting or is_finalizing():
+        # A call can switch threads, so none may stand between the look at `_busy` and the lock.
+        if is_finalizing() or self._busy or self._line.waiting:
             return False
         table, time = self._table, self._time
         with self._lock:

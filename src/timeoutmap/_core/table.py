@@ -60,6 +60,9 @@ class KeyTable(Generic[K, V]):
     def timeout_of(self, key: K) -> int:
         return self.timeouts.get(key, self.timeout) if self.timeouts else self.timeout
 
+    def value_of(self, key: K, default: Any) -> Any:
+        return self.values.get(key) if key in self.stamps else default
+
     def shortest_timeout(self) -> int:
         """Return the shortest timeout in use, or up to half of it less."""
         return min([self.timeout, *(1 << bits - 1 for bits in self._magnitudes)])

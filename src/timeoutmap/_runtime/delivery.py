@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("timeoutmap")
 
-_SHIFT_SECONDS = 0.002
+_SHIFT_SECONDS = 0.001
 
 # How many events were issued before this one; its lane; the event; who gets it.
 _Job = tuple[int, Hashable, Any, tuple[Subscription, ...]]

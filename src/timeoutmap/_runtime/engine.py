@@ -29,7 +29,7 @@ Pauses: TypeAlias = Literal["forgive", "count"]
 CHUNK = 1000
 """How many keys one step handles: about a millisecond under the lock."""
 
-_POLL_SECONDS = 0.002
+_POLL_SECONDS = 0.001
 
 
 class Engine(Service[E], Generic[K, V, E]):
@@ -89,16 +89,18 @@ class Engine(Service[E], Generic[K, V, E]):
     def stats(self) -> Stats:
         """Return the counts as of now."""
         self._catch_up()
-        with self._lock:
-            return Stats(
-                keys=self._population(),
-                joins=self._joins(),
-                timeouts=self._timeouts,
-                removals=self._removals,
-                backlog=self._delivery.backlog,
-                callback_errors=self._delivery.errors,
-                stalls=self._time.stalls,
-            )
+        return self._look(self._counts)
+
+    def _counts(self) -> Stats:
+        return Stats(
+            keys=self._population(),
+            joins=self._joins(),
+            timeouts=self._timeouts,
+            removals=self._removals,
+            backlog=self._delivery.backlog,
+            callback_errors=self._delivery.errors,
+            stalls=self._time.stalls,
+        )
 
     def _population(self) -> int:
         return len(self._table.stamps)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from sys import is_finalizing
 from time import sleep
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from .._core.errors import TimeoutMapError
 from .delivery import Line, log
@@ -72,6 +72,12 @@ class Turns:
                     self._busy = False
         finally:
             del litter
+
+    def _look(self, read: Callable[..., R], *args: Any) -> R:
+        """Run `read`, which changes nothing, as a step that is never put off."""
+        if is_finalizing() or self._holds_lock():
+            return read(*args)
+        return cast(R, self._step(read, args))
 
     def _holds_lock(self) -> bool:
         held: bool = self._lock._is_owned()  # type: ignore[attr-defined]
