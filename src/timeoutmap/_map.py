@@ -162,8 +162,9 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
         for chunk in in_chunks(keys, CHUNK):  # a generator is user code, so not under the lock
             if self._time.is_waiting:
                 self._let_poller_in()
-            others = self._step(self._refresh_many, (chunk,), True)
-            for key in chunk if others is None else others:
+            count, others = self._step(self._beat_many, (chunk,), True) or (0, chunk)
+            joined += count
+            for key in others:
                 try:
                     joined += beat(key)
                 except (MapFull, TypeError) as error:

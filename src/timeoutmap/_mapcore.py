@@ -120,6 +120,12 @@ class MapCore(Engine[K, V, Event[K, V]]):
             table.door = bucket
             table.vacancies = min(self._max_keys - len(table.stamps), CHUNK)
 
+    def _beat_many(self, keys: list[K]) -> tuple[int, list[K]]:
+        """Take the heartbeats that are alike. Return how many joined, and those still to take."""
+        others = self._refresh_many(keys)
+        joined = self._join_many(others) if others else 0
+        return joined, [] if joined else others
+
     def _refresh_many(self, keys: list[K]) -> list[K]:
         """Refresh the keys that are plainly present, and return the others."""
         table, now = self._table, self._time.now()
@@ -136,6 +142,25 @@ class MapCore(Engine[K, V, Event[K, V]]):
                 pass
             others.append(key)
         return others
+
+    def _join_many(self, keys: list[K]) -> int:
+        """Add all the keys if all are new and fit, and otherwise none. Return how many joined."""
+        table, now = self._table, self._time.now()
+        room = self._max_keys - max(len(table.stamps), self._delivery.backlog)
+        try:
+            new = dict.fromkeys(keys, now)
+            if len(new) > room or not table.stamps.keys().isdisjoint(new):
+                return 0
+        except TypeError:
+            return 0
+        for key in new:
+            if type(key) not in self._plain:
+                note_key(self._plain, key)
+        table.add_many(new, now)
+        if audience := self._audiences.get(Joined):
+            seen = repeat(self._time.wall(now))
+            self._publish(audience, map(Joined, new, repeat(None), seen), len(new))
+        return len(new)
 
     def _value_or_join(self, key: K, value: V) -> tuple[Any]:
         if not self._left_at(key, self._time.now()):

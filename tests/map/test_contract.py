@@ -356,6 +356,19 @@ def test_a_full_map_refuses_only_new_keys(world, make):
     assert dict(m.items()) == {"a": None, "d": None}
 
 
+def test_single_keys_and_batches_share_the_room(make):
+    m = make(max_keys=4)
+    m.insert_or_update("a")
+    with pytest.raises(MapFull):
+        m.insert_or_update_many(list("bcde"))
+    m.clear()
+    m.insert_or_update("a")
+    m.insert_or_update_many(list("bcd"))
+    with pytest.raises(MapFull):
+        m.insert_or_update("e")
+    assert list(m) == list("abcd")
+
+
 def test_stats_count_each_change(world, m):
     m.insert_or_update_many(["a", "b", "c"])
     m.remove("a")

@@ -111,6 +111,8 @@ def test_undelivered_events_fill_the_map(manual_clock):
         assert key not in m
     with pytest.raises(MapFull, match="await callbacks"):
         m.insert_or_update("d")
+    with pytest.raises(MapFull, match="await callbacks"):
+        m.insert_or_update_many(["d"])
     assert m.touch("stays")
     m.flush()
     assert (len(gone), m.insert_or_update("d")) == (3, True)

@@ -191,6 +191,23 @@ def test_a_call_from_inside_a_call(outer, inner, fuse, manual_clock):
     assert replay(heard) == set(m) == set()
 
 
+@pytest.mark.parametrize("call", ["insert_or_update", "insert_or_update_many"])
+def test_a_key_that_compares_in_python_makes_all_keys_take_the_lock(call, manual_clock):
+    locked = []
+
+    class Curious(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            locked.append(m._holds_lock())
+            return super().__eq__(other)
+
+    m, key = TimeoutMap(10, clock=manual_clock), Curious("a")
+    getattr(m, call)([key] if call.endswith("many") else key)
+    m.insert_or_update("a")
+    assert set(locked) == {True}
+
+
 def test_a_finalizer_removes_its_key_inside_a_call():
     class Connection:
         def __init__(self):

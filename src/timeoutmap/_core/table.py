@@ -75,6 +75,12 @@ class KeyTable(Generic[K, V]):
         self.stamps[key] = stamp
         return bucket
 
+    def add_many(self, stamps: dict[K, int], now: int) -> None:
+        """Add at least one key, each with the stamp `now` and the usual timeout."""
+        keys, self.vacancies = iter(stamps), 0
+        self.index.file(next(keys), now + self.timeout, now).extend(keys)
+        self.stamps.update(stamps)
+
     def move(self, key: K, stamp: int, now: int, timeout: int = 0) -> None:
         """Move a key's deadline either way."""
         usual = self.timeout_of(key)
