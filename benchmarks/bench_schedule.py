@@ -81,7 +81,7 @@ def close(contender):
 def bench_add(timed, make, place, who):
     count, first = SIZES[place], datetime.now(UTC) + HOUR
     measure = f"Add a job, {label(count)} in {place}"
-    timed(measure, who, lambda s: s.add(count, first), count, lambda: make(who), close, rounds=3)
+    timed(measure, who, lambda s: s.add(count, first), count, lambda: make(who), close, rounds=9)
 
 
 @pytest.mark.parametrize("who", CONTENDERS)
