@@ -100,8 +100,11 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
         if gettrace() or not (
             type(key) in self._plain or (type(key) is tuple and all_plain(self._plain, key))
         ):
-            refreshed = self._refresh(key, value, span)
-            return not refreshed and self._beat_in_turn(key, value, span, seen_at)
+            if not self._refresh(key, value, span):
+                return self._beat_in_turn(key, value, span, seen_at)
+            if self._later:
+                self._step(int)
+            return False
 
         # From here until all is written nothing makes a call, not even to read the clock, so no
         # other thread runs. See `plain.py`.
@@ -167,10 +170,13 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
             for key in others:
                 try:
                     joined += beat(key)
-                except (MapFull, TypeError) as error:
+                except (MapFull, TypeError, ValueError) as error:
                     refusal = refusal or error
         if refusal:
-            raise refusal
+            try:
+                raise refusal
+            finally:
+                del refusal  # its traceback holds this frame, and that cycle would hold the map
         return joined
 
     def touch(self, key: K, value: V | Unset = KEEP) -> bool:
@@ -208,7 +214,7 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
                 return key, self.pop(key)
         elif item := self._step(self._take_any, (), True):
             return item
-        raise KeyError("popitem(): the map is empty")
+        raise KeyError("popitem(): the map is empty, or closed")
 
     def clear(self) -> None:
         """Remove every key."""

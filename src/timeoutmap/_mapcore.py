@@ -138,7 +138,7 @@ class MapCore(Engine[K, V, Event[K, V]]):
                 if key in stamps and (calm or stamps[key] > recent):
                     stamps[key] = now
                     continue
-            except TypeError:
+            except (TypeError, ValueError):  # it can't be hashed
                 pass
             others.append(key)
         return others
@@ -151,7 +151,7 @@ class MapCore(Engine[K, V, Event[K, V]]):
             new = dict.fromkeys(keys, now)
             if len(new) > room or not table.stamps.keys().isdisjoint(new):
                 return 0
-        except TypeError:
+        except (TypeError, ValueError):
             return 0
         for key in new:
             if type(key) not in self._plain:

@@ -206,7 +206,7 @@ def test_a_batch_loses_nothing_to_a_bad_key_or_a_failing_generator(m):
         raise OSError
 
     with pytest.raises(TypeError, match="unhashable"):
-        m.insert_or_update_many(["a", [], "b"])
+        m.insert_or_update_many(["a", [], memoryview(bytearray(1)), "b"])
     with pytest.raises(OSError):  # noqa: PT011
         m.insert_or_update_many(failing())
     assert sorted(m) == ["a", "b", "c"]

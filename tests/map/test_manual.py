@@ -1,8 +1,10 @@
 """The manual driver and the manual clock."""
 
+import contextlib
 import threading
 import time
 import tracemalloc
+import weakref
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -116,6 +118,15 @@ def test_undelivered_events_fill_the_map(manual_clock):
     assert m.touch("stays")
     m.flush()
     assert (len(gone), m.insert_or_update("d")) == (3, True)
+
+
+def test_a_refused_batch_keeps_no_dropped_map_alive():
+    m = TimeoutMap(10, max_keys=1, driver="manual")
+    alive = weakref.ref(m)
+    with contextlib.suppress(MapFull):
+        m.insert_or_update_many(["a", "b"])
+    del m
+    assert alive() is None
 
 
 def test_setting_the_wall_clock_changes_no_deadline_and_no_earlier_last_seen(monkeypatch):

@@ -228,6 +228,28 @@ def test_a_finalizer_removes_its_key_inside_a_call():
         assert list(m) == ["b"]
 
 
+@pytest.mark.parametrize("outer", ["insert_or_update", "remove"])
+def test_a_write_that_was_put_off_waits_for_no_later_call(outer, manual_clock):
+    gone, key = [], Hooked("b")
+    m = TimeoutMap(10, clock=manual_clock, on_timeout=gone.append)
+    m.insert_or_update("a")
+    m.insert_or_update(key, timeout=99)
+    key.fuse, key.hook = 1, lambda: m.remove("a")
+    getattr(m, outer)(key)
+    manual_clock.jump(10)
+    m.sweep()
+    assert gone == []
+
+
+def test_a_first_write_that_was_put_off_starts_the_poller():
+    gone, key = [], Hooked("b")
+    m = TimeoutMap(0.01, on_timeout=gone.append)
+    key.fuse, key.hook = 1, lambda: m.insert_or_update("a")
+    assert key not in m
+    wait_until(lambda: gone == [TimeOut("a")])
+    m.close()
+
+
 @pytest.mark.parametrize("leave", ["remove", "replace", "timeout", "late"])
 @pytest.mark.parametrize("key", ["a", Yielding("a")], ids=["plain", "other"])
 def test_a_value_is_finalized_outside_the_lock(leave, key, manual_clock):

@@ -36,7 +36,7 @@ def root() -> None:
 
     \b
     Example:
-      tail -f app.log | cut -d' ' -f1 | timeoutmap watch --timeout 30s
+      tail -f app.log | stdbuf -oL cut -d' ' -f1 | timeoutmap watch --timeout 30s
     """
 
 

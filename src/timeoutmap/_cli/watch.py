@@ -56,7 +56,7 @@ def watch(
 
     \b
     Examples:
-      tail -f app.log | cut -d' ' -f1 | timeoutmap watch --timeout 30s
+      tail -f app.log | stdbuf -oL cut -d' ' -f1 | timeoutmap watch --timeout 30s
       timeoutmap watch --name devices --exec 'logger -- "$TIMEOUTMAP_KEY is silent"'
     """
     shared = name is not None or bool(click.get_current_context().meta.get("store"))

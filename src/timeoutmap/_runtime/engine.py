@@ -231,8 +231,6 @@ class Engine(Service[E], Generic[K, V, E]):
 
     def _on_deferral(self) -> None:
         self._set_gate()
-        if self._later:
-            self._driver.wake()
 
     def _on_start(self) -> None:
         self._time.extend(self._pace()[1])

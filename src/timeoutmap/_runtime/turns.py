@@ -23,7 +23,7 @@ class Turns:
 
     User code can run while we hold the lock: a key's `__hash__`, a signal handler, or a finalizer
     that the garbage collector calls. If it calls us, waiting would deadlock, and going ahead would
-    change a half-changed table. So its step is put off, and runs before any other.
+    change a half-changed table. So its step is put off until ours ends, and runs before any other.
     """
 
     __slots__ = ("__weakref__", "_busy", "_later", "_line", "_litter", "_lock", "_open")
@@ -72,6 +72,8 @@ class Turns:
                     self._busy = False
         finally:
             del litter
+            if self._later:
+                self._step(int)
 
     def _look(self, read: Callable[..., R], *args: Any) -> R:
         """Run `read`, which changes nothing, as a step that is never put off."""
@@ -105,6 +107,8 @@ class Turns:
         while self._later:
             action, args, write = self._later.popleft()
             try:
+                if write and not self._open:
+                    self._prepare_write()
                 if not write or self._may_write():
                     self._litter += args, action(*args)
             except Exception:
@@ -118,7 +122,7 @@ class Turns:
         """Called under the lock when something such as Ctrl-C has cut a step short."""
 
     def _prepare_write(self) -> None:
-        """Called without the lock, before a write, unless `_open`."""
+        """Called before a write, unless `_open`. Only for one that was put off is the lock held."""
 
     def _may_write(self) -> bool:
         """Return whether a write should go ahead, or raise why it can't."""

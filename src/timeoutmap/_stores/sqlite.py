@@ -114,7 +114,9 @@ class SQLiteStore:
         if self._db is None or self._find_inode() != self._inode:
             self.close()
             uri = f"{self._path.as_uri()}?mode={'rwc' if self._create else 'rw'}"
-            db = sqlite3.connect(uri, 0, isolation_level=None, check_same_thread=False, uri=True)
+            db = sqlite3.connect(
+                uri, timeout=0, isolation_level=None, check_same_thread=False, uri=True
+            )
             closer = self._close_db = weakref.finalize(self, db.close)
             closer.atexit = False  # the last heartbeats are sent at exit
             self._prepare(db)

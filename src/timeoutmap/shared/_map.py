@@ -114,7 +114,10 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
                 except (MapFull, TypeError, ValueError) as error:
                     refusal = refusal or error
         if refusal:
-            raise refusal
+            try:
+                raise refusal
+            finally:
+                del refusal  # its traceback holds this frame, and that cycle would hold the map
 
     def __setitem__(self, key: K, value: V) -> None:
         self.insert_or_update(key, value)
