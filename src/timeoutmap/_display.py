@@ -46,7 +46,8 @@ def states(job: "Job") -> list[str]:
 
 
 def job_data(job: "Job") -> dict[str, Any]:
-    names = "id task params next_run last_run last_error paused running overdue runs missed"
+    """Without its params, which may hold secrets."""
+    names = "id task next_run last_run last_error paused running overdue runs missed"
     return {"schedule": str(job.schedule), **{name: getattr(job, name) for name in names.split()}}
 
 

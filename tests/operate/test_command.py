@@ -157,6 +157,16 @@ def test_an_update_keeps_the_zone(cli, sqlite_url):
     assert "\x1b" not in cli("schedule", "list")
 
 
+def test_adding_again_undoes_an_update(cli, sqlite_url):
+    cli.use(sqlite_url)
+    add = "schedule", "add", "j", "t", "--every", "5m", "--param", "n=1"
+    cli(*add)
+    cli("schedule", "update", "j", "--every", "6m", "--param", "n=2")
+    cli(*add)
+    [job] = json.loads(cli("schedule", "list", "--json"))
+    assert (job["schedule"], job["params"]) == ("every 5 minutes", {"n": 1})
+
+
 def test_next_says_a_schedule_in_words(cli):
     words, *times = cli("schedule", "next", "0 9 * * mon", "--tz", "UTC").splitlines()
     assert (words, len(times)) == ("at 09:00 on Monday (UTC)", 5)

@@ -90,7 +90,9 @@ def test_schedules_show_their_state(cli, job_store, page):
     expect(page.locator(".error")).to_have_text(f"OSError: {NASTY}")
     page.goto(url + "/schedules?q=REST")
     expect(page.locator(".words")).to_have_text("at 02:00 every day")
-    assert [job["runs"] for job in json.loads(get(url, "/api/schedules")[1])] == [1, 0, 1, 0]
+    listed = json.loads(get(url, "/api/schedules")[1])
+    assert [job["runs"] for job in listed] == [1, 0, 1, 0]
+    assert "params" not in listed[0]
     assert 'timeoutmap_jobs{name="default",state="failing"} 1.0' in get(url, "/metrics")[1]
 
 

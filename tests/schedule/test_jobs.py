@@ -331,3 +331,34 @@ def test_a_manual_clock_moves_through_an_outage(make, own_redis, clock, log, err
         clock.advance(24)
     clock.advance(0)
     assert (log, len(errors)) == ([20], 1)
+
+
+@pytest.mark.parametrize("call", ["pause", "remove"])
+def test_a_run_that_waits_its_turn_heeds_a_pause_or_a_removal(jobs, clock, call):
+    runs = []
+    jobs.add("a", once(1), lambda: getattr(jobs, call)("b"))
+    jobs.add("b", once(2), lambda: runs.append(current_run().slot))
+    clock.jump(2)
+    assert (jobs.run_pending(), runs, jobs.stats().runs) == (1, [], 1)
+    clock.advance(100)
+    assert runs == []
+    if call == "pause":
+        jobs.resume("b")
+        clock.advance(1)
+        assert runs == [at(2)]
+
+
+def test_a_job_keeps_the_params_that_it_was_given(jobs, clock):
+    got, params = [], {"to": ["ann"]}
+    jobs.add("a", once(1), lambda to: got.append(to), params=params)
+    params["to"].append("bob")
+    clock.advance(1)
+    assert got == [["ann"]]
+
+
+def test_a_generator_function_is_no_task(jobs):
+    def task():
+        yield
+
+    with pytest.raises(TypeError, match="it yields"):
+        jobs.add("a", once(1), task)

@@ -8,6 +8,7 @@ import signal
 import sqlite3
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from servers import PostgresServer
@@ -30,6 +31,27 @@ def test_hung_and_failing_jobs_do_not_stop_the_others():
         release.set()
     assert jobs.get("failing").last_error == "ZeroDivisionError: division by zero"
     assert our_threads() <= before
+
+
+@pytest.mark.parametrize("call", ["pause", "remove"])
+@pytest.mark.parametrize("where", ["memory", "elsewhere"])
+def test_a_run_that_waits_for_a_worker_heeds_a_pause_or_a_removal(sqlite_url, stack, where, call):
+    store, release, runs = None if where == "memory" else sqlite_url, threading.Event(), []
+    pool = stack.enter_context(ThreadPoolExecutor(1))
+    jobs = stack.enter_context(Scheduler(store=store, executor=pool))
+    stack.callback(release.set)
+    pool.submit(release.wait)
+    jobs.add("a", once(0), lambda: runs.append(0))
+    wait_until(lambda: jobs.stats().running)
+    [waiting] = jobs._core._runs
+    getattr(stack.enter_context(Scheduler(store=store)) if store else jobs, call)("a")
+    wait_until(lambda: waiting.cancelled or not store)
+    release.set()
+    jobs.flush()
+    assert runs == []
+    if call == "pause":
+        jobs.resume("a")
+        wait_until(lambda: runs)
 
 
 def test_runs_overlap_when_asked():

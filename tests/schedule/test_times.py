@@ -185,6 +185,7 @@ def test_spelling_does_not_matter(typed, clean):
         (lambda: every(60).repeating(seconds=30, extra=2), "reach"),
         (lambda: cron("0,10 * * * *").repeating(minutes=5, extra=2), "reach"),
         (lambda: every(1).in_zone("Mars/Olympus"), "Mars/Olympus"),
+        (lambda: every(1).starting("tomorrow"), "aware datetime, not 'tomorrow'"),
         (lambda: every(1).limit(1) | every(2), "limit"),
         (lambda: once(datetime(2026, 1, 1)), "time zone"),  # noqa: DTZ001
         (lambda: every(1).upcoming(datetime(2026, 1, 1)), "after"),  # noqa: DTZ001
@@ -219,6 +220,7 @@ def test_words():
         str(every(hours=1).plus(90).in_zone("UTC")) == "every hour, plus 1 minute 30 seconds (UTC)"
     )
     assert str(once(START)) == "once, at 2026-03-01 12:00:00 UTC"
+    assert "11th, the 22nd, and the 31st" in str(cron("0 0 11,22,31 * *"))
 
 
 def test_a_schedule_ends_with_the_calendar():

@@ -262,7 +262,7 @@ def test_a_newer_format_is_refused(connect, store, tamper):
 
 
 def test_other_settings_are_refused(connect, store):
-    connect(store).setdefault("a")
+    connect(store)
     with pytest.raises(IncompatibleStore, match="pauses='count', not pauses='forgive'"):
         connect(store, pauses="forgive")
     with pytest.raises(IncompatibleStore, match="a map, not a presence"):

@@ -66,7 +66,7 @@ def complain(message: str) -> None:
             message = message.replace(given, redact(given)).replace(
                 repr(given), repr(redact(given))
             )
-    print(f"timeoutmap: {printable(message)}", file=sys.stderr, flush=True)
+    print(f"timeoutmap: {printable(message)}\n", end="", file=sys.stderr, flush=True)  # one write
 
 
 def show_warnings() -> None:

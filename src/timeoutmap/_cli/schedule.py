@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from .._core.durations import parse_duration
 from .._core.errors import InvalidValue, UnknownJob
 from .._display import job_data, printable, relative, states
 from . import common
@@ -103,7 +104,8 @@ def add(id: str, task: str, tz: str | None, param: tuple[str, ...], name: str, *
         raise click.UsageError("pass --cron EXPR or --every DURATION")
     plan = plan if tz is None else plan.in_zone(tz)
     with _scheduler(name, create=True) as jobs:
-        _say("added", jobs.add(id, plan, task, params=params))
+        jobs.add(id, plan, task, params=params)  # if that is unchanged, it keeps earlier edits
+        _say("added", jobs.update(id, plan, params=params))
 
 
 @schedule.command()
@@ -187,7 +189,7 @@ def list_jobs(name: str, in_json: bool) -> None:
         others = ", ".join(map(repr, sets[:10])) or "none"
         raise click.ClickException(f"{view.label} has no set of jobs {name!r}; it has {others}")
     if in_json:
-        common.print_json(list(map(job_data, jobs)))
+        common.print_json([{**job_data(job), "params": job.params} for job in jobs])
     else:
         rows = map(_row, jobs)
         common.print_rows(["Job", "Task", "Schedule", "State", "Next", "Last", "Last error"], rows)
@@ -217,11 +219,11 @@ def next_times(expression: str, tz: str | None, count: int, in_json: bool) -> No
     Example:
       timeoutmap schedule next '0 9 * * MON-FRI' --tz America/New_York
     """
-    from ..schedule import cron
+    from ..schedule import cron, every
     from ..schedule._walltime import local_zone
 
     try:
-        plan = cron(f"@every {expression}")
+        plan = every(parse_duration("a period", expression))
     except InvalidValue:
         if re.fullmatch(r"\s*\d\w*\s*", expression):  # one word can only be meant as a period
             raise

@@ -35,6 +35,7 @@ class Service(Publisher[E]):
     )
 
     _max_workers = 32
+    _known_as = ""  # to users, if they hold it through another class
 
     def __init__(
         self,
@@ -196,7 +197,7 @@ class Service(Publisher[E]):
 
     def _may_write(self) -> bool:
         if self._closed and not self._driver.in_callback():
-            raise Closed(f"this {type(self).__name__} is closed")
+            raise Closed(f"this {self._known_as or type(self).__name__} is closed")
         return not self._closed
 
     def _shut(self) -> None:

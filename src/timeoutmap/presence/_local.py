@@ -14,6 +14,8 @@ R = TypeVar("R")
 class LocalPresence(Engine[Hashable, Person, PresenceEvent], Herald):
     """The table's keys are users. A key's stamp is never after its person's next timer."""
 
+    _known_as = "Presence"
+
     def __init__(self, timing: Timing, **options: Any) -> None:
         self._timing = timing
         self._start_roster()

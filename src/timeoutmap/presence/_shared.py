@@ -25,6 +25,7 @@ _NO_COPY = 0  # as a cursor, it is before any log, so the first read finds a gap
 
 
 class SharedPresence(Herald, SharedService[PresenceEvent]):
+    _known_as = "Presence"
     _outbox: Calls
 
     def __init__(self, timing: Timing, **options: Any) -> None:

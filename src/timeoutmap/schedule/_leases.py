@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from .._core.durations import MICROSECOND, NEVER
+from .._core.durations import MICROSECOND, MILLISECOND, NEVER
 from .._core.errors import DataLost, InvalidValue
 from .._stores.protocols import Record
 from ._run import LEASE_LOST, Run
@@ -15,6 +15,8 @@ from ._stored import StoredJobs, decode
 from ._walltime import SECOND
 
 _CLAIMS = 100
+_RECHECK = 500 * MILLISECOND
+"""How often a run that waits for a worker is held against its job, which may have been paused."""
 
 
 class Host(Protocol):
@@ -51,6 +53,10 @@ class Leases:
     def drop(self, id: str) -> None:
         """Forget a job that is no longer ours to run."""
         self.declarations.pop(id, None)
+        self.withdraw(id)
+
+    def withdraw(self, id: str) -> None:
+        """Give a job's slot back, if its run has yet to begin."""
         if (run := self.held.get(id)) and not run._begun:
             run._cancel(LEASE_LOST)
 
@@ -63,9 +69,11 @@ class Leases:
     def keep(self) -> None:
         """Store the outcomes of the runs that have ended, and renew the leases of the others."""
         began, outcomes = self._clock(), self._outcomes.copy()
-        if not outcomes and began < self.next_renewal:
-            return
+        stale = self._trusted_until(began - _RECHECK)
         renew, kept = began >= self.next_renewal, {}
+        renew |= any(not run._begun and run._lease_ends < stale for run in self.held.values())
+        if not (outcomes or renew):
+            return
         runs = {id: run for id, run in self.held.items() if renew or run._attempt.token in outcomes}
         for run in runs.values():
             if run._attempt.token not in outcomes:
@@ -75,6 +83,8 @@ class Leases:
             token = runs[id]._attempt.token
             if state and token not in outcomes:
                 kept[id] = state.renew(token, now + self._lease)
+                if state.paused:
+                    self.withdraw(id)
             elif state and runs[id]._reason == LEASE_LOST:  # it may have stopped short
                 state.renew(token, now)
             elif state:

@@ -49,6 +49,7 @@ class WallClock:
 class Runner(Engine[Hashable, None, Any]):
     """The table holds each job of this process at its `wake`, and each run at its deadline."""
 
+    _known_as = "Scheduler"
     _max_workers = 1000  # so that many jobs can hang before one has to wait
 
     def __init__(
@@ -189,8 +190,11 @@ class Runner(Engine[Hashable, None, Any]):
             self._step(self._end, (run, error))
 
     def _is_wanted(self, run: Run) -> bool:
-        """It may have been removed while it waited for a worker."""
-        return run._lease_ends < NEVER or run.job_id in self.jobs
+        """It may have been removed or paused while it waited for a worker."""
+        if run._lease_ends < NEVER:  # then it has been cancelled for that
+            return True
+        state = self.jobs.get(run.job_id)
+        return bool(state and not state.paused and state.held_by(run._attempt.token))
 
     def _watch(self, run: Run) -> None:
         self._file(run, self._time.read() + (run._spec.max_duration or 0) * MICROSECOND)
@@ -199,16 +203,17 @@ class Runner(Engine[Hashable, None, Any]):
 
     def _end(self, run: Run, error: str | None) -> None:
         self._runs.discard(run)
-        self._ended += 1
+        tried = run._begun or error is not None
+        self._ended += tried
         self._failures += error is not None
         if run._spec.max_duration:
             self._file(run, None)
         if run._lease_ends < NEVER:
             self._end_stored(run, error)
-        elif (state := self.jobs.get(run.job_id)) and state.finish(
-            run._attempt.token, error, self.now()
-        ):
-            self.put(run.job_id, state)
+        elif state := self.jobs.get(run.job_id):
+            token, now = run._attempt.token, self.now()
+            if state.finish(token, error, now) if tried else state.renew(token, now):
+                self.put(run.job_id, state)
 
     def _end_stored(self, run: Run, error: str | None) -> None:
         raise NotImplementedError

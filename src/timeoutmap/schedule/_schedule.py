@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime, time, timedelta, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from itertools import islice, pairwise
 from typing import Any
 
@@ -217,6 +217,8 @@ def once(when: Duration | datetime) -> Schedule:
 def _moment(name: str, when: Duration | datetime) -> Moment:
     if isinstance(when, datetime):
         return Moment(instant_of(name, when), False)
+    if isinstance(when, str | date):
+        raise InvalidType(f"{name} must be seconds, a timedelta or an aware datetime, not {when!r}")
     return Moment(span_of(name, when, zero=True), True)
 
 

@@ -170,7 +170,10 @@ class Scheduler(Face):
 
     def pause(self, id: str) -> Job:
         """Begin no more runs of a job, anywhere, until `resume`."""
-        return self._edit(id, lambda state, _: setattr(state, "paused", True))
+        job = self._edit(id, lambda state, _: setattr(state, "paused", True))
+        if self._core.leases:
+            self._core.leases.withdraw(id)
+        return job
 
     def resume(self, id: str) -> Job:
         """End a pause. The slots that fell within it are skipped, unless the job is a `once`."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import tzinfo
 from functools import lru_cache
 from types import FunctionType, MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .._core.arguments import one_of, whole_number
 from .._core.durations import LONGEST, MICROSECOND, Duration
@@ -130,8 +130,8 @@ def _json_object(name: str, value: object) -> dict[str, Any]:
         kind = type(each)
         plain = each.bit_length() < 64 if kind in (int, bool) else kind is str and len(each) < 1000
         if not (plain and type(key) is str and len(copy) < 100):
-            encode_value(copy, name)
-            break
+            text = encode_value(copy, name)
+            return cast(dict[str, Any], json.loads(text))  # shares nothing with the caller
     return copy
 
 
@@ -150,6 +150,9 @@ def check_params(function: Callable[..., object], params: Mapping[str, Any]) -> 
 
 
 def _bind(function: Callable[..., object], params: Mapping[str, Any]) -> None:
+    name = getattr(function, "__qualname__", repr(function))
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidType(f"{name} can't be a task: it yields, so a call wouldn't run its body")
     try:
         signature = inspect.signature(function)
     except ValueError:  # some built-in functions have none
@@ -157,5 +160,4 @@ def _bind(function: Callable[..., object], params: Mapping[str, Any]) -> None:
     try:
         signature.bind(**params)
     except TypeError as error:
-        name = getattr(function, "__qualname__", repr(function))
         raise InvalidType(f"the params {list(params)} don't fit {name}: {error}") from None

@@ -121,13 +121,13 @@ class State:
 
     def renew(self, token: str, until: int) -> bool:
         """Move the end of a lease. Return whether `token` still held it."""
-        if old := self._held_by(token):
+        if old := self.held_by(token):
             self._swap(old, old._replace(until=until))
         return bool(old)
 
     def finish(self, token: str, error: str | None, now: int) -> bool:
         """Note the end of a run. Return whether `token` still held its slot."""
-        if old := self._held_by(token):
+        if old := self.held_by(token):
             self.last_error, retry, failures = error, self.spec.retry, old.failures + 1
             again = None
             if error and retry and failures < retry.attempts:
@@ -135,7 +135,7 @@ class State:
             self._swap(old, again)
         return bool(old)
 
-    def _held_by(self, token: str) -> Attempt | None:
+    def held_by(self, token: str) -> Attempt | None:
         for attempt in self.attempts:
             if attempt.token == token:
                 return attempt

@@ -162,7 +162,7 @@ class Worker(Runner):
                 await self.execute(run)
             except BaseException as error:
                 await self._delivery.recover(calling(int), error, run)
-        return 1
+        return run._begun
 
     # A manual clock.
 

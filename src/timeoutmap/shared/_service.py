@@ -98,7 +98,8 @@ class SharedService(Service[E]):
         """Deal with a hole in the log. Return whether that moved the cursor past it."""
 
     def _open_map(self) -> None:
-        self._keys.summary()  # refuses a stored map that doesn't fit
+        if not self._keys.summary():  # which refuses a stored map that doesn't fit
+            self._sweep_store()  # which creates it, so that the next to come is held to our terms
 
     def _sweep_store(self) -> Swept:
         return self._keys.sweep(self._leash)
