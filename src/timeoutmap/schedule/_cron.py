@@ -60,6 +60,7 @@ class Cron(NamedTuple):
 
     def __str__(self) -> str:
         words = _parsed(self.text).explain()
+        # cronsim writes "31th".
         for wrong, right in ("1th", "1st"), ("2th", "2nd"), ("3th", "3rd"):
             words = re.sub(f"(?<=[2-5]){wrong}", right, words)
         return words[0].lower() + words[1:]
