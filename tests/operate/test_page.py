@@ -58,7 +58,7 @@ def test_maps_can_be_searched_and_paged_and_refresh_by_themselves(cli, store, pa
         expect(page.locator("dd").last).to_have_text("600")
         first = page.locator(".keys .name").all_inner_texts()
         page.get_by_text("Next page").click()
-        expect(page.locator(".keys")).not_to_contain_text(first[0] + " ")
+        expect(page.locator(".keys .name").first).not_to_have_text(first[0])
         assert set(first).isdisjoint(page.locator(".keys .name").all_inner_texts())
 
         page.get_by_label("Search").fill("IMG")
