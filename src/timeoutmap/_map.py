@@ -9,11 +9,10 @@ from typing import Any, TypeVar, overload
 
 from ._core.clock import Clock
 from ._core.durations import NEVER, SECOND, Duration, nanoseconds, timestamp, to_datetime
-from ._core.errors import MapFull
 from ._core.events import Event, Joined, K, Removed, TimeOut, V
 from ._core.plain import all_plain, plain_types
 from ._mapcore import MapCore
-from ._mapping import KEEP, FleetingMapping, Unset, in_chunks
+from ._mapping import KEEP, FleetingMapping, Unset, beat_in_chunks, in_chunks
 from ._runtime.engine import CHUNK, IndexName, Pauses
 from ._runtime.listeners import Subscription
 from ._runtime.service import DriverName, ErrorHandler
@@ -103,7 +102,7 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
             if not self._refresh(key, value, span):
                 return self._beat_in_turn(key, value, span, seen_at)
             if self._later:
-                self._step(int)
+                self._step(int)  # an empty step runs those that were put off
             return False
 
         # From here until all is written nothing makes a call, not even to read the clock, so no
@@ -161,23 +160,13 @@ class TimeoutMap(MapCore[K, V], FleetingMapping[K, V]):
         If a key is refused (`MapFull`, or it isn't hashable), the rest are recorded all the same,
         and then the error is raised.
         """
-        joined, refusal, beat = 0, None, self._heartbeat
-        for chunk in in_chunks(keys, CHUNK):  # a generator is user code, so not under the lock
-            if self._time.is_waiting:
-                self._let_poller_in()
-            count, others = self._step(self._beat_many, (chunk,), True) or (0, chunk)
-            joined += count
-            for key in others:
-                try:
-                    joined += beat(key)
-                except (MapFull, TypeError, ValueError) as error:
-                    refusal = refusal or error
-        if refusal:
-            try:
-                raise refusal
-            finally:
-                del refusal  # its traceback holds this frame, and that cycle would hold the map
-        return joined
+        # A generator is user code, so it is drawn from outside the lock.
+        return beat_in_chunks(in_chunks(keys, CHUNK), self._beat_chunk, self._heartbeat)
+
+    def _beat_chunk(self, chunk: list[K]) -> tuple[int, list[K]]:
+        if self._time.is_waiting:
+            self._let_poller_in()
+        return self._step(self._beat_many, (chunk,), True) or (0, chunk)
 
     def touch(self, key: K, value: V | Unset = KEEP) -> bool:
         """Refresh a key only if it is present, and return whether it was."""

@@ -1,12 +1,20 @@
 """What the two maps have in common: a mapping whose keys may leave at any moment."""
 
 from abc import abstractmethod
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, MutableMapping, ValuesView
+from collections.abc import (
+    Callable,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    MutableMapping,
+    ValuesView,
+)
 from enum import Enum
 from itertools import islice
 from typing import Any, Final, TypeVar, overload
 
-from ._core.errors import InvalidType, brief
+from ._core.errors import InvalidType, MapFull, brief
 from ._core.events import K, V
 
 T = TypeVar("T")
@@ -20,6 +28,33 @@ class Unset(Enum):
 
 
 KEEP: Final = Unset.KEEP
+
+
+def beat_in_chunks(
+    chunks: Iterable[list[K]],
+    take_many: Callable[[list[K]], tuple[int, list[K]]],
+    take: Callable[[K], bool | None],
+) -> int:
+    """Record a batch, and return how many joined. The first refusal is raised after the rest count.
+
+    `take_many` returns how many of a chunk joined, and the keys that it leaves to `take`.
+    """
+    joined, refusal = 0, None
+    try:
+        for chunk in chunks:
+            count, others = take_many(chunk)
+            joined += count
+            for key in others:
+                try:
+                    if take(key):
+                        joined += 1
+                except (MapFull, TypeError, ValueError) as error:
+                    refusal = refusal or error
+        if refusal:
+            raise refusal
+    finally:
+        del refusal  # its traceback holds this frame, and that cycle would hold the map
+    return joined
 
 
 def in_chunks(keys: Iterable[K], size: int) -> Iterator[list[K]]:

@@ -73,7 +73,7 @@ class Turns:
         finally:
             del litter
             if self._later:
-                self._step(int)
+                self._step(int)  # an empty step runs those that were put off
 
     def _look(self, read: Callable[..., R], *args: Any) -> R:
         """Run `read`, which changes nothing, as a step that is never put off."""

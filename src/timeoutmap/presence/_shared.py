@@ -121,8 +121,7 @@ class SharedPresence(Herald, SharedService[PresenceEvent]):
                     self._catch_up_with_store()
         if self._cursor == _NO_COPY:
             raise StoreUnavailable(f"{self._store.label} has not answered yet")
-        with self._lock:
-            return answer()
+        return self._look(answer)
 
     def devices(self, user: Hashable) -> set[Any]:
         return self.read(None, lambda: {*self._devices.get(user, ())})

@@ -211,8 +211,8 @@ class Scheduler(Face):
             with core.trip() as leases:
                 now, state = leases.jobs.get(id)
         else:
-            with core._lock:
-                now, state = core.now(), core.jobs[id].copy() if id in core.jobs else None
+            state = core._look(lambda: core.jobs[id].copy() if id in core.jobs else None)
+            now = core.now()
         return Job(id, state, now, self.unschedule) if state else None
 
     def jobs(self) -> list[Job]:
@@ -225,8 +225,7 @@ class Scheduler(Face):
                         found[record.id] = decode(record), now
                     except DataLost as error:
                         core.report(error)
-        with core._lock:
-            found |= {id: (state.copy(), core.now()) for id, state in core.jobs.items()}
+        found |= core._look(lambda: {id: (s.copy(), core.now()) for id, s in core.jobs.items()})
         return [Job(id, *found[id], self.unschedule) for id in sorted(found)]
 
     def stats(self) -> SchedulerStats:

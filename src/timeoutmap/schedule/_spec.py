@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import tzinfo
 from functools import lru_cache
 from types import FunctionType, MappingProxyType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from .._core.arguments import one_of, whole_number
 from .._core.durations import LONGEST, MICROSECOND, Duration
 from .._core.errors import InvalidType, InvalidValue
-from .._stores.codec import dumps, encode_value
+from .._stores.codec import decode_value, dumps, encode_value
 from ._schedule import Schedule
 from ._walltime import SECOND, span_of, zone_from_json, zone_to_json
 
@@ -130,8 +130,8 @@ def _json_object(name: str, value: object) -> dict[str, Any]:
         kind = type(each)
         plain = each.bit_length() < 64 if kind in (int, bool) else kind is str and len(each) < 1000
         if not (plain and type(key) is str and len(copy) < 100):
-            text = encode_value(copy, name)
-            return cast(dict[str, Any], json.loads(text))  # shares nothing with the caller
+            copy = decode_value(encode_value(copy, name))  # shares nothing with the caller
+            break
     return copy
 
 

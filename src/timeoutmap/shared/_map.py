@@ -10,10 +10,10 @@ from typing_extensions import TypeVar
 
 from .._core.arguments import one_of
 from .._core.durations import MILLISECOND, SECOND, Duration, nanoseconds, timestamp, to_datetime
-from .._core.errors import InvalidValue, MapFull
+from .._core.errors import InvalidValue
 from .._core.events import Event, K, TimeOut, V
 from .._core.stats import Stats
-from .._mapping import KEEP, FleetingMapping, Unset, in_chunks
+from .._mapping import KEEP, FleetingMapping, Unset, beat_in_chunks, in_chunks
 from .._runtime.engine import Pauses
 from .._runtime.listeners import Subscription
 from .._runtime.service import DriverName, ErrorHandler
@@ -106,18 +106,11 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
 
     def insert_or_update_many(self, keys: Iterable[K]) -> None:
         """Buffer a heartbeat for each key. A refused key raises, after the rest count."""
-        refusal = None
-        for chunk in in_chunks(keys, BATCH):
-            for key in chunk if self._may_write_now() else ():
-                try:
-                    self._outbox.add(encode_key(key), ())
-                except (MapFull, TypeError, ValueError) as error:
-                    refusal = refusal or error
-        if refusal:
-            try:
-                raise refusal
-            finally:
-                del refusal  # its traceback holds this frame, and that cycle would hold the map
+        beat_in_chunks(
+            in_chunks(keys, BATCH),
+            lambda chunk: (0, chunk if self._may_write_now() else []),
+            lambda key: self._outbox.add(encode_key(key), ()),
+        )
 
     def __setitem__(self, key: K, value: V) -> None:
         self.insert_or_update(key, value)
