@@ -31,6 +31,34 @@ def test_a_frozen_process(pauses, timeouts):
         assert int(child.communicate()[0]) == timeouts
 
 
+def test_a_timed_wait_survives_a_freeze_that_a_signal_ends(sqlite_url):
+    program = """
+        import os, signal, sys, threading, time
+        from timeoutmap import TimeoutMap
+        from timeoutmap.shared import SharedTimeoutMap
+        for number in signal.SIGWINCH, signal.SIGUSR1:
+            signal.signal(number, lambda *_: None)
+        gone = threading.Semaphore(0)
+        local = TimeoutMap(0.2, on_timeout=lambda _: gone.release())
+        shared = SharedTimeoutMap(0.2, store=sys.argv[1], name="m", pauses="forgive")
+        shared.on_timeout(lambda _: gone.release(), group=None)
+        for _ in range(4):
+            local.insert_or_update("a"); shared.insert_or_update("a")
+            time.sleep(0.07)
+            # The library's threads have no such mask, so they are the ones to be interrupted.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH, signal.SIGUSR1])
+            os.kill(os.getpid(), signal.SIGSTOP)
+            assert gone.acquire(timeout=10) and gone.acquire(timeout=10)
+    """
+    with subprocess.Popen(python(program, sqlite_url)) as child:
+        while os.WIFSTOPPED(status := os.waitpid(child.pid, os.WUNTRACED)[1]):
+            outlast(0.1)
+            child.send_signal(signal.SIGWINCH)
+            child.send_signal(signal.SIGUSR1)
+            child.send_signal(signal.SIGCONT)
+    assert status == 0
+
+
 def test_fork_while_another_thread_beats():
     lines = run_python("""
         import os, sys, threading, time, warnings

@@ -1,10 +1,11 @@
 """Waiting that suits threads and coroutines alike."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 R = TypeVar("R")
 
@@ -84,3 +85,31 @@ def run_to_end(coroutine: Coroutine[Any, Any, R]) -> R:
         result: R = done.value
         return result
     raise AssertionError("it suspended")
+
+
+class Mailbox(Generic[R]):
+    """A queue with one reader, to which any thread, finalizer or signal handler may write.
+
+    `queue.SimpleQueue` would do, but before Python 3.13 its timed `get` waits for ever if the time
+    runs out just as the wait is interrupted. A lock's timed `acquire` has no such fault.
+    """
+
+    def __init__(self) -> None:
+        self._items: deque[R] = deque()
+        self._reader: deque[Signal] = deque(maxlen=1)
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+    def put(self, item: R) -> None:
+        self._items.append(item)
+        with suppress(IndexError):
+            self._reader.pop().set()
+
+    def take(self, seconds: float) -> list[R]:
+        """Return all the items, after waiting up to `seconds` for the first."""
+        # Sign up before looking, or an item that came in between would wake no one.
+        self._reader.append(signal := Signal())
+        if not self._items:
+            signal.wait(seconds)
+        return [self._items.popleft() for _ in range(len(self._items))]

@@ -1,7 +1,7 @@
 """The thread driver: one polling thread, and callbacks on an executor.
 
 Only the poller submits to the executor. `submit` takes locks that are not reentrant, and a write
-may come from a finalizer that interrupted another `submit`; putting to a `SimpleQueue` is safe.
+may come from a finalizer that interrupted another `submit`; putting to a `Mailbox` is safe.
 """
 
 import threading
@@ -9,13 +9,13 @@ import weakref
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any
 
 from . import process
 from .delivery import Delivery, log
 from .drivers import Driver, Owner
+from .signal import Mailbox
 
 _RETRY_SECONDS = 0.05
 
@@ -24,7 +24,7 @@ class ThreadDriver(Driver):
     def __init__(self, owner: Owner, executor: Executor | None, workers: int) -> None:
         super().__init__(owner)
         # `None` asks for a poll. A delivery asks for a worker, and stays alive by being here.
-        self._requests: SimpleQueue[Delivery[Any] | None] = SimpleQueue()
+        self._requests: Mailbox[Delivery[Any] | None] = Mailbox()
         self._threads: set[threading.Thread] = set()
         self._own_workers = workers
         self._poller: threading.Thread | None = None
@@ -95,20 +95,17 @@ class ThreadDriver(Driver):
         return _RETRY_SECONDS if process.is_ending() and not owner._closed else owner._poll()
 
     def _serve(self, until: float) -> bool:
-        """Wait for one request, and return whether it was for a poll."""
-        try:
-            delivery = self._requests.get(timeout=max(until - monotonic(), 0))
-        except Empty:
-            return False
-        if delivery is not None:
+        """Wait for requests, and return whether one was for a poll."""
+        requests = self._requests.take(until - monotonic())
+        for delivery in filter(None, requests):
             self._add_worker(delivery)
-        return delivery is None
+        return None in requests
 
     def _nudge_pool(self, delivery: Delivery[Any] | None) -> None:
         # From Python 3.12 on, a race can make the pool count a busy thread as idle. It then starts
         # none for our worker, who waits behind a stuck callback. Another task uses up the miscount.
         overdue = monotonic() > self._submitted_at + _RETRY_SECONDS
-        if self._pool and delivery and delivery.spare_hired and self._requests.empty() and overdue:
+        if self._pool and delivery and delivery.spare_hired and not self._requests and overdue:
             self._submitted_at = monotonic()
             with suppress(RuntimeError):
                 self._pool.submit(int)

@@ -3,13 +3,13 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
+from contextlib import contextmanager
 from time import monotonic, sleep
 
 from .._core.errors import InvalidCall, StoreUnavailable, TimeoutMapError
 from .._runtime import process
 from .._runtime.delivery import log
+from .._runtime.signal import Mailbox
 from .protocols import PATIENCE_SECONDS, Store
 
 _EXIT_SECONDS = 2
@@ -33,7 +33,7 @@ class Courier:
         self, store: Store, work: Callable[[], float], last_words: Iterable[Callable[[], object]]
     ) -> None:
         self._store, self._last_words = store, last_words
-        self._requests = requests = SimpleQueue[float]()
+        self._requests = requests = Mailbox[float]()
         self._work = weakref.WeakMethod(work, lambda _: requests.put(0))
         self._thread: threading.Thread | None = None
         self._door = threading.RLock()
@@ -156,7 +156,5 @@ class Courier:
 
     def _wait(self, delay: float) -> None:
         ends = monotonic() + delay
-        with suppress(Empty):
-            while True:
-                after = self._requests.get(timeout=max(ends - monotonic(), 0))
-                ends = min(ends, monotonic() + after)
+        while requests := self._requests.take(ends - monotonic()):
+            ends = min(ends, monotonic() + min(requests))
