@@ -4,6 +4,7 @@ import random
 import threading
 import time
 import uuid
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import cachebox
@@ -41,6 +42,7 @@ def ours(**options):
         for key in keys:
             m.insert_or_update(key)
 
+    weakref.finalize(beat, m.close)  # or its callback would keep it alive through later benchmarks
     return beat
 
 
@@ -268,7 +270,9 @@ def bench_heartbeats_during_an_expiry(record):
         m.insert_or_update_many(names(MILLION))
         m.insert_or_update("alive", timeout=TTL)
         time.sleep(max(m.remaining("user-0") - 0.05, 0))
-        while m._timeouts < MILLION:  # `len` and `stats` would do the sweeping themselves
+        while (
+            m._deadlines.departures < MILLION
+        ):  # `len` and `stats` would do the sweeping themselves
             due = time.perf_counter() + 0.001
             time.sleep(0.001)
             m.insert_or_update("alive")

@@ -92,9 +92,8 @@ def bench_mass_expiry(record, engine, connect, group):
     m.on_timeout(lambda _: (times.append(0), len(times) == len(KEYS) and done.set()), group=group)
     m.insert_or_update_many(KEYS)
     m.flush()
-    with m._courier.turn():  # hold the poller back, so that all are due at once
-        time.sleep(3.1)
-        began = time.perf_counter()
+    m._stored.ask(time.sleep, 3.1)  # hold the link up, so that all are due at once
+    began = time.perf_counter()
     done.wait()
     to = "a group" if group else "a callback"
     cost = (time.perf_counter() - began) / len(KEYS) * 1e9

@@ -12,6 +12,7 @@ import textwrap
 import threading
 import time
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,8 @@ from timeoutmap import (
     TypingStarted,
     TypingStopped,
 )
+from timeoutmap._runtime.drivers import DRIVERS
+from timeoutmap._runtime.drivers.manual import ManualDriver
 from timeoutmap.testing import ManualClock
 
 ROOT = Path(__file__).parent.parent
@@ -88,6 +91,34 @@ class PolledClock(ManualClock):
     """Moved by hand, but leaves a driver its real poller and workers."""
 
     manual = False
+
+
+class HandDriver(ManualDriver):
+    """Stands in for the thread driver, so that a test can play the poller."""
+
+    polls = polls_on_thread = True
+
+    def __init__(self, work):
+        super().__init__()
+        self.poll = partial(work.poll, False)
+
+
+def polled_by_hand(monkeypatch):
+    """Return a function that polls the next map to be made, and gives the seconds to wait."""
+    drivers = []
+
+    def make(work):
+        drivers.append(HandDriver(work))
+        return drivers[-1]
+
+    monkeypatch.setitem(DRIVERS, "thread", make)
+    return lambda: drivers[0].poll()
+
+
+def check_invariants(service):
+    """Check the table and the delivery queue of a map or a `Presence` in memory."""
+    runtime = service._runtime
+    runtime.lock.read(runtime.source.check_invariants)
 
 
 def new_loop(kind):

@@ -14,8 +14,7 @@ from ._core.errors import (
 from ._core.events import Event, Gap, Joined, Removed, TimeOut
 from ._core.stats import Stats
 from ._map import TimeoutMap
-from ._runtime.listeners import Subscription
-from ._runtime.streams import Stream
+from ._runtime.bus import Stream, Subscription
 from .presence import (
     MemberJoined,
     MemberLeft,

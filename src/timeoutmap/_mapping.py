@@ -7,6 +7,7 @@ from collections.abc import (
     Iterable,
     Iterator,
     KeysView,
+    Mapping,
     MutableMapping,
     ValuesView,
 )
@@ -16,6 +17,8 @@ from typing import Any, Final, TypeVar, overload
 
 from ._core.errors import InvalidType, MapFull, brief
 from ._core.events import K, V
+from ._runtime.runtime import Runtime
+from ._runtime.service import Service
 
 T = TypeVar("T")
 
@@ -77,30 +80,47 @@ def in_chunks(keys: Iterable[K], size: int) -> Iterator[list[K]]:
             return
 
 
-class FleetingMapping(MutableMapping[K, V]):
+class ExpiringMapping(MutableMapping[K, V]):
     """Each call asks once and each walk is of one snapshot, so no key can leave in between."""
 
-    __slots__ = ()
+    __slots__ = ("_runtime",)
+
+    _runtime: Runtime[Any]
+
+    flush, aflush, close, aclose = Service.flush, Service.aflush, Service.close, Service.aclose
+    __enter__, __exit__ = Service.__enter__, Service.__exit__
+    __aenter__, __aexit__ = Service.__aenter__, Service.__aexit__
+    __reduce__ = Service.__reduce__
+
+    def sweep(self) -> int:
+        """Time out what is due now, and return how many that was.
+
+        Under the manual driver or a manual clock, this also runs the callbacks that are waiting.
+        """
+        return self._runtime.sweep()
 
     @abstractmethod
     def _items(self) -> Iterator[tuple[K, V]]: ...
 
     @abstractmethod
-    def _get(self, key: K, default: Any) -> Any: ...
+    def _get(self, key: K, default: Any, touch: bool) -> Any: ...
 
     @abstractmethod
     def _pop(self, key: K, default: Any) -> Any: ...
 
     @overload
-    def get(self, key: K, /) -> V | None: ...
+    def get(self, key: K, /, *, touch: bool = False) -> V | None: ...
     @overload
-    def get(self, key: K, /, default: V | T) -> V | T: ...
-    def get(self, key: K, default: Any = None) -> Any:
-        """Return a key's value, or `default` if it is absent."""
-        return self._get(key, default)
+    def get(self, key: K, /, default: V | T, *, touch: bool = False) -> V | T: ...
+    def get(self, key: K, default: Any = None, *, touch: bool = False) -> Any:
+        """Return a key's value, or `default` if it is absent.
+
+        With `touch`, a present key is refreshed in the same step, as a session should be.
+        """
+        return self._get(key, default, touch)
 
     def __getitem__(self, key: K) -> V:
-        if (value := self._get(key, KEEP)) is KEEP:
+        if (value := self._get(key, KEEP, False)) is KEEP:
             raise KeyError(key)
         found: V = value
         return found
@@ -124,32 +144,36 @@ class FleetingMapping(MutableMapping[K, V]):
 
     def items(self) -> ItemsView[K, V]:
         """Return a view of the keys with their values."""
-        return Items(self)
+        return Items(self, self._items)
 
     def values(self) -> ValuesView[V]:
         """Return a view of the values."""
-        return Values(self)
+        return Values(self, self._items)
 
 
 class Keys(KeysView[K]):
-    _mapping: "FleetingMapping[Any, Any]"
+    _mapping: "ExpiringMapping[Any, Any]"
 
     def __iter__(self) -> Iterator[K]:
         return iter(self._mapping)
 
 
 class Items(ItemsView[K, V]):
-    _mapping: "FleetingMapping[Any, Any]"
+    def __init__(self, mapping: Mapping[K, V], walk: Callable[[], Iterator[tuple[K, V]]]) -> None:
+        super().__init__(mapping)
+        self._walk = walk
 
     def __iter__(self) -> Iterator[tuple[K, V]]:
-        return self._mapping._items()
+        return self._walk()
 
 
 class Values(ValuesView[V]):
-    _mapping: "FleetingMapping[Any, Any]"
+    def __init__(self, mapping: Mapping[K, V], walk: Callable[[], Iterator[tuple[K, V]]]) -> None:
+        super().__init__(mapping)
+        self._walk = walk
 
     def __iter__(self) -> Iterator[V]:
-        return (value for _, value in self._mapping._items())
+        return (value for _, value in self._walk())
 
     def __contains__(self, value: object) -> bool:
         return any(each is value or each == value for each in self)

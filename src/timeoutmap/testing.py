@@ -22,6 +22,7 @@ class ManualClock:
         self._zone = start.tzinfo
         self._reading = 0
         self._followers = weakref.WeakValueDictionary[int, Follower]()
+        self._kept_alive: dict[int, object] = {}
 
     def now(self) -> datetime:
         """Return the time, in the zone of `start`."""
@@ -31,11 +32,11 @@ class ManualClock:
         """Move on, stopping at each deadline in turn to deliver its events."""
         end = self._reading + nanoseconds("duration", duration, zero=True)
         while True:
-            while sum(follower._keep_up() for follower in list(self._followers.values())):
+            while sum(follower.keep_up() for follower in list(self._followers.values())):
                 pass
             if self._reading >= end:
                 return
-            due = min((each._next_due() for each in self._followers.values()), default=NEVER)
+            due = min((each.next_due() for each in self._followers.values()), default=NEVER)
             self._reading = min(max(due, self._reading + 1), end)
 
     def jump(self, duration: Duration) -> None:
@@ -52,6 +53,7 @@ class ManualClock:
         """Return the start, in nanoseconds since the Unix epoch."""
         return self._origin
 
-    def lead(self, follower: Follower) -> None:
+    def lead(self, follower: Follower) -> dict[int, object]:
         """Have `advance` prompt a map or a scheduler. Each calls this on its own clock."""
         self._followers[id(follower)] = follower
+        return self._kept_alive

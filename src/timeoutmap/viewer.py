@@ -8,21 +8,22 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, Self
 
-from ._core.durations import MILLISECOND, to_datetime
+from ._core.durations import MILLISECOND_NS, to_datetime
 from ._core.errors import DataLost, InvalidValue
+from ._core.logger import log
 from ._core.stats import Stats
-from ._runtime.delivery import log
+from ._sharing.groups import group_space, read_place
 from ._stores import open_store
 from ._stores.codec import UNREADABLE, check_name, decode_key, encode_key
+from ._stores.log import JOINED, REMOVED, TIMED_OUT, ignore, lines
 from ._stores.protocols import BATCH, Keys, Row, Summary
 from .schedule import Job
 from .schedule._stored import SPACE, StoredJobs, decode
-from .shared._groups import group_space, read_place
 
 __all__ = ["EventInfo", "GroupInfo", "KeyInfo", "KeyPage", "MapInfo", "StoreView"]
 
 _MOST_SEARCHED = 10_000
-_EVENTS = {"J": "joined", "T": "timeout", "R": "removed"}
+_EVENTS = {JOINED: "joined", TIMED_OUT: "timeout", REMOVED: "removed"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,9 +188,8 @@ class StoreView:
     def _events(self, keys: Keys, limit: int) -> Iterator[EventInfo]:
         for entry in keys.tail(limit):
             time = to_datetime(entry.last * 1000)  # ids start from the clock, in microseconds
-            for line in entry.text.rsplit("\n", limit)[::-1][:limit]:
+            for _, kind, key, _, value in reversed(list(lines(entry, ignore))):
                 with suppress(*UNREADABLE):
-                    kind, key, _, value = line.split("\t", 3)
                     yield EventInfo(
                         _EVENTS.get(kind) or json.loads(value)["status"], decode_key(key), time
                     )
@@ -206,7 +206,7 @@ def _key_info(row: Row, summary: Summary) -> KeyInfo | None:
         key = decode_key(row.key)
         if summary.terms.kind == "map":
             left = (row.deadline - summary.now) / 1000
-            return KeyInfo(key, to_datetime(row.seen * MILLISECOND), left)
+            return KeyInfo(key, to_datetime(row.seen * MILLISECOND_NS), left)
         person = json.loads(row.value)
-        return KeyInfo(key, to_datetime(person["seen"] * MILLISECOND), None, person["status"])
+        return KeyInfo(key, to_datetime(person["seen"] * MILLISECOND_NS), None, person["status"])
     return None

@@ -3,16 +3,15 @@
 import csv
 import os
 from pathlib import Path
-from uuid import UUID
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from support import START, at
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from support import START, at, check_invariants
 
 from timeoutmap import Joined, Removed, TimeOut, TimeoutMap
-from timeoutmap._core import table
+from timeoutmap._core.deadlines import Deadlines
 from timeoutmap.testing import ManualClock
 
 keys = st.sampled_from(["a", "b", "c", 1, ("d", 2)])
@@ -21,13 +20,10 @@ spans = st.sampled_from([0.25, 1, 4, 9.75, 10, 30])
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, index, listen, plain):
+    def __init__(self, index, listen):
         super().__init__()
         self.clock = ManualClock(START)
         self.map = TimeoutMap(10, clock=self.clock, index=index)
-        if not plain:  # one such key makes all the others take the lock, for good
-            self.map.insert_or_update(UUID(int=0))
-            self.map.clear()
         self.heard, self.expected = [], []
         self.kinds = (Joined, TimeOut, Removed) if listen == "subscribe" else (TimeOut,)
         getattr(self.map, listen)(self.heard.append)
@@ -107,26 +103,28 @@ class Machine(RuleBasedStateMachine):
         assert len(self.map) == len(self.model)
         assert dict(self.map.items()) == {key: entry[2] for key, entry in self.model.items()}
 
+    @invariant()
+    def is_sound(self):
+        check_invariants(self.map)
+
     def teardown(self):
         self.advance(100)
 
 
-@pytest.mark.parametrize("plain", [True, False], ids=["plain", "locked"])
 @pytest.mark.parametrize("listen", ["subscribe", "on_timeout"])
 @pytest.mark.parametrize("index", ["sorted", "scan"])
-def test_the_map_follows_the_model(index, listen, plain, monkeypatch):
-    monkeypatch.setattr(table, "_SLACK", 1)  # so that five keys are enough to make it tidy up
+def test_the_map_follows_the_model(index, listen, monkeypatch):
+    monkeypatch.setattr(Deadlines, "spare_entries", 1)  # so that five keys make it tidy up
     run_state_machine_as_test(
-        lambda: Machine(index, listen, plain),
-        settings=settings(max_examples=50, stateful_step_count=60),
+        lambda: Machine(index, listen),
+        settings=settings(max_examples=100, stateful_step_count=60),
     )
 
 
-@pytest.mark.parametrize("key", ["a", UUID(int=0)], ids=["plain", "locked"])
 @pytest.mark.parametrize("own", [1, 10, 100])
 @pytest.mark.parametrize("call", ["insert_or_update", "insert_or_update_many"])
-def test_a_heartbeat_that_precedes_the_poll_is_held_to_the_keys_timeout(key, own, call):
-    clock = ManualClock()
+def test_a_heartbeat_that_precedes_the_poll_is_held_to_the_keys_timeout(own, call):
+    clock, key = ManualClock(), "a"
     m = TimeoutMap(10, clock=clock)
     m.insert_or_update("overdue", timeout=0.5)
     m.insert_or_update(key, timeout=own)

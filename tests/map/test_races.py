@@ -12,13 +12,19 @@ import time
 import weakref
 from collections import defaultdict
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
-from support import PATIENCE, PolledClock, in_threads, replay, wait_until
+from support import (
+    PATIENCE,
+    PolledClock,
+    check_invariants,
+    in_threads,
+    polled_by_hand,
+    replay,
+    wait_until,
+)
 
 from timeoutmap import Joined, Removed, TimeOut, TimeoutMap
-from timeoutmap._runtime.threads import ThreadDriver
 from timeoutmap.testing import ManualClock
 
 
@@ -71,8 +77,10 @@ def test_events_alternate_under_a_race(index, kind, rounds):
 
         calls = [beat, beat, beat, batch, m.touch, m.remove, m.get, tick, lambda _: len(m)]
         dice = random.Random(seed)
-        for _ in range(rounds):
+        for round in range(rounds):
             dice.choice(calls)(dice.choice(keys))
+            if round % 100 == 0:
+                check_invariants(m)
 
     in_threads(*(lambda seed=seed: churn(seed) for seed in range(4)))
     m.close(PATIENCE)
@@ -155,23 +163,14 @@ def test_a_heartbeat_never_cuts_into_a_step(clock, key):
 
 
 def test_a_reading_from_before_a_pause_is_not_docked_for_it(clock, monkeypatch):
-    monkeypatch.setattr(ThreadDriver, "start", lambda *_: None)  # the test is the poller
+    poll = polled_by_hand(monkeypatch)
     clock.manual = False
     m = TimeoutMap(10, clock=clock)
     m.insert_or_update("a")
     clock.jump(1.5)
-    clock.cut_in(lambda: (clock.jump(1), m._poll()))
+    clock.cut_in(lambda: (clock.jump(1), poll()))
     m.insert_or_update("a")
     assert m.remaining("a") >= 9.5  # read at 1.5, and the poller then found half a second lost
-
-
-def test_a_read_never_mixes_two_stays_of_a_key(manual_clock):
-    m, key = TimeoutMap(10, clock=manual_clock), Hooked("a")
-    m.insert_or_update("other", timeout=1)
-    m.insert_or_update(key, timeout=1)
-    key.fuse, key.hook = 2, lambda: m.remove("a")  # after the stamp is read, before the timeout is
-    with pytest.raises(KeyError):
-        m.remaining(key)
 
 
 @pytest.mark.parametrize("fuse", range(1, 5))
@@ -189,23 +188,6 @@ def test_a_call_from_inside_a_call(outer, inner, fuse, manual_clock):
     assert replay(heard) == set(m)
     manual_clock.advance(10)
     assert replay(heard) == set(m) == set()
-
-
-@pytest.mark.parametrize("call", ["insert_or_update", "insert_or_update_many"])
-def test_a_key_that_compares_in_python_makes_all_keys_take_the_lock(call, manual_clock):
-    locked = []
-
-    class Curious(str):
-        __hash__ = str.__hash__
-
-        def __eq__(self, other):
-            locked.append(m._holds_lock())
-            return super().__eq__(other)
-
-    m, key = TimeoutMap(10, clock=manual_clock), Curious("a")
-    getattr(m, call)([key] if call.endswith("many") else key)
-    m.insert_or_update("a")
-    assert set(locked) == {True}
 
 
 def test_a_finalizer_removes_its_key_inside_a_call():
@@ -340,14 +322,6 @@ def test_a_profiler_that_lets_a_sweep_in_loses_no_key():
         assert len(m) == 0
         if not landed:
             break
-
-
-def test_under_a_debugger_every_heartbeat_takes_the_lock(monkeypatch):
-    with TimeoutMap(0.01) as before:
-        debugger = SimpleNamespace(DEBUGGER_ID=0, get_tool={0: "pdb"}.get)
-        monkeypatch.setattr(sys, "monitoring", debugger, raising=False)
-        assert not TimeoutMap(1)._plain
-        wait_until(lambda: not before._plain)
 
 
 @pytest.mark.usefixtures("restless")

@@ -6,8 +6,8 @@ import threading
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from support import PATIENCE, Mirror, in_threads, wait_until
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from support import PATIENCE, Mirror, check_invariants, in_threads, wait_until
 
 from timeoutmap import Presence
 from timeoutmap.testing import ManualClock
@@ -138,6 +138,10 @@ class Machine(RuleBasedStateMachine):
         self.chat.flush()
         for mirror in self.mirrors:
             mirror.check(self.chat, ROOMS)
+
+    @invariant()
+    def is_sound(self):
+        check_invariants(self.chat)
 
     def teardown(self):
         self.read_all()

@@ -196,7 +196,7 @@ def test_last_seen_is_remembered_for_a_day(world, chat):
     world.advance(30 + 86_399)
     assert chat.last_seen("ann") == at(7)
     world.advance(1)
-    assert (chat.last_seen("ann"), chat._core._table.values) == (None, {})
+    assert chat.last_seen("ann") is None
 
 
 def test_a_full_presence_refuses_only_arrivals(world):

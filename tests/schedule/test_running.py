@@ -43,9 +43,9 @@ def test_a_run_that_waits_for_a_worker_heeds_a_pause_or_a_removal(sqlite_url, st
     pool.submit(release.wait)
     jobs.add("a", once(0), lambda: runs.append(0))
     wait_until(lambda: jobs.stats().running)
-    [waiting] = jobs._core._runs
+    [waiting] = jobs._runs._sources
     getattr(stack.enter_context(Scheduler(store=store)) if store else jobs, call)("a")
-    wait_until(lambda: waiting.cancelled or not store)
+    wait_until(lambda: waiting.check() or not store)
     release.set()
     jobs.flush()
     assert runs == []
@@ -224,7 +224,7 @@ def test_an_outage_loses_no_job(engine, request, stack):
 
 def test_a_frozen_postgres_is_an_outage(postgres_url):
     with Scheduler(store=postgres_url, driver="manual") as jobs:
-        backend = jobs._core._store._db.connection.info.backend_pid
+        backend = jobs._leased.link.store._db.connection.info.backend_pid
         os.kill(backend, signal.SIGSTOP)
         try:
             with pytest.raises(StoreUnavailable, match="in time"):
@@ -283,15 +283,15 @@ def test_a_bad_postgres_url_shows_no_password(rest):
 
 def test_close_waits_for_a_claim_that_is_under_way(sqlite_url, monkeypatch):
     ran, claiming, jobs = [], threading.Event(), Scheduler(store=sqlite_url)
-    claim = jobs._core.leases.claim
+    claim = jobs._leased.leases.claim
 
     def slow_claim(*args):
         claiming.set()
-        wait_until(lambda: jobs._core._closed)
+        wait_until(lambda: jobs._runtime.closed)
         outlast(0.1)
         return claim(*args)
 
-    monkeypatch.setattr(jobs._core.leases, "claim", slow_claim)
+    monkeypatch.setattr(jobs._leased.leases, "claim", slow_claim)
     jobs.add("a", once(0), lambda: ran.append(0))
     jobs.start()
     claiming.wait()

@@ -131,7 +131,7 @@ def test_a_failover_behind_one_address_is_followed(connect, stack, tmp_path):
 
 def test_a_call_finds_a_connection_while_hundreds_are_busy(connect, redis_url):
     m = connect(redis_url)
-    pool = m._store._client.connection_pool
+    pool = m._stored.link.store._client.connection_pool
     busy = [pool.get_connection() for _ in range(300)]
     assert m.setdefault("a", 1) == 1
     for connection in busy:
@@ -142,7 +142,7 @@ def test_a_cluster_is_recognised_through_any_node(connect, tmp_path):
     with redis_cluster(tmp_path) as nodes:
         for node in nodes:
             with connect(node.url) as m:
-                assert type(m._store._client).__name__ == "RedisCluster"
+                assert type(m._stored.link.store._client).__name__ == "RedisCluster"
 
 
 def test_the_store_loses_its_data(connect, store, lose_data):
@@ -168,7 +168,7 @@ def test_a_gap_overtakes_no_event(connect, store, lose_data):
 
     def handle(event):
         if event == Joined("slow"):
-            wait_until(lambda: m._delivery.issued == 3)
+            wait_until(lambda: m._runtime.delivery.issued == 3)
             outlast(0.05)
         heard.append(event)
 
@@ -307,7 +307,8 @@ def test_presence_logs_nothing_twice_when_a_reply_is_lost(redis_url, redis_serve
     chat = stack.enter_context(Presence(store=f"redis://127.0.0.1:{proxy.port}", linger=0))
     chat.subscribe(heard.append)
     proxy.lose = lambda request: b"$6\r\nrevise" in request and not proxy.lost
-    with chat._core._courier.turn():  # so that both calls go in one write
+    with redis_server.frozen():  # so that both calls go in one write
+        outlast(0.15)
         chat.join("x", "ann")
         chat.disconnect("ann")
     wait_until(lambda: heard)
@@ -331,7 +332,7 @@ def test_a_group_goes_on_after_an_outage_though_a_callback_is_stuck(connect, own
     with own_redis.frozen():
         outlast(0.5)
         brief.set()
-        wait_until(lambda: m._delivery.backlog == 1)
+        wait_until(lambda: m._runtime.delivery.backlog == 1)
         assert Removed("b") not in begun  # since the lease has run out
     m.insert_or_update("c")
     try:
@@ -348,7 +349,7 @@ def test_flush_keeps_to_its_timeout(connect, own_redis):
 
 def test_big_values_do_not_pile_up_in_the_log(connect, store, monkeypatch):
     monkeypatch.setattr(protocols, "LOG_BYTES", 5000)
-    monkeypatch.setattr(protocols, "LOG_GRACE", 0)
+    monkeypatch.setattr(protocols, "LOG_GRACE_MS", 0)
     m = connect(store)
     for _ in range(50):
         m["a"] = "v" * 1000

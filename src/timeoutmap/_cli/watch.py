@@ -21,7 +21,7 @@ from .._core.errors import StoreUnavailable
 from .._core.events import Event, Gap, Joined, Removed, TimeOut
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
-from .._runtime.streams import Stream
+from .._runtime.bus import Stream
 from . import common
 from .common import DurationType, json_option, pauses_option, store_option
 from .keys import open_map

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol, runtime_checkable
 
-from .durations import MICROSECOND
+from .durations import MICROSECOND_NS
 from .errors import InvalidType
 
 
 class Follower(Protocol):
     """What a manual clock needs of the objects whose time it moves."""
 
-    def _next_due(self) -> int:
+    def next_due(self) -> int:
         """Return a reading of the clock before which nothing falls due."""
 
-    def _keep_up(self) -> bool:
+    def keep_up(self) -> bool:
         """Handle what is due. Return whether callbacks ran, which may have made more to do."""
 
 
@@ -27,15 +27,13 @@ class Clock(Protocol):
 
     @property
     def read(self) -> Callable[[], int]:
-        """A function that gives a reading in nanoseconds, which is never less than the last.
-
-        Once it has the time it makes no call, so that no thread can cut in and make that stale.
-        """
+        """A function that gives a reading in nanoseconds, which is never less than the last."""
 
     def origin(self) -> int:
         """Return the wall time, counted from the Unix epoch, that reading zero stands for."""
 
-    def lead(self, follower: Follower) -> None: ...
+    def lead(self, follower: Follower) -> dict[int, object]:
+        """Take on a follower. Return where it can keep itself alive for as long as the clock."""
 
 
 class SystemClock:
@@ -54,12 +52,12 @@ class SystemClock:
         # A thread switch between the two clocks would skew every `last_seen` that follows.
         for _ in range(5):
             before, wall, after = self.read(), time.time_ns(), self.read()
-            if after - before < 5 * MICROSECOND:
+            if after - before < 5 * MICROSECOND_NS:
                 break
         return wall - after
 
-    def lead(self, follower: Follower) -> None:
-        pass
+    def lead(self, follower: Follower) -> dict[int, object]:
+        return {}
 
 
 class WakingClock(SystemClock):

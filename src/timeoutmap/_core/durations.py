@@ -9,11 +9,11 @@ from .errors import InvalidType, InvalidValue, brief
 
 Duration: TypeAlias = float | timedelta
 
-MICROSECOND = 1_000
-MILLISECOND = 1_000_000
-SECOND = 1_000_000_000
+MICROSECOND_NS = 1_000
+MILLISECOND_NS = 1_000_000
+SECOND_NS = 1_000_000_000
 _LONGEST_SECONDS = 36_525 * 86_400
-LONGEST = _LONGEST_SECONDS * SECOND
+LONGEST_NS = _LONGEST_SECONDS * SECOND_NS
 NEVER = 1 << 80
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -24,18 +24,18 @@ def nanoseconds(name: str, duration: Duration, zero: bool = False) -> int:
     """Check the duration given for the parameter `name`; `zero` allows one of no length."""
     span: float
     if type(duration) is int and 0 < duration <= _LONGEST_SECONDS:
-        return duration * SECOND
+        return duration * SECOND_NS
     if type(duration) is float and 1e-9 <= duration <= 1e6:  # exact enough to skip `round`
         return int(duration * 1e9 + 0.5)
     if type(duration) is float or type(duration) is int:
-        span = duration * SECOND
+        span = duration * SECOND_NS
     elif isinstance(duration, timedelta):
-        span = duration // _RESOLUTION * MICROSECOND
+        span = duration // _RESOLUTION * MICROSECOND_NS
     elif isinstance(duration, Real) and not isinstance(duration, bool):
-        span = float(min(max(duration, -1), LONGEST)) * SECOND  # `float` has a limit
+        span = float(min(max(duration, -1), LONGEST_NS)) * SECOND_NS  # `float` has a limit
     else:
         raise InvalidType(f"{name} must be seconds or a timedelta, not {brief(duration)}")
-    if 0 < span <= LONGEST:
+    if 0 < span <= LONGEST_NS:
         return round(span) or 1
     if zero and span == 0:
         return 0
@@ -49,21 +49,21 @@ def timestamp(name: str, moment: datetime) -> int:
         raise InvalidType(f"{name} must be an aware datetime, not {moment!r}")
     if moment.utcoffset() is None:
         raise InvalidValue(f"{name} must have a time zone, such as tzinfo=UTC, not {moment!r}")
-    return (moment - _EPOCH) // _RESOLUTION * MICROSECOND
+    return (moment - _EPOCH) // _RESOLUTION * MICROSECOND_NS
 
 
 def to_datetime(stamp: int) -> datetime:
-    return _EPOCH + timedelta(0, 0, stamp // MICROSECOND)
+    return _EPOCH + timedelta(0, 0, stamp // MICROSECOND_NS)
 
 
 _UNITS = {
-    "weeks w wk wks": 7 * 86_400 * SECOND,
-    "days d": 86_400 * SECOND,
-    "hours h hr hrs": 3600 * SECOND,
-    "minutes m min mins": 60 * SECOND,
-    "seconds s sec secs": SECOND,
-    "milliseconds ms": MILLISECOND,
-    "microseconds us": MICROSECOND,
+    "weeks w wk wks": 7 * 86_400 * SECOND_NS,
+    "days d": 86_400 * SECOND_NS,
+    "hours h hr hrs": 3600 * SECOND_NS,
+    "minutes m min mins": 60 * SECOND_NS,
+    "seconds s sec secs": SECOND_NS,
+    "milliseconds ms": MILLISECOND_NS,
+    "microseconds us": MICROSECOND_NS,
 }
 _SPELLINGS = {
     spelling: span
@@ -82,9 +82,9 @@ def parse_duration(name: str, text: str) -> timedelta:
     if rest or not parts or len(text) > 100 or any(unit not in _SPELLINGS for _, unit in parts):
         raise InvalidValue(f"{name} must be a duration such as 30s, 5m or 1h30m, not {brief(text)}")
     span = sum(float(count) * _SPELLINGS[unit] for count, unit in parts)
-    if not MICROSECOND <= span <= LONGEST:
+    if not MICROSECOND_NS <= span <= LONGEST_NS:
         raise InvalidValue(f"{name} must be more than zero, and 100 years at most, not {text!r}")
-    return timedelta(microseconds=span / MICROSECOND)
+    return timedelta(microseconds=span / MICROSECOND_NS)
 
 
 def in_words(span: int) -> str:

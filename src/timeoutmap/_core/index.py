@@ -8,7 +8,7 @@ So a heartbeat, which only moves a deadline on, never touches the index, and nei
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import MutableSequence, Reversible
-from typing import Any, ClassVar, Generic, TypeAlias
+from typing import Any, ClassVar, Generic, Literal, TypeAlias
 
 from sortedcontainers import SortedList
 
@@ -37,6 +37,14 @@ class Index(ABC, Generic[K]):
     @abstractmethod
     def _ripen(self, now: int, keys: Reversible[K]) -> int:
         """Move what may be due to `_ripe`, and return when more may be."""
+
+    @abstractmethod
+    def _filed(self, keys: Reversible[K]) -> dict[K, int]:
+        """Return the time at which each key that isn't ripe will be."""
+
+    def times(self, keys: Reversible[K]) -> dict[K, int]:
+        """Return when each key first comes up. This is for checks, and is slow."""
+        return self._filed(keys) | dict.fromkeys(self._ripe, -NEVER)
 
     def take(self, now: int, keys: Reversible[K], limit: int) -> list[K]:
         """Hand back up to `limit` entries to look at. `keys` are all that the table holds."""
@@ -87,6 +95,9 @@ class SortedIndex(Index[K]):
         del self._starts[:opened]
         return self._starts[0] if self._starts else NEVER
 
+    def _filed(self, keys: Reversible[K]) -> dict[K, int]:
+        return {key: start for start in reversed(self._starts) for key in self._buckets[start]}
+
 
 class ScanIndex(Index[K]):
     """No index: once the least deadline seen has come, every key gets a look."""
@@ -110,5 +121,9 @@ class ScanIndex(Index[K]):
             self._least = NEVER
         return self._least
 
+    def _filed(self, keys: Reversible[K]) -> dict[K, int]:
+        return dict.fromkeys(keys, self._least)
 
+
+IndexName: TypeAlias = Literal["sorted", "scan"]
 INDEXES: dict[str, type[Index]] = {"sorted": SortedIndex, "scan": ScanIndex}

@@ -9,22 +9,22 @@ from bisect import bisect_right
 from operator import itemgetter
 
 from .clock import Clock
-from .durations import MILLISECOND, NEVER
+from .durations import MILLISECOND_NS, NEVER
 
 # A smaller change of the wall clock can't be told from the coarseness of some systems' clocks.
-_WALL_STEP = 50 * MILLISECOND
+_WALL_STEP_NS = 50 * MILLISECOND_NS
 _ERAS_KEPT = 1024
 
 
 class Timeline:
-    __slots__ = ("_clock", "_eras", "horizon", "is_waiting", "lost", "read", "stalls")
+    __slots__ = ("_clock", "_eras", "horizon", "is_waiting", "lost_ns", "read", "stalls")
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.read = clock.read
         self.horizon = NEVER
         self.is_waiting = False  # whether someone has found time at the horizon
-        self.lost = 0
+        self.lost_ns = 0
         self.stalls = 0
         # (start, offset): from `start` on, wall time is this time plus `offset`. A pause or a
         # step of the wall clock begins a new era, so that it changes no earlier `last_seen`.
@@ -34,21 +34,21 @@ class Timeline:
         reading = self.read()
         if reading > self.horizon:
             reading, self.is_waiting = self.horizon, True
-        return reading - self.lost
+        return reading - self.lost_ns
 
-    def extend(self, leash: int) -> None:
-        """Forgive any time spent at the horizon, and set that `leash` ahead."""
+    def extend(self, max_advance_ns: int) -> None:
+        """Forgive any time spent at the horizon, and let time run on for `max_advance_ns`."""
         reading = self.read()
         stalled = reading > self.horizon
         if stalled:
-            self.lost += reading - self.horizon
+            self.lost_ns += reading - self.horizon
             self.stalls += 1
-        self.horizon, self.is_waiting = reading + leash, False
-        self._align(reading - self.lost, stalled)
+        self.horizon, self.is_waiting = reading + max_advance_ns, False
+        self._align(reading - self.lost_ns, stalled)
 
-    def shorten(self, leash: int) -> None:
-        """Bring the horizon to within `leash` of now."""
-        self.horizon = min(self.horizon, self.read() + leash)
+    def shorten(self, max_advance_ns: int) -> None:
+        """Let time run on for `max_advance_ns` at most."""
+        self.horizon = min(self.horizon, self.read() + max_advance_ns)
 
     def wall(self, moment: int) -> int:
         """Return the wall time, counted from the Unix epoch, of a moment that has passed."""
@@ -68,8 +68,8 @@ class Timeline:
         return min(wall - offset, end)
 
     def _align(self, now: int, stalled: bool) -> None:
-        offset = self._clock.origin() + self.lost
-        if stalled or abs(offset - self._eras[-1][1]) > _WALL_STEP:
+        offset = self._clock.origin() + self.lost_ns
+        if stalled or abs(offset - self._eras[-1][1]) > _WALL_STEP_NS:
             self._eras.append((now, offset))
             if len(self._eras) > _ERAS_KEPT:
                 del self._eras[1]

@@ -1,1 +1,1 @@
-"""Threads, loops and processes: what runs the rules and delivers their events."""
+"""The parts that every public class is built from: the lock, the bus, a driver, the lifecycle."""

@@ -5,45 +5,103 @@ import concurrent.futures.thread  # noqa: F401 (its exit hook must be older than
 import os
 import sys
 import threading
+import time
 import weakref
 from typing import Any, Protocol
 
+from . import stdlib
+
 # A lock that stays taken for this long is stuck in a user's `__hash__` or finalizer.
 _FORK_PATIENCE_SECONDS = 2
+_CLEARANCE_SECONDS = 0.5
 
 
 class Resident(Protocol):
-    _lock: "threading.RLock"
+    """Something that a forked child must not use as it finds it."""
 
-    def _before_fork(self) -> None: ...
+    def before_fork(self) -> "threading.RLock":
+        """Return the lock to hold across the fork, so that the child starts from whole state."""
 
-    def _after_fork(self) -> None: ...
+    def on_fork_locked(self) -> None:
+        """Let go of what must not cross the fork. The lock is held."""
+
+    def after_fork(self) -> None:
+        """Start afresh in the child. If the fork called no hook, neither of the others has run."""
 
 
 class Finisher(Protocol):
-    def before_exit(self) -> None: ...
+    def before_exit(self, final: bool) -> None:
+        """Finish the work in hand. Unless `final`, the program's exit hooks may add more."""
 
+
+kept_alive: dict[int, object] = {}
+"""The objects that owe someone an event, so that their users need no reference to them."""
 
 _residents = weakref.WeakValueDictionary[int, Resident]()
 _finishers = weakref.WeakValueDictionary[int, Finisher]()
-_forking = threading.local()
+_held_across_fork: dict[int, list["threading.RLock"]] = {}  # by the thread that forks
+_child_starts: dict[int, "threading.RLock"] = {}  # by process id
+_pid = os.getpid()
 _main_returned = False
 
 
 def register(resident: Resident) -> None:
+    notice_fork()  # or what is new in a child would later be taken for its parent's
     _residents[id(resident)] = resident
 
 
 def finish_at_exit(finisher: Finisher) -> None:
-    """Give work that may outlive its map a last turn. A forked child doesn't inherit it."""
+    """Give work that may outlive its map a last chance. A forked child doesn't inherit it."""
     _finishers[id(finisher)] = finisher
 
 
+def notice_fork() -> None:
+    """Start afresh if this process has been forked by C code that calls no hook, as uWSGI does."""
+    if os.getpid() != _pid:
+        _start_child()
+
+
+def is_hooked() -> bool:
+    """In `after_fork`, return whether the fork called its hooks, and so has only just happened."""
+    return bool(_held_across_fork)
+
+
+def may_fork_unnoticed() -> bool:
+    """Return whether this is a uWSGI master, any call in which may be its worker's first."""
+    if "uwsgi" not in sys.builtin_module_names and "uwsgi" not in sys.modules:
+        return False
+    return getattr(__import__("uwsgi"), "worker_id", lambda: None)() == 0
+
+
+def start_thread(thread: threading.Thread) -> None:
+    """Start a thread of ours, whose every round begins with `keep_clear_of_fork`."""
+    thread.start()
+    if _is_about_to_fork():
+        time.sleep(_CLEARANCE_SECONDS / 10)  # for it to reach that
+
+
+def keep_clear_of_fork() -> None:
+    """Sleep for a while if uWSGI is about to fork its workers.
+
+    It does so straight after importing the program, and waits for no one. A child can do nothing
+    about a lock in SQLite or in the interpreter that one of our threads held at that moment.
+    """
+    if _is_about_to_fork():
+        time.sleep(_CLEARANCE_SECONDS)
+
+
+def _is_about_to_fork() -> bool:
+    if not may_fork_unnoticed():
+        return False
+    uwsgi = __import__("uwsgi")
+    workers = uwsgi.workers() if uwsgi.masterpid() else ()
+    return not (workers and workers[0]["pid"])
+
+
 def is_ending() -> bool:
-    """Return whether nothing but our own workers keeps the process from exiting."""
+    """Return whether nothing but daemon threads, such as ours, is left of the program."""
     return _main_returned and all(
-        thread.daemon or thread is threading.main_thread() or thread.name.startswith("timeoutmap-")
-        for thread in threading.enumerate()
+        thread.daemon or thread is threading.main_thread() for thread in threading.enumerate()
     )
 
 
@@ -52,44 +110,54 @@ def _alive(members: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:
 
 
 def _hold_locks() -> None:
-    # The child then starts from whole tables, whatever other threads were doing.
-    _forking.locks = []
+    notice_fork()
+    held = _held_across_fork[threading.get_ident()] = []
     for resident in _alive(_residents):
-        if resident._lock.acquire(timeout=_FORK_PATIENCE_SECONDS):
-            _forking.locks.append(resident._lock)
-            resident._before_fork()
+        if (lock := resident.before_fork()).acquire(timeout=_FORK_PATIENCE_SECONDS):
+            held.append(lock)
+            resident.on_fork_locked()
 
 
 def _release_locks() -> None:
-    while _forking.locks:
-        _forking.locks.pop().release()
+    for lock in _held_across_fork.pop(threading.get_ident(), ()):
+        lock.release()
 
 
 def _start_child() -> None:
-    global _main_returned
-    _main_returned, _forking.locks = False, []
-    _finishers.clear()
-    for resident in _alive(_residents):
-        resident._after_fork()
+    global _main_returned, _pid
+    # Without a hook, several of the child's threads may notice at once, and all must wait for one.
+    pid, mine = os.getpid(), threading.RLock()
+    with mine:
+        if (first := _child_starts.setdefault(pid, mine)) is mine:
+            _main_returned = False
+            _finishers.clear()
+            for resident in _alive(_residents):
+                resident.after_fork()
+            _held_across_fork.clear()
+            _child_starts.pop(_pid, None)  # a later process may be given the parent's id
+            _pid = pid
+    with first:
+        pass
 
 
 def _note_return() -> None:
     global _main_returned
+    notice_fork()
     _main_returned = True
-    # A child of `multiprocessing` may end without `atexit`.
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process() and is_ending():
-        _exit()
+    if is_ending():
+        # A child of `multiprocessing` may end without `atexit`.
+        multiprocessing = sys.modules.get("multiprocessing")
+        _finish(final=bool(multiprocessing and multiprocessing.parent_process()))
 
 
-@atexit.register
-def _exit() -> None:
+def _finish(final: bool) -> None:
+    notice_fork()
     for finisher in _alive(_finishers):
-        finisher.before_exit()
+        finisher.before_exit(final)
 
 
-# `atexit` comes only after non-daemon threads have been joined. This is what the pool itself uses.
-threading._register_atexit(_note_return)  # type: ignore[attr-defined]
+atexit.register(_finish, final=True)
+stdlib.on_main_return(_note_return)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_hold_locks, after_in_parent=_release_locks, after_in_child=_start_child

@@ -3,7 +3,7 @@
 -- a thousand. `..` keeps only 14 digits of a number, so every number is written with `int`.
 
 local META, DUE, SEEN, OWN, VALUES, LOG, REPLY = unpack(KEYS)
-local step, kind, pauses, leash = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
+local step, kind, pauses, max_advance_ms = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
 local call, concat = redis.call, table.concat
 local function int(number) return string.format('%d', number) end
 
@@ -25,7 +25,7 @@ end
 -- An eviction policy deletes any one of our structures without a word. The rest are then worthless.
 local exists = meta.format ~= nil and meta.shape == shape()
 if not exists then
-  if leash then call('UNLINK', DUE, SEEN, OWN, VALUES, LOG) end
+  if max_advance_ms then call('UNLINK', DUE, SEEN, OWN, VALUES, LOG) end
   meta = {format = FORMAT, kind = kind, pauses = pauses, wall = wall, horizon = wall}
   meta.last = wall * 1000 + clock[2] % 1000
   meta.born = meta.last
@@ -96,7 +96,7 @@ local function append()
   call('XADD', LOG, int(meta.last) .. '-0', 'previous', int(previous), 'total', int(meta.total), 'text', text)
   while true do
     local long = meta.total - meta.trimmed > math.max(LOG_EVENTS, 4 * meta.peak) + 2 * BATCH
-    local before = long and '+' or meta.bytes > LOG_BYTES and int((wall - LOG_GRACE) * 1000)
+    local before = long and '+' or meta.bytes > LOG_BYTES and int((wall - LOG_GRACE_MS) * 1000)
     local oldest = before and call('XRANGE', LOG, '-', before, 'COUNT', 1)[1]
     if not oldest then break end
     meta.trimmed, meta.bytes = tonumber(oldest[2][4]), meta.bytes - #oldest[2][6]
@@ -107,7 +107,7 @@ end
 local function save()
   local size = call('ZCARD', DUE)
   if forgives and wall > meta.horizon and size > 0 then meta.stalls = meta.stalls + 1 end
-  meta.wall, meta.lost, meta.horizon = wall, wall - now, math.max(meta.horizon, wall + leash)
+  meta.wall, meta.lost, meta.horizon = wall, wall - now, math.max(meta.horizon, wall + max_advance_ms)
   meta.peak, meta.shape = math.max(meta.peak, size), shape()
   if #lines > 0 then append() end
   local args = {}
@@ -218,7 +218,7 @@ function steps.sweep()
   end
   if meta.kind == 'map' and #due > 0 then leave(due) end
   -- Most polls change nothing, and so needn't reach the replicas or the append-only file.
-  if #due > 0 or not exists or back > 0 or forgives and meta.horizon - wall <= leash / 2 then save() end
+  if #due > 0 or not exists or back > 0 or forgives and meta.horizon - wall <= max_advance_ms / 2 then save() end
   local earliest = call('ZRANGE', DUE, 0, 0, 'WITHSCORES')[2]
   return {concat(due, '\n'), meta.last, earliest and int(earliest + 1 - now) or ''}
 end

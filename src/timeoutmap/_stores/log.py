@@ -22,25 +22,52 @@ def read(keys: Keys, cursor: int) -> Stretch:
     return Stretch(entries[0].previous != cursor, entries, entries[-1].last, end)
 
 
-def lines(entry: Entry) -> Iterator[tuple[int, str]]:
-    """Yield each event's id and line."""
+class Line(NamedTuple):
+    """A logged event, or a key in a snapshot. The key and the value are still encoded."""
+
+    id: int | None
+    kind: str
+    key: str
+    seen_ms: int
+    value: str
+
+
+JOINED, TIMED_OUT, REMOVED, CHANGED = "JTRC"
+
+
+def lines(entry: Entry, on_unreadable: Callable[[int, Exception], object]) -> Iterator[Line]:
+    """Yield an entry's events. This is the one place that reads the log's text."""
     texts = entry.text.split("\n")
-    return enumerate(texts, entry.last - len(texts) + 1)
+    for id, text in enumerate(texts, entry.last - len(texts) + 1):
+        try:
+            kind, key, seen_ms, value = text.split("\t", 3)
+            line = Line(id, kind, key, int(seen_ms), value)
+        except ValueError as error:
+            on_unreadable(id, error)
+        else:
+            yield line
+
+
+def ignore(id: int, error: Exception) -> None:
+    """An `on_unreadable` for those who only look, since the log's reader will report it."""
 
 
 class Snapshot:
     """The keys as they stand at `cursor`, taken without holding the store up.
 
-    A scan finds each key that is there throughout. Every other key is in the log, which says last.
+    A scan finds each key that is there throughout. A key that comes or goes meanwhile is in the
+    log, which has the last word on it.
     """
 
     def __init__(self, keys: Keys, cursor: int, meanwhile: Callable[[], object]) -> None:
         self._keys, self.cursor = keys, cursor
-        self.rows: dict[str, tuple[int | str, str]] = {}  # each key's `seen` and value
+        self.lines: dict[str, Line] = {}
         position = None
         while position != "":
             _, rows, position = keys.scan(position or "", BATCH)
-            self.rows |= {row.key: (row.seen, row.value) for row in rows}
+            self.lines |= {
+                row.key: Line(None, JOINED, row.key, row.seen, row.value) for row in rows
+            }
             meanwhile()
 
     def catch_up(self) -> bool:
@@ -52,15 +79,14 @@ class Snapshot:
                 return False
             end = end or last
             for entry in entries:
-                for line in entry.text.split("\n"):
-                    self._apply(*line.split("\t", 3))
+                for line in lines(entry, ignore):
+                    self._apply(line._replace(id=None))
         return True
 
-    def _apply(self, kind: str = "", key: str = "", seen: str = "", value: str = "") -> None:
-        if kind == "J":
-            # The scan's row is the fresher one, if it is of this stay.
-            self.rows.setdefault(key, (seen, value))
-        elif kind == "C":
-            self.rows[key] = seen, value
+    def _apply(self, line: Line) -> None:
+        if line.kind == JOINED:
+            self.lines.setdefault(line.key, line)  # the scan's is fresher, if it is of this stay
+        elif line.kind == CHANGED:
+            self.lines[line.key] = line
         else:
-            self.rows.pop(key, None)
+            self.lines.pop(line.key, None)

@@ -96,9 +96,12 @@ class PostgresStore:
             if self._closer:
                 self._closer()
 
-    _before_fork = close
+    on_fork_locked = close
 
-    def _after_fork(self) -> None:
+    def before_fork(self) -> "threading.RLock":
+        return self._lock
+
+    def after_fork(self) -> None:
         # A slow query may have kept the connection from being closed. It is the parent's.
         self._lock, self._db = threading.RLock(), None
         if self._closer:

@@ -17,7 +17,7 @@ BATCH_BYTES = 2_000_000
 LOG_EVENTS = 250_000
 """The log keeps this many events, or four for each key at the map's peak if that is more."""
 
-LOG_BYTES, LOG_GRACE = 64_000_000, 600_000
+LOG_BYTES, LOG_GRACE_MS = 64_000_000, 600_000
 """Big values mustn't fill the store: beyond this size, the log drops what is older than this."""
 
 Mode: TypeAlias = Literal["always", "if-present", "if-absent"]
@@ -98,7 +98,7 @@ class StoreFull(StoreUnavailable):
 class Keys(Protocol):
     """One map: keys with deadlines, and a log.
 
-    A step that writes creates the map if need be, and lets its time run on for `leash`.
+    A step that writes creates the map if need be, and lets its time run on for `max_advance_ms`.
     """
 
     def summary(self) -> Summary | None: ...
@@ -116,17 +116,17 @@ class Keys(Protocol):
         """Return the last entries, newest first."""
 
     def write(
-        self, beats: Mapping[str, Beat | None], mode: Mode, timeout: int, leash: int
+        self, beats: Mapping[str, Beat | None], mode: Mode, timeout: int, max_advance_ms: int
     ) -> list[str | None]:
         """Record heartbeats. Unless `mode` is "always", return the old values; `None` if absent."""
 
-    def take(self, keys: Sequence[str], leash: int) -> list[Row]:
+    def take(self, keys: Sequence[str], max_advance_ms: int) -> list[Row]:
         """Remove keys, and return the rows of those that were present."""
 
-    def sweep(self, leash: int) -> Swept:
+    def sweep(self, max_advance_ms: int) -> Swept:
         """Find a batch of overdue keys. Time them out, unless this is presence."""
 
-    def revise(self, revisions: Sequence[Revision], leash: int) -> list[bool]: ...
+    def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]: ...
 
 
 class Record(NamedTuple):

@@ -38,7 +38,7 @@ from .protocols import (
 
 # A script says what it may do. A full server still runs the last two.
 _GROWS, _SHRINKS, _READS = "", "flags=allow-oom", "flags=no-writes"
-_CONSTANTS = "FORMAT", "BATCH", "BATCH_BYTES", "LOG_EVENTS", "LOG_BYTES", "LOG_GRACE"
+_CONSTANTS = "FORMAT", "BATCH", "BATCH_BYTES", "LOG_EVENTS", "LOG_BYTES", "LOG_GRACE_MS"
 _NAMES = "timeoutmap:names"
 
 
@@ -189,11 +189,15 @@ class RedisKeys:
     def __init__(self, store: RedisStore, name: str, terms: Terms | None) -> None:
         self._store, self._name, self._terms = store, name, terms or ("", "")
 
-    def _run(self, step: str, *args: object, flags: str = _READS, leash: int | str = "") -> Any:
+    def _run(
+        self, step: str, *args: object, flags: str = _READS, max_advance_ms: int | str = ""
+    ) -> Any:
         parts = ["meta", "due", "seen", "own", "values", "log"]
         if step == "take":
             parts.append(f"reply:{secrets.token_hex(8)}")
-        return self._store.run("keys", self._name, parts, flags, step, *self._terms, leash, *args)
+        return self._store.run(
+            "keys", self._name, parts, flags, step, *self._terms, max_advance_ms, *args
+        )
 
     def summary(self) -> Summary | None:
         reply = self._run("summary")
@@ -217,30 +221,41 @@ class RedisKeys:
         return _entries(self._run("tail", count))
 
     def write(
-        self, beats: Mapping[str, Beat | None], mode: Mode, timeout: int, leash: int
+        self, beats: Mapping[str, Beat | None], mode: Mode, timeout: int, max_advance_ms: int
     ) -> list[str | None]:
         details = [f"{key}\t{b.value}\t{b.timeout}\t{b.seen_at}" for key, b in beats.items() if b]
         args = "\n".join(beats), "\n".join(details), mode, timeout
         flags = _SHRINKS if mode == "if-present" else _GROWS
         try:
-            reply = self._run("write", *args, flags=flags, leash=leash)
+            reply = self._run("write", *args, flags=flags, max_advance_ms=max_advance_ms)
         except StoreFull as error:
             if mode == "always":  # a full server must not make the keys that it has look silent
-                answers = zip(beats, self.write(beats, "if-present", timeout, leash), strict=True)
+                answers = zip(
+                    beats, self.write(beats, "if-present", timeout, max_advance_ms), strict=True
+                )
                 error.refused = [key for key, old in answers if old is None]
             raise
         return [line[1:] if line[0] == "=" else None for line in _lines(reply)]
 
-    def take(self, keys: Sequence[str], leash: int) -> list[Row]:
-        return _rows(self._run("take", "\n".join(keys), flags=_SHRINKS, leash=leash))
+    def take(self, keys: Sequence[str], max_advance_ms: int) -> list[Row]:
+        return _rows(
+            self._run("take", "\n".join(keys), flags=_SHRINKS, max_advance_ms=max_advance_ms)
+        )
 
-    def sweep(self, leash: int) -> Swept:
-        due, last, wait = self._run("sweep", flags=_SHRINKS, leash=leash)
+    def sweep(self, max_advance_ms: int) -> Swept:
+        due, last, wait = self._run("sweep", flags=_SHRINKS, max_advance_ms=max_advance_ms)
         return Swept(_lines(due), last, int(wait) if wait else None)
 
-    def revise(self, revisions: Sequence[Revision], leash: int) -> list[bool]:
+    def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
         lines = [f"{r.key}\t{r.old}\t{r.new}\t{r.deadline}\t{r.logged:d}" for r in revisions]
-        return list(map(bool, self._run("revise", "\n".join(lines), flags=_SHRINKS, leash=leash)))
+        return list(
+            map(
+                bool,
+                self._run(
+                    "revise", "\n".join(lines), flags=_SHRINKS, max_advance_ms=max_advance_ms
+                ),
+            )
+        )
 
 
 def _records(text: str) -> list[Record]:

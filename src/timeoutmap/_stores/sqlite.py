@@ -4,11 +4,11 @@ import json
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from time import monotonic, sleep
 from typing import TypeVar
 
 from .._core.errors import IncompatibleStore, InvalidValue, StoreUnavailable
@@ -36,6 +36,8 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT}
 """
 
+_never_closed: list[object] = []
+
 
 def from_url(url: str, create: bool) -> "SQLiteStore":
     path = url.removeprefix("sqlite:///")
@@ -58,7 +60,7 @@ class SQLiteStore:
         self._path, self._create = path, create
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
-        self._close_db: Callable[[], object] = int
+        self._closer: weakref.finalize[[], SQLiteStore] | None = None
         self._inode: int | None = None
         process.register(self)
 
@@ -81,19 +83,30 @@ class SQLiteStore:
     def close(self) -> None:
         with self._lock:
             self._db = None
-            self._close_db()
+            if self._closer:
+                self._closer()
 
     # No connection may cross a fork: the child would believe in locks that it doesn't hold.
-    _before_fork = close
+    on_fork_locked = close
 
-    def _after_fork(self) -> None:
+    def before_fork(self) -> "threading.RLock":
+        return self._lock
+
+    def after_fork(self) -> None:
+        # The connection is still open only if the fork called no hook. Closing it drops none of
+        # the parent's locks, which belong to that process, unless it was in the middle of a step.
+        in_step = not self._lock.acquire(blocking=False)
         self._lock = threading.RLock()
+        if in_step and self._closer:
+            self._closer.detach()
+            _never_closed.append(self._db)
+        self.close()
 
     def run(self, step: Callable[[sqlite3.Connection], R], write: bool) -> R:
         """Run `step` as one transaction."""
         # SQLite's own busy handler backs off to 100 ms, so that a busy writer starves the others,
         # and it isn't called at all for the switch to WAL.
-        ends = monotonic() + PATIENCE_SECONDS
+        ends = time.monotonic() + PATIENCE_SECONDS
         while True:
             try:
                 with self._lock, self._connect() as db:
@@ -104,10 +117,13 @@ class SQLiteStore:
                 name = getattr(error, "sqlite_errorname", "")
                 if name == "SQLITE_NOTADB":
                     raise self._not_ours() from None
-                if not name.startswith(("SQLITE_BUSY", "SQLITE_PROTOCOL")) or monotonic() > ends:
+                if (
+                    not name.startswith(("SQLITE_BUSY", "SQLITE_PROTOCOL"))
+                    or time.monotonic() > ends
+                ):
                     self.close()
                     raise StoreUnavailable(f"{self.label} failed: {error}") from error
-            sleep(0.001)
+            time.sleep(0.001)
 
     def _connect(self) -> sqlite3.Connection:
         # If the file was deleted, we would go on writing to one that no other process can see.
@@ -117,7 +133,7 @@ class SQLiteStore:
             db = sqlite3.connect(
                 uri, timeout=0, isolation_level=None, check_same_thread=False, uri=True
             )
-            closer = self._close_db = weakref.finalize(self, db.close)
+            closer = self._closer = weakref.finalize(self, db.close)
             closer.atexit = False  # the last heartbeats are sent at exit
             self._prepare(db)
             self._db, self._inode = db, self._find_inode()
@@ -179,11 +195,11 @@ class SQLiteRecords:
         self, skip: Collection[str], limit: int, now: int | None
     ) -> tuple[int, list[Record], int | None]:
         def step(db: sqlite3.Connection) -> tuple[int, list[Record], int | None]:
-            time = now or read_clock(db)
+            moment = now or read_clock(db)
             due = "wake <= ? AND task NOT IN (SELECT value FROM json_each(?)) ORDER BY wake LIMIT ?"
             later = "SELECT min(wake) FROM records WHERE space = ? AND wake > ?"
-            records = self._select(db, due, time, json.dumps(list(skip)), limit)
-            return time, records, db.execute(later, (self._space, time)).fetchone()[0]
+            records = self._select(db, due, moment, json.dumps(list(skip)), limit)
+            return moment, records, db.execute(later, (self._space, moment)).fetchone()[0]
 
         return self._run(step, False)
 

@@ -96,16 +96,16 @@ class Step:
         wait: int | None = self.db.execute(query, (self.now, self.name)).fetchone()[0]
         return wait
 
-    def is_settled(self, leash: int) -> bool:
+    def is_settled(self, max_advance_ms: int) -> bool:
         """Whether the stored time can stay as it is for now."""
-        running = not self.forgives or self.meta.horizon - self.wall > leash // 2
+        running = not self.forgives or self.meta.horizon - self.wall > max_advance_ms // 2
         return self.exists and running and self.meta.wall <= self.wall
 
-    def save(self, leash: int) -> None:
+    def save(self, max_advance_ms: int) -> None:
         meta = self.meta
         meta.stalls += self.forgives and self.wall > meta.horizon and meta.size > 0
         meta.wall, meta.lost = self.wall, self.wall - self.now
-        meta.horizon = max(meta.horizon, self.wall + leash)
+        meta.horizon = max(meta.horizon, self.wall + max_advance_ms)
         meta.peak = max(meta.peak, meta.size)
         if self.lines:
             self._append()
@@ -122,7 +122,7 @@ class Step:
         most = max(protocols.LOG_EVENTS, 4 * meta.peak) + 2 * BATCH
         while (long := meta.total - meta.trimmed > most) or meta.bytes > protocols.LOG_BYTES:
             last, total, size = self.db.execute(oldest, [self.name]).fetchone()
-            if not long and last > (self.wall - protocols.LOG_GRACE) * 1000:
+            if not long and last > (self.wall - protocols.LOG_GRACE_MS) * 1000:
                 break
             meta.trimmed, meta.bytes = total, meta.bytes - size
             self.db.execute("DELETE FROM log WHERE map = ? AND last = ?", (self.name, last))
@@ -137,16 +137,16 @@ class SQLiteKeys:
     ) -> None:
         self._run, self._name, self._terms = run, name, terms
 
-    def _do(self, action: Callable[[Step], R], leash: int | None = None) -> R:
-        """Run `action`. With a `leash`, it writes."""
+    def _do(self, action: Callable[[Step], R], max_advance_ms: int | None = None) -> R:
+        """Run `action`. With a `max_advance_ms`, it writes."""
 
         def transaction(db: Connection) -> R:
             result = action(step := Step(db, self._name, self._terms))
-            if leash is not None:
-                step.save(leash)
+            if max_advance_ms is not None:
+                step.save(max_advance_ms)
             return result
 
-        result: R = self._run(transaction, leash is not None)
+        result: R = self._run(transaction, max_advance_ms is not None)
         return result
 
     def summary(self) -> Summary | None:
@@ -186,7 +186,7 @@ class SQLiteKeys:
         )
 
     def write(
-        self, beats: Mapping[str, Beat | None], mode: Mode, timeout: int, leash: int
+        self, beats: Mapping[str, Beat | None], mode: Mode, timeout: int, max_advance_ms: int
     ) -> list[str | None]:
         def action(step: Step) -> list[str | None]:
             name, wall, now = step.name, step.wall, step.now
@@ -215,19 +215,19 @@ class SQLiteKeys:
             return [] if mode == "always" else [(old := stored.get(k)) and old[3] for k in beats]
 
         among = json.dumps(list(beats))
-        return self._do(action, leash)
+        return self._do(action, max_advance_ms)
 
-    def take(self, keys: Sequence[str], leash: int) -> list[Row]:
+    def take(self, keys: Sequence[str], max_advance_ms: int) -> list[Row]:
         def action(step: Step) -> list[Row]:
             step.leave(rows := list(step.rows(_AMONG, json.dumps(keys))))
             return [row for row in rows if row.deadline >= step.now]
 
-        return self._do(action, leash)
+        return self._do(action, max_advance_ms)
 
-    def sweep(self, leash: int) -> Swept:
+    def sweep(self, max_advance_ms: int) -> Swept:
         def glance(step: Step) -> Swept | None:
             wait = step.wait()
-            quiet = step.is_settled(leash) and (wait is None or wait > 0)
+            quiet = step.is_settled(max_advance_ms) and (wait is None or wait > 0)
             return Swept([], step.meta.last, wait) if quiet else None
 
         def action(db: Connection) -> Swept:
@@ -236,14 +236,14 @@ class SQLiteKeys:
             rows = _within_bytes(overdue, BATCH_BYTES)
             if step.meta.kind == "map":
                 step.leave(rows)
-            step.save(leash)
+            step.save(max_advance_ms)
             return Swept([row.key for row in rows], step.meta.last, step.wait())
 
         # Most polls find nothing to do, and so needn't queue for the one writer's place.
         swept: Swept = self._do(glance) or self._run(action, True)
         return swept
 
-    def revise(self, revisions: Sequence[Revision], leash: int) -> list[bool]:
+    def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
         def action(step: Step) -> list[bool]:
             among = json.dumps([revision.key for revision in revisions])
             stored = {row.key: row.value for row in step.rows(_AMONG, among)}
@@ -254,7 +254,7 @@ class SQLiteKeys:
             step.lines += [f"C\t{r.key}\t{step.wall}\t{r.new}" for r in fit if r.logged]
             return [stored.get(each.key, "") in (each.old, each.new) for each in revisions]
 
-        return self._do(action, leash)
+        return self._do(action, max_advance_ms)
 
 
 def _within_bytes(rows: Iterable[Any], limit: int) -> list[Any]:

@@ -3,8 +3,17 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from .._runtime.listeners import Batch
-from ._events import Change, MemberJoined, MemberLeft, Status, StatusChanged, TypingStarted
+from .._runner import News
+from .._runtime.bus import Batch
+from ._events import (
+    Change,
+    MemberJoined,
+    MemberLeft,
+    Status,
+    StatusChanged,
+    TypingStarted,
+    TypingStopped,
+)
 
 Rooms = dict[Hashable, dict[Hashable, None]]  # each room's users, in the order of their coming
 
@@ -34,11 +43,41 @@ class Roster:
             if not rooms[event.room]:
                 del rooms[event.room]
 
+    def __len__(self) -> int:
+        return len(self.statuses)
+
+    def is_live(self, key: Hashable) -> bool:
+        return key in self.statuses
+
+    def correct(self, key: Hashable, history: list[Change]) -> News:
+        for rooms in self.members, self.typists:
+            for room in [room for room, users in rooms.items() if not users]:
+                del rooms[room]
+        right = Roster()
+        for event in history:
+            right.apply(event)
+        old, new = (each.statuses.get(key, Status.OFFLINE) for each in (self, right))
+        rooms_now, typing_now = (
+            [room for room, users in rooms.items() if key in users]
+            for rooms in (self.members, self.typists)
+        )
+        changed: News = [(StatusChanged(key, new, old), tuple(rooms_now))] * (old is not new)
+        ends = [TypingStopped(room, key) for room in typing_now if room not in right.typists]
+        left = [MemberLeft(room, key) for room in rooms_now if room not in right.members]
+        came = [MemberJoined(r, key, status=new) for r in right.members if r not in rooms_now]
+        began = [TypingStarted(room, key) for room in right.typists if room not in typing_now]
+        return [
+            *((event, (event.room,)) for event in (*ends, *left)),
+            *changed,
+            *((event, (event.room,)) for event in (*came, *began)),
+        ]
+
     def statuses_in(self, room: Hashable) -> dict[Any, Status]:
         return {user: self.statuses[user] for user in self.members.get(room, ())}
 
-    def describe(self, room: Hashable) -> Batch[Change]:
+    def describe(self, topics: tuple[Hashable, ...]) -> Batch[Change]:
         """Return the events that lead from nothing to a room's state, or with `None`, to all."""
+        (room,) = topics
         statuses = self.statuses.copy() if room is None else self.statuses_in(room)
         members, typists = (
             {name: [*rooms.get(name, ())] for name in (rooms if room is None else [room])}

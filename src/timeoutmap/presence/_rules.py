@@ -6,9 +6,10 @@ events don't depend on when the polls came.
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from .._core.durations import NEVER
+from .._runner import News, Outcome
+from .._runner.protocols import Input
 from ._events import (
     Change,
     MemberJoined,
@@ -18,15 +19,13 @@ from ._events import (
     TypingStarted,
     TypingStopped,
 )
-
-News: TypeAlias = list[tuple[Change, tuple[Hashable, ...]]]
-"""Events, each with the rooms that hear it."""
-
-NO_DEVICES: frozenset[Hashable] = frozenset()
+from ._small import FEW, Few, Timers, minus, plus
 
 
 @dataclass(frozen=True, slots=True)
 class Timing:
+    """The timers, in the unit of the `now` that they are used with."""
+
     timeout: int
     away_after: int | None
     typing_for: int
@@ -46,11 +45,12 @@ class Person:
     seen: int = 0
     active: int = 0
     left: int = -NEVER  # when the user went offline
-    devices: dict[Hashable, int] = field(default_factory=dict)  # each with its deadline
-    away: frozenset[Hashable] = NO_DEVICES  # the devices that say so
-    closing: frozenset[Hashable] = NO_DEVICES  # those that linger after a disconnect
-    rooms: dict[Hashable, tuple[Hashable, ...]] = field(default_factory=dict)  # each with holders
-    typing: dict[Hashable, int] = field(default_factory=dict)  # rooms, each with its deadline
+    devices: Timers = field(default_factory=Timers)
+    away: Few = ()  # the devices that say so
+    closing: Few = ()  # those that linger after a disconnect
+    rooms: dict[Hashable, Few] = field(default_factory=dict)  # each with its holders
+    typing: Timers = field(default_factory=Timers)  # of rooms
+    held: dict[Hashable, dict[Hashable, None]] | None = None  # each holder's rooms, if many
 
     def refresh(self, device: Hashable, away: bool, now: int, timing: Timing) -> bool:
         """Take a heartbeat if all it does is put a deadline off, and return whether that was so.
@@ -67,15 +67,35 @@ class Person:
         """Return when time alone next changes this state. Offline, that is when it is forgotten."""
         if not self.devices:
             return self.left + timing.remember
-        soonest = min(self.devices.values())
+        soonest = self.devices.soonest()
         if self.typing:
-            soonest = min(soonest, *self.typing.values())
+            soonest = min(soonest, self.typing.soonest())
         if self.status is Status.ONLINE and timing.away_after:
             soonest = min(soonest, self.active + timing.away_after)
         return soonest
 
+    def rooms_of(self, holder: Hashable) -> list[Hashable]:
+        if self.held is None and len(self.rooms) > FEW:
+            self.held = {}
+            for room, holders in self.rooms.items():
+                for each in holders:
+                    self.held.setdefault(each, {})[room] = None
+        if self.held is not None:
+            return list(self.held.get(holder, ()))
+        return [room for room, holders in self.rooms.items() if holder in holders]
 
-class Turn:
+    def history(self, user: Hashable) -> list[Change]:
+        """Return the events that lead from nothing to this state."""
+        if not self.devices:
+            return []
+        return [
+            StatusChanged(user, self.status, Status.OFFLINE),
+            *(MemberJoined(room, user, status=self.status) for room in self.rooms),
+            *(TypingStarted(room, user) for room in self.typing),
+        ]
+
+
+class Transition:
     """Brings a person up to `now`, takes any calls, and collects the `news`."""
 
     __slots__ = ("_now", "_timing", "news", "person", "timed_out", "user")
@@ -103,26 +123,27 @@ class Turn:
         person = self.person
         if device in person.devices and device not in person.closing:
             person.seen = self._now
-            person.closing |= {device}
-            person.devices[device] = self._now + self._timing.linger
+            person.closing = plus(person.closing, device)
+            person.devices.start(device, self._now + self._timing.linger)
             self._fire_timers()
 
     def join(self, room: Hashable, device: Hashable) -> None:
         self._act(device)
-        holders = self.person.rooms.get(room, ())
-        if device not in holders:
-            self.person.rooms[room] = (*holders, device)
-        if not holders:
-            self.news.append((MemberJoined(room, self.user, status=self.person.status), (room,)))
+        person, is_new = self.person, room not in self.person.rooms
+        person.rooms[room] = plus(person.rooms.get(room, ()), device)
+        if person.held is not None:
+            person.held.setdefault(device, {})[room] = None
+        if is_new:
+            self.news.append((MemberJoined(room, self.user, status=person.status), (room,)))
 
     def leave(self, room: Hashable, device: Hashable) -> None:
-        self._release([room], {*self.person.rooms.get(room, ())} if device is None else {device})
+        self._release(room, [*self.person.rooms.get(room, ())] if device is None else [device])
 
     def typing(self, room: Hashable, device: Hashable) -> None:
         self._act(device)
         if room not in self.person.typing:
             self.news.append((TypingStarted(room, self.user), (room,)))
-        self.person.typing[room] = self._now + self._timing.typing_for
+        self.person.typing.start(room, self._now + self._timing.typing_for)
 
     def stop_typing(self, room: Hashable) -> None:
         if self.person.typing.pop(room, None) is not None:
@@ -139,49 +160,63 @@ class Turn:
 
     def _connect(self, device: Hashable, away: bool) -> None:
         person = self.person
-        person.devices[device] = self._now + self._timing.timeout
+        person.devices.start(device, self._now + self._timing.timeout)
         person.seen = self._now
-        if (device in person.away) != away:
-            person.away ^= {device}
-        if device in person.closing:
-            person.closing -= {device}
+        person.away = (plus if away else minus)(person.away, device)
+        person.closing = minus(person.closing, device)
 
     def _fire_timers(self) -> None:
-        person, now = self.person, self._now
-        gone = {device for device, deadline in person.devices.items() if deadline <= now}
-        last = len(gone) == len(person.devices)
-        for room in [room for room, deadline in person.typing.items() if last or deadline <= now]:
-            self.stop_typing(room)
-        if last:
-            self._go_offline()
+        person = self.person
+        gone = person.devices.pop_due(self._now)
+        if not person.devices:
+            self._go_offline(timed_out=any(device not in person.closing for device in gone))
             return
-        if gone:
-            for device in gone:
-                del person.devices[device]
-            person.away -= gone
-            person.closing -= gone
-            self._release(list(person.rooms), gone - {None})
+        for room in person.typing.pop_due(self._now):
+            self.news.append((TypingStopped(room, self.user), (room,)))
+        for device in gone:
+            person.away, person.closing = minus(person.away, device), minus(person.closing, device)
+            for room in [] if device is None else person.rooms_of(device):
+                self._release(room, [device])
         self._update_status()
 
-    def _release(self, rooms: Iterable[Hashable], holders: set[Hashable]) -> None:
-        memberships = self.person.rooms
-        for room in rooms:
-            if rest := tuple(each for each in memberships.get(room, ()) if each not in holders):
-                memberships[room] = rest
-                continue
-            self.stop_typing(room)
-            if memberships.pop(room, None):
-                self.news.append((MemberLeft(room, self.user), (room,)))
+    def _release(self, room: Hashable, holders: Iterable[Hashable]) -> None:
+        person, rest = self.person, self.person.rooms.get(room, ())
+        for holder in holders:
+            rest = minus(rest, holder)
+            if person.held and (rooms := person.held.get(holder)):
+                rooms.pop(room, None)
+                if not rooms:
+                    del person.held[holder]
+        if rest:
+            person.rooms[room] = rest
+            return
+        self.stop_typing(room)
+        if person.rooms.pop(room, None) is not None:
+            self.news.append((MemberLeft(room, self.user), (room,)))
 
-    def _go_offline(self) -> None:
+    def _go_offline(self, timed_out: bool) -> None:
         person, rooms = self.person, tuple(self.person.rooms)
-        self.timed_out = not person.closing.issuperset(person.devices)
+        self.timed_out = timed_out
+        self.news += [(TypingStopped(room, self.user), (room,)) for room in person.typing]
         self.news += [(MemberLeft(room, self.user), (room,)) for room in rooms]
         self.news.append((StatusChanged(self.user, Status.OFFLINE, person.status), rooms))
         person.status, person.left = Status.OFFLINE, self._now
-        person.away = person.closing = NO_DEVICES
-        for held in person.devices, person.rooms, person.typing:
-            held.clear()
+        person.devices, person.typing, person.rooms, person.held = Timers(), Timers(), {}, None
+        person.away = person.closing = ()
+
+    def mend(self) -> None:
+        """Make the rest of the person fit the devices, whatever change was cut short."""
+        person = self.person
+        devices = person.devices = Timers(person.devices)
+        if not devices:
+            self._go_offline(timed_out=True)
+            return
+        holders = {*devices, None}
+        rooms = {room: holders.intersection(each) for room, each in person.rooms.items()}
+        person.rooms = {room: each for room, each in rooms.items() if each}
+        person.away, person.closing = devices.keys() & person.away, devices.keys() & person.closing
+        person.typing, person.held = Timers(person.typing), None
+        self._update_status()
 
     def _update_status(self) -> None:
         person, away_after = self.person, self._timing.away_after
@@ -190,3 +225,35 @@ class Turn:
         if status is not person.status:
             self.news.append((StatusChanged(self.user, status, person.status), tuple(person.rooms)))
             person.status = status
+
+
+_SIGNS_OF_LIFE = Transition.heartbeat, Transition.activity, Transition.join, Transition.typing
+
+
+class PresenceRule:
+    """The rules as a runner wants them. An input is a method of `Transition`, and its arguments."""
+
+    def __init__(self, timing: Timing) -> None:
+        self._timing, self.shortest, self.longest = timing, timing.shortest, timing.timeout
+
+    def step(
+        self, key: Hashable, state: Person | None, input: Input | None, now: int
+    ) -> Outcome[Person]:
+        change = Transition(key, person := state or Person(), self._timing, now)
+        if input:
+            input[0](change, *input[1:])
+        return Outcome(person, person.next_timer(self._timing), change.news, change.timed_out)
+
+    def refresh(self, state: Person, input: Input, now: int) -> bool:
+        is_heartbeat = input[0] is Transition.heartbeat
+        return is_heartbeat and state.refresh(input[1], input[2], now, self._timing)
+
+    def is_sign_of_life(self, input: Input) -> bool:
+        return input[0] in _SIGNS_OF_LIFE
+
+    def mend(self, key: Hashable, state: Person, now: int) -> list[Change]:
+        # No timer may fire on a person who isn't whole, so the transition begins with a blank one.
+        change = Transition(key, Person(), self._timing, now)
+        change.person = state
+        change.mend()
+        return state.history(key)

@@ -11,10 +11,10 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 from .._core.errors import MapFull, StoreUnavailable
-from .._runtime.delivery import log
-from .._stores.codec import UNREADABLE, decode_key, dumps
-from .._stores.protocols import Keys, Revision
-from ..shared._outbox import Outbox
+from .._core.logger import log
+from .._runner import News, protocols
+from .._stores.codec import UNREADABLE, decode_key, dumps, encode_key
+from .._stores.protocols import Keys, Revision, Swept
 from ._events import (
     Change,
     MemberJoined,
@@ -24,7 +24,8 @@ from ._events import (
     TypingStarted,
     TypingStopped,
 )
-from ._rules import News, Person, Timing, Turn
+from ._rules import Person, Timing, Transition
+from ._small import Timers
 
 Call: TypeAlias = tuple[Callable[..., None], tuple[Any, ...]]
 
@@ -47,11 +48,11 @@ class Stored(NamedTuple):
             seen,
             active,
             left,
-            devices=dict(data["devices"]),
-            away=frozenset(data["away"]),
-            closing=frozenset(data["closing"]),
-            rooms={room: tuple(holders) for room, holders in data["rooms"].items()},
-            typing=data["typing"],
+            devices=Timers(dict(data["devices"])),
+            away=set(data["away"]),
+            closing=set(data["closing"]),
+            rooms={room: set(holders) for room, holders in data["rooms"].items()},
+            typing=Timers(data["typing"]),
         )
         return cls(person, data["seen"], data["news"], data["timed_out"], data["writes"])
 
@@ -64,7 +65,7 @@ class Stored(NamedTuple):
                 "devices": list(person.devices.items()),
                 "away": list(person.away),
                 "closing": list(person.closing),
-                "rooms": person.rooms,
+                "rooms": {room: list(holders) for room, holders in person.rooms.items()},
                 "typing": person.typing,
                 "seen": self.seen,
                 "news": self.news,
@@ -113,35 +114,72 @@ def _decode_event(user: Hashable, kind: str, first: str, second: str = "") -> Ch
     return _ROOM_EVENTS[kind](decode_key(first), user)
 
 
-def _perhaps_stored(turn: Turn, token: str) -> None:
+def _perhaps_stored(change: Transition, token: str) -> None:
     """Stands in a user's calls after those of a write whose reply was lost."""
 
 
-class Calls(Outbox[list[Call]]):
+class StoredPresence:
+    """The rules as a runner on a store wants them. The timers are milliseconds."""
+
+    def __init__(self, timing_ms: Timing, max_calls: int) -> None:
+        self._timing_ms, self._max_calls = timing_ms, max_calls
+
+    def writes(self, keys: Keys, max_advance_ms: int) -> "Calls":
+        return Calls(self._max_calls, keys, self._timing_ms, max_advance_ms)
+
+    def encode_input(self, input: protocols.Input) -> list[Call]:
+        call, *names = input
+        flags = [names.pop()] if call is Transition.heartbeat else []
+        encoded = (None if name is None else encode_key(name, "room or device") for name in names)
+        return [(call, (*encoded, *flags))]
+
+    def latest(self, key: Hashable, text: str) -> protocols.Change:
+        stored = Stored.decode(text)
+        return protocols.Change(stored.devices(), stored.latest(key), stored.timed_out)
+
+    def history(self, key: Hashable, text: str) -> protocols.Change:
+        stored = Stored.decode(text)
+        return protocols.Change(stored.devices(), [(e, ()) for e in stored.history(key)], False)
+
+
+class Calls:
     """Each user's buffered calls, in order."""
 
-    def __init__(self, limit: int, keys: Keys, timing: Timing, leash: int) -> None:
-        super().__init__(limit)
-        self._keys, self._timing, self._leash = keys, timing, leash
+    def __init__(self, limit: int, keys: Keys, timing: Timing, max_advance_ms: int) -> None:
+        self._limit, self._keys, self._timing, self._max_advance_ms = (
+            limit,
+            keys,
+            timing,
+            max_advance_ms,
+        )
 
-    def add(self, key: str, write: list[Call]) -> None:
-        if len(self._waiting.get(key, ())) >= self._limit:
+    def weigh(self, write: list[Call]) -> int:
+        return 0
+
+    def sweep(self) -> Swept:
+        swept = self._keys.sweep(self._max_advance_ms)
+        if swept.due:
+            self.revise({key: [] for key in swept.due})
+            return self._keys.sweep(self._max_advance_ms)._replace(due=swept.due)
+        return swept
+
+    def check_room(self, waiting: list[Call]) -> None:
+        if len(waiting) >= self._limit:
             raise MapFull(f"max_keys is {self._limit}, and that many calls await the store")
-        super().add(key, write)
 
-    def _merge(self, older: list[Call], newer: list[Call]) -> list[Call]:
+    def merge(self, older: list[Call], newer: list[Call]) -> list[Call]:
         for call in newer:
             # In a run of heartbeats and activity, or of any one call, a repeat replaces its like.
             for place in range(len(older) - 1, -1, -1):
                 if older[place] == call:
                     del older[place]
                     break
-                if not {older[place][0], call[0]} <= {Turn.heartbeat, Turn.activity}:
+                if not {older[place][0], call[0]} <= {Transition.heartbeat, Transition.activity}:
                     break
             older.append(call)
         return older
 
-    def _deliver(self, writes: dict[str, list[Call]]) -> None:
+    def deliver(self, writes: dict[str, list[Call]]) -> None:
         while writes:
             self.revise(writes)
 
@@ -152,7 +190,7 @@ class Calls(Outbox[list[Call]]):
         token = secrets.token_hex(4)
         outcomes = [self._run(k, texts.get(k, ""), writes[k], now, wall, token) for k in writes]
         try:
-            stored = self._keys.revise([revision for revision, _ in outcomes], self._leash)
+            stored = self._keys.revise([revision for revision, _ in outcomes], self._max_advance_ms)
         except StoreUnavailable:
             for revision, _ in outcomes:
                 if revision.logged:
@@ -175,17 +213,17 @@ class Calls(Outbox[list[Call]]):
         except UNREADABLE:
             log.exception("the stored presence of %s is unreadable, and starts afresh", key)
         devices, last_sign = set(person.devices), person.seen
-        turn = Turn(None, person, self._timing, now)
+        change = Transition(None, person, self._timing, now)
         marks = [(_perhaps_stored, (each,)) for each in tokens]
         done = max((place for place, call in enumerate(calls) if call in marks), default=0)
         for call, args in calls[done:]:
-            call(turn, *args)
-        news = [_encode_event(*item) for item in turn.news]
+            call(change, *args)
+        news = [_encode_event(*item) for item in change.news]
         deadline, logged = (
             person.next_timer(self._timing),
             bool(news or devices != {*person.devices}),
         )
         seen, tokens = seen if person.seen == last_sign else wall, [*tokens, *[token] * logged][-4:]
-        state = Stored(person, seen, news, turn.timed_out, tokens)
+        state = Stored(person, seen, news, change.timed_out, tokens)
         new = state.encode() if deadline > now or logged else ""
-        return Revision(key, old, new, max(deadline, now), logged), turn.timed_out
+        return Revision(key, old, new, max(deadline, now), logged), change.timed_out

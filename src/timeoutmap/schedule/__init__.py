@@ -3,7 +3,7 @@
 from .._core.errors import UnknownJob
 from ._job import Job
 from ._run import Run, current_run
-from ._runner import SchedulerStats
+from ._runs import SchedulerStats
 from ._schedule import Schedule, cron, every, once
 from ._scheduler import Scheduler
 from ._spec import Retry

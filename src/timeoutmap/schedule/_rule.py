@@ -4,17 +4,17 @@ from datetime import UTC, tzinfo
 from functools import partial
 from typing import NamedTuple
 
-from .._core.durations import MICROSECOND, in_words
+from .._core.durations import MICROSECOND_NS, in_words
 from ._cron import Cron
 from ._text import say_days, say_time
-from ._walltime import DAY, HOUR, WEEK, in_zone, next_instant, offset_at
+from ._walltime import DAY_US, HOUR_US, WEEK_US, in_zone, next_instant, offset_at
 
-_FIRST_MONDAY = -719_162 * DAY  # 0001-01-01
-_END_OF_CALENDAR = 2_932_896 * DAY  # 9999-12-31, so that every zone can show a slot
+_FIRST_MONDAY = -719_162 * DAY_US  # 0001-01-01
+_END_OF_CALENDAR = 2_932_896 * DAY_US  # 9999-12-31, so that every zone can show a slot
 
 
 def say_span(span: int) -> str:
-    return in_words(span * MICROSECOND)
+    return in_words(span * MICROSECOND_NS)
 
 
 class Moment(NamedTuple):
@@ -40,7 +40,7 @@ class Every(NamedTuple):
 
     @property
     def fixed(self) -> bool:
-        return self.period > HOUR
+        return self.period > HOUR_US
 
     @property
     def needs_zone(self) -> bool:
@@ -50,16 +50,16 @@ class Every(NamedTuple):
     def room(self) -> int:
         """The least distance between two slots."""
         following = (*self.days[1:], self.days[0] + 7) if self.days else ()
-        gaps = [(later - day) * DAY for day, later in zip(self.days, following, strict=True)]
+        gaps = [(later - day) * DAY_US for day, later in zip(self.days, following, strict=True)]
         return min(gaps, default=self.period)
 
     def next_wall(self, after: int, origin: int | None = None) -> int:
         if origin is None:
-            origin = _FIRST_MONDAY - (DAY if self.period % WEEK else 0)
+            origin = _FIRST_MONDAY - (DAY_US if self.period % WEEK_US else 0)
         since = after - origin - (self.at or 0) - self.plus
         if not self.days:
             return after + self.period - since % self.period
-        return after + min(WEEK - (since - day * DAY) % WEEK for day in self.days)
+        return after + min(WEEK_US - (since - day * DAY_US) % WEEK_US for day in self.days)
 
     def __str__(self) -> str:
         period = say_days(self.days) if self.days else say_span(self.period)
@@ -103,13 +103,13 @@ class Rule(NamedTuple):
             return slot if (slot := pattern.resolve(origin)) > after else None
         if not isinstance(start, int) or isinstance(pattern, Cron) or pattern.days:
             return next_instant(pattern.next_wall, pattern.fixed, zone, after)
-        if pattern.period % DAY:  # by elapsed time
+        if pattern.period % DAY_US:  # by elapsed time
             return pattern.next_wall(after, start)
         if pattern.at is None and not pattern.plus and after < start:
             return start  # even in the second pass of a repeated hour
         wall = start + offset_at(start, zone)
         if pattern.at is not None:  # from the first day on which that time is still to come
-            wall += (pattern.at - wall) % DAY - pattern.at
+            wall += (pattern.at - wall) % DAY_US - pattern.at
         return next_instant(partial(pattern.next_wall, origin=wall), True, zone, after)
 
     def __str__(self) -> str:

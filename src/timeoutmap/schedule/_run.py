@@ -1,7 +1,8 @@
-"""One attempt at one slot."""
+"""One attempt at one slot: as the scheduler holds it, and as a task sees it."""
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,74 +17,72 @@ OVERRAN, LEASE_LOST = "it ran for longer than its max_duration", "its lease was 
 running = ContextVar["Run"]("timeoutmap_run")
 
 
+@dataclass(eq=False, slots=True)
+class Claim:
+    """An attempt that this process has taken on."""
+
+    job_id: str
+    spec: Spec
+    attempt: Attempt
+    function: Callable[..., object]
+    clock: Callable[[], int]
+    lease_ends_ns: int = NEVER  # this and the next are readings of `clock`
+    deadline_ns: int = NEVER
+    begun: bool = False
+    reason: str | None = None  # why it was cancelled
+    interrupt: Callable[[], object] = int
+
+    def check(self) -> bool:
+        """Cancel it if its time or its lease has run out. Return whether it is cancelled."""
+        now = self.clock()
+        if now >= self.lease_ends_ns:
+            self.cancel(LEASE_LOST)
+        elif now >= self.deadline_ns:
+            self.cancel(OVERRAN)
+        return self.reason is not None
+
+    def cancel(self, reason: str) -> None:
+        if self.reason is None:
+            self.reason = reason
+            self.interrupt()
+
+
 class Run:
     """What `current_run()` returns, and what `on_error` gets when a task fails."""
 
-    __slots__ = (
-        "_attempt",
-        "_begun",
-        "_clock",
-        "_deadline",
-        "_function",
-        "_interrupt",
-        "_job_id",
-        "_lease_ends",
-        "_reason",
-        "_spec",
-    )
+    __slots__ = ("_claim",)
 
-    def __init__(
-        self,
-        job_id: str,
-        spec: Spec,
-        attempt: Attempt,
-        function: Callable[..., object],
-        clock: Callable[[], int],
-    ) -> None:
-        self._job_id, self._spec, self._attempt = job_id, spec, attempt
-        self._function, self._clock = function, clock
-        self._deadline = self._lease_ends = NEVER  # readings of `clock`
-        self._begun = False
-        self._reason: str | None = None
-        self._interrupt: Callable[[], object] = int
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
 
     @property
     def job_id(self) -> str:
-        return self._job_id
+        return self._claim.job_id
 
     @property
     def slot(self) -> datetime:
         """The time for which this run was scheduled."""
-        return in_zone(self._attempt.slot, self._spec.schedule._shown_in(self._spec.zone))
+        spec = self._claim.spec
+        return in_zone(self._claim.attempt.slot, spec.schedule._shown_in(spec.zone))
 
     @property
     def key(self) -> str:
         """Names the job and the slot: the same on every attempt, and in every zone."""
-        return f"{self._job_id}@{in_zone(self._attempt.slot, UTC).isoformat()}"
+        return f"{self.job_id}@{in_zone(self._claim.attempt.slot, UTC).isoformat()}"
 
     @property
     def attempt(self) -> int:
         """1 at first, and one more for each retry or rerun."""
-        return self._attempt.number
+        return self._claim.attempt.number
 
     @property
     def headers(self) -> Mapping[str, Any]:
-        return dict(self._spec.headers)
+        return dict(self._claim.spec.headers)
 
     @property
     def cancelled(self) -> bool:
         """Whether the run should stop: it is past `max_duration`, or its lease is lost."""
-        now = self._clock()
-        if now >= self._lease_ends:
-            self._cancel(LEASE_LOST)
-        elif now >= self._deadline:
-            self._cancel(OVERRAN)
-        return self._reason is not None
-
-    def _cancel(self, reason: str) -> None:
-        if self._reason is None:
-            self._reason = reason
-            self._interrupt()
+        return self._claim.check()
 
     def __repr__(self) -> str:
         return f"<Run {self.key!r}, attempt {self.attempt}>"

@@ -13,10 +13,10 @@ from ._cron import Cron, parse_cron
 from ._rule import Every, Moment, Rule, say_span
 from ._text import parse_days, parse_time
 from ._walltime import (
-    DAY,
-    HOUR,
-    SECOND,
-    WEEK,
+    DAY_US,
+    HOUR_US,
+    SECOND_US,
+    WEEK_US,
     find_zone,
     in_zone,
     instant_of,
@@ -25,7 +25,13 @@ from ._walltime import (
     zone_to_json,
 )
 
-_UNITS = {"weeks": WEEK, "days": DAY, "hours": HOUR, "minutes": 60 * SECOND, "seconds": SECOND}
+_UNITS = {
+    "weeks": WEEK_US,
+    "days": DAY_US,
+    "hours": HOUR_US,
+    "minutes": 60 * SECOND_US,
+    "seconds": SECOND_US,
+}
 _SAMPLE = 500
 
 
@@ -44,7 +50,7 @@ class Schedule:
         at = parse_time(time_of_day)
 
         def change(pattern: Every) -> Every:
-            if pattern.period % DAY:
+            if pattern.period % DAY_US:
                 raise InvalidValue(f"at({time_of_day!r}) needs a period of whole days, not {self}")
             return pattern._replace(at=at)
 
@@ -195,7 +201,7 @@ def every(period: Duration | str | None = None, /, **units: float) -> Schedule:
     `weeks=`. Days are like `"tue"`, `"mon-fri"`, `"sat,sun"` or `"weekday"`.
     """
     if isinstance(period, str) and not units:
-        return Schedule((Rule(Every(WEEK, parse_days(period))),))
+        return Schedule((Rule(Every(WEEK_US, parse_days(period))),))
     return Schedule((Rule(Every(_span("every", period, units))),))
 
 
@@ -234,5 +240,5 @@ def _span(name: str, given: Any, units: dict[str, float], zero: bool = False) ->
             if isinstance(count, timedelta):
                 raise InvalidType(f"{unit} must be a number, not {count!r}")
             nanoseconds(unit, count, zero or len(units) > 1)
-            given += count * (_UNITS[unit] // SECOND)
+            given += count * (_UNITS[unit] // SECOND_US)
     return span_of(name, given, zero)

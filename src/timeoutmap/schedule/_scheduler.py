@@ -7,27 +7,31 @@ from contextlib import suppress
 from datetime import UTC, tzinfo
 from typing import Any, Literal, Self, TypeVar
 
-from .._core.clock import Clock
+from .._core.clock import Clock, SystemClock, check_clock
 from .._core.durations import Duration
-from .._core.errors import Closed, DataLost, InvalidCall, InvalidValue, UnknownJob
-from .._runtime.face import Face
-from .._runtime.publisher import refuse_on_loop
-from .._runtime.service import DriverName, ErrorHandler
-from .._runtime.signal import in_place, off_loop, run_to_end
+from .._core.errors import Closed, InvalidCall, InvalidValue, UnknownJob
+from .._runtime import process
+from .._runtime.drivers import DriverName
+from .._runtime.drivers.pool import MOST_WORKERS
+from .._runtime.runtime import ErrorHandler, Runtime
+from .._runtime.service import Service
+from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
 from .._stores.codec import check_name
+from ._dispatcher import Dispatcher
+from ._in_memory import MemoryJobs
 from ._job import Job
-from ._runner import SchedulerStats
+from ._leased import LeasedJobs
+from ._runs import Runs, SchedulerStats
 from ._schedule import Schedule
+from ._source import Edit, JobSource
 from ._spec import Retry, Spec, check_options, check_params
 from ._state import State, declare
-from ._stored import decode
 from ._walltime import find_zone, local_zone, span_of
-from ._worker import Worker
 
 F = TypeVar("F", bound=Callable[..., object])
 
 
-class Scheduler(Face):
+class Scheduler(Service):
     """Runs jobs on their schedules. Nothing runs until `start`, `with` or `run_pending`.
 
     Args:
@@ -40,8 +44,6 @@ class Scheduler(Face):
         on_error: Gets `(exception, run)` when an attempt fails, and `(exception, None)` when the
             store does. By default that is logged.
     """
-
-    _core: Worker
 
     def __init__(
         self,
@@ -56,8 +58,24 @@ class Scheduler(Face):
         on_error: ErrorHandler | None = None,
     ) -> None:
         self._tz = None if tz is None else find_zone(tz)
-        options = {"driver": driver, "executor": executor, "clock": clock, "on_error": on_error}
-        self._core = Worker(store, check_name("name", name), span_of("lease", lease), **options)
+        name, lease_us = check_name("name", name), span_of("lease", lease)
+        check_clock(clock)
+        self._runtime = runtime = Runtime[Any](
+            self,
+            lambda run: run,  # a job's own rules keep its runs apart
+            driver=driver,
+            executor=executor,
+            on_error=on_error,
+            by_clock=bool(clock and clock.manual),
+            workers=MOST_WORKERS,  # so that many jobs can hang before one has to wait
+        )
+        self._runs = runs = Runs(runtime, (clock or SystemClock()).read)
+        self._tasks = runs.tasks
+        self._memory = MemoryJobs(runtime, runs, clock)
+        self._leased = None
+        if store is not None:
+            self._leased = LeasedJobs(runtime, runs, store, name, lease_us, clock)
+        self._dispatcher = Dispatcher(runtime, runs, self._memory, self._leased, clock)
 
     # Declaring.
 
@@ -66,8 +84,8 @@ class Scheduler(Face):
         check_name("a task's name", name)
 
         def register(function: F) -> F:
-            self._core._driver.accept("task", function)
-            self._core.tasks[name] = function
+            self._runtime.accept("task", function)
+            self._tasks.by_name[name] = function
             self._know(name)
             return function
 
@@ -102,7 +120,7 @@ class Scheduler(Face):
             singleton: With `False`, the job isn't stored, and runs on every node.
             max_duration: Cancel a run that takes longer. It then counts as failed.
         """
-        core, named = self._core, isinstance(task, str)
+        tasks, leased, named = self._tasks, self._leased, isinstance(task, str)
         check_name("id", id)
         given: dict[str, Any] = {"params": params, "headers": headers, "grace": grace}
         given |= {"retry": retry, "max_duration": max_duration}
@@ -116,32 +134,34 @@ class Scheduler(Face):
             zone=self._tz or _zone_for(schedule), task=name, is_function=not named, **options
         )
         if isinstance(task, str):
-            function = core.tasks.get(name) or (None if name == id else core.functions.get(name))
+            function = tasks.by_name.get(name) or (None if name == id else tasks.by_job.get(name))
         else:
-            core._driver.accept("task", function := task)
-        stored = bool(core.leases and singleton)
+            self._runtime.accept("task", function := task)
+        stored = bool(leased and singleton)
         self._check(spec, function, stored)
         declared: object = spec
-        if stored and core.leases:
-            declared = _fingerprint(core.leases.jobs.spec_text(spec), self._tz is not None)
+        if stored and leased:
+            declared = _fingerprint(leased.records.spec_text(spec), self._tz is not None)
 
         def rule(id: str, old: State | None, now: int) -> State:
             state = declare(old, spec, declared, now)
             if function and not named:
-                core.functions[id] = function
+                tasks.by_job[id] = function
             else:
-                core.functions.pop(id, None)
+                tasks.by_job.pop(id, None)
             return state
 
-        job = self._change(id, rule, stored, may_be_new=True)
-        if leases := core.leases:
+        job = self._change(id, rule, leased if leased and stored else self._memory, may_be_new=True)
+        if leased:
+            leases = leased.leases
             self._know(name)
             leases.declarations.pop(id, None)
             (leases.ignored.discard if stored else leases.ignored.add)(id)
-            if stored and id in core.jobs:
-                core._step(core.put, (id, None))
+            if stored and id in self._memory:
+                self._memory.remove(id)
             if stored and not (named and schedule._is_once):  # others may run that, unheard of
                 leases.declarations[id] = spec, str(declared)
+        self._dispatcher.note_added(stored)
         return job
 
     def update(self, id: str, schedule: Schedule | None = None, **options: Any) -> Job:
@@ -150,7 +170,7 @@ class Scheduler(Face):
         The change outlives restarts for as long as the program's own `add` stays the same.
         """
         options |= {} if schedule is None else {"schedule": schedule}
-        stored = self._is_stored(id)
+        stored = self._source_of(id) is not self._memory
 
         def edit(state: State, now: int) -> None:
             spec = state.spec.changed(options)
@@ -162,7 +182,7 @@ class Scheduler(Face):
             elif schedule:
                 kept = state.spec.schedule._shown_in(spec.zone)
                 spec = spec._replace(zone=kept if had_zone else self._tz or kept)
-            function = self._core.function_for(id, spec.task)
+            function = self._tasks.find(id, spec.task)
             self._check(spec, function, stored, zone_known=had_zone)
             state.edit(spec, now, anew=bool(schedule and schedule._is_timer))
 
@@ -171,8 +191,8 @@ class Scheduler(Face):
     def pause(self, id: str) -> Job:
         """Begin no more runs of a job, anywhere, until `resume`."""
         job = self._edit(id, lambda state, _: setattr(state, "paused", True))
-        if self._core.leases:
-            self._core.leases.withdraw(id)
+        if self._leased:
+            self._leased.leases.withdraw(id)
         return job
 
     def resume(self, id: str) -> Job:
@@ -181,84 +201,68 @@ class Scheduler(Face):
 
     def remove(self, id: str) -> bool:
         """Delete a job everywhere, and return whether there was one."""
-        self._core._may_write()
-        if not self._is_stored(id):
-            return self.unschedule(id)
-        with self._core.trip() as leases:
-            leases.drop(id)
-            self._core.functions.pop(id, None)
-            return leases.jobs.remove(id)
+        self._runtime.may_write()
+        source = self._source_of(id)
+        self._tasks.by_job.pop(id, None)
+        return source.remove(id)
 
     def unschedule(self, id: str) -> bool:
         """Stop running a job in this process, and return whether there was one.
 
         A stored job stays for the others. `add` brings it back here.
         """
-        core, found = self._core, self.get(id) is not None
-        core._step(core.put, (id, None))
-        core.functions.pop(id, None)
-        if core.leases and found:
-            core.leases.ignored.add(id)
-            core.leases.drop(id)
+        if found := self.get(id) is not None:
+            self._source_of(id).unschedule(id)
+        self._tasks.by_job.pop(id, None)
         return found
 
     # Looking.
 
     def get(self, id: str) -> Job | None:
         """Return a job as it stands, or `None`."""
-        core = self._core
-        if self._is_stored(id):
-            with core.trip() as leases:
-                now, state = leases.jobs.get(id)
-        else:
-            state = core._look(lambda: core.jobs[id].copy() if id in core.jobs else None)
-            now = core.now()
-        return Job(id, state, now, self.unschedule) if state else None
+        now_us, state = self._source_of(id).get(id)
+        return Job(id, state, now_us, self.unschedule) if state else None
 
     def jobs(self) -> list[Job]:
         """Return all jobs, stored or not, in the order of their ids."""
-        core, found = self._core, {}
-        if core.leases:
-            with core.trip() as leases:
-                for now, record in leases.jobs.scan():
-                    try:
-                        found[record.id] = decode(record), now
-                    except DataLost as error:
-                        core.report(error)
-        found |= core._look(lambda: {id: (s.copy(), core.now()) for id, s in core.jobs.items()})
+        sources: list[JobSource] = [self._leased, self._memory] if self._leased else [self._memory]
+        found = {id: (state, now_us) for each in sources for id, state, now_us in each.all()}
         return [Job(id, *found[id], self.unschedule) for id in sorted(found)]
 
     def stats(self) -> SchedulerStats:
         """Return this process's counts."""
-        return self._core.counts()
+        return self._runs.stats()
 
     # Running.
 
     def start(self) -> Self:
         """Run jobs in the background from now on. Under the manual driver, use `run_pending`."""
-        self._core._enter()
+        self._dispatcher.start()
         return self
 
     def wait(self) -> None:
         """Start if need be, and block until the scheduler is closed or the process interrupted."""
-        refuse_on_loop(self._core._driver, "wait()", "await asyncio.Event().wait()")
-        self._core._refuse_in_callback("wait")
-        if not self._core._has_poller:
+        self._runtime.refuse_on_loop("wait()", "await asyncio.Event().wait()")
+        self._runtime.refuse_in_callback("wait")
+        if not self._runtime.driver.polls:
             raise InvalidCall("nothing would run during wait() here; call run_pending() in a loop")
         with suppress(Closed):
             self.start()
-        while not self._core.done.wait(0.5):  # Windows delivers Ctrl-C only between waits
-            pass
+        self._dispatcher.wait_until_closed()
 
     def run_pending(self) -> int:
         """Run what is due, in the caller, and return how many runs that was."""
-        if self._core._driver_name == "asyncio":
+        if self._runtime.driver_name == "asyncio":
             raise InvalidCall('with driver="asyncio", use `await arun_pending()`')
-        return run_to_end(self._core.run_pending(in_place)) if self._core._may_write() else 0
+        return run_to_end(self._run_pending(Blocking()))
 
     async def arun_pending(self) -> int:
         """Do what `run_pending` does, and await the tasks that are coroutines."""
-        return await self._core.run_pending(off_loop) if self._core._may_write() else 0
+        return await self._run_pending(Awaiting())
+
+    async def _run_pending(self, waiter: Waiter) -> int:
+        process.notice_fork()
+        return await self._dispatcher.run_pending(waiter) if self._runtime.may_write() else 0
 
     def _check(
         self,
@@ -280,11 +284,13 @@ class Scheduler(Face):
             )
 
     def _know(self, task: str) -> None:
-        if self._core.leases:
-            self._core.leases.foreign.discard(task)
+        if self._leased:
+            self._leased.leases.foreign.discard(task)
 
-    def _is_stored(self, id: str) -> bool:
-        return check_name("id", id) not in self._core.jobs and bool(self._core.leases)
+    def _source_of(self, id: str) -> JobSource:
+        process.notice_fork()
+        is_local = check_name("id", id) in self._memory
+        return self._memory if is_local or not self._leased else self._leased
 
     def _edit(self, id: str, edit: Callable[[State, int], None]) -> Job:
         def rule(id: str, state: State | None, now: int) -> State:
@@ -293,36 +299,20 @@ class Scheduler(Face):
             edit(state, now)
             return state
 
-        return self._change(id, rule, self._is_stored(id))
+        return self._change(id, rule, self._source_of(id))
 
-    def _change(
-        self,
-        id: str,
-        rule: Callable[[str, State | None, int], State],
-        stored: bool,
-        may_be_new: bool = False,
-    ) -> Job:
-        core, results = self._core, []
+    def _change(self, id: str, edit: Edit, source: JobSource, may_be_new: bool = False) -> Job:
+        results = []
 
         def noted(id: str, old: State | None, now: int) -> State:
-            state = rule(id, old, now)
+            state = edit(id, old, now)
             results.append(Job(id, state.copy(), now, self.unschedule))
             return state
 
-        if not core._may_write():
+        process.notice_fork()
+        if not self._runtime.may_write():
             raise Closed("this Scheduler is closed")
-        if stored:
-            with core.trip() as leases:
-                if may_be_new and not leases.jobs.is_marked:
-                    leases.jobs.has_lost_data()
-                if may_be_new:
-                    leases.jobs.add(id, noted)
-                else:
-                    leases.jobs.revise([id], noted)
-            if core.courier.is_running:
-                core.courier.wake(0.005)
-        else:
-            core._step(lambda: core.put(id, noted(id, core.jobs.get(id), core.now())))
+        source.change(id, noted, may_be_new)
         if not results:
             raise InvalidCall("a finalizer or a signal handler can't wait for a job to change")
         return results[-1]

@@ -10,11 +10,11 @@ from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 
 from .._core.arguments import one_of, whole_number
-from .._core.durations import LONGEST, MICROSECOND, Duration
+from .._core.durations import LONGEST_NS, MICROSECOND_NS, Duration
 from .._core.errors import InvalidType, InvalidValue
 from .._stores.codec import decode_value, dumps, encode_value
 from ._schedule import Schedule
-from ._walltime import SECOND, span_of, zone_from_json, zone_to_json
+from ._walltime import SECOND_US, span_of, zone_from_json, zone_to_json
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
@@ -43,11 +43,18 @@ class Retry:
             wait = delay * float(factor) ** (failures - 1)
         except OverflowError:
             wait = float("inf") if delay else 0
-        return round(min(wait * SECOND, most * SECOND if most else LONGEST // MICROSECOND))
+        return round(
+            min(wait * SECOND_US, most * SECOND_US if most else LONGEST_NS // MICROSECOND_NS)
+        )
 
     def _to_json(self) -> list[Any]:
-        most = None if self.max_delay is None else span_of("max_delay", self.max_delay) / SECOND
-        return [self.attempts, span_of("delay", self.delay, zero=True) / SECOND, self.factor, most]
+        most = None if self.max_delay is None else span_of("max_delay", self.max_delay) / SECOND_US
+        return [
+            self.attempts,
+            span_of("delay", self.delay, zero=True) / SECOND_US,
+            self.factor,
+            most,
+        ]
 
 
 class Spec(NamedTuple):

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from .._core.errors import InvalidValue
 from ._spec import Spec
-from ._walltime import HOUR, zone_to_json
+from ._walltime import HOUR_US, zone_to_json
 
-STEP_BACK = 3 * HOUR
+STEP_BACK_US = 3 * HOUR_US
 """A clock that goes back further than this was wrong before, and so were our plans."""
 
 _RERUNS = 3
@@ -91,7 +91,7 @@ class State:
         self.paused = False
 
     def check_clock(self, now: int) -> None:
-        if (back := self.planned - now) > STEP_BACK:
+        if (back := self.planned - now) > STEP_BACK_US:
             self.origin, self.planned = self.origin - back, now
             self.attempts = tuple(
                 a._replace(until=a.until and a.until - back) for a in self.attempts

@@ -3,10 +3,11 @@
 import json
 import random
 import secrets
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from math import ceil
-from time import monotonic, sleep
+from time import monotonic
 from typing import TypeAlias
 
 from .._core.errors import DataLost, InvalidValue, StoreUnavailable
@@ -35,7 +36,7 @@ def decode(record: Record) -> State:
 def _back_off(id: str, ends: float) -> None:
     if monotonic() > ends:
         raise StoreUnavailable(f"the job {id!r} is locked in the store")
-    sleep(random.random() / 200)
+    time.sleep(random.random() / 200)
 
 
 class StoredJobs:
@@ -116,7 +117,7 @@ class StoredJobs:
                 body = f"{same or self.spec_text(state.spec)}\t{dumps(fields_of(state)[1:])}"
                 if old and body == old.body:
                     continue
-                wake = None if (time := state.wake) is None else -(-time // 1000)
+                wake = None if (wake_us := state.wake) is None else -(-wake_us // 1000)
                 new = Record(id, secrets.token_hex(8), wake, state.spec.task, body)
             if new or old:
                 swaps.append(Swap(id, old.version if old else "", new))

@@ -4,7 +4,7 @@ import re
 from datetime import time
 
 from .._core.errors import InvalidType, InvalidValue, brief
-from ._walltime import SECOND, as_naive
+from ._walltime import SECOND_US, as_naive
 
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 
@@ -36,7 +36,9 @@ def parse_time(given: str | time) -> int:
             raise InvalidValue(
                 f"the time of day {brief(given)} must be naive; use in_zone for the zone"
             )
-        return ((given.hour * 60 + given.minute) * 60 + given.second) * SECOND + given.microsecond
+        return (
+            (given.hour * 60 + given.minute) * 60 + given.second
+        ) * SECOND_US + given.microsecond
     if not isinstance(given, str):
         raise InvalidType(f"a time of day must be a str or a datetime.time, not {brief(given)}")
     text = " ".join(given.lower().split())

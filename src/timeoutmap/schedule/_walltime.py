@@ -12,13 +12,13 @@ from zoneinfo import ZoneInfo, available_timezones
 
 import tzlocal
 
-from .._core.durations import MICROSECOND, Duration, nanoseconds, timestamp
+from .._core.durations import MICROSECOND_NS, Duration, nanoseconds, timestamp
 from .._core.errors import InvalidType, InvalidValue, brief
 
-SECOND = 1_000_000
-HOUR = 3600 * SECOND
-DAY = 24 * HOUR
-WEEK = 7 * DAY
+SECOND_US = 1_000_000
+HOUR_US = 3600 * SECOND_US
+DAY_US = 24 * HOUR_US
+WEEK_US = 7 * DAY_US
 
 _EPOCH = datetime(1970, 1, 1)  # noqa: DTZ001
 _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
@@ -26,11 +26,11 @@ _TICK = timedelta(microseconds=1)
 
 
 def span_of(name: str, duration: Duration, zero: bool = False) -> int:
-    return -(-nanoseconds(name, duration, zero) // MICROSECOND)
+    return -(-nanoseconds(name, duration, zero) // MICROSECOND_NS)
 
 
 def instant_of(name: str, moment: datetime) -> int:
-    return timestamp(name, moment) // MICROSECOND
+    return timestamp(name, moment) // MICROSECOND_NS
 
 
 def in_zone(instant: int, zone: tzinfo) -> datetime:
@@ -90,15 +90,17 @@ def _offsets(wall: int, zone: tzinfo) -> tuple[int, int]:
 
 def _change_between(low: int, high: int, zone: tzinfo) -> int:
     """Return the first instant after `low` that has another offset. Changes fall on seconds."""
-    before, low, high = offset_at(low, zone), low // SECOND, high // SECOND + 1
+    before, low, high = offset_at(low, zone), low // SECOND_US, high // SECOND_US + 1
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if offset_at(middle * SECOND, zone) == before else (low, middle)
-    return high * SECOND
+        low, high = (
+            (middle, high) if offset_at(middle * SECOND_US, zone) == before else (low, middle)
+        )
+    return high * SECOND_US
 
 
 def _microseconds(offset: timedelta | None) -> int:
-    return (offset.days * 86_400 + offset.seconds) * SECOND if offset else 0
+    return (offset.days * 86_400 + offset.seconds) * SECOND_US if offset else 0
 
 
 def find_zone(zone: str | tzinfo) -> tzinfo:

@@ -9,27 +9,34 @@ from typing import Any, overload
 from typing_extensions import TypeVar
 
 from .._core.arguments import one_of
-from .._core.durations import MILLISECOND, SECOND, Duration, nanoseconds, timestamp, to_datetime
+from .._core.durations import (
+    MILLISECOND_NS,
+    SECOND_NS,
+    Duration,
+    nanoseconds,
+    timestamp,
+    to_datetime,
+)
 from .._core.errors import InvalidValue
 from .._core.events import Event, K, TimeOut, V
 from .._core.stats import Stats
-from .._mapping import KEEP, FleetingMapping, Unset, beat_in_chunks, in_chunks
-from .._runtime.engine import Pauses
-from .._runtime.listeners import Subscription
-from .._runtime.service import DriverName, ErrorHandler
-from .._runtime.signal import Errand
-from .._runtime.streams import Stream
-from .._stores.codec import decode_key, decode_value, encode_key, encode_value
+from .._mapping import KEEP, ExpiringMapping, Unset, beat_in_chunks, in_chunks
+from .._memory.pacer import Pauses
+from .._runtime.bus import Callback, Stream, Subscription
+from .._runtime.drivers import DriverName
+from .._runtime.runtime import ErrorHandler, Runtime
+from .._sharing.source import StoreSource
+from .._sharing.stored import StoredKeys, milliseconds
+from .._stores.codec import check_name, decode_key, decode_value, encode_key, encode_value
 from .._stores.protocols import BATCH, Beat, Mode, Row, Terms
-from ._events import KINDS, SharedEvents, refuse_gaps
-from ._outbox import Heartbeats
-from ._service import milliseconds
+from ._feed import KINDS, MapFeed, refuse_gaps
+from ._heartbeats import Heartbeats
 
 T = TypeVar("T", default=Any)
 OnTimeout = Callable[[TimeOut[K, V]], T]
 
 
-class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
+class SharedTimeoutMap(ExpiringMapping[K, V]):
     """A `TimeoutMap` that many processes share, through SQLite or Redis.
 
     Heartbeats are buffered and never block. Every other call sends them first, takes a round trip,
@@ -62,25 +69,24 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
         max_keys: int = 10_000_000,
         on_error: ErrorHandler | None = None,
     ) -> None:
-        span = nanoseconds("timeout", timeout)
-        self._timeout = milliseconds(span)
-        self._lease = nanoseconds("lease", lease) / SECOND
-        self._groups, self._unserved = {}, []
-        super().__init__(
-            span,
-            store=store,
-            name=name,
-            terms=Terms("map", one_of("pauses", pauses, ("forgive", "count"))),
-            frequency=frequency,
-            driver=driver,
-            executor=executor,
-            max_keys=max_keys,
-            on_error=on_error,
+        timeout_ns = nanoseconds("timeout", timeout)
+        lease_seconds = nanoseconds("lease", lease) / SECOND_NS
+        self._timeout_ms = timeout_ms = milliseconds(timeout_ns)
+        self._runtime = runtime = Runtime[Event[K, V]](
+            self, _lane_of, driver=driver, executor=executor, on_error=on_error
         )
-        self._period = min(self._period, self._lease / 8)
-
-    def _new_outbox(self) -> Heartbeats:
-        return Heartbeats(self._max_keys, self._keys, self._timeout, self._leash)
+        self._stored = stored = StoredKeys(
+            runtime,
+            store,
+            name,
+            Terms("map", one_of("pauses", pauses, ("forgive", "count"))),
+            timeout_ns,
+            max_keys,
+            lambda keys, max_advance_ms: Heartbeats(keys, timeout_ms, max_advance_ms),
+        )
+        self._keys, self._outbox = stored.keys, stored.outbox
+        self._feed = MapFeed(runtime, stored, lease_seconds)
+        self._source = StoreSource(runtime, stored, self._feed, frequency, lease_seconds / 8)
 
     # Buffered writes.
 
@@ -97,18 +103,18 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
             beat = Beat(
                 "" if value is KEEP else encode_value(value),
                 0 if timeout is None else milliseconds(nanoseconds("timeout", timeout)),
-                0 if seen_at is None else max(timestamp("seen_at", seen_at) // MILLISECOND, 1),
+                0 if seen_at is None else max(timestamp("seen_at", seen_at) // MILLISECOND_NS, 1),
             )
             beats = (beat,)
         text = encode_key(key)
-        if self._open or self._may_write_now():
+        if self._runtime.prepare_write():
             self._outbox.add(text, beats)
 
     def insert_or_update_many(self, keys: Iterable[K]) -> None:
         """Buffer a heartbeat for each key. A refused key raises, after the rest count."""
         beat_in_chunks(
             in_chunks(keys, BATCH),
-            lambda chunk: (0, chunk if self._may_write_now() else []),
+            lambda chunk: (0, chunk if self._runtime.prepare_write() else []),
             lambda key: self._outbox.add(encode_key(key), ()),
         )
 
@@ -119,10 +125,10 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
 
     def _write(self, key: K, value: object, mode: Mode) -> str | None:
         beats = {encode_key(key): None if value is KEEP else Beat(encode_value(value))}
-        if not self._may_write_now():
+        if not self._runtime.prepare_write():
             return None
-        with self._trip():
-            return self._keys.write(beats, mode, self._timeout, self._leash)[0]
+        limits = self._timeout_ms, self._stored.max_advance_ms
+        return self._stored.ask(self._keys.write, beats, mode, *limits)[0]
 
     def touch(self, key: K, value: V | Unset = KEEP) -> bool:
         """Refresh a key only if it is present, and return whether it was."""
@@ -134,13 +140,14 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
         return default if old is None else decode_value(old)
 
     def _take(self, keys: list[str]) -> list[Row]:
-        if not self._may_write_now():
+        if not self._runtime.prepare_write():
             return []
-        if self._courier.is_inside() or self._holds_lock():  # a finalizer, which must not wait
-            Errand(partial(self._take, keys))
+        stored = self._stored
+        if stored.link.is_nested():  # a finalizer, which must not wait
+            stored.link.submit(stored.send)
+            stored.link.submit(partial(self._keys.take, keys, stored.max_advance_ms))
             return []
-        with self._trip():
-            return self._keys.take(keys, self._leash)
+        return stored.ask(self._keys.take, keys, stored.max_advance_ms)
 
     def remove(self, key: K) -> bool:
         """Take a key out without a timeout, and return whether it was present.
@@ -168,24 +175,24 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
 
     def _pages(self, size: int) -> Iterator[list[Row]]:
         position = None
-        while position != "" and self._may_write_now():
-            with self._trip():
-                _, rows, position = self._keys.scan(position or "", size)
+        while position != "" and self._runtime.prepare_write():
+            _, rows, position = self._stored.ask(self._keys.scan, position or "", size)
             yield rows
 
     # Reads.
 
     def _find(self, key: object) -> tuple[Row, int] | None:
         """Return a present key's row, and the milliseconds that it has left."""
-        text = encode_key(key)
-        with self._trip():
-            now, _, rows = self._keys.get([text])
+        now, _, rows = self._stored.ask(self._keys.get, [encode_key(key)])
         return next(((row, row.deadline - now) for row in rows if row.deadline >= now), None)
 
     def __contains__(self, key: object) -> bool:
         return self._find(key) is not None
 
-    def _get(self, key: K, default: Any) -> Any:
+    def _get(self, key: K, default: Any, touch: bool) -> Any:
+        if touch:
+            old = self._write(key, KEEP, "if-present")
+            return default if old is None else decode_value(old)
         return decode_value(found[0].value) if (found := self._find(key)) else default
 
     def remaining(self, key: K) -> float:
@@ -197,7 +204,7 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
     def last_seen(self, key: K) -> datetime:
         """Return a key's last heartbeat by the store's clock. Raises KeyError if it is absent."""
         if found := self._find(key):
-            return to_datetime(found[0].seen * MILLISECOND)
+            return to_datetime(found[0].seen * MILLISECOND_NS)
         raise KeyError(key)
 
     def __len__(self) -> int:
@@ -207,21 +214,17 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
         return iter([key for key, _ in self._items()])
 
     def _items(self) -> Iterator[tuple[K, V]]:
-        with self._turn():
-            self._send()
-            rows = self._snapshot().rows
-        return iter([(joined.key, joined.value) for joined in self._as_joins(rows)])
+        _, joins = self._stored.ask(self._feed.snapshot)
+        return iter([(joined.key, joined.value) for joined in joins])
 
     def stats(self) -> Stats:
         """Return the store's counts, with this process's `backlog` and `callback_errors`."""
-        with self._trip():
-            found = self._keys.summary()
+        found, delivery = self._stored.ask(self._keys.summary), self._runtime.delivery
         keys, joins, timeouts, removals, stalls = found[-5:] if found else (0, 0, 0, 0, 0)
-        backlog, errors = self._delivery.backlog, self._delivery.errors
-        return Stats(keys, joins, timeouts, removals, backlog, errors, stalls)
+        return Stats(keys, joins, timeouts, removals, delivery.backlog, delivery.errors, stalls)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._name!r} in {self._store.label}>"
+        return f"<{type(self).__name__} {self._stored.name!r} in {self._stored.link.store.label}>"
 
     # Events.
 
@@ -241,7 +244,9 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
         """
         if callback is KEEP:
             return partial(self.on_timeout, group=group)
-        self._add(partial(refuse_gaps, self._driver.accept("callback", callback)), [TimeOut], group)
+        self._add(
+            partial(refuse_gaps, self._runtime.accept("callback", callback)), [TimeOut], group
+        )
         return callback
 
     def subscribe(
@@ -253,22 +258,24 @@ class SharedTimeoutMap(SharedEvents[K, V], FleetingMapping[K, V]):
         """
         if initial and group is not None:
             raise InvalidValue("a group resumes where it stopped, so initial=True needs group=None")
-        return self._add(self._driver.accept("callback", callback), KINDS.values(), group, initial)
+        return self._add(self._runtime.accept("callback", callback), KINDS.values(), group, initial)
 
     def _add(
         self, callback: Any, kinds: Iterable[Any], group: str | None, initial: bool = False
     ) -> Subscription:
-        subscription = Subscription(kinds, self._unlisten)
-        subscription._callback = callback
-        subscription._describe = SharedEvents._describe if initial else None
+        runtime, listener = self._runtime, Callback(callback, tuple(kinds), initial)
         if group is None:
-            self._listen(subscription)
-        else:
-            self._join_group(group, subscription)
-        return subscription
+            return runtime.subscribe(listener)
+        check_name("group", group)
+        if runtime.may_write():
+            self._stored.ask(self._feed.groups.join, group, listener)
+            runtime.start_if_possible()
+        return Subscription(runtime.canceller(listener))
 
     def events(self, initial: bool = False, max_backlog: int = 10_000) -> Stream[Event[K, V]]:
         """Return every event from now on, as a stream. See `TimeoutMap.events`."""
-        return self._stream(
-            KINDS.values(), SharedEvents._describe if initial else None, max_backlog
-        )
+        return self._runtime.stream(KINDS.values(), initial, max_backlog)
+
+
+def _lane_of(event: object) -> object:
+    return getattr(event, "key", None)

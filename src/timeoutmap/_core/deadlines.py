@@ -1,0 +1,181 @@
+"""Keys with deadlines, and a value for each that wants one."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Generic
+
+from .events import K, V
+from .index import NOWHERE, Bucket, Index
+
+# Equal timeouts share one object, which saves each key 32 bytes.
+_shared: Callable[[int], int] = lru_cache(256)(int)
+
+
+class Deadlines(Generic[K, V]):
+    """A table that finds the keys whose time has come. All times are nanoseconds.
+
+    A key's deadline is its stamp plus its timeout. A map's stamps are the last heartbeats. Where
+    the timeout is zero, the stamps are the deadlines themselves. There is no object per key, only
+    entries in plain dicts, which keeps a key small and gives the garbage collector nothing to walk.
+
+    The index is lazy: for each key it holds an entry that comes up no later than the deadline.
+    Putting a deadline off can't break that, so the holder may do it by writing to `stamps`. For
+    the same reason it may add a key with the usual timeout by appending it to `arrivals`, the
+    bucket of an earlier such key, for as long as `vacancies` is above zero. Every other change
+    takes a method. A key that leaves keeps its entry, which is dropped when it comes up, or when
+    such stale entries outnumber the live ones.
+    """
+
+    __slots__ = (
+        "_in_hand",
+        "_magnitudes",
+        "_peak",
+        "_stale",
+        "arrivals",
+        "departures",
+        "index",
+        "inherited",
+        "stamps",
+        "timeout_ns",
+        "timeouts",
+        "vacancies",
+        "values",
+    )
+
+    spare_entries = 1024
+    """Below this many, tidying up would cost more than it frees."""
+
+    def __init__(self, index: Index[K], timeout_ns: int = 0) -> None:
+        self.index = index
+        self.timeout_ns = timeout_ns
+        self.stamps: dict[K, int] = {}
+        self.values: dict[K, V] = {}  # only of the keys that were given one
+        self.timeouts: dict[K, int] = {}  # only those that differ from the usual one
+        self.inherited: set[K] = set()  # the keys that a parent process will report
+        self.arrivals: Bucket[K] = NOWHERE
+        self.vacancies = 0
+        self.departures = 0
+        self._in_hand: dict[K, int] = {}  # the keys that `pop_due` took out of the index
+        self._magnitudes = Counter[int]()  # how many of `timeouts` have each bit length
+        self._peak = 0
+        self._stale = 0  # the index's entries beyond one for each key
+
+    def timeout_of(self, key: K) -> int:
+        return self.timeouts.get(key, self.timeout_ns) if self.timeouts else self.timeout_ns
+
+    def timeout_range(self) -> tuple[int, int]:
+        """Return the shortest and the longest timeout in use, or up to half of each less."""
+        if not self._magnitudes:
+            return self.timeout_ns, self.timeout_ns
+        spans = [self.timeout_ns, *(1 << bits - 1 for bits in self._magnitudes)]
+        return min(spans), max(spans)
+
+    def set(self, key: K, stamp: int, now: int, timeout_ns: int = 0) -> Bucket[K] | None:
+        """Add a key, or move its deadline either way. Return its bucket if it had to be filed."""
+        old, usual, bucket = self.stamps.get(key), self.timeout_of(key), None
+        if old is None or (self._in_hand and self._in_hand.pop(key, None) is not None):
+            bucket = self.index.file(key, stamp + timeout_ns, now)
+        elif stamp + timeout_ns < old + usual:
+            bucket = self.index.file(key, stamp + timeout_ns, now)
+            self._stale += 1
+        if timeout_ns != usual:
+            self._set_timeout(key, timeout_ns)
+        self.stamps[key] = stamp
+        if self._stale > len(self.stamps) + self.spare_entries:
+            self._reindex()
+            return None
+        return bucket
+
+    def add_many(self, stamps: dict[K, int], now: int) -> None:
+        """Add at least one new key, each with the stamp `now` and the usual timeout."""
+        keys, self.vacancies = iter(stamps), 0
+        self.index.file(next(keys), now + self.timeout_ns, now).extend(keys)
+        self.stamps.update(stamps)
+
+    def discard(self, keys: list[K]) -> tuple[list[Any], list[int]]:
+        """Remove keys that are present, and return their values and their stamps."""
+        values, stamps, in_hand = [], [], self._in_hand
+        if len(self.stamps) > self._peak:
+            self._peak = len(self.stamps)
+        for key in keys:
+            stamps.append(self.stamps.pop(key))
+            self.departures += 1
+            if not in_hand or in_hand.pop(key, None) is None:
+                self._stale += 1
+            if self.timeouts:
+                self._set_timeout(key, self.timeout_ns)
+            values.append(self.values.pop(key, None) if self.values else None)
+        if self._stale > len(self.stamps) + self.spare_entries:
+            self._reindex()
+        if self._peak > 8 * len(self.stamps) + self.spare_entries:
+            self._shrink()
+        return values, stamps
+
+    def pop_due(self, now: int, limit: int) -> list[K]:
+        """Look at `limit` entries at most, and return the keys that are due, earliest first.
+
+        They have left the index but not the table, so the caller must `set` or `discard` each.
+        """
+        stamp_of, own, usual = self.stamps.get, self.timeouts, self.timeout_ns
+        file = self.index.file
+        due = self._in_hand = {}
+        self.arrivals, self.vacancies = NOWHERE, 0
+        for key in self.index.take(now, self.stamps, limit):
+            if (stamp := stamp_of(key)) is None:
+                self._stale -= 1
+            elif (deadline := stamp + (own.get(key, usual) if own else usual)) <= now:
+                due[key] = deadline
+            else:
+                file(key, deadline, now)
+        return sorted(due, key=due.__getitem__)
+
+    def copy(self) -> "Deadlines[K, V]":
+        """Return a copy to read from, with an empty index."""
+        twin = Deadlines[K, V](type(self.index)(), self.timeout_ns)
+        twin.stamps, twin.values = self.stamps.copy(), self.values.copy()
+        twin.timeouts = self.timeouts.copy()
+        return twin
+
+    def repair(self) -> None:
+        """Restore the invariants after a change was cut short. The stamps say who is present."""
+        stamps = self.stamps
+        self.values = {key: value for key, value in self.values.items() if key in stamps}
+        self.timeouts = {key: span for key, span in self.timeouts.items() if key in stamps}
+        self.inherited = {key for key in self.inherited if key in stamps}
+        self._magnitudes = Counter(span.bit_length() for span in self.timeouts.values())
+        self._reindex()
+
+    def check_invariants(self) -> None:
+        """Raise `AssertionError` unless all that the class's account says is true."""
+        assert not self._in_hand
+        assert self.stamps.keys() >= {*self.values, *self.timeouts, *self.inherited}
+        assert self.timeout_ns not in self.timeouts.values()
+        assert self._magnitudes == Counter(span.bit_length() for span in self.timeouts.values())
+        comes_up = self.index.times(self.stamps)
+        for key, stamp in self.stamps.items():
+            assert self.index.earliest <= comes_up[key] <= stamp + self.timeout_of(key), key
+
+    def _set_timeout(self, key: K, timeout_ns: int) -> None:
+        if old := self.timeouts.get(key):
+            self._magnitudes[bits := old.bit_length()] -= 1
+            if not self._magnitudes[bits]:
+                del self._magnitudes[bits]
+        if timeout_ns != self.timeout_ns:
+            self.timeouts[key] = _shared(timeout_ns)
+            self._magnitudes[timeout_ns.bit_length()] += 1
+        elif old:
+            del self.timeouts[key]
+
+    def _reindex(self) -> None:
+        """Start the index afresh. The work of filing is left to the next sweeps."""
+        index = type(self.index)()
+        index.restart(self.stamps)
+        self.index, self._stale, self._in_hand = index, 0, {}
+        self.arrivals, self.vacancies = NOWHERE, 0
+
+    def _shrink(self) -> None:
+        # A dict keeps its largest table for good, while a copy has one that fits.
+        self.stamps, self.values = dict(self.stamps), dict(self.values)
+        self.timeouts, self.inherited = dict(self.timeouts), {*self.inherited}
+        self._peak = len(self.stamps)

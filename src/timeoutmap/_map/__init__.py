@@ -1,0 +1,5 @@
+"""The map in one process."""
+
+from .public import TimeoutMap
+
+__all__ = ["TimeoutMap"]

@@ -1,0 +1,256 @@
+"""The rule of `TimeoutMap`: every way in which a key joins, stays or leaves."""
+
+from collections.abc import Hashable, Iterator
+from itertools import repeat
+from typing import Any, Generic, TypeAlias
+
+from .._core.deadlines import Deadlines
+from .._core.durations import MICROSECOND_NS
+from .._core.events import Event, Joined, K, Removed, TimeOut, V
+from .._core.stats import Stats
+from .._core.timeline import Timeline
+from .._mapping import KEEP, Unset
+from .._memory.pacer import Pacer
+from .._memory.sweeper import CHUNK, check_backlog, check_room
+from .._runtime.bus import Batch
+from .._runtime.runtime import Runtime
+
+Found: TypeAlias = tuple[int, Any] | tuple[()]
+"""The nanoseconds that a key has left, and its value; or nothing, if it is absent."""
+
+
+class KeyTable(Generic[K, V]):
+    """The keys, with their last heartbeats as stamps. Each method is a step, or part of one.
+
+    The deadline decides, not the poll. So whatever finds a key overdue times it out there and
+    then, and only afterwards does its own work.
+    """
+
+    __slots__ = (
+        "_bus",
+        "_max_keys",
+        "_removals",
+        "_runtime",
+        "_timeline",
+        "_timeouts",
+        "deadlines",
+        "pacer",
+        "promised",
+    )
+
+    def __init__(
+        self, runtime: Runtime[Event[K, V]], deadlines: Deadlines[K, V], pacer: Pacer, max_keys: int
+    ) -> None:
+        self.deadlines, self.pacer = deadlines, pacer
+        self.promised: set[K] = set()  # the keys that a deferred removal has claimed already
+        self._runtime, self._bus, self._timeline = runtime, runtime.bus, pacer.timeline
+        self._max_keys = max_keys
+        self._timeouts = self._removals = 0
+
+    # Looking.
+
+    def peek(self, key: K) -> Found:
+        """Look a key up without changing anything, which is safe in the middle of a step."""
+        deadlines = self.deadlines
+        if (stamp := deadlines.stamps.get(key)) is None or key in self.promised:
+            return ()
+        left_ns = stamp + deadlines.timeout_of(key) - self._timeline.now()
+        return (left_ns, deadlines.values.get(key)) if left_ns > 0 else ()
+
+    def find(self, key: K) -> Found:
+        if left_ns := self._left_ns(key, self._timeline.now()):
+            return left_ns, self.deadlines.values.get(key) if self.deadlines.values else None
+        return ()
+
+    def last_seen(self, key: K) -> int | None:
+        return self._timeline.wall(self.deadlines.stamps[key]) if self.peek(key) else None
+
+    def stats(self) -> Stats:
+        keys, delivery = self.population(), self._runtime.delivery
+        counts = keys + self.deadlines.departures, self._timeouts, self._removals
+        return Stats(keys, *counts, delivery.backlog, delivery.errors, self._timeline.stalls)
+
+    def _left_ns(self, key: K, now: int) -> int:
+        """Return the time until a key's deadline, or zero if it is absent."""
+        if (stamp := self.deadlines.stamps.get(key)) is None:
+            return 0
+        if (left_ns := stamp + self.deadlines.timeout_of(key) - now) > 0:
+            return left_ns
+        self.expire([key], now)
+        return 0
+
+    # Heartbeats.
+
+    def beat(
+        self, key: K, value: V | Unset, timeout_ns: int | None, seen_at: int | None, may_join: bool
+    ) -> bool:
+        """Record a heartbeat. Return whether the key was absent, unless the heartbeat is stale."""
+        deadlines, pacer = self.deadlines, self.pacer
+        seen = now = self._timeline.now()
+        left_ns = self._left_ns(key, now)
+        usual_ns = deadlines.timeout_of(key)
+        span_ns = timeout_ns or usual_ns
+        if seen_at is not None:
+            seen = self._timeline.moment(seen_at, now)
+            latest = deadlines.stamps[key] if left_ns else seen
+            # A datetime has lost the nanoseconds, and is no older for that.
+            if seen + MICROSECOND_NS <= latest or max(seen, latest) + span_ns <= now:
+                return False
+            seen = max(seen, latest)
+        if not left_ns:
+            if not may_join:
+                return True
+            self._admit(1, now)
+        elif deadlines.inherited:
+            deadlines.inherited.discard(key)
+        if value is not KEEP:
+            self._runtime.lock.release_later(deadlines.values.get(key))
+            deadlines.values[key] = value
+        bucket = deadlines.set(key, seen, now, span_ns)
+        if span_ns < usual_ns or seen_at is not None:
+            pacer.hasten(seen + span_ns, now)
+        elif not left_ns:
+            pacer.note_deadline(seen + span_ns)
+        if pacer.calm_until <= now < deadlines.index.earliest:
+            pacer.update()
+        if left_ns:
+            return False
+        if Joined in self._bus.audiences:
+            event: Joined[K, V] = Joined(key, deadlines.values.get(key), self._timeline.wall(seen))
+            self._bus.publish_one(event, (Joined,))
+        elif bucket is not None and span_ns == deadlines.timeout_ns:
+            # The next new keys need none of the above, and can go straight into the same bucket.
+            room = self._max_keys - len(deadlines.stamps)
+            deadlines.arrivals, deadlines.vacancies = bucket, min(room, CHUNK)
+        return True
+
+    def beat_many(self, keys: list[K]) -> tuple[int, list[K]]:
+        """Take the heartbeats that are alike. Return how many joined, and those still to take."""
+        others = self._refresh_many(keys)
+        joined = self._join_many(others) if others else 0
+        return joined, [] if joined else others
+
+    def find_and_touch(self, key: K) -> Found:
+        if self.beat(key, KEEP, None, None, False):
+            return ()
+        return self.deadlines.timeout_of(key), self.deadlines.values.get(key)
+
+    def find_or_join(self, key: K, value: V) -> tuple[Any]:
+        if not self._left_ns(key, self._timeline.now()):
+            self.beat(key, value, None, None, True)
+        return (self.deadlines.values.get(key),)
+
+    def _admit(self, count: int, now: int) -> None:
+        """Get ready for new keys, or raise `MapFull`."""
+        deadlines, runtime = self.deadlines, self._runtime
+        deadlines.vacancies = 0
+        if len(deadlines.stamps) + count > self._max_keys:
+            check_room(self, now, self._max_keys)
+        check_backlog(runtime, self._max_keys)
+        if not deadlines.stamps:
+            runtime.keep_alive(owes=True)
+
+    def _refresh_many(self, keys: list[K]) -> list[K]:
+        """Refresh the keys that are plainly present, and return the others."""
+        deadlines, now = self.deadlines, self._timeline.now()
+        if deadlines.inherited:
+            return keys
+        stamps, calm, others = deadlines.stamps, now < deadlines.index.earliest, []
+        recent = 0 if calm else now - deadlines.timeout_range()[0]
+        for key in keys:
+            try:
+                if key in stamps and (calm or stamps[key] > recent):
+                    stamps[key] = now
+                    continue
+            except (TypeError, ValueError):  # it can't be hashed
+                pass
+            others.append(key)
+        return others
+
+    def _join_many(self, keys: list[K]) -> int:
+        """Add all the keys if all are new and fit, and otherwise none. Return how many joined."""
+        deadlines, now = self.deadlines, self._timeline.now()
+        room = self._max_keys - max(len(deadlines.stamps), self._runtime.delivery.backlog)
+        try:
+            new = dict.fromkeys(keys, now)
+            if len(new) > room or not deadlines.stamps.keys().isdisjoint(new):
+                return 0
+        except (TypeError, ValueError):
+            return 0
+        self._admit(len(new), now)
+        deadlines.add_many(new, now)
+        self.pacer.note_deadline(now + deadlines.timeout_ns)
+        if audience := self._bus.audiences.get(Joined):
+            seen = repeat(self._timeline.wall(now))
+            self._bus.publish(audience, map(Joined, new, repeat(None), seen), len(new))
+        return len(new)
+
+    # Leaving.
+
+    def take(self, key: K) -> tuple[K, V] | tuple[()]:
+        if not self._left_ns(key, self._timeline.now()):
+            return ()
+        value: Any = self.deadlines.values.get(key)
+        self._removals += self._leave(Removed, [key])
+        # A finalizer may have cut in above, and been told that the key was its own to take.
+        return () if self.promised and key in self.promised else (key, value)
+
+    def take_last(self) -> tuple[K, V] | tuple[()]:
+        while stamps := self.deadlines.stamps:
+            # `reversed` walks over the slots of all removed keys, and `popitem` trims those away.
+            key, stamp = next(reversed(stamps.items()))
+            try:
+                stamps.popitem()
+            finally:
+                stamps[key] = stamp
+            if item := self.take(key):
+                return item
+        return ()
+
+    def take_many(self, keys: list[K]) -> None:
+        now = self._timeline.now()
+        self._removals += self._leave(Removed, [key for key in keys if self._left_ns(key, now)])
+
+    def _leave(self, kind: Any, keys: list[K]) -> int:
+        deadlines, bus, lock = self.deadlines, self._bus, self._runtime.lock
+        if deadlines.inherited:
+            silent = deadlines.inherited.intersection(keys)
+            deadlines.inherited -= silent
+            lock.release_later(deadlines.discard(list(silent)))
+            keys = [key for key in keys if key not in silent]
+        values, stamps = deadlines.discard(keys)
+        if (audience := bus.audiences.get(kind)) is None:
+            lock.release_later(values)
+        elif len(keys) == 1:
+            bus.publish_one(kind(keys[0], values.pop(), self._timeline.wall(stamps[0])), (kind,))
+        else:
+            values.reverse()  # popped one by one, so that each is released once it is handled
+            seen = map(self._timeline.wall, stamps)
+            bus.publish(audience, map(kind, keys, map(list.pop, repeat(values)), seen), len(keys))
+        if audience is not None or not deadlines.stamps:
+            deadlines.vacancies = 0  # the next new key has to pass `_admit`
+        if not deadlines.stamps:
+            self._runtime.keep_alive(owes=False)
+        return len(keys)
+
+    # The `Table` protocol.
+
+    def population(self) -> int:
+        return len(self.deadlines.stamps)
+
+    def expire(self, keys: list[K], now: int) -> int:
+        count = self._leave(TimeOut, keys)
+        self._timeouts += count
+        return count
+
+    def describe(self, topics: tuple[Hashable, ...]) -> Batch[Joined[K, V]]:
+        copy = self.deadlines.copy()
+        return _as_joins(copy, self._timeline), len(copy.stamps)
+
+    def repair(self) -> None:
+        self.promised.clear()
+
+
+def _as_joins(copy: Deadlines[K, V], timeline: Timeline) -> Iterator[Joined[K, V]]:
+    for key, stamp in copy.stamps.items():
+        yield Joined(key, copy.values.pop(key, None), timeline.wall(stamp))

@@ -1,0 +1,145 @@
+"""A table's time, and the pace of its polls."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+from .._core.arguments import one_of
+from .._core.clock import Clock, SystemClock, WakingClock
+from .._core.deadlines import Deadlines
+from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS, Duration, nanoseconds
+from .._core.timeline import Timeline
+from .._runtime import process
+from .._runtime.runtime import Runtime
+from .._runtime.waiting import YIELD_SECONDS
+
+Pauses: TypeAlias = Literal["forgive", "count"]
+
+
+class Pacer:
+    """Plans the polls, and lets time run only a little past the next.
+
+    Polls come ten times in the shortest timeout. Each lets the timeline run on for one period and
+    some slack. If the next poll is later than that, the process was frozen, so it heard no
+    heartbeats either, and the rest of the wait is forgiven. The slack tells such a pause from a
+    poll that is merely late. Busy threads make every poll late, and time would then crawl, so
+    the slack follows the usual lateness.
+
+    `calm_until` is a reading of the clock before which nothing is out of the ordinary: the table
+    is open, no pause has begun, no poll is overdue, no key is overdue, and no key is inherited.
+    It may be earlier than it need be, but never later.
+
+    The methods are steps, apart from `attend`.
+    """
+
+    __slots__ = (
+        "_deadlines",
+        "_forgives",
+        "_frequency_ns",
+        "_late_ns",
+        "_next_poll",
+        "_overdue_at",
+        "_polled_at",
+        "_runtime",
+        "_timeout_range",
+        "calm_until",
+        "read",
+        "timeline",
+    )
+
+    def __init__(
+        self,
+        runtime: Runtime[Any],
+        deadlines: Deadlines[Any, Any],
+        timeout_range: Callable[[], tuple[int, int]],
+        frequency: Duration | None,
+        pauses: Pauses,
+        clock: Clock | None,
+    ) -> None:
+        self._runtime, self._deadlines, self._timeout_range = runtime, deadlines, timeout_range
+        self._frequency_ns = nanoseconds("frequency", 2 if frequency is None else frequency)
+        forgive = one_of("pauses", pauses, ("forgive", "count")) == "forgive"
+        self._forgives = forgive and runtime.driver.polls
+        self.timeline = Timeline(clock or (WakingClock() if self._forgives else SystemClock()))
+        self.read = self.timeline.read
+        self.calm_until = 0
+        self._next_poll = self._overdue_at = NEVER  # readings of the clock
+        self._polled_at = self._late_ns = 0
+
+    def attend(self) -> None:
+        """Call this without the lock if the timeline `is_waiting`, to find out why."""
+        process.notice_fork()
+        runtime = self._runtime
+        # A thread that drops the GIL only for instants, as a loop over a file does, can keep it
+        # from the poller for good. Time would then stand still.
+        if runtime.driver.polls_on_thread and runtime.is_open and not runtime.loop_watch.is_tied:
+            time.sleep(YIELD_SECONDS)
+
+    def extend(self) -> None:
+        """Forgive any pause, and let time run on until after the next poll."""
+        if not self._runtime.closed:
+            self.timeline.extend(sum(self._pace()) if self._forgives else NEVER)
+            self.update()
+
+    def plan(self, now: int) -> float:
+        """Note a poll that has found all that was due, and return the seconds until the next."""
+        index, reading = self._deadlines.index, self.read()
+        period_ns, slack_ns = self._pace()
+        if self._runtime.driver.polls_on_thread and self._next_poll < reading:
+            # One long pause mustn't pass for the usual lateness, so it counts only in part.
+            late_ns = min(reading - self._next_poll, 2 * slack_ns)
+            self._late_ns += (late_ns - self._late_ns) // 8
+        self._overdue_at, self._polled_at = reading + period_ns + slack_ns, now
+        if index.punctual and not self.timeline.is_waiting:
+            period_ns = min(period_ns, max(index.earliest - now, MILLISECOND_NS))
+        self._next_poll = reading + period_ns
+        self.update()
+        return period_ns / SECOND_NS
+
+    def note_deadline(self, deadline: int) -> None:
+        """Note a new deadline that is no nearer than the shortest timeout."""
+        self.calm_until = min(self.calm_until, deadline + self.timeline.lost_ns)
+
+    def hasten(self, deadline: int, now: int) -> None:
+        """See that the poller is in time for a deadline, or a timeout, that it didn't plan for."""
+        if self._runtime.driver.polls:
+            period_ns, slack_ns = self._pace()
+            if self._forgives:
+                self.timeline.shorten(period_ns + slack_ns)
+            if self._deadlines.index.punctual:
+                period_ns = min(period_ns, deadline - now)
+            if (reading := self.read()) + period_ns < self._next_poll:
+                self._next_poll = reading
+                self._runtime.driver.wake()
+        self.calm_until = min(self.calm_until, self.timeline.horizon)
+        self.note_deadline(deadline)
+
+    def update(self) -> None:
+        """Make `calm_until` as late as it can be."""
+        deadlines, timeline = self._deadlines, self.timeline
+        if self._runtime.is_open and not (deadlines.inherited or process.may_fork_unnoticed()):
+            earliest = deadlines.index.earliest + timeline.lost_ns
+            self.calm_until = min(timeline.horizon, self._overdue_at, earliest)
+        else:
+            self.calm_until = 0
+
+    def stop(self) -> None:
+        self.calm_until = 0
+        self.timeline.shorten(0)
+
+    def after_fork(self) -> int:
+        """Return the time after which a heartbeat may have been the child's own."""
+        # Without a hook, the child takes heartbeats unawares until it finds the poll overdue.
+        unaware = self.calm_until > 0 and self._runtime.driver.polls and not process.is_hooked()
+        self.calm_until = 0
+        self._next_poll = self._overdue_at = NEVER
+        if not self._runtime.closed:
+            self.timeline.extend(NEVER)
+        return self._polled_at if unaware else NEVER
+
+    def _pace(self) -> tuple[int, int]:
+        """Return the time between polls, and the slack."""
+        shortest_ns, longest_ns = self._timeout_range()
+        period_ns = max(min(self._frequency_ns, shortest_ns // 10), MILLISECOND_NS)
+        when_busy = min(4 * self._late_ns, longest_ns // 10)
+        return period_ns, min(max(shortest_ns // 10, 10 * MILLISECOND_NS, when_busy), SECOND_NS)

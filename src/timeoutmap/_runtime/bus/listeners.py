@@ -1,0 +1,122 @@
+"""Who hears which events."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeAlias, TypeVar
+
+from ..waiting import Signal
+
+E = TypeVar("E")
+
+Batch: TypeAlias = tuple[Iterator[E], int]
+"""Events, and how many. They may be made as they are taken: a million objects that wait would
+set the garbage collector off, which stops every thread."""
+
+
+@dataclass(eq=False, slots=True)
+class Callback:
+    """A function that hears the events of some topics, or those that are handed to it directly."""
+
+    function: Callable[[Any], Any]
+    topics: tuple[Hashable, ...] = ()
+    initial: bool = False  # whether it wants a snapshot first, and after each gap
+    is_ours: bool = False  # whether it is a coroutine function of ours, which suits every driver
+    active: bool = True
+
+    def end(self) -> None:
+        self.active = False
+
+
+class Inbox(Generic[E]):
+    """The events that wait for a stream's reader. The bus writes here under the lock."""
+
+    def __init__(self, topics: Iterable[Hashable], initial: bool, limit: int) -> None:
+        self.topics, self.initial, self.active = tuple(topics), initial, True
+        self.snapshot: Iterator[E] = iter(())
+        self.events: deque[E] = deque()
+        self.overrun = False  # whether events are being dropped
+        self.gap = False  # whether the reader has yet to be told so
+        self.readers: list[Signal] = []
+        self._limit = limit
+
+    def put(self, events: list[E]) -> object:
+        """Add events. Return what had to be dropped, for the caller to release."""
+        if len(self.events) + len(events) > self._limit and not self.overrun:
+            return self.overflow()
+        if not self.overrun:
+            self.events += events
+            self.wake()
+        return None
+
+    def overflow(self) -> object:
+        dropped = self.snapshot, self.events
+        self.overrun = self.gap = True
+        self.snapshot, self.events = iter(()), deque()
+        self.wake()
+        return dropped
+
+    def end(self) -> None:
+        self.active = False
+        self.wake()
+
+    def wake(self) -> None:
+        for signal in self.readers[:]:
+            signal.set()
+            with suppress(ValueError):  # its reader was cancelled just now
+                self.readers.remove(signal)
+
+
+Listener: TypeAlias = Callback | Inbox[Any]
+
+
+class Audience:
+    """A topic's listeners. Adding or removing one costs the same however many there are."""
+
+    __slots__ = ("_callbacks", "_frozen", "inboxes")
+
+    def __init__(self) -> None:
+        self.inboxes: dict[Inbox[Any], None] = {}
+        self._callbacks: dict[Callback, None] = {}
+        self._frozen: tuple[Callback, ...] | None = ()
+
+    def __bool__(self) -> bool:
+        return bool(self._callbacks or self.inboxes)
+
+    @property
+    def callbacks(self) -> tuple[Callback, ...]:
+        """They are immutable, so that an event goes to those of the time of its issue."""
+        if self._frozen is None:
+            self._frozen = tuple(self._callbacks)
+        return self._frozen
+
+    def add(self, listener: Listener) -> None:
+        if isinstance(listener, Callback):
+            self._frozen, self._callbacks[listener] = None, None
+        else:
+            self.inboxes[listener] = None
+
+    def discard(self, listener: Listener) -> None:
+        if isinstance(listener, Callback):
+            self._frozen = None
+            self._callbacks.pop(listener, None)
+        else:
+            self.inboxes.pop(listener, None)
+
+
+class Subscription:
+    """A callback's registration. `cancel()`, or leaving its `with` block, ends it."""
+
+    def __init__(self, cancel: Callable[[], object]) -> None:
+        self._cancel = cancel
+
+    def cancel(self) -> None:
+        """Hear no more events. A callback that is running is left to finish."""
+        self._cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.cancel()

@@ -1,0 +1,121 @@
+"""The thread driver's own workers."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ..._core.errors import brief
+from ..._core.logger import log
+from ..bus.delivery import Delivery
+from ..waiting import Signal
+
+MOST_WORKERS = 1000
+_STUCK_SECONDS = 1
+_IDLE_SECONDS = 2
+_RETRY_SECONDS = 0.05
+_LANES_NAMED = 10
+
+
+class Pool:
+    """Daemon threads that work a delivery's shifts. There are only as many as are needed.
+
+    `offer` hands a shift to an idle worker, and never blocks. If there is none, the shift waits
+    until the poller calls `tend`, which starts a thread unless there are `_limit` of them. Hung
+    callbacks could use them all up. So for each second in which a shift waits and no callback
+    returns, the limit doubles. A worker that has been idle for a while ends.
+    """
+
+    def __init__(self, work: Callable[[Delivery[Any]], None], size: int) -> None:
+        self._work, self._size, self._limit = work, size, size
+        self._shifts: deque[Delivery[Any]] = deque()
+        self._idle: list[Signal] = []  # a stack, so that the workers who aren't needed stay idle
+        self._threads: list[threading.Thread] = []
+        self._closed = False
+        self._progress: tuple[int, float] | None = None  # events finished, and since when
+
+    def offer(self, delivery: Delivery[Any]) -> bool:
+        """Queue a shift, and return whether a worker will come for it without `tend`."""
+        self._shifts.append(delivery)
+        try:
+            self._idle.pop().set()
+        except IndexError:
+            return False
+        return True
+
+    def tend(self) -> float | None:
+        """Find a worker for a shift that waits. Return the seconds until this is needed again."""
+        try:
+            delivery = self._shifts[0]
+        except IndexError:
+            self._progress = None
+            return None
+        with suppress(IndexError):
+            self._idle.pop().set()
+            return _RETRY_SECONDS
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        if len(self._threads) < self._size:
+            self._limit = self._size
+        if len(self._threads) >= self._limit and not self._grow(delivery):
+            return _RETRY_SECONDS
+        self._progress = None
+        thread = threading.Thread(None, self._serve, "timeoutmap-worker", daemon=True)
+        with suppress(RuntimeError):  # no thread is to be had just now
+            self._threads = [*self._threads, thread]
+            thread.start()
+        return _RETRY_SECONDS
+
+    def is_worker(self) -> bool:
+        return threading.current_thread() in self._threads
+
+    def close(self) -> None:
+        """End the workers, and wait for them."""
+        self._closed = True
+        for signal in self._idle[:]:
+            signal.set()
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+
+    def _grow(self, delivery: Delivery[Any]) -> bool:
+        if self._progress is None or self._progress[0] != delivery.finished:
+            self._progress = delivery.finished, time.monotonic()
+        if time.monotonic() < self._progress[1] + _STUCK_SECONDS or self._limit >= MOST_WORKERS:
+            return False
+        if self._limit == self._size:
+            lanes = delivery.running_lanes()
+            log.warning(
+                "%d callbacks hold up the events of other keys, so more threads are started; "
+                "they are handling %s%s",
+                len(lanes),
+                ", ".join(map(brief, lanes[:_LANES_NAMED])),
+                " and others" * (len(lanes) > _LANES_NAMED),
+            )
+        self._limit = min(2 * self._limit, MOST_WORKERS)
+        return True
+
+    def _serve(self) -> None:
+        while self._work_one() or self._wait():
+            pass
+
+    def _work_one(self) -> bool:
+        try:
+            delivery = self._shifts.popleft()
+        except IndexError:
+            return False
+        self._work(delivery)
+        return True
+
+    def _wait(self) -> bool:
+        """Be idle, and return whether there is reason to stay."""
+        # Sign up before looking, or a shift that came in between would wake no one.
+        self._idle.append(signal := Signal())
+        if not (self._shifts or self._closed):
+            signal.wait(_IDLE_SECONDS)
+        try:
+            self._idle.remove(signal)
+        except ValueError:  # someone has taken it, and counts on this worker
+            return True
+        return bool(self._shifts)

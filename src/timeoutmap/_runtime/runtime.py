@@ -1,0 +1,336 @@
+"""The lifecycle that every public class shares: starting, listening, flushing and closing."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+
+from .._core.arguments import one_of, whole_number
+from .._core.errors import Closed, InvalidCall, InvalidType, InvalidValue
+from .._core.logger import log
+from . import process
+from .bus import Callback, EventBus, Inbox, Listener, Stream, Subscription
+from .bus.delivery import Delivery
+from .bus.listeners import E
+from .drivers import DRIVERS, Driver, Work
+from .lock import StateLock
+from .loopwatch import LoopWatch
+from .waiting import Blocking, Waiter, run_to_end, weakly
+
+R = TypeVar("R")
+
+ErrorHandler: TypeAlias = Callable[[BaseException, Any], object]
+
+_IDLE_SECONDS = 1
+_RETRY_SECONDS = 0.1
+
+
+class Source(Protocol):
+    """Where a runtime's events come from: a table in memory, a store's log, or due jobs."""
+
+    def poll(self) -> float | None:
+        """Do a bounded piece of work. Return the seconds until the next, or `None` at the end."""
+
+    async def catch_up(self, waiter: Waiter) -> int:
+        """Issue all that is due, and return how many timeouts that gave. Once closed, finish."""
+
+    async def enter(self, waiter: Waiter) -> None:
+        """Do whatever else a `with` block begins with."""
+
+    async def before_flush(self, waiter: Waiter) -> None:
+        """Issue the events that a flush should wait for."""
+
+    async def after_callbacks(self, waiter: Waiter) -> None:
+        """End a flush or a close, now that the callbacks have finished."""
+
+    def listen(self, listener: Listener) -> None:
+        """Add a listener to the bus, or give a stream the snapshot that follows a gap."""
+
+    # The rest are steps.
+
+    def on_start(self) -> None: ...
+
+    def on_close(self) -> None: ...
+
+    def repair(self) -> None:
+        """Restore the invariants, since something such as Ctrl-C has cut a step short."""
+
+    def after_fork(self) -> None: ...
+
+
+class Runtime(Generic[E]):
+    """Holds the lock, the bus and the driver, and runs one source of events with them.
+
+    It starts with the first write, and once closed it stays closed. A forked child is as before
+    the start.
+
+    The public object holds the source, and the source holds this. Every reference the other way is
+    weak, as are those of our threads, so an object that is dropped stops by itself. But while it
+    has listeners and owes them an event, `process.kept_alive` holds it.
+    """
+
+    def __init__(
+        self,
+        owner: object,
+        lane_of: Callable[[E], Hashable],
+        *,
+        driver: str,
+        executor: Executor | None,
+        on_error: ErrorHandler | None,
+        by_clock: bool = False,
+        workers: int = 32,
+    ) -> None:
+        self.driver_name = one_of("driver", driver, DRIVERS)
+        if executor is not None and not callable(getattr(executor, "submit", None)):
+            raise InvalidType(f"executor must be a concurrent.futures.Executor, not {executor!r}")
+        if executor is not None and self.driver_name != "thread":
+            raise InvalidValue(f'only driver="thread" uses an executor, not driver={driver!r}')
+        self.is_open = self.closed = False
+        self.lock = StateLock(weakly(self._repair))
+        work = Work(weakly(self._poll), weakly(self._abandon), by_clock, executor, workers)
+        self.driver: Driver = DRIVERS[self.driver_name](work)
+        on_error = None if on_error is None else self.accept("on_error", on_error)
+        self.delivery = Delivery(self.lock, self.driver, lane_of, on_error)
+        self.bus = EventBus(self.lock, self.delivery)
+        self.loop_watch = LoopWatch()
+        self._owner, self._owner_name = weakref.ref(owner), type(owner).__name__
+        self._source: Callable[[], Source | None] = lambda: None
+        self._keeper: dict[int, object] | None = None
+        self._owes = self._listened_elsewhere = False
+
+    def attach(self, source: Source, keeper: dict[int, object] | None) -> None:
+        """Begin to serve a source. `keeper` holds the public object while that owes an event."""
+        self._source, self._keeper = weakref.ref(source), keeper
+        process.register(self)
+        process.finish_at_exit(self.delivery)
+
+    @property
+    def source(self) -> Source:
+        source = self._source()
+        assert source is not None, "the public object holds it"
+        return source
+
+    # Writing.
+
+    def write(self, step: Callable[..., R], *args: Any) -> R | None:
+        """Run a step that needs us open. Return `None` if it was deferred, or is ignored."""
+        process.notice_fork()
+        if not self.is_open and not self.lock.is_nested():
+            self.start()
+        return self.lock.run(self._write, step, args)
+
+    def _write(self, step: Callable[..., R], args: tuple[Any, ...]) -> R | None:
+        return step(*args) if self.is_open or self._open_now() else None
+
+    def _open_now(self) -> bool:
+        if not self.closed:  # the first write was deferred
+            self.driver.start(self.delivery)
+            self._open()
+        return self.may_write()
+
+    def prepare_write(self) -> bool:
+        """Start, for a write that isn't a step, and then answer as `may_write` does."""
+        process.notice_fork()
+        if not self.is_open:
+            self.start()
+        return self.may_write()
+
+    def may_write(self) -> bool:
+        """Once closed, raise; but the last callbacks can't know, so for them return `False`."""
+        if self.closed and not self.driver.in_callback():
+            raise Closed(f"this {self._owner_name} is closed")
+        return not self.closed
+
+    # Listening.
+
+    def accept(self, name: str, callback: Callable[..., object]) -> Callable[..., object]:
+        """Check the callback given for the parameter `name`, and return what to call for it."""
+        if not callable(callback):
+            raise InvalidType(f"{name} must be callable, not {callback!r}")
+        self.driver.find_loop()  # the loop that runs now is the likely one
+        return self.driver.calls.adapt(callback)
+
+    def subscribe(self, callback: Callback) -> Subscription:
+        self._listen(callback)
+        return Subscription(self.canceller(callback))
+
+    def stream(self, topics: Iterable[Hashable], initial: bool, max_backlog: int) -> Stream[E]:
+        inbox = Inbox[E](topics, bool(initial), whole_number("max_backlog", max_backlog))
+        self._listen(inbox)
+        may_block = partial(weakly(self.refuse_on_loop), "for", "async for")
+        return Stream(inbox, self.canceller(inbox), partial(weakly(self._resume), inbox), may_block)
+
+    def canceller(self, listener: Listener) -> Callable[[], None]:
+        return partial(_cancel, listener, weakly(self._unlisten))
+
+    def report(self, error: Exception, event: object) -> None:
+        """Hand `on_error` a problem of our own, where callbacks run."""
+        self.start_if_possible()
+        self.lock.run(self.bus.publish_error, error, event)
+
+    def keep_alive(self, owes: bool | None = None, listened: bool | None = None) -> None:
+        """A step: note whether events are owed, or are `listened` for apart from the bus."""
+        self._owes = self._owes if owes is None else owes
+        self._listened_elsewhere = self._listened_elsewhere if listened is None else listened
+        if (keeper := self._keeper) is None:
+            return
+        if self._owes and (self.bus.audiences or self._listened_elsewhere) and not self.closed:
+            keeper[id(self)] = self._owner()
+        else:
+            self.lock.release_later(keeper.pop(id(self), None))
+
+    def _listen(self, listener: Listener) -> None:
+        process.notice_fork()
+        if self.may_write():
+            self.source.listen(listener)
+            self.lock.run(self.keep_alive)
+        else:
+            listener.end()
+
+    def _resume(self, inbox: Inbox[E]) -> None:
+        if not inbox.initial:
+            self.lock.run(self.bus.add, inbox)
+        elif (source := self._source()) is not None:
+            source.listen(inbox)
+
+    def _unlisten(self, listener: Listener) -> None:
+        self.lock.run(self.bus.discard, listener)
+        self.lock.run(self.keep_alive)
+
+    # Starting and polling.
+
+    def start(self) -> None:
+        if not (self.is_open or self.closed or sys.is_finalizing()):
+            self.driver.start(self.delivery)
+            self.lock.run(self._open)
+
+    async def enter(self, waiter: Waiter) -> None:
+        if not waiter.blocks and self.driver.polls_on_thread:
+            import asyncio
+
+            self.loop_watch.tie(asyncio.get_running_loop())
+        if self.prepare_write():
+            await self.source.enter(waiter)
+
+    def start_if_possible(self) -> None:
+        if self.driver.can_start():
+            self.start()
+
+    def _open(self) -> None:
+        if not (self.is_open or self.closed):
+            self.source.on_start()
+            self.is_open = True
+            self.driver.wake()
+
+    def _poll(self, only_if_closed: bool) -> float | None:
+        if (source := self._source()) is None:
+            return None
+        if only_if_closed and not self.closed:
+            return _IDLE_SECONDS
+        try:
+            return source.poll()
+        except Exception:
+            log.exception("a poll failed, and will be tried again")
+            return _RETRY_SECONDS
+
+    def _repair(self) -> None:
+        self.delivery.repair()
+        if (source := self._source()) is not None:
+            source.repair()
+
+    # Sweeping, flushing and closing.
+
+    def sweep(self) -> int:
+        process.notice_fork()
+        count = run_to_end(self.source.catch_up(Blocking()))
+        self.lend_thread()
+        return count
+
+    def lend_thread(self) -> bool:
+        """Under the manual driver, run the waiting callbacks. Return whether any ran."""
+        if not self.delivery.backlog or self.is_inside():
+            return False
+        return self.driver.lend_thread(self.delivery, Blocking())
+
+    async def flush(self, waiter: Waiter) -> None:
+        process.notice_fork()
+        self.refuse_in_callback("flush" if waiter.blocks else "aflush")
+        if waiter.blocks:
+            self.refuse_on_loop("flush()", "await aflush()")
+        await self.source.before_flush(waiter)
+        await self.wait_for_callbacks(waiter)
+        await self.source.after_callbacks(waiter)
+
+    async def close(self, waiter: Waiter) -> None:
+        process.notice_fork()
+        self.lock.run(self._shut)
+        await self.source.catch_up(waiter)
+        if self.is_inside() or (waiter.blocks and self.driver.on_loop()):
+            return
+        await self.wait_for_callbacks(waiter)
+        await self.source.after_callbacks(waiter)
+        if not self.driver.join(waiter.seconds_left()):
+            raise TimeoutError("the polling thread has yet to end")
+
+    async def wait_for_callbacks(self, waiter: Waiter) -> None:
+        flush = self.lock.run(self.delivery.begin_flush)
+        assert flush, "callers who hold the lock were refused"
+        try:
+            self.driver.lend_thread(self.delivery, waiter)
+            if not await waiter.wait(flush.done):
+                raise TimeoutError(f"callbacks have yet to handle {flush.remaining} event(s)")
+        finally:
+            self.lock.run(self.delivery.end_flush, flush)
+
+    def is_inside(self) -> bool:
+        """Return whether the caller would wait for itself if it waited for the callbacks."""
+        return self.driver.in_callback() or self.lock.is_held() or sys.is_finalizing()
+
+    def refuse_in_callback(self, name: str) -> None:
+        if self.is_inside():
+            raise InvalidCall(f"{name}() was called from a callback, and would wait for itself")
+
+    def refuse_on_loop(self, blocking: str, instead: str) -> None:
+        if self.driver.on_loop():
+            raise InvalidCall(f"`{blocking}` would block the event loop; use `{instead}`")
+
+    def _shut(self) -> None:
+        if not self.closed:
+            was_open, self.closed, self.is_open = self.is_open, True, False
+            if not was_open:  # then nothing can run a callback
+                self.delivery.abandon()
+            if (source := self._source()) is not None:
+                source.on_close()
+        self.keep_alive()
+        self.driver.wake()
+
+    def _abandon(self) -> None:
+        for step in self.delivery.abandon, self._shut, self.bus.end_streams:
+            self.lock.run(step)
+
+    # Forking.
+
+    def before_fork(self) -> "threading.RLock":
+        return self.lock.mutex
+
+    def on_fork_locked(self) -> None:
+        pass
+
+    def after_fork(self) -> None:
+        self.is_open = False
+        self.lock.after_fork()
+        self.driver.after_fork()
+        self.delivery.after_fork()
+        self.loop_watch.tie(None)
+        process.finish_at_exit(self.delivery)
+        if (source := self._source()) is not None:
+            source.after_fork()
+
+
+def _cancel(listener: Listener, unlisten: Callable[[Listener], object]) -> None:
+    if listener.active:
+        listener.end()
+        unlisten(listener)

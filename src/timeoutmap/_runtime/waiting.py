@@ -1,0 +1,153 @@
+"""Waiting that suits threads and coroutines alike.
+
+Logic that waits is written once, as a coroutine that is given a `Waiter`. With `Awaiting` it
+suspends. With `Blocking` it never does, so `run_to_end` can run it on a plain thread.
+
+Locks and `time.sleep` are looked up when they are used, since gevent may replace them at any time.
+"""
+
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, Generic, Protocol, TypeVar
+
+from .._core.durations import SECOND_NS, Duration, nanoseconds
+
+R = TypeVar("R")
+
+YIELD_SECONDS = 0.0001
+"""A sleep that is just long enough for another thread to take the GIL."""
+
+
+class Signal:
+    """Set once, for one waiter. Unlike with `threading.Event`, setting it can never block."""
+
+    __slots__ = ("_latch", "_wake", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wake: Callable[[], object] | None = None
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        with suppress(RuntimeError):  # it was set already
+            self._latch.release()
+        if self._wake:
+            with suppress(RuntimeError):  # the waiter's loop has closed
+                self._wake()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        limit = -1 if seconds is None else min(max(seconds, 0), threading.TIMEOUT_MAX)
+        return self.is_set or self._latch.acquire(timeout=limit)
+
+    async def wait_async(self, seconds: float | None = None) -> bool:
+        import asyncio
+
+        loop, event = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = lambda: loop.call_soon_threadsafe(event.set)
+        # `set` writes the flag and then reads `_wake`; this does the reverse, so neither misses.
+        if not self.is_set:
+            timer = None if seconds is None else loop.call_later(seconds, event.set)
+            try:
+                await event.wait()
+            finally:
+                if timer:
+                    timer.cancel()
+        return self.is_set
+
+
+class Mailbox(Generic[R]):
+    """A queue with one reader, to which any thread, finalizer or signal handler may write.
+
+    `queue.SimpleQueue` would do, but before Python 3.13 its timed `get` waits for ever if the time
+    runs out just as the wait is interrupted. A lock's timed `acquire` has no such fault.
+    """
+
+    def __init__(self) -> None:
+        self._items: deque[R] = deque()
+        self._reader: deque[Signal] = deque(maxlen=1)
+
+    def put(self, item: R) -> None:
+        self._items.append(item)
+        # The reader takes its own signal away, so a `put` that Ctrl-C cuts short can't lose it.
+        with suppress(IndexError):
+            self._reader[0].set()
+
+    def take(self, seconds: float) -> list[R]:
+        """Return all the items, after waiting up to `seconds` for the first."""
+        # Sign up before looking, or an item that came in between would wake no one.
+        self._reader.append(signal := Signal())
+        if not self._items:
+            signal.wait(seconds)
+        self._reader.clear()
+        return [self._items.popleft() for _ in range(len(self._items))]
+
+
+class Waiter(Protocol):
+    """How a caller waits, and for how long at most."""
+
+    blocks: bool
+
+    def seconds_left(self) -> float | None: ...
+
+    async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
+        """Wait for a signal, within `seconds` and the caller's own limit. Return if it came."""
+
+    async def let_others_run(self) -> None: ...
+
+
+class Blocking:
+    blocks = True
+
+    def __init__(self, timeout: Duration | None = None) -> None:
+        self._until: float | None = None
+        if timeout is not None:
+            self._until = time.monotonic() + nanoseconds("timeout", timeout) / SECOND_NS
+
+    def seconds_left(self) -> float | None:
+        return None if self._until is None else max(self._until - time.monotonic(), 0)
+
+    async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
+        limits = [limit for limit in (seconds, self.seconds_left()) if limit is not None]
+        return signal.wait(min(limits, default=None))
+
+    async def let_others_run(self) -> None:
+        time.sleep(YIELD_SECONDS)
+
+
+class Awaiting:
+    blocks = False
+
+    def seconds_left(self) -> None:
+        return None
+
+    async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
+        return await signal.wait_async(seconds)
+
+    async def let_others_run(self) -> None:
+        import asyncio
+
+        await asyncio.sleep(0)
+
+
+def run_to_end(coroutine: Coroutine[Any, Any, R]) -> R:
+    """Run a coroutine that never suspends."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        result: R = done.value
+        return result
+    finally:
+        coroutine.close()
+    raise AssertionError("it suspended")
+
+
+def weakly(method: Callable[..., R]) -> Callable[..., R | None]:
+    """Return a function that calls `method`, unless its object has been dropped."""
+    weak = weakref.WeakMethod(method)
+    return lambda *args: None if (alive := weak()) is None else alive(*args)

@@ -1,0 +1,195 @@
+"""The source of events for all that keeps its keys in a store."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any, Protocol
+
+from .._core.durations import MILLISECOND_NS, SECOND_NS, Duration, nanoseconds
+from .._core.errors import StoreUnavailable, TimeoutMapError
+from .._core.logger import log
+from .._runtime import process
+from .._runtime.bus import Listener
+from .._runtime.runtime import Runtime
+from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
+from .stored import StoredKeys
+
+_IDLE_SECONDS = 3600
+
+
+class Feed(Protocol):
+    """Turns a map's log into events. Apart from `listen`, the link's user calls the methods."""
+
+    def open(self) -> None:
+        """Create the map, or refuse one that doesn't fit."""
+
+    def listen(self, listener: Listener) -> None: ...
+
+    def follow(self, end: int) -> bool:
+        """Issue one stretch of the log to this process. Return whether there is more."""
+
+    def tend(self, end: int, eager: bool) -> bool:
+        """Do any other work that follows a poll. Return whether there is more."""
+
+    def meanwhile(self) -> None:
+        """Do what can't wait for the end of other long work, such as sending heartbeats."""
+
+    def keep_leases(self) -> None: ...
+
+    def release(self) -> None:
+        """Give up leases."""
+
+    def after_fork(self) -> None: ...
+
+
+class StoreSource:
+    """The link's routine sends the outbox, sweeps the store, and has the feed follow the log.
+
+    A caller who needs all that done by now, such as `flush`, has the link do it to the end.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime[Any],
+        stored: StoredKeys,
+        feed: Feed,
+        frequency: Duration | None,
+        longest_period_seconds: float = 0.1,
+    ) -> None:
+        self._runtime, self._stored, self._link, self._feed = runtime, stored, stored.link, feed
+        # A poll also fetches other processes' events, so it comes often whatever the timeout.
+        period_ns = max(stored.shortest_ns // 10, 10 * MILLISECOND_NS)
+        if frequency is not None:
+            period_ns = min(period_ns, max(nanoseconds("frequency", frequency), MILLISECOND_NS))
+        self._period_seconds = min(period_ns / SECOND_NS, longest_period_seconds, 0.1)
+        self._next_poll, self._end_seen = 0.0, 0
+        self._finished = False
+        self._link.attach(self._round, [stored.outbox.send, weakly(feed.release)])
+        runtime.attach(self, process.kept_alive)
+        runtime.lock.run(runtime.keep_alive, True)  # another process may write at any time
+        try:
+            run_to_end(self._link.ask(feed.open, Blocking()))
+        except StoreUnavailable as error:  # a server should be able to start during an outage
+            log.warning("%s; trying again later", error)
+        except BaseException:
+            self._link.store.close()
+            raise
+
+    # The `Source` protocol.
+
+    def poll(self) -> float | None:
+        return None if self._finished else _IDLE_SECONDS
+
+    async def catch_up(self, waiter: Waiter) -> int:
+        if not self._runtime.closed:
+            self._runtime.start_if_possible()
+            return await self._link.ask(self._catch_up, waiter)
+        if not (self._finished or self._link.is_nested()):
+            await self._close_with(self._finish, waiter)
+        return 0
+
+    async def enter(self, waiter: Waiter) -> None:
+        pass
+
+    async def before_flush(self, waiter: Waiter) -> None:
+        await self.catch_up(waiter)
+        if self._stored.full and not self._runtime.closed:
+            raise self._stored.full
+
+    async def after_callbacks(self, waiter: Waiter) -> None:
+        if self._runtime.closed:
+            await self._link.close(waiter)
+
+    def listen(self, listener: Listener) -> None:
+        self._feed.listen(listener)
+        self._runtime.start_if_possible()
+
+    def on_start(self) -> None:
+        if loop := self._runtime.driver.find_loop():
+            self._runtime.loop_watch.tie(loop, even_stopped=True)
+        self._link.start()
+
+    def on_close(self) -> None:
+        self._stored.outbox.seal()
+        self._link.wake()
+
+    def repair(self) -> None:
+        pass
+
+    def after_fork(self) -> None:
+        for part in self._link, self._stored.outbox, self._feed:
+            part.after_fork()
+
+    # What the link runs.
+
+    def _round(self) -> float:
+        if self._runtime.closed:
+            return self._wind_down()
+        self._stored.send()
+        if monotonic() >= self._next_poll:
+            self._next_poll = monotonic() + self._poll_store()
+        if self._stored.full:
+            raise self._stored.full
+        return self._next_poll - monotonic()
+
+    def _poll_store(self) -> float:
+        """Return the seconds until the next poll."""
+        period, forgives = self._period_seconds, self._stored.terms.pauses == "forgive"
+        if forgives and self._runtime.loop_watch.ping() > period / 2:
+            # A blocked loop can't hear heartbeats, so this process mustn't move the map's time.
+            self._feed.keep_leases()
+            return period
+        swept = self._stored.writes.sweep()
+        crowded = self._runtime.delivery.backlog >= self._stored.max_keys
+        more = not crowded and self._feed.follow(swept.last)
+        more |= self._feed.tend(swept.last, eager=False)
+        is_busy, self._end_seen = swept.last != self._end_seen, swept.last
+        pause = period / 2 if is_busy else period
+        if swept.wait is not None:
+            # There is a floor, so that deadlines a millisecond apart don't cost a trip each.
+            pause = min(pause, max(swept.wait / 1000, 0.005))
+        return 0 if more or len(swept.due) > 100 else pause
+
+    def _catch_up(self, eager: bool = True) -> int:
+        """Send, sweep what is due, and issue all events. Return how many keys were due."""
+        self._stored.send()
+        count, end = self._stored.sweep_all(self._feed.meanwhile)
+        while self._feed.follow(end):
+            self._feed.meanwhile()
+        while self._feed.tend(end, eager):
+            self._feed.meanwhile()
+        return count
+
+    def _finish(self) -> None:
+        if not self._finished and self._link.is_started:
+            try:
+                self._catch_up(eager=False)
+            except TimeoutMapError as error:
+                self._give_up(error)
+        self._end()
+
+    async def _close_with(self, finish: Callable[[], None], waiter: Waiter) -> None:
+        try:
+            await self._link.ask(finish, waiter)
+        except StoreUnavailable as error:  # the link itself is stuck
+            self._give_up(error)
+            self._end()
+
+    def _give_up(self, error: Exception) -> None:
+        lost = ", and buffered writes are lost" if self._stored.outbox else ""
+        log.warning("%s; closing without it%s", error, lost)
+
+    def _end(self) -> None:
+        self._runtime.lock.run(self._runtime.bus.end_streams)
+        self._finished = True
+        self._runtime.driver.wake()
+
+    def _wind_down(self) -> float:
+        if not self._finished:
+            self._finish()
+        if self._runtime.delivery.backlog:
+            with suppress(StoreUnavailable):
+                self._feed.keep_leases()
+        else:
+            self._link.stop()
+        return self._period_seconds

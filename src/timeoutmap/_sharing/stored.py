@@ -1,0 +1,103 @@
+"""One named map in a store, as a process writes to it and sweeps it."""
+
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any, TypeVar
+
+from .._core.arguments import whole_number
+from .._core.durations import MILLISECOND_NS
+from .._core.errors import DataLost
+from .._core.events import Gap
+from .._runtime import process
+from .._runtime.runtime import Runtime
+from .._runtime.waiting import Blocking, run_to_end, weakly
+from .._stores import open_store
+from .._stores.codec import check_name
+from .._stores.link import StoreLink
+from .._stores.log import Snapshot
+from .._stores.protocols import Keys, StoreFull, Terms
+from .outbox import Outbox, Writes
+
+R = TypeVar("R")
+
+
+def milliseconds(span_ns: int) -> int:
+    """Round up, so that nothing comes early."""
+    return -(-span_ns // MILLISECOND_NS)
+
+
+class StoredKeys:
+    """The link, the map's steps and the outbox. Only the link's user may call the store.
+
+    Nothing here holds the public object, so that the link can send what is left when that is gone.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime[Any],
+        store: object,
+        name: str,
+        terms: Terms,
+        shortest_ns: int,
+        max_keys: int,
+        make_writes: Callable[[Keys, int], Writes[Any]],
+    ) -> None:
+        self.name, self.terms, self.shortest_ns = check_name("name", name), terms, shortest_ns
+        self.max_keys = whole_number("max_keys", max_keys)
+        self.max_advance_ms = min(max(milliseconds(shortest_ns) // 4, 100), 400)
+        self.link = link = StoreLink(open_store(store), runtime.lock)
+        self.keys = link.store.keys(name, terms)
+        self.writes = make_writes(self.keys, self.max_advance_ms)
+        self.outbox = Outbox(self.writes, max_keys, partial(link.wake, link.store.gather_seconds))
+        self.full: StoreFull | None = None  # why some new keys are waiting
+        self._report = weakly(runtime.report)
+
+    def ask(self, call: Callable[..., R], *args: Any) -> R:
+        """Make a round trip for a caller. It comes after their buffered writes."""
+
+        def after_sending() -> R:
+            self.send()
+            return call(*args)
+
+        process.notice_fork()
+        return run_to_end(self.link.ask(after_sending, Blocking()))
+
+    def send(self) -> None:
+        # New keys wait for room. All else goes on, since sweeps and removals are what makes it.
+        try:
+            self.outbox.send(self.link.note_progress)
+            self.full = None
+        except StoreFull as error:
+            self.full = StoreFull(*error.args)
+
+    def log_end(self) -> tuple[int, int]:
+        """Return the log's last id, and how many events it has had. This creates the map."""
+        if not (summary := self.keys.summary()):  # which refuses a stored map that doesn't fit
+            self.writes.sweep()
+            summary = self.keys.summary()
+        return (summary.last, summary.total) if summary else (0, 0)
+
+    def sweep_all(self, meanwhile: Callable[[], object]) -> tuple[int, int]:
+        """Return how many keys were due, and the log's end."""
+        swept, began = self.writes.sweep(), monotonic()
+        count = len(swept.due)
+        # Go on only for the keys that were due when we began, since more may never stop coming.
+        while swept.due and swept.wait is not None and swept.wait <= (began - monotonic()) * 1000:
+            swept = self.writes.sweep()
+            count += len(swept.due)
+            meanwhile()
+        return count, swept.last
+
+    def snapshot(self, meanwhile: Callable[[], object]) -> Snapshot:
+        while True:
+            snapshot = Snapshot(self.keys, self.sweep_all(meanwhile)[1], meanwhile)
+            if snapshot.catch_up():
+                return snapshot
+
+    def report_unreadable(self, what: int | str, cause: Exception) -> None:
+        """Tell `on_error` of a log id or a key whose text we didn't write."""
+        thing = f"event {what}" if isinstance(what, int) else f"the key {what[:80]!r}"
+        error = DataLost(f"can't read {thing} of {self.name!r} in {self.link.store.label}")
+        error.__cause__ = cause
+        self._report(error, Gap())

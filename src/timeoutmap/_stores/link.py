@@ -1,0 +1,245 @@
+"""The one way to a store, so that no poller, loop or heartbeat has to wait for it."""
+
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from time import monotonic
+from typing import Any, TypeVar
+
+from .._core.errors import InvalidCall, StoreUnavailable, TimeoutMapError
+from .._core.logger import log
+from .._runtime import process
+from .._runtime.lock import StateLock
+from .._runtime.waiting import Mailbox, Signal, Waiter, weakly
+from .protocols import PATIENCE_SECONDS, Store
+
+R = TypeVar("R")
+
+_RETRY_SECONDS = 0.05
+_LINGER_SECONDS = 1
+_JOIN_SECONDS = 2
+_STUCK_SECONDS = PATIENCE_SECONDS + 0.3
+
+
+class StoreLink:
+    """Runs one call on the store at a time, in the order of their coming.
+
+    The link's thread runs the calls that are submitted. From `start` on it also runs a `routine`,
+    again and again, as soon as the routine's result says or `wake` asks. It holds the routine's
+    object weakly. When that is dropped, on `stop` and at exit, it runs `on_stop`.
+
+    Handing a call to a thread costs more than a round trip on loopback. So a caller who would
+    block anyway runs its call itself, if the link is idle. Whoever runs something is the `_user`.
+    That is an entry in a dict rather than a lock, since gevent may replace locks after this was
+    made, and since Ctrl-C then can't come between taking it and noting that.
+    """
+
+    def __init__(self, store: Store, lock: StateLock) -> None:
+        self.store, self._lock = store, lock
+        self._stopped = False
+        self.after_fork()
+
+    def attach(self, routine: Callable[[], float], on_stop: Sequence[Callable[[], object]]) -> None:
+        """Say what the thread is to do. `on_stop` must not hold the routine's object."""
+        wake, self._on_stop = weakly(self.wake), on_stop
+        self._routine = weakref.WeakMethod(routine, lambda _: wake())
+
+    def after_fork(self) -> None:
+        self.is_started = False
+        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._wakes = Mailbox[float]()
+        self._thread: dict[None, threading.Thread] = {}  # the first to claim it is the link's
+        self._hired: list[threading.Thread] = []
+        self._user: dict[None, int] = {}
+        self._thread_waits = False  # for the user to finish
+        self._progress_at = monotonic()
+        self._in_trouble = False
+
+    # Calls.
+
+    def submit(self, call: Callable[[], R]) -> Future[R]:
+        """Have the link's thread make a call. This never waits for the store."""
+        future = Future[R]()
+        self._calls.append((call, future))
+        self._hire()
+        self._wakes.put(_LINGER_SECONDS)
+        return future
+
+    async def ask(self, call: Callable[[], R], waiter: Waiter) -> R:
+        """Make a call, and wait for its result in the caller's own way."""
+        if self.is_nested():
+            raise InvalidCall("a finalizer or a signal handler can't wait for the store")
+        if waiter.blocks and waiter.seconds_left() is None and not self._thread_waits:
+            try:
+                if not self._calls and self._claim():
+                    return self._make(call)
+            finally:
+                self._leave()
+        return await self.wait_for(self.submit(call), waiter)
+
+    async def wait_for(self, future: Future[R], waiter: Waiter) -> R:
+        began, done = monotonic(), Signal()
+        future.add_done_callback(lambda _: done.set())
+        try:
+            # A caller's own client may have no timeouts, so the link's user may be stuck for good.
+            while (left := max(began, self._progress_at) + _STUCK_SECONDS - monotonic()) > 0:
+                if await waiter.wait(done, left):
+                    return future.result()
+                if waiter.seconds_left() == 0:
+                    raise TimeoutError(f"{self.store.label} has yet to answer")
+            raise StoreUnavailable(f"{self.store.label} is not answering")
+        finally:
+            future.cancel()
+
+    def is_nested(self) -> bool:
+        """Return whether the caller, a finalizer or a signal handler, has interrupted our work."""
+        on_link = threading.current_thread() is self._thread.get(None)
+        is_user = self._user.get(None) == threading.get_ident()
+        return on_link or is_user or self._lock.is_held() or sys.is_finalizing()
+
+    def note_progress(self) -> None:
+        """Say, in a long call, that the store is answering."""
+        self._progress_at = monotonic()
+
+    def _claim(self) -> bool:
+        return self._user.setdefault(None, me := threading.get_ident()) == me
+
+    def _leave(self) -> None:
+        if self._user.get(None) == threading.get_ident():
+            try:
+                if self._stopped and not self._calls:  # the last one out lets go of the connections
+                    self.store.close()
+            finally:
+                del self._user[None]
+                if self._thread_waits:
+                    self._wakes.put(_LINGER_SECONDS)
+
+    def _make(self, call: Callable[[], R]) -> R:
+        self.note_progress()
+        try:
+            return call()
+        finally:
+            self.note_progress()
+
+    # The thread.
+
+    def start(self) -> None:
+        """Run the routine from now on."""
+        if not (self.is_started or self._stopped):
+            process.finish_at_exit(self)
+            self.is_started = True
+            self.wake()
+        if self.is_started:
+            self._hire()
+
+    def wake(self, after_seconds: float = 0) -> None:
+        """Ask for a round of the routine. This never blocks."""
+        self._wakes.put(after_seconds)
+
+    def stop(self) -> None:
+        """Have the thread run `on_stop`, and end. Later calls still work, but keep nothing open."""
+        self._stopped = True
+        self.wake()
+
+    async def close(self, waiter: Waiter) -> None:
+        """Stop, and wait until the thread has ended and the connections are closed."""
+        self.stop()
+        try:
+            await self.wait_for(self.submit(int), waiter)
+        except StoreUnavailable:
+            return
+        self._join()
+
+    def before_exit(self, final: bool) -> None:
+        if final:
+            self.stop()
+            self._join()
+
+    def _join(self) -> None:
+        for thread in self._hired:
+            thread.join(_JOIN_SECONDS)
+
+    def _hire(self) -> None:
+        if not self._thread:
+            thread = threading.Thread(None, self._run, "timeoutmap-store", daemon=True)
+            process.start_thread(thread)
+            self._hired = [*filter(threading.Thread.is_alive, self._hired), thread]
+
+    def _run(self) -> None:
+        me = threading.current_thread()
+        # A call that comes while the thread is giving up its place starts none, so look again.
+        while (self._calls or self.is_started) and self._thread.setdefault(None, me) is me:
+            try:
+                self._serve()
+            finally:
+                del self._thread[None]
+
+    def _serve(self) -> None:
+        next_round, not_before, idle_since = 0.0, 0.0, monotonic()
+        while True:
+            process.keep_clear_of_fork()
+            if self._routine() is None:
+                self._stopped = True
+            is_due = self.is_started and (self._stopped or monotonic() >= next_round)
+            if self._calls or is_due:
+                self._thread_waits = True
+                if self._claim():
+                    self._thread_waits = False
+                    try:
+                        if self.is_started and self._stopped:
+                            self._finish()
+                        self._make_calls()
+                        if is_due and not self._stopped:
+                            next_round = monotonic() + self._round()
+                            not_before = next_round if self._in_trouble else 0
+                    finally:
+                        self._leave()
+                    idle_since = monotonic()
+            elif not self.is_started and (
+                self._stopped or monotonic() >= idle_since + _LINGER_SECONDS
+            ):
+                return
+            if self._thread_waits:
+                seconds = _RETRY_SECONDS
+            elif self._calls or self._stopped:
+                seconds = 0
+            else:
+                seconds = next_round - monotonic() if self.is_started else _LINGER_SECONDS
+            if wakes := self._wakes.take(seconds):
+                next_round = max(min(next_round, monotonic() + min(wakes)), not_before)
+
+    def _make_calls(self) -> None:
+        for _ in range(len(self._calls)):  # no more, or the routine might never get its turn
+            call, future = self._calls.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(self._make(call))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    def _round(self) -> float:
+        if (routine := self._routine()) is None:
+            return 0
+        try:
+            delay = self._make(routine)
+        except Exception as error:
+            if not self._in_trouble:  # once an outage
+                ours = isinstance(error, TimeoutMapError)
+                log.warning("%s; trying again", error, exc_info=not ours)
+            self._in_trouble = True
+            return _RETRY_SECONDS
+        if self._in_trouble:
+            log.info("%s is back", self.store.label)
+        self._in_trouble = False
+        return delay
+
+    def _finish(self) -> None:
+        self.is_started = False
+        try:
+            for call in self._on_stop:
+                self._make(call)
+        except TimeoutMapError as error:
+            log.warning("the last writes were not sent: %s", error)

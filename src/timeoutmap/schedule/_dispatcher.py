@@ -1,0 +1,174 @@
+"""The scheduler's source of work: it finds the runs that are due, and sees them carried out."""
+
+from typing import Any
+
+from .._core.clock import Clock
+from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS
+from .._runtime import process
+from .._runtime.bus import Listener
+from .._runtime.runtime import Runtime
+from .._runtime.waiting import YIELD_SECONDS, Signal, Waiter
+from ._in_memory import MemoryJobs
+from ._leased import LeasedJobs
+from ._runs import Runs
+from ._source import JobSource
+
+_CHUNK = 200
+_LONGEST_PAUSE_NS = SECOND_NS  # so that a step of the wall clock is noticed
+_CLOSING_SECONDS = 0.02
+
+
+class Dispatcher:
+    """The poller claims the jobs in memory, and the link's thread the stored ones.
+
+    Both queue their runs as events, for the driver's workers. `run_pending` claims from either
+    through the same protocol, and carries the runs out itself.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime[Any],
+        runs: Runs,
+        memory: MemoryJobs,
+        leased: LeasedJobs | None,
+        clock: Clock | None,
+    ) -> None:
+        self._waiters: list[Signal] = []  # for `close`
+        self._runtime, self._runs, self._memory, self._leased = runtime, runs, memory, leased
+        self._sources: list[JobSource] = [memory, leased] if leased else [memory]
+        self._by_clock = bool(clock and clock.manual)
+        self._is_active = False  # whether runs begin by themselves
+        self._parent_is_active = False
+        keeper = clock.lead(self) if clock else None
+        polled = process.kept_alive if runtime.driver.polls else None
+        runtime.attach(self, keeper if self._by_clock else polled)
+
+    def start(self) -> None:
+        if self._runtime.prepare_write():
+            self._runtime.lock.run(self._memory.adopt)
+            self._activate(stored=True)
+
+    def wait_until_closed(self) -> None:
+        self._waiters.append(signal := Signal())
+        while not self._runtime.closed:
+            signal.wait(0.5)  # Windows delivers Ctrl-C only between waits
+
+    def note_added(self, stored: bool) -> None:
+        """A child's own job would never run, since its parent doesn't know of it."""
+        if self._parent_is_active and self._runtime.prepare_write():
+            self._activate(stored)
+
+    async def run_pending(self, waiter: Waiter) -> int:
+        runtime, count = self._runtime, 0
+        if runtime.driver_name == "asyncio":
+            runtime.start_if_possible()  # to watch `max_duration`
+        for source in self._sources:
+            claims, by = await source.claim_due(waiter, None)
+            while claims or by is not None:
+                try:
+                    for claim in claims:
+                        with runtime.driver.calls.working():
+                            await self._runs.execute(claim)
+                        count += claim.begun
+                finally:
+                    self._runs.give_back(claims)
+                claims, by = ([], None) if by is None else await source.claim_due(waiter, by)
+        runtime.lend_thread()
+        return count
+
+    def _activate(self, stored: bool) -> None:
+        runtime, self._is_active = self._runtime, True
+        runtime.lock.run(runtime.keep_alive, True, True)
+        runtime.driver.wake()
+        if self._leased and stored:
+            self._leased.claims = True
+            if runtime.driver.polls:
+                self._leased.link.start()
+                self._leased.link.wake()
+
+    # The `Source` protocol.
+
+    def poll(self) -> float | None:
+        return self._runtime.lock.run(self._poll)
+
+    async def catch_up(self, waiter: Waiter) -> int:
+        if self._leased and self._runtime.closed and not self._runtime.is_inside():
+            await self._leased.wait_for_claims(waiter)
+        return 0
+
+    async def enter(self, waiter: Waiter) -> None:
+        self.start()
+
+    async def before_flush(self, waiter: Waiter) -> None:
+        pass
+
+    async def after_callbacks(self, waiter: Waiter) -> None:
+        runtime, leased = self._runtime, self._leased
+        # A manual clock can't run coroutines, so its `advance` has left them the rest to do.
+        while self._by_clock and not waiter.blocks and (self.keep_up() or runtime.delivery.backlog):
+            await runtime.wait_for_callbacks(waiter)
+        self._runs.give_back_abandoned()
+        while runtime.closed and self._runs:  # of a `run_pending` elsewhere
+            if waiter.seconds_left() == 0:
+                raise TimeoutError(f"{len(self._runs)} run(s) have yet to end")
+            await waiter.wait(Signal(), 0.005)
+        if leased:
+            await leased.store_outcomes(waiter)
+            if runtime.closed:
+                await leased.link.close(waiter)
+
+    def listen(self, listener: Listener) -> None:
+        raise AssertionError("a scheduler has no events to listen to")
+
+    def on_start(self) -> None:
+        pass
+
+    def on_close(self) -> None:
+        for signal in self._waiters:
+            signal.set()
+        self._runs.give_back_abandoned()
+        if self._leased:
+            self._leased.link.wake()
+
+    def repair(self) -> None:
+        self._runs.repair()
+        self._memory.repair()
+
+    def after_fork(self) -> None:
+        self._parent_is_active |= self._is_active
+        self._is_active = False
+        self._runs.after_fork()
+        for source in self._sources:
+            source.after_fork()
+
+    # The `Follower` protocol.
+
+    def next_due(self) -> int:
+        if self._runtime.closed or not self._is_active:
+            return NEVER
+        return min(self._runs.next_limit_ns, *(source.next_due_ns() for source in self._sources))
+
+    def keep_up(self) -> bool:
+        more = False
+        if self._is_active and not self._runtime.closed:
+            more = bool(self._leased and self._leased.claims and self._leased.keep_up())
+            while self.poll() == YIELD_SECONDS:
+                pass
+        return self._runtime.lend_thread() or more
+
+    def _poll(self) -> float | None:
+        runs, memory = self._runs, self._memory
+        wait_ns = min(runs.cancel_overruns() - runs.clock(), _LONGEST_PAUSE_NS)
+        if self._runtime.closed:  # `max_duration` still holds for the runs that `close` waits for
+            claiming = self._leased and self._leased.is_claiming  # first: it hands over to `runs`
+            return _CLOSING_SECONDS if claiming or runs else None
+        memory.check_clock()
+        now_ns = memory.now_ns()
+        if self._is_active:
+            memory.next_poll_ns = now_ns
+            runs.dispatch(memory.claim(now_ns, _CHUNK) or [])
+            if memory.earliest_ns <= now_ns:
+                return YIELD_SECONDS
+            wait_ns = min(wait_ns, memory.earliest_ns - now_ns)
+        memory.next_poll_ns = now_ns + wait_ns
+        return max(wait_ns, MILLISECOND_NS) / SECOND_NS

@@ -1,0 +1,151 @@
+"""The jobs that only this process has."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from .._core.clock import Clock
+from .._core.deadlines import Deadlines
+from .._core.durations import MICROSECOND_NS, NEVER
+from .._core.index import SortedIndex
+from .._runtime.runtime import Runtime
+from .._runtime.waiting import Waiter
+from ._run import Claim
+from ._runs import Runs
+from ._source import Edit
+from ._state import STEP_BACK_US, State
+
+
+class MemoryJobs:
+    """A `JobSource`. Each job that has something to do waits in `_wakes`, by the wall clock."""
+
+    def __init__(self, runtime: Runtime[Any], runs: Runs, clock: Clock | None) -> None:
+        self.next_poll_ns = NEVER  # a job that is due before this has to wake the poller
+        self._runtime, self._lock, self._runs, self._clock = runtime, runtime.lock, runs, clock
+        self._states: dict[str, State] = {}
+        self._wakes = Deadlines[str, None](SortedIndex())
+        self._inherited: set[str] = set()  # the jobs that a parent process goes on running
+        self._tokens = map(str, itertools.count())
+        self._latest_us = 0
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._states
+
+    def now_ns(self) -> int:
+        return self._clock.origin() + self._clock.read() if self._clock else time.time_ns()
+
+    def now_us(self) -> int:
+        return self.now_ns() // MICROSECOND_NS
+
+    @property
+    def earliest_ns(self) -> int:
+        return self._wakes.index.earliest
+
+    # The `JobSource` protocol.
+
+    def get(self, id: str) -> tuple[int, State | None]:
+        state = self._lock.read(lambda: self._states[id].copy() if id in self._states else None)
+        return self.now_us(), state
+
+    def all(self) -> Iterator[tuple[str, State, int]]:
+        copies = self._lock.read(lambda: [(id, each.copy()) for id, each in self._states.items()])
+        now_us = self.now_us()
+        return ((id, state, now_us) for id, state in copies)
+
+    def change(self, id: str, edit: Edit, may_be_new: bool) -> None:
+        self._lock.run(self._change, id, edit, may_be_new)
+
+    def remove(self, id: str) -> bool:
+        found = id in self._states
+        self.unschedule(id)
+        return found
+
+    def unschedule(self, id: str) -> None:
+        self._lock.run(self._put, id, None)
+
+    async def claim_due(self, waiter: Waiter, by: int | None) -> tuple[list[Claim], int | None]:
+        if by is None:
+            self._lock.run(self.adopt)
+            self._lock.run(self.check_clock)
+            by = self.now_ns()
+        # One at a time, since the caller runs each before it asks again, and may pause the next.
+        claims = self._lock.run(self.claim, by, 1)
+        return claims or [], None if claims is None else by
+
+    def is_wanted(self, claim: Claim) -> bool:
+        state = self._states.get(claim.job_id)
+        return bool(state and not state.paused and state.held_by(claim.attempt.token))
+
+    def settle(self, claim: Claim, error: str | None) -> None:
+        if state := self._states.get(claim.job_id):
+            token, now_us, tried = claim.attempt.token, self.now_us(), claim.begun or error
+            if state.finish(token, error, now_us) if tried else state.renew(token, now_us):
+                self._put(claim.job_id, state)
+
+    def next_due_ns(self) -> int:
+        return self.earliest_ns - (self._clock.origin() if self._clock else 0)
+
+    def after_fork(self) -> None:
+        self._inherited, self._wakes = set(self._states), Deadlines(SortedIndex())
+        for state in self._states.values():
+            state.attempts = ()  # the parent finishes these
+
+    # Steps.
+
+    def claim(self, now_ns: int, limit: int) -> list[Claim] | None:
+        """Look at `limit` jobs, and claim what is due. Return `None` once nothing more can be."""
+        if self._runtime.closed or self.earliest_ns > now_ns:
+            return None
+        claims, runs, now_us = [], self._runs, now_ns // MICROSECOND_NS
+        for id in self._wakes.pop_due(now_ns, limit):
+            state = self._states[id]
+            missed, function = state.missed, runs.tasks.find(id, state.spec.task)
+            attempt = state.claim(now_us, next(self._tokens), None)
+            if attempt and function:
+                claims.append(Claim(id, state.spec, attempt, function, runs.clock))
+            elif attempt:
+                problem = f"there is no task {state.spec.task!r} any more"
+                state.finish(attempt.token, problem, now_us)
+            runs.counts.missed += state.missed - missed
+            self._put(id, state)
+        runs.track(self, claims)
+        return claims
+
+    def adopt(self) -> None:
+        """Run the jobs that came from a parent process here too."""
+        while self._inherited:
+            id = self._inherited.pop()
+            self._put(id, self._states.get(id))
+
+    def check_clock(self) -> None:
+        latest_us, self._latest_us = self._latest_us, self.now_us()
+        if latest_us - self._latest_us > STEP_BACK_US:
+            for id, state in list(self._states.items()):
+                state.check_clock(self._latest_us)
+                self._put(id, state)
+
+    def repair(self) -> None:
+        self._wakes = Deadlines(SortedIndex())
+        for id, state in list(self._states.items()):
+            self._put(id, state)
+
+    def _change(self, id: str, edit: Edit, is_declared: bool) -> None:
+        state = edit(id, self._states.get(id), self.now_us())
+        if is_declared:
+            self._inherited.discard(id)
+        self._put(id, state)
+
+    def _put(self, id: str, state: State | None) -> None:
+        if state is None or state.is_spent:
+            self._states.pop(id, None)
+        else:
+            self._states[id] = state
+        wake_us = state.wake if state and id not in self._inherited else None
+        if wake_us is not None:
+            self._wakes.set(id, wake_ns := wake_us * MICROSECOND_NS, self.now_ns())
+            if wake_ns < self.next_poll_ns:
+                self.next_poll_ns = wake_ns
+                self._runtime.driver.wake()
+        elif id in self._wakes.stamps:
+            self._wakes.discard([id])

@@ -1,0 +1,178 @@
+"""The jobs in a store, which this process shares with others."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from .._core.clock import Clock
+from .._core.durations import MICROSECOND_NS, NEVER
+from .._core.errors import DataLost, StoreUnavailable, TimeoutMapError
+from .._core.logger import log
+from .._runtime import process
+from .._runtime.runtime import Runtime
+from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
+from .._stores import open_store
+from .._stores.link import StoreLink
+from ._leases import Leases
+from ._run import Claim
+from ._runs import Runs
+from ._source import Edit
+from ._state import State
+from ._stored import SPACE, StoredJobs, decode
+from ._walltime import SECOND_US
+
+R = TypeVar("R")
+
+_POLL_SECONDS = 0.25
+_WAITING_RUNS = 100
+
+
+class LeasedJobs:
+    """A `JobSource`. The link's routine keeps the leases, and while `claims`, takes due jobs."""
+
+    def __init__(
+        self,
+        runtime: Runtime[Any],
+        runs: Runs,
+        store: object,
+        name: str,
+        lease_us: int,
+        clock: Clock | None,
+    ) -> None:
+        self.link = StoreLink(open_store(store), runtime.lock)
+        self.claims = False
+        self.is_claiming = False  # whether runs may be on their way from the store
+        self._runtime, self._runs, self._clock = runtime, runs, clock
+        now_us = (lambda: (clock.origin() + clock.read()) // MICROSECOND_NS) if clock else None
+        self.records = StoredJobs(self.link.store.records(SPACE + name), now_us)
+        self.leases = Leases(self.records, runs, lease_us)
+        self._period_seconds = min(_POLL_SECONDS, lease_us / SECOND_US / 8)
+        self._is_down = False
+        self.link.attach(self._round, [weakly(self.leases.keep)])
+        try:
+            self.get("?")  # refuses a store that doesn't fit
+        except StoreUnavailable as error:
+            log.warning("%s; trying again later", error)
+
+    # The `JobSource` protocol.
+
+    def get(self, id: str) -> tuple[int, State | None]:
+        return self._ask(partial(self.records.get, id))
+
+    def all(self) -> Iterator[tuple[str, State, int]]:
+        for now_us, record in self._ask(lambda: list(self.records.scan())):
+            try:
+                yield record.id, decode(record), now_us
+            except DataLost as error:
+                self._runs.report(error)
+
+    def change(self, id: str, edit: Edit, may_be_new: bool) -> None:
+        def call() -> None:
+            if not may_be_new:
+                self.records.revise([id], edit)
+                return
+            if not self.records.is_marked:
+                self.records.has_lost_data()
+            self.records.add(id, edit)
+
+        self._ask(call)
+        if self.link.is_started:
+            self.link.wake(0.005)
+
+    def remove(self, id: str) -> bool:
+        self.leases.drop(id)
+        return self._ask(partial(self.records.remove, id))
+
+    def unschedule(self, id: str) -> None:
+        self.leases.ignored.add(id)
+        self.leases.drop(id)
+
+    async def claim_due(self, waiter: Waiter, by: int | None) -> tuple[list[Claim], int | None]:
+        if not (self._clock and self._clock.manual):
+            self.link.start()  # to renew the leases
+        claims, wait_seconds = await self._visit_for(waiter, not self._runtime.closed, by)
+        return claims, (by or self.leases.latest_us // 1000) if wait_seconds == 0 else None
+
+    def is_wanted(self, claim: Claim) -> bool:
+        return True  # or `Leases` would have cancelled it
+
+    def settle(self, claim: Claim, error: str | None) -> None:
+        self.leases.finished(claim, error)
+        if self.link.is_started:
+            self.link.wake(0.001)
+
+    def next_due_ns(self) -> int:
+        if not (self.claims and self._clock) or self._is_down:
+            return NEVER
+        wake_ns = (self.leases.next_wake_us or NEVER) * MICROSECOND_NS - self._clock.origin()
+        return min(wake_ns, self.leases.next_renewal_ns)
+
+    def after_fork(self) -> None:
+        self.claims = self.is_claiming = False
+        self.leases.forget()
+        self.link.after_fork()
+
+    # For the dispatcher.
+
+    def keep_up(self) -> bool:
+        """Do a round for a manual clock, and return whether more may be due."""
+        claims, wait_seconds = run_to_end(self._visit_for(Blocking(), True, None))
+        self._runtime.lock.run(self._runs.dispatch, claims)
+        return wait_seconds == 0
+
+    async def store_outcomes(self, waiter: Waiter) -> None:
+        await self._visit_for(waiter, False, None)
+
+    async def wait_for_claims(self, waiter: Waiter) -> None:
+        """The link may be in the middle of one, and `close` must wait for those runs too."""
+        if self.link.is_started and not self.link.is_nested():
+            with suppress(StoreUnavailable):
+                await self.link.ask(int, waiter)
+
+    def _ask(self, call: Callable[[], R]) -> R:
+        process.notice_fork()
+        return run_to_end(self.link.ask(call, Blocking()))
+
+    async def _visit_for(
+        self, waiter: Waiter, claim: bool, by_ms: int | None
+    ) -> tuple[list[Claim], float]:
+        try:
+            return await self.link.ask(partial(self._visit, claim, by_ms), waiter)
+        except StoreUnavailable as error:
+            return self._fail(error)
+
+    # What the link runs.
+
+    def _round(self) -> float:
+        runtime = self._runtime
+        self._runs.give_back_abandoned()
+        if runtime.closed and not self._runs:
+            self.link.stop()
+            return 0
+        wants = self.claims and runtime.driver.polls and not process.is_ending()
+        try:
+            self.is_claiming = True  # set before `closed` is read, and the poller does the reverse
+            claim = wants and not runtime.closed and runtime.delivery.waiting < _WAITING_RUNS
+            claims, wait_seconds = self._visit(claim, None)
+            runtime.lock.run(self._runs.dispatch, claims)
+        finally:
+            self.is_claiming = False
+        return min(wait_seconds, self._period_seconds)
+
+    def _visit(self, claim: bool, by_ms: int | None) -> tuple[list[Claim], float]:
+        """Keep the leases, and perhaps claim. A failure is reported once, and the rest goes on."""
+        try:
+            self.leases.keep()
+            claims, wait_seconds = self.leases.claim(by_ms) if claim else ([], NEVER)
+        except TimeoutMapError as error:
+            return self._fail(error)
+        self._runs.track(self, claims)
+        self._is_down = False
+        return claims, wait_seconds
+
+    def _fail(self, error: Exception) -> tuple[list[Claim], float]:
+        if not self._is_down:
+            self._runs.report(error)
+        self._is_down = True
+        return [], NEVER

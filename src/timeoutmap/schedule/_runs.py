@@ -1,0 +1,134 @@
+"""Carrying out the runs that this process has claimed."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import Any
+
+from .._core.deadlines import Deadlines
+from .._core.durations import MICROSECOND_NS
+from .._core.index import SortedIndex
+from .._runtime.bus import Callback
+from .._runtime.runtime import Runtime
+from ._run import LEASE_LOST, OVERRAN, Claim, Run, running
+from ._source import Counts, JobSource, Tasks
+
+_LONGEST_ERROR = 1000
+_CHUNK = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerStats:
+    """This process's counts. `running` is as of now; the others are since its start."""
+
+    running: int
+    runs: int
+    """Attempts that have ended."""
+    failures: int
+    missed: int
+    store_errors: int
+
+
+class Runs:
+    """A claim is tracked from the moment that it is made until its source has been told the end."""
+
+    def __init__(self, runtime: Runtime[Any], clock: Callable[[], int]) -> None:
+        self.tasks, self.counts, self.clock = Tasks(), Counts(), clock
+        self._runtime, self._lock = runtime, runtime.lock
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._sources: dict[Claim, JobSource] = {}
+        self._limits = Deadlines[Claim, None](SortedIndex())  # of the runs with a `max_duration`
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def stats(self) -> SchedulerStats:
+        return SchedulerStats(len(self), *astuple(self.counts))
+
+    def report(self, error: Exception) -> None:
+        """Tell `on_error` of a failure of the store."""
+        self.counts.store_errors += 1
+        self._runtime.report(error, None)
+
+    def track(self, source: JobSource, claims: list[Claim]) -> None:
+        self._sources.update(dict.fromkeys(claims, source))
+
+    def dispatch(self, claims: list[Claim]) -> None:
+        """A step: queue runs for the driver's workers."""
+        callbacks = (Callback(self.execute, is_ours=True),)
+        self._runtime.delivery.publish(iter(claims), len(claims), callbacks)
+
+    async def execute(self, claim: Claim) -> None:
+        """Carry out a run. Only under asyncio does this ever suspend."""
+        run = Run(claim)
+        try:
+            await self._attempt(claim, run)
+        except BaseException as error:
+            await self._runtime.delivery.report(error, run)
+
+    def give_back(self, claims: Iterable[Claim]) -> None:
+        """Release those of the claims whose runs will never begin."""
+        for claim in claims:
+            if claim in self._sources and not claim.begun:
+                claim.cancel(LEASE_LOST)
+                self._lock.run(self._end, claim, None)
+
+    def give_back_abandoned(self) -> None:
+        if self._runtime.closed and self._runtime.delivery.sealed:
+            self.give_back(list(self._sources))
+
+    def cancel_overruns(self) -> int:
+        """A step: cancel the runs that are past `max_duration`. Return when the next may be."""
+        while self._limits.index.earliest <= (now := self.clock()):
+            self._limits.discard(claims := self._limits.pop_due(now, _CHUNK))
+            for claim in claims:
+                claim.cancel(OVERRAN)
+        return self.next_limit_ns
+
+    @property
+    def next_limit_ns(self) -> int:
+        return self._limits.index.earliest
+
+    def repair(self) -> None:
+        self._limits.repair()
+
+    async def _attempt(self, claim: Claim, run: Run) -> None:
+        calls, outer, error = self._runtime.driver.calls, running.set(run), None
+        try:
+            if claim.spec.max_duration:
+                claim.deadline_ns = self.clock() + claim.spec.max_duration * MICROSECOND_NS
+                self._lock.run(self._watch, claim)
+            source = self._sources.get(claim)
+            if source is not None and not claim.check() and source.is_wanted(claim):
+                claim.begun = True
+                task = partial(claim.function, **claim.spec.params)
+                await calls.call(task, partial(setattr, claim, "interrupt"))
+            if claim.reason == OVERRAN or self.clock() > claim.deadline_ns:
+                raise TimeoutError(f"{run.key}: {OVERRAN}")
+        except BaseException as failure:
+            error = f"{type(failure).__name__}: {failure}"[:_LONGEST_ERROR]
+            if calls.is_interruption(failure):
+                claim.reason = LEASE_LOST  # as if this process had died, so that another reruns it
+                raise
+            if claim.reason != LEASE_LOST:
+                raise
+        finally:
+            running.reset(outer)
+            self._lock.run(self._end, claim, error)
+
+    def _watch(self, claim: Claim) -> None:
+        earliest = self._limits.index.earliest
+        self._limits.set(claim, claim.deadline_ns, self.clock())
+        if claim.deadline_ns < earliest:
+            self._runtime.driver.wake()
+
+    def _end(self, claim: Claim, error: str | None) -> None:
+        if claim in self._limits.stamps:
+            self._limits.discard([claim])
+        if (source := self._sources.get(claim)) is not None:
+            self.counts.runs += claim.begun or error is not None
+            self.counts.failures += error is not None
+            source.settle(claim, error)
+            del self._sources[claim]

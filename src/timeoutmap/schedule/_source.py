@@ -1,0 +1,66 @@
+"""What the scheduler needs of a place that holds jobs, and what such a place is given."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+from .._runtime.waiting import Waiter
+from ._run import Claim
+from ._state import State
+
+Edit: TypeAlias = Callable[[str, State | None, int], State]
+"""Takes a job's id, its state if it has one, and the time in microseconds. Returns a new state."""
+
+
+@dataclass(slots=True)
+class Tasks:
+    """The functions that this process can run."""
+
+    by_name: dict[str, Callable[..., object]] = field(default_factory=dict)
+    by_job: dict[str, Callable[..., object]] = field(default_factory=dict)  # given to `add`
+
+    def find(self, id: str, task: str) -> Callable[..., object] | None:
+        own = task == id and self.by_job.get(id)
+        return own or self.by_name.get(task) or self.by_job.get(task)
+
+
+@dataclass(slots=True)
+class Counts:
+    runs: int = 0
+    failures: int = 0
+    missed: int = 0
+    store_errors: int = 0
+
+
+class JobSource(Protocol):
+    """Jobs in memory, or stored and leased. A state comes with the time that it was read at."""
+
+    def get(self, id: str) -> tuple[int, State | None]: ...
+
+    def all(self) -> Iterator[tuple[str, State, int]]: ...
+
+    def change(self, id: str, edit: Edit, may_be_new: bool) -> None:
+        """Apply an edit, perhaps more than once. Its last result is what stands."""
+
+    def remove(self, id: str) -> bool:
+        """Delete a job everywhere, and return whether there was one."""
+
+    def unschedule(self, id: str) -> None:
+        """Stop running a job in this process."""
+
+    async def claim_due(self, waiter: Waiter, by: int | None) -> tuple[list[Claim], int | None]:
+        """Claim some jobs that were due `by` a time of this source's, or by now.
+
+        Return them, and the time to pass for more, or `None` if there are no more.
+        """
+
+    def is_wanted(self, claim: Claim) -> bool:
+        """Return whether a run should begin. Its job may have been paused or removed meanwhile."""
+
+    def settle(self, claim: Claim, error: str | None) -> None:
+        """A step: note that a run has ended, or that it will never begin."""
+
+    def next_due_ns(self) -> int:
+        """Return the reading of a manual clock before which nothing needs doing."""
+
+    def after_fork(self) -> None: ...

@@ -1,0 +1,119 @@
+"""How a shared map's log reaches its subscribers, streams and groups."""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from .._core.durations import MILLISECOND_NS
+from .._core.errors import DataLost
+from .._core.events import Gap, Joined, Removed, TimeOut
+from .._runtime.bus import Inbox, Listener
+from .._runtime.runtime import Runtime
+from .._sharing.groups import Groups
+from .._sharing.reader import LogReader
+from .._sharing.stored import StoredKeys
+from .._stores.codec import UNREADABLE, decode_key, decode_value
+from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, lines
+from .._stores.protocols import Entry
+
+KINDS: dict[str, Any] = {JOINED: Joined, TIMED_OUT: TimeOut, REMOVED: Removed}
+
+
+def refuse_gaps(callback: Callable[[Any], object], event: object) -> object:
+    if isinstance(event, Gap):
+        raise DataLost("timeouts may have been missed: the store lost its data, or outran us")
+    return callback(event)
+
+
+def _as_events(stored: StoredKeys, found: Iterable[Line]) -> Iterator[Any]:
+    for id, kind, key, seen_ms, value in found:
+        try:
+            yield KINDS[kind](decode_key(key), decode_value(value), seen_ms * MILLISECOND_NS, id)
+        except UNREADABLE as error:
+            stored.report_unreadable(id or key, error)
+
+
+def _decode(stored: StoredKeys, entry: Entry, kinds: Collection[Hashable]) -> list[Any]:
+    unwanted = {letter for letter, kind in KINDS.items() if kind not in kinds}
+    found = lines(entry, stored.report_unreadable)
+    return list(_as_events(stored, (line for line in found if line.kind not in unwanted)))
+
+
+class MapFeed:
+    """It keeps no copy of the map, so a listener that wants a snapshot gets one from the store."""
+
+    def __init__(self, runtime: Runtime[Any], stored: StoredKeys, lease_seconds: float) -> None:
+        self._runtime, self._bus, self._stored = runtime, runtime.bus, stored
+        self._reader = LogReader(stored)
+        self.groups = Groups(runtime, stored, lease_seconds, partial(_decode, stored))
+        self._unserved: list[Listener] = []  # those who have had a gap, and wait for a snapshot
+
+    def snapshot(self) -> tuple[int, list[Any]]:
+        """Return a place in the log, and a `Joined` for each key that is present there."""
+        snapshot = self._stored.snapshot(self.meanwhile)
+        return snapshot.cursor, list(_as_events(self._stored, snapshot.lines.values()))
+
+    # The `Feed` protocol.
+
+    def open(self) -> None:
+        self._stored.log_end()
+
+    def listen(self, listener: Listener) -> None:
+        if isinstance(listener, Inbox) and listener.overrun and not self._runtime.closed:
+            self._unserved.insert(0, listener)  # its reader may be on an event loop
+        else:
+            self._stored.ask(self._admit, listener)
+
+    def follow(self, end: int) -> bool:
+        return self._reader.follow(end, self._take_in, self._on_gap)
+
+    def tend(self, end: int, eager: bool) -> bool:
+        while self._unserved:
+            self._admit(self._unserved[-1])
+            self._unserved.pop()
+        if not self._bus.audiences:
+            self._reader.cursor = None
+        return self.groups.tend(end, eager)
+
+    def meanwhile(self) -> None:
+        self._stored.link.note_progress()
+        self._stored.send()
+        self.keep_leases()
+
+    def keep_leases(self) -> None:
+        self.groups.keep_leases()
+
+    def release(self) -> None:
+        self.groups.release()
+
+    def after_fork(self) -> None:
+        self.groups.after_fork()
+
+    def _admit(self, listener: Listener) -> None:
+        """Bring everyone to one place in the log, and let a listener in there."""
+        # Without a snapshot there is no sweep, so that it hears what fell due while no one polled.
+        end, joins = self.snapshot() if listener.initial else (self._stored.log_end()[0], [])
+        while self._bus.audiences and self.follow(end):
+            pass
+        if self._reader.cursor is None or not self._bus.audiences:
+            self._reader.cursor = end
+        self._runtime.lock.run(self._bus.add, listener, (iter(joins), len(joins)))
+
+    def _take_in(self, entry: Entry) -> None:
+        self._runtime.lock.run(self._issue, _decode(self._stored, entry, self._bus.audiences))
+
+    def _issue(self, events: list[Any]) -> None:
+        for kind, run in groupby(events, type):
+            if audience := self._bus.audiences.get(kind):
+                made = list(run)
+                self._bus.publish(audience, iter(made), len(made))
+
+    def _on_gap(self) -> bool:
+        self._runtime.lock.run(self._announce_gap)
+        return False
+
+    def _announce_gap(self) -> None:
+        for callback in self._bus.announce_gap():
+            self._bus.discard(callback)
+            self._unserved.append(callback)

@@ -1,0 +1,126 @@
+"""Big rooms, many devices and a full backlog. Costs are counted, never timed."""
+
+import itertools
+import sys
+import tracemalloc
+from dataclasses import dataclass
+
+import pytest
+from support import Mirror
+
+from timeoutmap import MapFull, Presence
+from timeoutmap.testing import ManualClock
+
+
+@dataclass(frozen=True)
+class Device:
+    """It hashes and compares in Python, so a search among devices counts as work."""
+
+    number: int
+
+
+def steps(work):
+    """Return how many calls and lines of Python `work` runs."""
+    count, usual = itertools.count(), sys.gettrace()
+
+    def trace(*_):
+        next(count)
+        return trace
+
+    try:
+        sys.settrace(trace)
+        work()
+    finally:
+        sys.settrace(usual)
+    return next(count)
+
+
+def least_bytes(call):
+    """Return the memory that the cheapest of five calls needs. It shows a copy that C makes."""
+    peaks = []
+    for number in range(5):
+        tracemalloc.start()
+        try:
+            call(number)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    return min(peaks)
+
+
+def assert_linear(cost):
+    assert cost(600) < 6 * cost(150)  # linear is 4 times, and quadratic 16
+
+
+def test_opening_a_stream_copies_none_of_a_rooms_others(manual_clock):
+    def cost(size):
+        chat = Presence(clock=manual_clock)
+        streams = [chat.events(room="lobby") for _ in range(size)]
+        return least_bytes(lambda _: streams.append(chat.events(room="lobby")))
+
+    assert cost(1000) < cost(10) + 2000
+
+
+def test_a_rooms_streams_close_in_linear_work(manual_clock):
+    def cost(size):
+        chat = Presence(clock=manual_clock)
+        streams = [chat.events(room="lobby") for _ in range(size)]
+        return steps(lambda: [stream.close() for stream in streams])
+
+    assert_linear(cost)
+
+
+@pytest.mark.parametrize("phase", ["join", "leave", "disconnect", "expire"])
+def test_one_users_devices_come_and_go_in_linear_work(phase):
+    def cost(size):
+        def each(call):
+            for number in range(size):
+                call(Device(number))
+                clock.jump(0.001)  # so that no two share a deadline
+
+        clock = ManualClock()
+        chat = Presence(30, clock=clock)
+        phases = {
+            "join": lambda: each(lambda device: chat.join("lobby", "ann", device)),
+            "leave": lambda: each(lambda device: chat.leave("lobby", "ann", device)),
+            "disconnect": lambda: each(lambda device: chat.disconnect("ann", device)),
+            "expire": lambda: clock.advance(30),
+        }
+        if phase != "join":
+            phases["join"]()
+        count = steps(phases[phase])
+        assert bool(chat.members("lobby")) == (phase in ("join", "disconnect"))
+        return count
+
+    assert_linear(cost)
+
+
+def test_a_device_that_goes_away_copies_none_of_its_users_others(manual_clock):
+    def cost(size):
+        chat = Presence(clock=manual_clock)
+        for device in range(size):
+            chat.heartbeat("ann", device, away=device >= 5)
+        return least_bytes(lambda device: chat.heartbeat("ann", device, away=True))
+
+    assert cost(1000) < cost(10) + 2000
+
+
+@pytest.mark.parametrize(("start", "stop"), [("typing", "stop_typing"), ("join", "leave")])
+def test_a_backlog_of_max_keys_refuses_more_news_and_drops_none(manual_clock, start, stop):
+    chat, mirror = Presence(30, max_keys=100, clock=manual_clock), Mirror()
+    chat.subscribe(mirror.events.append)  # it is as slow as can be: it runs only in `flush`
+
+    def chatter():
+        for _, call, user in itertools.product(range(50), [start, stop], range(10)):
+            getattr(chat, call)("lobby", user)
+
+    with pytest.raises(MapFull, match="max_keys is 100"):
+        chatter()
+    assert 100 <= chat.stats().backlog <= 110  # what is under way may still be let to end
+    manual_clock.jump(1)
+    chat.heartbeat(0)
+    assert chat.last_seen(0) == manual_clock.now()
+    chat.flush()
+    getattr(chat, start)("hall", 0)
+    chat.flush()
+    mirror.check(chat, ["lobby", "hall"])
