@@ -1,10 +1,7 @@
 """SQLite, Redis and PostgreSQL behind two small protocols: keys with a log, and records."""
 
-import importlib
 import re
-from contextlib import nullcontext
-from types import ModuleType
-from typing import cast
+from collections.abc import Callable
 
 from .._core.errors import InvalidType, InvalidValue
 from .._core.extras import needs_extra
@@ -26,12 +23,14 @@ def open_store(store: object, create: bool = True) -> Store:
                 f"store must be a URL, such as {_EXAMPLES}, or a redis-py client, "
                 f"not a {type(store).__name__}"
             )
-        return cast(Store, _module("redis").from_client(store))
+        with needs_extra("redis"):
+            from .redis import from_client
+        return from_client(store)
     scheme, found, rest = store.strip().partition("://")
     if not found or scheme.lower() not in _SCHEMES:
         raise InvalidValue(f"store must be a URL such as {_EXAMPLES}, not {redact(store)!r}")
-    module = _module(_SCHEMES[scheme.lower()])
-    return cast(Store, module.from_url(f"{scheme.lower()}://{rest}", create))
+    from_url = _import_opener(_SCHEMES[scheme.lower()])
+    return from_url(f"{scheme.lower()}://{rest}", create)
 
 
 def redact(url: str) -> str:
@@ -49,6 +48,18 @@ def has_stray_at(url: str) -> bool:
     return "@" in (rest if ":" in place and "@" not in place else rest.partition("?")[0])
 
 
-def _module(name: str) -> ModuleType:
-    with nullcontext() if name == "sqlite" else needs_extra(name):
-        return importlib.import_module(f"{__name__}.{name}")
+def _import_opener(kind: str) -> Callable[[str, bool], Store]:
+    # A store's driver is optional and slow to import, so it is imported on first use. These are
+    # plain statements because a freezer such as PyInstaller can't follow a computed module name.
+    if kind == "sqlite":
+        from .sqlite import from_url as open_sqlite
+
+        return open_sqlite
+    with needs_extra(kind):
+        if kind == "redis":
+            from .redis import from_url as open_redis
+
+            return open_redis
+        from .postgres import from_url as open_postgres
+
+        return open_postgres
