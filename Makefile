@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo chat test lint bench soak
+.PHONY: demo chat test test-deploy lint bench soak
 
 demo: $(VENV)/has-package
 	@$(BIN)/python examples/contact_list.py
@@ -12,6 +12,9 @@ chat: $(VENV)/has-chat
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -q $(ARGS)
+
+test-deploy: $(VENV)/has-test-deploy
+	$(BIN)/pytest -q tests/deploy $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
