@@ -106,18 +106,19 @@ class TimeoutMap(ExpiringMapping[K, V]):
         """
         timeout_ns = None if timeout is None else nanoseconds("timeout", timeout)
         lock = self._lock
-        if lock.busy or lock.queued or not (seen_at is None or seen_at is _NOW_IF_PRESENT):
+        if lock.busy or lock.queued or (seen_at is not None and seen_at is not _NOW_IF_PRESENT):
             return self._beat(key, value, timeout_ns, seen_at)
 
         # While all is calm, a heartbeat only writes the time. That is most of what a map ever does,
         # and `lock.run` would cost as much again, so this step takes the lock by hand.
-        mutex, pacer, deadlines = lock.mutex, self._pacer, self._deadlines
+        mutex = lock.mutex
         try:
             # Ctrl-C can land as `acquire` returns, so that must be inside the `try`. A thread can
             # be switched there too, and the others should then find the lock busy, and not block.
             lock.busy = True
             mutex.acquire()
             lock.busy = True
+            pacer, deadlines = self._pacer, self._deadlines
             read = pacer.read
             if (now := read()) < pacer.calm_until:
                 if pacer.timeline.lost_ns:
@@ -166,7 +167,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
     def _write(self, step: Callable[..., T], *args: Any) -> T | None:
         if self._pacer.timeline.is_waiting:
             self._pacer.attend()
-        return self._runtime.write(step, *args)
+        return self._runtime.write(step, args)
 
     def insert_or_update_many(self, keys: Iterable[K]) -> int:
         """Record a heartbeat for each key, and return how many joined.
@@ -238,10 +239,16 @@ class TimeoutMap(ExpiringMapping[K, V]):
         found = self._lock.run(self._table.find, key)
         return self._table.peek(key) if found is None else found
 
+    # While all is calm no key is overdue, so a read that is one look into a dict needs no lock.
+
     def __contains__(self, key: object) -> bool:
-        return bool(self._find(key))
+        return key in self._deadlines.stamps if self._sweeper.is_calm() else bool(self._find(key))
 
     def _get(self, key: K, default: Any, touch: bool) -> Any:
+        if not touch and self._sweeper.is_calm():
+            value = self._deadlines.values.get(key, KEEP)
+            if value is not KEEP and not self._lock.busy:  # in a step, its key may have left
+                return value
         found = self._write(self._table.find_and_touch, key) if touch else None
         if found is None:
             found = self._find(key)
@@ -261,7 +268,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
 
     def __len__(self) -> int:
         self._sweeper.catch_up_now()
-        return self._lock.read(self._table.population)
+        return len(self._deadlines.stamps)
 
     def __iter__(self) -> Iterator[K]:
         self._sweeper.catch_up_now()

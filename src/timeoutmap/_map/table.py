@@ -196,6 +196,7 @@ class KeyTable(Generic[K, V]):
         return () if self.promised and key in self.promised else (key, value)
 
     def take_last(self) -> tuple[K, V] | tuple[()]:
+        self.pacer.calm_until = 0  # so that no read sees the last key go and come back
         while stamps := self.deadlines.stamps:
             # `reversed` walks over the slots of all removed keys, and `popitem` trims those away.
             key, stamp = next(reversed(stamps.items()))

@@ -138,7 +138,7 @@ class LocalRunner(Generic[S]):
         hash((key, input))  # fail now, not halfway through the rule
         if self._pacer.timeline.is_waiting:
             self._pacer.attend()
-        self._runtime.write(self._table.write, key, input)
+        self._runtime.write(self._table.write, (key, input))
 
     def read(self, keys: Callable[[], Iterable[Hashable]] | None, answer: Callable[[], R]) -> R:
         """Return the answer to a question about some keys, or all, once their timers have fired."""

@@ -115,7 +115,7 @@ class Runtime(Generic[E]):
 
     # Writing.
 
-    def write(self, step: Callable[..., R], *args: Any) -> R | None:
+    def write(self, step: Callable[..., R], args: tuple[Any, ...]) -> R | None:
         """Run a step that needs us open. Return `None` if it was deferred, or is ignored."""
         process.notice_fork()
         if not self.is_open and not self.lock.is_nested():
