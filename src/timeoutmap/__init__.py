@@ -12,6 +12,7 @@ from ._core.errors import (
     TimeoutMapError,
 )
 from ._core.events import Event, Gap, Joined, Removed, TimeOut
+from ._core.retry import Retry
 from ._core.stats import Stats
 from ._map import TimeoutMap
 from ._runtime.bus import Stream, Subscription
@@ -42,6 +43,7 @@ __all__ = [
     "Presence",
     "PresenceEvent",
     "Removed",
+    "Retry",
     "Stats",
     "Status",
     "StatusChanged",

@@ -1,12 +1,12 @@
 """Recurring jobs: readable intervals and cron, durable, and run once across a cluster."""
 
 from .._core.errors import UnknownJob
+from .._core.retry import Retry
 from ._job import Job
 from ._run import Run, current_run
 from ._runs import SchedulerStats
 from ._schedule import Schedule, cron, every, once
 from ._scheduler import Scheduler
-from ._spec import Retry
 
 __all__ = [
     "Job",

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 from .._core.clock import Clock, SystemClock, check_clock
 from .._core.durations import Duration
 from .._core.errors import Closed, InvalidCall, InvalidValue, UnknownJob
+from .._core.retry import Retry
 from .._runtime import process
 from .._runtime.drivers import DriverName
 from .._runtime.drivers.pool import MOST_WORKERS
@@ -24,7 +25,7 @@ from ._leased import LeasedJobs
 from ._runs import Runs, SchedulerStats
 from ._schedule import Schedule
 from ._source import Edit, JobSource
-from ._spec import Retry, Spec, check_options, check_params
+from ._spec import Spec, check_options, check_params
 from ._state import State, declare
 from ._walltime import find_zone, local_zone, span_of
 

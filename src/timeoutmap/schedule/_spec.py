@@ -3,58 +3,19 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from datetime import tzinfo
 from functools import lru_cache
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 
-from .._core.arguments import one_of, whole_number
-from .._core.durations import LONGEST_NS, MICROSECOND_NS, Duration
-from .._core.errors import InvalidType, InvalidValue
+from .._core.arguments import one_of
+from .._core.errors import InvalidType
+from .._core.retry import Retry, delays_us
 from .._stores.codec import decode_value, dumps, encode_value
 from ._schedule import Schedule
 from ._walltime import SECOND_US, span_of, zone_from_json, zone_to_json
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
-
-
-@dataclass(frozen=True, slots=True)
-class Retry:
-    """Try a failed run again. `attempts` includes the first.
-
-    The first wait is `delay`. Each one after it is `factor` times longer, up to `max_delay`.
-    """
-
-    attempts: int = 3
-    delay: Duration = 1
-    factor: float = 2
-    max_delay: Duration | None = None
-
-    def __post_init__(self) -> None:
-        whole_number("attempts", self.attempts)
-        if type(self.factor) not in (int, float) or not 1 <= self.factor <= 1000:
-            raise InvalidValue(f"factor must be a number from 1 to 1000, not {self.factor!r}")
-        self._to_json()
-
-    def _wait(self, failures: int) -> int:
-        _, delay, factor, most = self._to_json()
-        try:
-            wait = delay * float(factor) ** (failures - 1)
-        except OverflowError:
-            wait = float("inf") if delay else 0
-        return round(
-            min(wait * SECOND_US, most * SECOND_US if most else LONGEST_NS // MICROSECOND_NS)
-        )
-
-    def _to_json(self) -> list[Any]:
-        most = None if self.max_delay is None else span_of("max_delay", self.max_delay) / SECOND_US
-        return [
-            self.attempts,
-            span_of("delay", self.delay, zero=True) / SECOND_US,
-            self.factor,
-            most,
-        ]
 
 
 class Spec(NamedTuple):
@@ -80,7 +41,7 @@ class Spec(NamedTuple):
             "params": dict(sorted(self.params.items())),
             "headers": dict(sorted(self.headers.items())),
             "grace": self.grace,
-            "retry": self.retry and self.retry._to_json(),
+            "retry": self.retry and _retry_to_json(self.retry),
             "max_duration": self.max_duration,
         }
         data |= {name: value for name, value in options.items() if value}
@@ -95,6 +56,11 @@ class Spec(NamedTuple):
         data["zone"] = zone_from_json(data["zone"])
         data["retry"] = Retry(*data["retry"]) if "retry" in data else None
         return cls(**data)
+
+
+def _retry_to_json(retry: Retry) -> list[Any]:
+    delay_us, most_us = delays_us(retry)
+    return [retry.attempts, delay_us / SECOND_US, retry.factor, most_us and most_us / SECOND_US]
 
 
 @lru_cache(maxsize=1024)

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from .._core.errors import InvalidValue
+from .._core.retry import wait_us
 from ._spec import Spec
 from ._walltime import HOUR_US, zone_to_json
 
@@ -131,7 +132,9 @@ class State:
             self.last_error, retry, failures = error, self.spec.retry, old.failures + 1
             again = None
             if error and retry and failures < retry.attempts:
-                again = old._replace(failures=failures, token="", until=now + retry._wait(failures))
+                again = old._replace(
+                    failures=failures, token="", until=now + wait_us(retry, failures)
+                )
             self._swap(old, again)
         return bool(old)
 
