@@ -75,7 +75,7 @@ def lose_data(request):
     return lose_data
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
 def store(request):
     """The URL of an empty store."""
     return request.getfixturevalue(f"{request.param}_url")

@@ -116,7 +116,7 @@ class PostgresServer:
         import psycopg
 
         with psycopg.connect(self.url) as db:
-            db.execute("DROP TABLE IF EXISTS timeoutmap_records, timeoutmap_format")
+            db.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
 
 
 class LossyProxy:

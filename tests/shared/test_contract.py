@@ -1,4 +1,4 @@
-"""One contract for the map in memory, on SQLite, on Redis and on a Redis Cluster."""
+"""One contract for the map in memory, on SQLite, Redis, a Redis Cluster and PostgreSQL."""
 
 import random
 import time
@@ -20,7 +20,9 @@ def cluster(tmp_path_factory):
         yield nodes
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis", "cluster", "cluster client", "client"])
+@pytest.fixture(
+    params=["memory", "sqlite", "redis", "postgres", "cluster", "cluster client", "client"]
+)
 def make(request, connect, stack):
     """Returns a map, whose `subscribe` and `on_timeout` need no group."""
     if request.param == "memory":

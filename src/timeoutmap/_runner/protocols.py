@@ -7,7 +7,7 @@ from .._runtime.bus import Batch
 
 if TYPE_CHECKING:
     from .._sharing.outbox import Writes
-    from .._stores.protocols import Keys
+    from .._sharing.steps import Steps
 
 S = TypeVar("S")
 
@@ -73,7 +73,7 @@ class Change(NamedTuple):
 class StoredRule(Protocol):
     """A rule whose states are text in a store."""
 
-    def writes(self, keys: "Keys", max_advance_ms: int) -> "Writes[Any]": ...
+    def writes(self, steps: "Steps") -> "Writes[Any]": ...
 
     def encode_input(self, input: Input) -> Any:
         """Return a write for the outbox, or refuse what can't be stored."""

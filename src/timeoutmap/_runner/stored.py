@@ -36,13 +36,15 @@ class Replica:
         self._runtime, self._stored, self._rule, self._new_view = runtime, stored, rule, view
         self._reader = LogReader(stored)
         self._reader.cursor = _NO_COPY
+        self._early: list[Listener] = []  # who want a snapshot, and came before there was a copy
 
     @property
     def exists(self) -> bool:
         return self._reader.cursor != _NO_COPY
 
     def open(self) -> None:
-        self._rebuild()
+        if not self.exists:
+            self._rebuild()
 
     def listen(self, listener: Listener) -> None:
         self._runtime.lock.run(self._admit, listener)
@@ -55,7 +57,7 @@ class Replica:
 
     def meanwhile(self) -> None:
         self._stored.link.note_progress()
-        self._stored.send()
+        self._stored.send(is_nested=True)
 
     def keep_leases(self) -> None:
         pass
@@ -63,10 +65,15 @@ class Replica:
     def release(self) -> None:
         pass
 
+    def end(self) -> None:
+        pass
+
     def after_fork(self) -> None:
         pass
 
     def _admit(self, listener: Listener) -> None:
+        if listener.initial and not self.exists:
+            self._early.append(listener)
         snapshot = self.announcer.view.describe(listener.topics) if listener.initial else None
         self._runtime.bus.add(listener, snapshot)
 
@@ -99,9 +106,11 @@ class Replica:
                 view.apply(event)
 
         def replace() -> None:
+            waiting = self._runtime.bus.announce_gap() if self.exists else self._early
             self.announcer.view, self.details, self._reader.cursor = view, details, snapshot.cursor
-            for callback in self._runtime.bus.announce_gap():
-                self._admit(callback)
+            self._early = []
+            for listener in waiting:
+                self._admit(listener)
 
         self._runtime.lock.run(replace)
         return True

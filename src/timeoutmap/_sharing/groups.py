@@ -203,7 +203,6 @@ class Groups:
             raise InvalidCall(f"the group {name!r} already has a callback in this process")
         if other:
             other.release()
-        stored.send()
         group = Group(name, callback, runtime, stored, self._lease_seconds, stored.log_end())
         # This stores a new group's place, so that it misses nothing from now on.
         group.keep_lease(may_claim=True)

@@ -1,12 +1,13 @@
 """The source of events for all that keeps its keys in a store."""
 
-from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
+from math import inf
 from time import monotonic
 from typing import Any, Protocol
 
 from .._core.durations import MILLISECOND_NS, SECOND_NS, Duration, nanoseconds
-from .._core.errors import StoreUnavailable, TimeoutMapError
+from .._core.errors import IncompatibleStore, StoreUnavailable, TimeoutMapError
 from .._core.logger import log
 from .._runtime import process
 from .._runtime.bus import Listener
@@ -21,7 +22,7 @@ class Feed(Protocol):
     """Turns a map's log into events. Apart from `listen`, the link's user calls the methods."""
 
     def open(self) -> None:
-        """Create the map, or refuse one that doesn't fit."""
+        """Create the map, or refuse one that doesn't fit. This comes before all else."""
 
     def listen(self, listener: Listener) -> None: ...
 
@@ -38,6 +39,9 @@ class Feed(Protocol):
 
     def release(self) -> None:
         """Give up leases."""
+
+    def end(self) -> None:
+        """End the streams that were still waiting to be let in."""
 
     def after_fork(self) -> None: ...
 
@@ -62,18 +66,28 @@ class StoreSource:
         if frequency is not None:
             period_ns = min(period_ns, max(nanoseconds("frequency", frequency), MILLISECOND_NS))
         self._period_seconds = min(period_ns / SECOND_NS, longest_period_seconds, 0.1)
-        self._next_poll, self._end_seen = 0.0, 0
-        self._finished = False
-        self._link.attach(self._round, [stored.outbox.send, weakly(feed.release)])
+        self._next_poll = self._next_send = 0.0
+        self._end_seen = 0
+        self._finished = self._gave_up = False
+        self._link.attach(self._round, [stored.outbox.send, weakly(self._release)])
         runtime.attach(self, process.kept_alive)
         runtime.lock.run(runtime.keep_alive, True)  # another process may write at any time
+        stored.outbox.hold_for(weakly(feed.open))
+        if runtime.driver.on_loop():
+            self._link.submit(stored.send)
+            return
         try:
-            run_to_end(self._link.ask(feed.open, Blocking()))
+            run_to_end(self._open(Blocking()))
+        except IncompatibleStore:
+            if runtime.driver_name != "asyncio":  # then `async with` raises it
+                self._link.store.close()
+                raise
+
+    async def _open(self, waiter: Waiter) -> None:
+        try:
+            await self._link.ask(self._stored.send, waiter)
         except StoreUnavailable as error:  # a server should be able to start during an outage
-            log.warning("%s; trying again later", error)
-        except BaseException:
-            self._link.store.close()
-            raise
+            self._link.log_trouble(error)
 
     # The `Source` protocol.
 
@@ -84,17 +98,31 @@ class StoreSource:
         if not self._runtime.closed:
             self._runtime.start_if_possible()
             return await self._link.ask(self._catch_up, waiter)
-        if not (self._finished or self._link.is_nested()):
-            await self._close_with(self._finish, waiter)
+        if self._finished or self._stored.is_nested():
+            return 0
+        if waiter.blocks and self._runtime.driver.on_loop():
+            self._link.submit(self._finish)
+            return 0
+        try:
+            await self._link.ask(self._finish, waiter)
+        except StoreUnavailable as error:  # the link itself is stuck
+            self._give_up(error)
+            self._end()
         return 0
 
     async def enter(self, waiter: Waiter) -> None:
-        pass
+        if self._runtime.driver_name == "asyncio":
+            try:
+                await self._open(waiter)
+            except IncompatibleStore:  # no block is going to end, and so close us
+                self._give_up(None)
+                await self._runtime.close(waiter)
+                raise
 
     async def before_flush(self, waiter: Waiter) -> None:
         await self.catch_up(waiter)
         if self._stored.full and not self._runtime.closed:
-            raise self._stored.full
+            raise copy(self._stored.full)
 
     async def after_callbacks(self, waiter: Waiter) -> None:
         if self._runtime.closed:
@@ -111,6 +139,7 @@ class StoreSource:
 
     def on_close(self) -> None:
         self._stored.outbox.seal()
+        self._link.stop_probing()
         self._link.wake()
 
     def repair(self) -> None:
@@ -125,12 +154,16 @@ class StoreSource:
     def _round(self) -> float:
         if self._runtime.closed:
             return self._wind_down()
-        self._stored.send()
+        stored = self._stored
+        # A write on an idle link goes at once, and those that follow it gather for a moment.
+        if stored.outbox and (monotonic() >= self._next_send or monotonic() >= self._next_poll):
+            self._next_send = monotonic() + self._link.store.gather_seconds
+            stored.send()
         if monotonic() >= self._next_poll:
-            self._next_poll = monotonic() + self._poll_store()
-        if self._stored.full:
-            raise self._stored.full
-        return self._next_poll - monotonic()
+            self._next_poll = self._poll_store() + monotonic()
+        if stored.full:
+            raise copy(stored.full)
+        return min(self._next_poll, self._next_send if stored.outbox else inf) - monotonic()
 
     def _poll_store(self) -> float:
         """Return the seconds until the next poll."""
@@ -161,26 +194,27 @@ class StoreSource:
         return count
 
     def _finish(self) -> None:
-        if not self._finished and self._link.is_started:
+        if not self._finished and self._link.is_started and not self._gave_up:
             try:
                 self._catch_up(eager=False)
             except TimeoutMapError as error:
                 self._give_up(error)
         self._end()
 
-    async def _close_with(self, finish: Callable[[], None], waiter: Waiter) -> None:
-        try:
-            await self._link.ask(finish, waiter)
-        except StoreUnavailable as error:  # the link itself is stuck
-            self._give_up(error)
-            self._end()
+    def _give_up(self, error: Exception | None) -> None:
+        if error and not self._gave_up:
+            lost = ", and buffered writes are lost" if self._stored.outbox else ""
+            log.warning("%s; closing without it%s", error, lost)
+        self._gave_up = True
+        self._stored.outbox.discard()
 
-    def _give_up(self, error: Exception) -> None:
-        lost = ", and buffered writes are lost" if self._stored.outbox else ""
-        log.warning("%s; closing without it%s", error, lost)
+    def _release(self) -> None:
+        if not self._gave_up:
+            self._feed.release()
 
     def _end(self) -> None:
         self._runtime.lock.run(self._runtime.bus.end_streams)
+        self._feed.end()
         self._finished = True
         self._runtime.driver.wake()
 

@@ -1,30 +1,25 @@
 """One named map in a store, as a process writes to it and sweeps it."""
 
 from collections.abc import Callable
-from functools import partial
+from copy import copy
 from time import monotonic
 from typing import Any, TypeVar
 
 from .._core.arguments import whole_number
-from .._core.durations import MILLISECOND_NS
-from .._core.errors import DataLost
+from .._core.errors import DataLost, InvalidCall, StoreUnavailable
 from .._core.events import Gap
 from .._runtime import process
 from .._runtime.runtime import Runtime
-from .._runtime.waiting import Blocking, run_to_end, weakly
+from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from .._stores import open_store
 from .._stores.codec import check_name
 from .._stores.link import StoreLink
 from .._stores.log import Snapshot
-from .._stores.protocols import Keys, StoreFull, Terms
-from .outbox import Outbox, Writes
+from .._stores.protocols import StoreFull, Terms
+from .outbox import Outbox, Request, Writes
+from .steps import Steps
 
 R = TypeVar("R")
-
-
-def milliseconds(span_ns: int) -> int:
-    """Round up, so that nothing comes early."""
-    return -(-span_ns // MILLISECOND_NS)
 
 
 class StoredKeys:
@@ -41,17 +36,20 @@ class StoredKeys:
         terms: Terms,
         shortest_ns: int,
         max_keys: int,
-        make_writes: Callable[[Keys, int], Writes[Any]],
+        make_writes: Callable[[Steps], Writes[Any]],
     ) -> None:
         self.name, self.terms, self.shortest_ns = check_name("name", name), terms, shortest_ns
         self.max_keys = whole_number("max_keys", max_keys)
-        self.max_advance_ms = min(max(milliseconds(shortest_ns) // 4, 100), 400)
-        self.link = link = StoreLink(open_store(store), runtime.lock)
-        self.keys = link.store.keys(name, terms)
-        self.writes = make_writes(self.keys, self.max_advance_ms)
-        self.outbox = Outbox(self.writes, max_keys, partial(link.wake, link.store.gather_seconds))
+        self.steps = Steps(opened := open_store(store), name, terms, shortest_ns)
+        self.keys, self.writes = self.steps.keys, make_writes(self.steps)
+        self.link = StoreLink(opened, runtime.lock, self.keys.probe)
+        self.outbox = Outbox(self.writes, max_keys, self.link.wake)
         self.full: StoreFull | None = None  # why some new keys are waiting
         self._report = weakly(runtime.report)
+
+    def is_nested(self) -> bool:
+        """Return whether the caller, a finalizer or a signal handler, has interrupted our work."""
+        return self.link.is_nested() or self.outbox.is_in_use()
 
     def ask(self, call: Callable[..., R], *args: Any) -> R:
         """Make a round trip for a caller. It comes after their buffered writes."""
@@ -60,22 +58,43 @@ class StoredKeys:
             self.send()
             return call(*args)
 
-        process.notice_fork()
+        self._check_caller()
         return run_to_end(self.link.ask(after_sending, Blocking()))
 
-    def send(self) -> None:
+    async def request(self, requests: list[Request], waiter: Waiter) -> None:
+        """Have the store answer requests, in their place among the writes."""
+        self._check_caller()
+        self.link.refuse_in_outage()
+        for request in requests:
+            self.outbox.ask(request)
+        try:
+            await self.link.ask_together(self.send, waiter)
+        except StoreUnavailable as error:
+            # If another's round trip has answered ours, the failure is that of later writes.
+            for request in requests:
+                request.error = request.error or error
+        for request in requests:
+            if not request.is_answered:
+                raise copy(request.error or StoreUnavailable(f"{self.steps.label} was given up"))
+
+    def send(self, is_nested: bool = False) -> None:
         # New keys wait for room. All else goes on, since sweeps and removals are what makes it.
         try:
-            self.outbox.send(self.link.note_progress)
+            self.outbox.send(self.link.note_progress, is_nested)
             self.full = None
         except StoreFull as error:
             self.full = StoreFull(*error.args)
 
+    def _check_caller(self) -> None:
+        process.notice_fork()
+        if self.is_nested():
+            raise InvalidCall("a finalizer or a signal handler can't wait for the store")
+
     def log_end(self) -> tuple[int, int]:
         """Return the log's last id, and how many events it has had. This creates the map."""
-        if not (summary := self.keys.summary()):  # which refuses a stored map that doesn't fit
+        if not (summary := self.steps.summary()):  # which refuses a stored map that doesn't fit
             self.writes.sweep()
-            summary = self.keys.summary()
+            summary = self.steps.summary()
         return (summary.last, summary.total) if summary else (0, 0)
 
     def sweep_all(self, meanwhile: Callable[[], object]) -> tuple[int, int]:

@@ -24,13 +24,19 @@ def open_store(store: object, create: bool = True) -> Store:
                 f"not a {type(store).__name__}"
             )
         with needs_extra("redis"):
-            from .redis import from_client
-        return from_client(store)
+            from .redis.store import from_client
+        return from_client(store, create)
     scheme, found, rest = store.strip().partition("://")
-    if not found or scheme.lower() not in _SCHEMES:
+    scheme = re.sub(
+        r"^(sqlite|postgres(?:ql)?)\+\w+$", r"\1", scheme.lower()
+    )  # SQLAlchemy's driver
+    if not found:
         raise InvalidValue(f"store must be a URL such as {_EXAMPLES}, not {redact(store)!r}")
-    from_url = _import_opener(_SCHEMES[scheme.lower()])
-    return from_url(f"{scheme.lower()}://{rest}", create)
+    if scheme not in _SCHEMES:
+        raise InvalidValue(
+            f"the scheme of {redact(store)!r} is unknown; store must be a URL such as {_EXAMPLES}"
+        )
+    return _import_opener(_SCHEMES[scheme])(f"{scheme}://{rest}", create)
 
 
 def redact(url: str) -> str:
@@ -57,9 +63,9 @@ def _import_opener(kind: str) -> Callable[[str, bool], Store]:
         return open_sqlite
     with needs_extra(kind):
         if kind == "redis":
-            from .redis import from_url as open_redis
+            from .redis.store import from_url as open_redis
 
             return open_redis
-        from .postgres import from_url as open_postgres
+        from .postgres.store import from_url as open_postgres
 
         return open_postgres

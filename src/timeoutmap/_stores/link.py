@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from math import inf
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -14,14 +15,15 @@ from .._core.logger import log
 from .._runtime import process
 from .._runtime.lock import StateLock
 from .._runtime.waiting import Mailbox, Signal, Waiter, weakly
-from .protocols import PATIENCE_SECONDS, Store
+from .protocols import PATIENCE_SECONDS, Store, StoreFull
 
 R = TypeVar("R")
 
 _RETRY_SECONDS = 0.05
+_PROBE_SECONDS = 0.25
 _LINGER_SECONDS = 1
 _JOIN_SECONDS = 2
-_STUCK_SECONDS = PATIENCE_SECONDS + 0.3
+_STUCK_SECONDS = PATIENCE_SECONDS + 0.8
 
 
 class StoreLink:
@@ -35,10 +37,15 @@ class StoreLink:
     block anyway runs its call itself, if the link is idle. Whoever runs something is the `_user`.
     That is an entry in a dict rather than a lock, since gevent may replace locks after this was
     made, and since Ctrl-C then can't come between taking it and noting that.
+
+    When a call fails, the thread at once tries `probe`. If that fails too, the outage is known.
+    Calls then raise without waiting, and the thread does nothing but probe until the store is back.
     """
 
-    def __init__(self, store: Store, lock: StateLock) -> None:
-        self.store, self._lock = store, lock
+    def __init__(
+        self, store: Store, lock: StateLock, probe: Callable[[], object] | None = None
+    ) -> None:
+        self.store, self._lock, self._probe = store, lock, probe
         self._stopped = False
         self.after_fork()
 
@@ -56,7 +63,10 @@ class StoreLink:
         self._user: dict[None, int] = {}
         self._thread_waits = False  # for the user to finish
         self._progress_at = monotonic()
-        self._in_trouble = False
+        self._in_trouble = False  # whether the routine's failure has been logged
+        self._probe_at: float | None = None  # when to probe next, if the store is in doubt
+        self._outage: str | None = None
+        self._together: dict[Any, tuple[Future[Any], Any]] = {}  # each loop's latest shared call
 
     # Calls.
 
@@ -72,13 +82,43 @@ class StoreLink:
         """Make a call, and wait for its result in the caller's own way."""
         if self.is_nested():
             raise InvalidCall("a finalizer or a signal handler can't wait for the store")
-        if waiter.blocks and waiter.seconds_left() is None and not self._thread_waits:
+        self.refuse_in_outage()
+        return await self._ask(call, waiter)
+
+    async def ask_together(self, call: Callable[[], None], waiter: Waiter) -> None:
+        """Like `ask`, but a loop's coroutines share one call for as long as it hasn't begun.
+
+        The call must always be the same, and the caller must have made the checks of `ask`.
+        """
+        if waiter.blocks:
+            return await self._ask(call, waiter)
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        future, task = self._together.get(loop, (None, None))
+        if future is None or task is None or future.running() or future.done():
+            task = loop.create_task(self.wait_for(future := self.submit(call), waiter))
+            self._together = {loop: (future, task)}
+        await asyncio.shield(task)
+        return None
+
+    async def _ask(self, call: Callable[[], R], waiter: Waiter) -> R:
+        is_idle = not (self._calls or self._thread_waits or self._probe_at)
+        if is_idle and waiter.blocks and waiter.seconds_left() is None:
             try:
-                if not self._calls and self._claim():
+                if self._claim():
                     return self._make(call)
             finally:
                 self._leave()
         return await self.wait_for(self.submit(call), waiter)
+
+    def refuse_in_outage(self) -> None:
+        if (outage := self._outage) and self._probe:
+            raise StoreUnavailable(outage)
+
+    def stop_probing(self) -> None:
+        """Let each call find out for itself from now on, as the last ones before a close must."""
+        self._probe = self._probe_at = self._outage = None
 
     async def wait_for(self, future: Future[R], waiter: Waiter) -> R:
         began, done = monotonic(), Signal()
@@ -121,6 +161,14 @@ class StoreLink:
         self.note_progress()
         try:
             return call()
+        except StoreFull:
+            raise
+        except StoreUnavailable:
+            if self._probe and not self._probe_at:
+                self._probe_at = monotonic()
+                self._hire()
+                self._wakes.put(_LINGER_SECONDS)
+            raise
         finally:
             self.note_progress()
 
@@ -142,6 +190,7 @@ class StoreLink:
     def stop(self) -> None:
         """Have the thread run `on_stop`, and end. Later calls still work, but keep nothing open."""
         self._stopped = True
+        self.stop_probing()
         self.wake()
 
     async def close(self, waiter: Waiter) -> None:
@@ -171,54 +220,90 @@ class StoreLink:
     def _run(self) -> None:
         me = threading.current_thread()
         # A call that comes while the thread is giving up its place starts none, so look again.
-        while (self._calls or self.is_started) and self._thread.setdefault(None, me) is me:
+        while self._calls or self.is_started or self._probe_at:
+            if self._thread.setdefault(None, me) is not me:
+                return
             try:
                 self._serve()
             finally:
                 del self._thread[None]
 
     def _serve(self) -> None:
-        next_round, not_before, idle_since = 0.0, 0.0, monotonic()
+        self._round_at = self._not_before = 0.0
+        idle_until = monotonic() + _LINGER_SECONDS
         while True:
             process.keep_clear_of_fork()
-            if self._routine() is None:
-                self._stopped = True
-            is_due = self.is_started and (self._stopped or monotonic() >= next_round)
-            if self._calls or is_due:
-                self._thread_waits = True
-                if self._claim():
-                    self._thread_waits = False
-                    try:
-                        if self.is_started and self._stopped:
-                            self._finish()
-                        self._make_calls()
-                        if is_due and not self._stopped:
-                            next_round = monotonic() + self._round()
-                            not_before = next_round if self._in_trouble else 0
-                    finally:
-                        self._leave()
-                    idle_since = monotonic()
-            elif not self.is_started and (
-                self._stopped or monotonic() >= idle_since + _LINGER_SECONDS
-            ):
-                return
-            if self._thread_waits:
-                seconds = _RETRY_SECONDS
-            elif self._calls or self._stopped:
-                seconds = 0
+            if self._routine() is None and not self._stopped:
+                self.stop()
+            if (work_at := self._work_at()) is None:
+                if self._stopped or monotonic() >= idle_until:
+                    return
+                self._wait(idle_until - monotonic())
+            elif work_at > monotonic():
+                self._wait(work_at - monotonic())
             else:
-                seconds = next_round - monotonic() if self.is_started else _LINGER_SECONDS
-            if wakes := self._wakes.take(seconds):
-                next_round = max(min(next_round, monotonic() + min(wakes)), not_before)
+                self._thread_waits = True  # set first, so that a user who leaves now wakes us
+                if self._claim():
+                    self._work()
+                    idle_until = monotonic() + _LINGER_SECONDS
+                self._wait(_RETRY_SECONDS if self._thread_waits else 0)
+
+    def _work_at(self) -> float | None:
+        if self._calls or (self.is_started and self._stopped):
+            return 0
+        if not self._probe:  # a probe that was under way when they were stopped may have set these
+            self.stop_probing()
+        return self._probe_at or (self._round_at if self.is_started else None)
+
+    def _wait(self, seconds: float) -> None:
+        if wakes := self._wakes.take(seconds):
+            self._round_at = max(min(self._round_at, monotonic() + min(wakes)), self._not_before)
+
+    def _work(self) -> None:
+        try:
+            self._thread_waits = False
+            if self.is_started and self._stopped:
+                self._finish()
+            self._make_calls()
+            self._check_store()
+            is_running = self.is_started and not (self._stopped or self._probe_at)
+            if is_running and monotonic() >= self._round_at:
+                self._round_at = self._round() + monotonic()
+                self._not_before = self._round_at if self._in_trouble else 0
+        finally:
+            self._leave()
 
     def _make_calls(self) -> None:
         for _ in range(len(self._calls)):  # no more, or the routine might never get its turn
+            if not self._outage:
+                self._check_store()
             call, future = self._calls.popleft()
             if future.set_running_or_notify_cancel():
                 try:
+                    self.refuse_in_outage()
                     future.set_result(self._make(call))
                 except BaseException as error:
                     future.set_exception(error)
+
+    def _check_store(self) -> None:
+        if (probe := self._probe) is None or (self._probe_at or inf) > (began := monotonic()):
+            return
+        try:
+            probe()
+        except StoreUnavailable as error:
+            self.log_trouble(error)
+            self._outage, self._probe_at = str(error), began + _PROBE_SECONDS
+            return
+        except TimeoutMapError:
+            pass  # it has answered, if only with a refusal
+        finally:
+            self.note_progress()
+        self._outage = self._probe_at = None
+
+    def log_trouble(self, error: Exception) -> None:
+        if not self._in_trouble:  # once an outage
+            log.warning("%s; trying again", error, exc_info=not isinstance(error, TimeoutMapError))
+        self._in_trouble = True
 
     def _round(self) -> float:
         if (routine := self._routine()) is None:
@@ -226,10 +311,7 @@ class StoreLink:
         try:
             delay = self._make(routine)
         except Exception as error:
-            if not self._in_trouble:  # once an outage
-                ours = isinstance(error, TimeoutMapError)
-                log.warning("%s; trying again", error, exc_info=not ours)
-            self._in_trouble = True
+            self.log_trouble(error)
             return _RETRY_SECONDS
         if self._in_trouble:
             log.info("%s is back", self.store.label)

@@ -35,6 +35,10 @@ class Line(NamedTuple):
 JOINED, TIMED_OUT, REMOVED, CHANGED = "JTRC"
 
 
+def as_text(kind: str, key: str, seen_ms: int, value: str) -> str:
+    return f"{kind}\t{key}\t{seen_ms}\t{value}"
+
+
 def lines(entry: Entry, on_unreadable: Callable[[int, Exception], object]) -> Iterator[Line]:
     """Yield an entry's events. This is the one place that reads the log's text."""
     texts = entry.text.split("\n")

@@ -1,15 +1,18 @@
-"""What a store must do: atomic steps, and no more. Times are milliseconds on the store's clock.
+"""What a store must do: atomic steps, and no more. Times are milliseconds unless named.
 
 Keys and values are ASCII text without tabs or line ends (see `codec`); "" is no value. Any step may
 be repeated by a client that lost the reply, and must then do no harm and give the same answer.
+
+A *stamp* says when a write was made, in microseconds on the map's own clock. That is the store's
+wall clock, plus any steps by which it was set back, so that stamps never go back.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from .._core.errors import IncompatibleStore, StoreUnavailable
 
-FORMAT = 1
+FORMAT = 2
 PATIENCE_SECONDS = 1.5
 BATCH = 1000
 BATCH_BYTES = 2_000_000
@@ -20,7 +23,22 @@ LOG_EVENTS = 250_000
 LOG_BYTES, LOG_GRACE_MS = 64_000_000, 600_000
 """Big values mustn't fill the store: beyond this size, the log drops what is older than this."""
 
-Mode: TypeAlias = Literal["always", "if-present", "if-absent"]
+REMEMBERED_MS = 600_000
+"""How long a removal is remembered, so that an older write can't undo it."""
+
+PAUSES_KEPT = 16
+"""How many forgiven pauses a map knows, for the heartbeats that have waited through them."""
+
+LATE_MS = 1500
+"""A batch that took longer than this to arrive is refused. Its sender has given up, or has the
+store's clock wrong, and in either case sends again what still matters."""
+
+TRANSIT_MS = 250
+"""A heartbeat this young counts even if its timeout is shorter, since it has only been sent."""
+
+# The kinds of operation. A `BEAT` counts from its stamp, and has no answer. The others have a
+# caller who waits for them, and count from their arrival.
+BEAT, SET, TOUCH, SET_IF_ABSENT, GET, REMOVE, FORGET = "BSTIGRF"
 
 
 class Terms(NamedTuple):
@@ -30,12 +48,18 @@ class Terms(NamedTuple):
     pauses: str
 
 
-class Beat(NamedTuple):
-    """What a heartbeat says beside its key. An empty field is left as it was."""
+class Detail(NamedTuple):
+    """What a write says beside its key. An empty field is left as it was."""
 
     value: str = ""
+    valued_us: int = 0  # the value's stamp, which is earlier than the write's if they were merged
     timeout: int = 0
+    timed_us: int = 0
     seen_at: int = 0
+
+
+Operation: TypeAlias = tuple[str, str, int, Detail | None]
+"""A kind, a key, a stamp and any detail. `FORGET` has no key: it counts as a removal of all."""
 
 
 class Row(NamedTuple):
@@ -81,18 +105,27 @@ class Summary(NamedTuple):
     timeouts: int
     removals: int
     stalls: int
+    clock_us: int
 
 
 class Swept(NamedTuple):
     due: list[str]
     last: int
     wait: int | None  # until the next deadline
+    clock_us: int
+
+
+class Applied(NamedTuple):
+    clock_us: int
+    now: int  # the map's time
+    answers: list[Row | None] | None
+    """For each operation but a `BEAT`, the row that it found. `None` if the batch was too late."""
+    no_room: Collection[int] = ()
+    """The places in the batch of the new keys that a full store refused."""
 
 
 class StoreFull(StoreUnavailable):
-    """The store refreshed the keys that it had, and has no room for those in `refused`."""
-
-    refused: Collection[str] = ()
+    """The store works, but has no room for anything new."""
 
 
 class Keys(Protocol):
@@ -100,6 +133,9 @@ class Keys(Protocol):
 
     A step that writes creates the map if need be, and lets its time run on for `max_advance_ms`.
     """
+
+    def probe(self) -> None:
+        """Raise `StoreUnavailable` unless the map would take a write now. Change nothing."""
 
     def summary(self) -> Summary | None: ...
 
@@ -115,13 +151,10 @@ class Keys(Protocol):
     def tail(self, count: int) -> list[Entry]:
         """Return the last entries, newest first."""
 
-    def write(
-        self, beats: Mapping[str, Beat | None], mode: Mode, timeout: int, max_advance_ms: int
-    ) -> list[str | None]:
-        """Record heartbeats. Unless `mode` is "always", return the old values; `None` if absent."""
-
-    def take(self, keys: Sequence[str], max_advance_ms: int) -> list[Row]:
-        """Remove keys, and return the rows of those that were present."""
+    def apply(
+        self, operations: Sequence[Operation], sent_us: int, timeout: int, max_advance_ms: int
+    ) -> Applied:
+        """Take operations, each in the place that its stamp gives it."""
 
     def sweep(self, max_advance_ms: int) -> Swept:
         """Find a batch of overdue keys. Time them out, unless this is presence."""
@@ -171,10 +204,14 @@ class Store(Protocol):
     gather_seconds: float
     """How long heartbeats should wait for others to share a step with."""
 
+    tick_us: int
+    """How far its clock rounds down."""
+
     def keys(self, name: str, terms: Terms | None) -> Keys:
         """Return a map. Without `terms`, it can only be read."""
 
-    def records(self, space: str) -> Records: ...
+    def records(self, space: str, durable: bool = True) -> Records:
+        """Return a set of records. Unless `durable`, a power cut may undo their last writes."""
 
     def names(self) -> tuple[list[str], list[str]]:
         """Return the names of the maps, and of the sets of records."""
@@ -185,7 +222,7 @@ class Store(Protocol):
 
 def newer_format(label: str, found: object) -> IncompatibleStore:
     return IncompatibleStore(
-        f"{label} holds format {found}, and this version of timeoutmap reads format {FORMAT}; "
+        f"{label} holds format {found}, and this version of timeoutmap reads up to {FORMAT}; "
         "upgrade timeoutmap"
     )
 

@@ -6,51 +6,78 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from .._core.errors import IncompatibleStore, InvalidValue, StoreUnavailable
+from .._core.errors import InvalidValue, StoreUnavailable
 from .._runtime import process
-from .protocols import BATCH, FORMAT, PATIENCE_SECONDS, Record, Swap, Terms, newer_format
-from .sqlite_keys import SQLiteKeys, read_clock
+from . import redact, sqlite_schema
+from .protocols import BATCH, PATIENCE_SECONDS, Record, Swap, Terms
+from .sql.database import COLUMNS, Access, Query, Transaction
+from .sql.keys import SqlKeys
 
 R = TypeVar("R")
 
-_APPLICATION_ID = int.from_bytes(b"TOMP")
-_SCHEMA = f"""
-CREATE TABLE maps (name TEXT PRIMARY KEY, meta TEXT NOT NULL) WITHOUT ROWID;
-CREATE TABLE keys (
-    map TEXT, key TEXT, deadline INTEGER NOT NULL, seen INTEGER NOT NULL,
-    timeout INTEGER NOT NULL, value TEXT NOT NULL, PRIMARY KEY (map, key)) WITHOUT ROWID;
-CREATE INDEX keys_by_deadline ON keys (map, deadline);
-CREATE TABLE log (
-    map TEXT, previous INTEGER NOT NULL, last INTEGER, total INTEGER NOT NULL,
-    text TEXT NOT NULL, PRIMARY KEY (map, last));
-CREATE TABLE records (
-    space TEXT, id TEXT, version TEXT NOT NULL, wake INTEGER, task TEXT NOT NULL,
-    body TEXT NOT NULL, PRIMARY KEY (space, id)) WITHOUT ROWID;
-CREATE INDEX records_by_wake ON records (space, wake, task) WHERE wake IS NOT NULL;
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT}
-"""
+_CLOCK_MS = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)"
+_DIALECT = {
+    "clock": f"{_CLOCK_MS} * 1000",
+    "key": "key",
+    "given": "?",
+    "among": "key IN (SELECT value FROM json_each(?))",
+    "size": "length",
+}
 
 _never_closed: list[object] = []
 
 
 def from_url(url: str, create: bool) -> "SQLiteStore":
-    path = url.removeprefix("sqlite:///")
-    if path in (url, "", ":memory:"):
+    path, has_options, options = url.removeprefix("sqlite:///").partition("?")
+    if not url.startswith("sqlite:///") or path in ("", ":memory:"):
         raise InvalidValue(
-            f"a SQLite store is a file, as in sqlite:///relative.db or sqlite:////absolute.db, "
-            f"not {url!r}"
+            "a SQLite store is a file, as in sqlite:///relative.db or sqlite:////absolute.db, "
+            f"not {redact(url)!r}"
         )
+    if has_options:
+        names = ", ".join(repr(option.partition("=")[0]) for option in options.split("&"))
+        raise InvalidValue(f"a SQLite store takes no options; remove {names} from its URL")
     return SQLiteStore(Path(path).expanduser().absolute(), create)
+
+
+@cache
+def _in_dialect(sql: str) -> str:
+    return sql.format_map(_DIALECT)
+
+
+class _Transaction:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def fetch(self, *queries: Query) -> list[Iterable[Any]]:
+        cursors = ((self._db.execute(_in_dialect(sql), args), most) for sql, args, most in queries)
+        return [_within(most, rows) if most else rows for rows, most in cursors]
+
+    def execute(self, query: Query) -> None:
+        self._db.execute(_in_dialect(query.sql), query.args)
+
+    def put(self, table: str, name: str, rows: Sequence[Sequence[object]]) -> None:
+        if rows:
+            sql = f"REPLACE INTO {table} ({COLUMNS[table]}) VALUES (?{', ?' * len(rows[0])})"
+            self._db.executemany(sql, [(name, *row) for row in rows])
+
+
+def _within(most_bytes: int, rows: Iterable[Any]) -> Iterator[Any]:
+    for row in rows:
+        yield row
+        if (most_bytes := most_bytes - len(row[-1])) <= 0:
+            return
 
 
 class SQLiteStore:
     gather_seconds = 0.02
+    tick_us = 1000
 
     def __init__(self, path: Path, create: bool) -> None:
         self.label = f"sqlite:///{path}"
@@ -62,35 +89,40 @@ class SQLiteStore:
         self._db: sqlite3.Connection | None = None
         self._closer: weakref.finalize[[], SQLiteStore] | None = None
         self._inode: int | None = None
+        self._syncs: bool | None = None  # whether the connection waits for the disk at each commit
+        self._is_outdated = False  # whether we are looking at an older format
         process.register(self)
 
-    def keys(self, name: str, terms: Terms | None) -> SQLiteKeys:
-        return SQLiteKeys(self.run, name, terms)
+    def keys(self, name: str, terms: Terms | None) -> SqlKeys:
+        return SqlKeys(self, name, terms)
 
-    def records(self, space: str) -> "SQLiteRecords":
-        return SQLiteRecords(self, space)
+    def records(self, space: str, durable: bool = True) -> "SQLiteRecords":
+        return SQLiteRecords(self, space, Access.DURABLE_WRITE if durable else Access.WRITE)
 
     def names(self) -> tuple[list[str], list[str]]:
         def step(db: sqlite3.Connection) -> tuple[list[str], list[str]]:
             spaces = [""]  # one seek for each, where DISTINCT would read every record
-            following = "SELECT min(space) FROM records WHERE space > ?"
+            following = "SELECT min(space) FROM timeoutmap_record WHERE space > ?"
             while space := db.execute(following, spaces[-1:]).fetchone()[0]:
                 spaces.append(space)
-            return [name for (name,) in db.execute("SELECT name FROM maps")], spaces[1:]
+            return [name for (name,) in db.execute("SELECT map FROM timeoutmap_map")], spaces[1:]
 
-        return self.run(step, False)
+        return self.run(step, Access.READ)
+
+    def transact(self, step: Callable[[Transaction], R], access: Access, name: str) -> R:
+        return self.run(lambda db: step(_Transaction(db)), access)
 
     def close(self) -> None:
         with self._lock:
-            self._db = None
+            self._db = self._syncs = None
             if self._closer:
                 self._closer()
 
-    # No connection may cross a fork: the child would believe in locks that it doesn't hold.
-    on_fork_locked = close
-
     def before_fork(self) -> "threading.RLock":
         return self._lock
+
+    # No connection may cross a fork: the child would believe in locks that it doesn't hold.
+    on_fork_locked = close
 
     def after_fork(self) -> None:
         # The connection is still open only if the fork called no hook. Closing it drops none of
@@ -102,7 +134,7 @@ class SQLiteStore:
             _never_closed.append(self._db)
         self.close()
 
-    def run(self, step: Callable[[sqlite3.Connection], R], write: bool) -> R:
+    def run(self, step: Callable[[sqlite3.Connection], R], access: Access) -> R:
         """Run `step` as one transaction."""
         # SQLite's own busy handler backs off to 100 ms, so that a busy writer starves the others,
         # and it isn't called at all for the switch to WAL.
@@ -110,20 +142,28 @@ class SQLiteStore:
         while True:
             try:
                 with self._lock, self._connect() as db:
-                    # A deferred transaction that reads and then writes would fail, not wait.
-                    db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                    self._begin(db, access)
                     return step(db)
             except sqlite3.Error as error:
                 name = getattr(error, "sqlite_errorname", "")
                 if name == "SQLITE_NOTADB":
-                    raise self._not_ours() from None
-                if (
-                    not name.startswith(("SQLITE_BUSY", "SQLITE_PROTOCOL"))
-                    or time.monotonic() > ends
-                ):
+                    raise sqlite_schema.not_ours(self.label) from None
+                is_busy = name.startswith(("SQLITE_BUSY", "SQLITE_PROTOCOL"))
+                if not is_busy or time.monotonic() > ends:
+                    may_be_upgraded, self._is_outdated = self._is_outdated, False
                     self.close()
-                    raise StoreUnavailable(f"{self.label} failed: {error}") from error
+                    if time.monotonic() > ends or not may_be_upgraded:
+                        raise StoreUnavailable(f"{self.label} failed: {error}") from error
             time.sleep(0.001)
+
+    def _begin(self, db: sqlite3.Connection, access: Access) -> None:
+        if access is Access.READ:
+            db.execute("BEGIN")
+            return
+        if (syncs := access is Access.DURABLE_WRITE) != self._syncs:
+            db.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
+            self._syncs = syncs
+        db.execute("BEGIN IMMEDIATE")  # one that reads and then writes would fail, not wait
 
     def _connect(self) -> sqlite3.Connection:
         # If the file was deleted, we would go on writing to one that no other process can see.
@@ -135,7 +175,10 @@ class SQLiteStore:
             )
             closer = self._closer = weakref.finalize(self, db.close)
             closer.atexit = False  # the last heartbeats are sent at exit
-            self._prepare(db)
+            if self._create:
+                sqlite_schema.prepare_to_write(db, self.label)
+            else:
+                self._is_outdated = sqlite_schema.prepare_to_look(db, self.label)
             self._db, self._inode = db, self._find_inode()
         return self._db
 
@@ -144,38 +187,17 @@ class SQLiteStore:
             return os.stat(self._path).st_ino
         return None
 
-    def _prepare(self, db: sqlite3.Connection) -> None:
-        if self._is_blank(db):
-            if not self._create:
-                raise self._not_ours()
-            db.execute("PRAGMA journal_mode = WAL")
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                if self._is_blank(db):
-                    for statement in _SCHEMA.split(";"):
-                        db.execute(statement)
-        db.execute("PRAGMA synchronous = NORMAL")
 
-    def _is_blank(self, db: sqlite3.Connection) -> bool:
-        owner, version, tables = db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master)"
-            " FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if owner != _APPLICATION_ID and (owner or tables):
-            raise self._not_ours()
-        if version > FORMAT:
-            raise newer_format(self.label, version)
-        return not tables
-
-    def _not_ours(self) -> IncompatibleStore:
-        return IncompatibleStore(f"{self.label} is not a timeoutmap database; choose another file")
+def _read_clock(db: sqlite3.Connection) -> int:
+    wall: int = db.execute(f"SELECT {_CLOCK_MS}").fetchone()[0]
+    return wall
 
 
 class SQLiteRecords:
-    _SELECT = "SELECT id, version, wake, task, body FROM records WHERE space = ? AND "
+    _SELECT = "SELECT id, version, wake, task, body FROM timeoutmap_record WHERE space = ? AND "
 
-    def __init__(self, store: SQLiteStore, space: str) -> None:
-        self._run, self._space = store.run, space
+    def __init__(self, store: SQLiteStore, space: str, access: Access) -> None:
+        self._run, self._space, self._access = store.run, space, access
 
     def _select(self, db: sqlite3.Connection, condition: str, *args: object) -> list[Record]:
         return list(map(Record._make, db.execute(self._SELECT + condition, (self._space, *args))))
@@ -183,36 +205,37 @@ class SQLiteRecords:
     def get(self, ids: Sequence[str]) -> tuple[int, list[Record]]:
         among = "id IN (SELECT value FROM json_each(?))"
         return self._run(
-            lambda db: (read_clock(db), self._select(db, among, json.dumps(ids))), False
+            lambda db: (_read_clock(db), self._select(db, among, json.dumps(ids))), Access.READ
         )
 
     def scan(self, position: str) -> tuple[list[Record], str]:
         page = "id > ? ORDER BY id LIMIT ?"
-        records = self._run(lambda db: self._select(db, page, position, BATCH), False)
+        records = self._run(lambda db: self._select(db, page, position, BATCH), Access.READ)
         return records, records[-1].id if len(records) == BATCH else ""
 
     def due(
         self, skip: Collection[str], limit: int, now: int | None
     ) -> tuple[int, list[Record], int | None]:
         def step(db: sqlite3.Connection) -> tuple[int, list[Record], int | None]:
-            moment = now or read_clock(db)
+            moment = now or _read_clock(db)
             due = "wake <= ? AND task NOT IN (SELECT value FROM json_each(?)) ORDER BY wake LIMIT ?"
-            later = "SELECT min(wake) FROM records WHERE space = ? AND wake > ?"
+            later = "SELECT min(wake) FROM timeoutmap_record WHERE space = ? AND wake > ?"
             records = self._select(db, due, moment, json.dumps(list(skip)), limit)
             return moment, records, db.execute(later, (self._space, moment)).fetchone()[0]
 
-        return self._run(step, False)
+        return self._run(step, Access.READ)
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
-        return self._run(lambda db: [self._swap(db, *swap) for swap in swaps], True)
+        return self._run(lambda db: [self._swap(db, *swap) for swap in swaps], self._access)
 
     def _swap(self, db: sqlite3.Connection, id: str, expected: str, new: Record | None) -> bool:
-        which = " FROM records WHERE space = ? AND id = ?"
+        which = " FROM timeoutmap_record WHERE space = ? AND id = ?"
         (version,) = db.execute("SELECT version" + which, (self._space, id)).fetchone() or [""]
         if version != expected:
             return bool(version == (new.version if new else ""))
         if new:
-            db.execute("REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?)", (self._space, *new))
+            sql = "REPLACE INTO timeoutmap_record VALUES (?, ?, ?, ?, ?, ?)"
+            db.execute(sql, (self._space, *new))
         else:
             db.execute("DELETE" + which, (self._space, id))
         return True

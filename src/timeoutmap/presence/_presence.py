@@ -236,14 +236,14 @@ def _run_on_store(
 ) -> "StoredRunner":
     # A program that has no store shouldn't pay for importing these.
     from .._runner.stored import StoredRunner
-    from .._sharing.stored import milliseconds
+    from .._sharing.steps import milliseconds
     from .._stores.protocols import Terms
     from ._stored import StoredPresence
 
     timing_ms = Timing(*(span_ns and milliseconds(span_ns) for span_ns in astuple(timing)))
     return StoredRunner(
         runtime,
-        StoredPresence(timing_ms, max_keys),
+        StoredPresence(timing_ms),
         Roster,
         store=store,
         name=name,

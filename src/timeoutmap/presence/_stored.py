@@ -10,11 +10,12 @@ import secrets
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-from .._core.errors import MapFull, StoreUnavailable
+from .._core.errors import StoreUnavailable
 from .._core.logger import log
 from .._runner import News, protocols
+from .._sharing.steps import Steps
 from .._stores.codec import UNREADABLE, decode_key, dumps, encode_key
-from .._stores.protocols import Keys, Revision, Swept
+from .._stores.protocols import Revision, StoreFull, Swept
 from ._events import (
     Change,
     MemberJoined,
@@ -121,11 +122,11 @@ def _perhaps_stored(change: Transition, token: str) -> None:
 class StoredPresence:
     """The rules as a runner on a store wants them. The timers are milliseconds."""
 
-    def __init__(self, timing_ms: Timing, max_calls: int) -> None:
-        self._timing_ms, self._max_calls = timing_ms, max_calls
+    def __init__(self, timing_ms: Timing) -> None:
+        self._timing_ms = timing_ms
 
-    def writes(self, keys: Keys, max_advance_ms: int) -> "Calls":
-        return Calls(self._max_calls, keys, self._timing_ms, max_advance_ms)
+    def writes(self, steps: Steps) -> "Calls":
+        return Calls(steps, self._timing_ms)
 
     def encode_input(self, input: protocols.Input) -> list[Call]:
         call, *names = input
@@ -145,27 +146,21 @@ class StoredPresence:
 class Calls:
     """Each user's buffered calls, in order."""
 
-    def __init__(self, limit: int, keys: Keys, timing: Timing, max_advance_ms: int) -> None:
-        self._limit, self._keys, self._timing, self._max_advance_ms = (
-            limit,
-            keys,
-            timing,
-            max_advance_ms,
-        )
+    def __init__(self, steps: Steps, timing_ms: Timing) -> None:
+        self._steps, self._timing = steps, timing_ms
+
+    def count(self, write: list[Call]) -> int:
+        return len(write)
 
     def weigh(self, write: list[Call]) -> int:
         return 0
 
     def sweep(self) -> Swept:
-        swept = self._keys.sweep(self._max_advance_ms)
+        swept = self._steps.sweep()
         if swept.due:
-            self.revise({key: [] for key in swept.due})
-            return self._keys.sweep(self._max_advance_ms)._replace(due=swept.due)
+            self._revise({key: [] for key in swept.due})
+            return self._steps.sweep()._replace(due=swept.due)
         return swept
-
-    def check_room(self, waiting: list[Call]) -> None:
-        if len(waiting) >= self._limit:
-            raise MapFull(f"max_keys is {self._limit}, and that many calls await the store")
 
     def merge(self, older: list[Call], newer: list[Call]) -> list[Call]:
         for call in newer:
@@ -179,33 +174,43 @@ class Calls:
             older.append(call)
         return older
 
-    def deliver(self, writes: dict[str, list[Call]]) -> None:
-        while writes:
-            self.revise(writes)
-
-    def revise(self, writes: dict[str, list[Call]]) -> int:
-        """Try once, and delete from `writes` what was stored. Return how many users timed out."""
-        now, wall, rows = self._keys.get(list(writes))
-        texts = {row.key: row.value for row in rows}
-        token = secrets.token_hex(4)
-        outcomes = [self._run(k, texts.get(k, ""), writes[k], now, wall, token) for k in writes]
+    def deliver(self, batch: list[tuple[str, list[Call]]]) -> None:
+        writes = dict(batch)
         try:
-            stored = self._keys.revise([revision for revision, _ in outcomes], self._max_advance_ms)
+            while writes:
+                self._revise(writes)
+        finally:
+            batch[:] = writes.items()
+
+    def _revise(self, writes: dict[str, list[Call]]) -> None:
+        """Try once, and delete from `writes` what was stored."""
+        now, wall, rows = self._steps.keys.get(list(writes))
+        texts, token = {row.key: row.value for row in rows}, secrets.token_hex(4)
+        revisions = [self._run(k, texts.get(k, ""), writes[k], now, wall, token) for k in writes]
+        try:
+            self._store(revisions, writes, token)
+        except StoreFull:  # new users wait for room, and the others mustn't look silent
+            if not (known := [revision for revision in revisions if revision.old]):
+                raise
+            self._store(known, writes, token)
+
+    def _store(self, revisions: list[Revision], writes: dict[str, list[Call]], token: str) -> None:
+        try:
+            stored = self._steps.revise(revisions)
+        except StoreFull:
+            raise
         except StoreUnavailable:
-            for revision, _ in outcomes:
+            for revision in revisions:
                 if revision.logged:
                     writes[revision.key].append((_perhaps_stored, (token,)))
             raise
-        timeouts = 0
-        for (revision, timed_out), done in zip(outcomes, stored, strict=True):
+        for revision, done in zip(revisions, stored, strict=True):
             if done:
                 del writes[revision.key]
-                timeouts += timed_out
-        return timeouts
 
     def _run(
         self, key: str, old: str, calls: list[Call], now: int, wall: int, token: str
-    ) -> tuple[Revision, bool]:
+    ) -> Revision:
         person, seen, tokens = Person(), wall, list[str]()
         try:
             if old:
@@ -226,4 +231,4 @@ class Calls:
         seen, tokens = seen if person.seen == last_sign else wall, [*tokens, *[token] * logged][-4:]
         state = Stored(person, seen, news, change.timed_out, tokens)
         new = state.encode() if deadline > now or logged else ""
-        return Revision(key, old, new, max(deadline, now), logged), change.timed_out
+        return Revision(key, old, new, max(deadline, now), logged)

@@ -6,10 +6,11 @@ from itertools import groupby
 from typing import Any
 
 from .._core.durations import MILLISECOND_NS
-from .._core.errors import DataLost
+from .._core.errors import DataLost, InvalidCall
 from .._core.events import Gap, Joined, Removed, TimeOut
-from .._runtime.bus import Inbox, Listener
+from .._runtime.bus import Callback, Inbox, Listener
 from .._runtime.runtime import Runtime
+from .._runtime.waiting import weakly
 from .._sharing.groups import Groups
 from .._sharing.reader import LogReader
 from .._sharing.stored import StoredKeys
@@ -46,13 +47,21 @@ class MapFeed:
     def __init__(self, runtime: Runtime[Any], stored: StoredKeys, lease_seconds: float) -> None:
         self._runtime, self._bus, self._stored = runtime, runtime.bus, stored
         self._reader = LogReader(stored)
-        self.groups = Groups(runtime, stored, lease_seconds, partial(_decode, stored))
+        self._groups = Groups(runtime, stored, lease_seconds, partial(_decode, stored))
         self._unserved: list[Listener] = []  # those who have had a gap, and wait for a snapshot
+        self._held: list[Listener] = []  # those who came on an event loop, and wait to be let in
+        self._group_callbacks: dict[str, Callback] = {}
 
     def snapshot(self) -> tuple[int, list[Any]]:
         """Return a place in the log, and a `Joined` for each key that is present there."""
         snapshot = self._stored.snapshot(self.meanwhile)
         return snapshot.cursor, list(_as_events(self._stored, snapshot.lines.values()))
+
+    def join_group(self, name: str, callback: Callback) -> None:
+        if (other := self._group_callbacks.get(name)) and other.active:
+            raise InvalidCall(f"the group {name!r} already has a callback in this process")
+        self._let_in(callback, weakly(self._join), name)
+        self._group_callbacks[name] = callback
 
     # The `Feed` protocol.
 
@@ -63,7 +72,7 @@ class MapFeed:
         if isinstance(listener, Inbox) and listener.overrun and not self._runtime.closed:
             self._unserved.insert(0, listener)  # its reader may be on an event loop
         else:
-            self._stored.ask(self._admit, listener)
+            self._let_in(listener, weakly(self._admit))
 
     def follow(self, end: int) -> bool:
         return self._reader.follow(end, self._take_in, self._on_gap)
@@ -74,21 +83,48 @@ class MapFeed:
             self._unserved.pop()
         if not self._bus.audiences:
             self._reader.cursor = None
-        return self.groups.tend(end, eager)
+        return self._groups.tend(end, eager)
 
     def meanwhile(self) -> None:
         self._stored.link.note_progress()
-        self._stored.send()
+        self._stored.send(is_nested=True)
         self.keep_leases()
 
     def keep_leases(self) -> None:
-        self.groups.keep_leases()
+        self._groups.keep_leases()
 
     def release(self) -> None:
-        self.groups.release()
+        self._groups.release()
+
+    def end(self) -> None:
+        for listener in (*self._held, *self._unserved):
+            if isinstance(listener, Inbox):
+                listener.end()
 
     def after_fork(self) -> None:
-        self.groups.after_fork()
+        self._groups.after_fork()
+
+    def _let_in(self, listener: Listener, admit: Callable[..., object], *args: object) -> None:
+        runtime, stored = self._runtime, self._stored
+        if not runtime.driver.on_loop():
+            stored.ask(admit, listener, *args)
+            return
+        # The loop can't wait for the store. Our later writes do, so that the listener hears them.
+        self._held.append(listener)
+        runtime.lock.run(runtime.keep_alive, None, True)
+        stored.outbox.hold_for(partial(weakly(self._admit_held), listener, admit, args))
+        stored.link.wake()
+
+    def _admit_held(
+        self, listener: Listener, admit: Callable[..., object], args: tuple[object, ...]
+    ) -> None:
+        admit(listener, *args)
+        self._held.remove(listener)
+        listened = bool(self._held or any(each.active for each in self._group_callbacks.values()))
+        self._runtime.lock.run(self._runtime.keep_alive, None, listened)
+
+    def _join(self, callback: Callback, name: str) -> None:
+        self._groups.join(name, callback)
 
     def _admit(self, listener: Listener) -> None:
         """Bring everyone to one place in the log, and let a listener in there."""

@@ -1,54 +1,125 @@
-"""The shared map's buffered writes."""
+"""The shared map's writes: how heartbeats are merged, and how a batch gets its stamps."""
 
-from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
 
-from .._stores.protocols import Beat, Keys, StoreFull, Swept
+from .._core.errors import StoreUnavailable
+from .._sharing.outbox import Request
+from .._sharing.steps import Steps
+from .._stores.protocols import BEAT, FORGET, GET, REMOVE, Detail, Operation, Swept
 
-_KEPT_APART = 4
+_TRIES = 3
+
+
+class Beat(NamedTuple):
+    """A heartbeat, or several merged. An empty field leaves the key's as it was."""
+
+    made_ns: int  # this and the other two are readings of the monotonic clock
+    value: str = ""
+    valued_ns: int = 0
+    timeout_ms: int = 0
+    timed_ns: int = 0
+    seen_at_ms: int = 0
+
+
+Buffered: TypeAlias = int | list[Beat]
+"""One key's heartbeats, in order. The usual one, which says nothing else, is only its time."""
+
+
+def _joined(old: Beat, new: Beat) -> Beat | None:
+    """Return one heartbeat that does what these two do, if there is one."""
+    if old.seen_at_ms or new.seen_at_ms:
+        # Only the store can tell whether a dated one is stale, and so whether its value counts.
+        is_later = 0 < old.seen_at_ms <= new.seen_at_ms and old.timeout_ms == new.timeout_ms
+        return new if is_later and (new.value or not old.value) else None
+    # A value keeps its own stamp, so that a later heartbeat can't carry it past a removal.
+    value, timeout = new if new.value else old, new if new.timeout_ms else old
+    return Beat(new.made_ns, value.value, value.valued_ns, timeout.timeout_ms, timeout.timed_ns)
+
+
+def _as_beats(write: Buffered) -> list[Beat]:
+    return [Beat(write)] if isinstance(write, int) else write
 
 
 class Heartbeats:
-    """Each key's heartbeats, in order. None at all stands for one plain heartbeat."""
+    """The outbox's `Writes` for a map."""
 
-    def __init__(self, keys: Keys, timeout_ms: int, max_advance_ms: int) -> None:
-        self._keys, self._timeout_ms, self._max_advance_ms = keys, timeout_ms, max_advance_ms
+    def __init__(self, steps: Steps, timeout_ms: int) -> None:
+        self._steps, self._timeout_ms = steps, timeout_ms
 
-    def merge(self, older: tuple[Beat, ...], newer: tuple[Beat, ...]) -> tuple[Beat, ...]:
-        if not (older or newer):
-            return ()
-        beats = list(older or [Beat()])
-        for new in newer or [Beat()]:
-            last = beats[-1]
-            if 0 < new.seen_at < last.seen_at:
-                continue
-            # Only the store can tell whether a dated heartbeat is stale, so it keeps its place.
-            if (last.seen_at or new.seen_at) and len(beats) < _KEPT_APART:
-                beats.append(new)
+    def merge(self, older: Buffered, newer: Buffered) -> Buffered:
+        if isinstance(older, int) and isinstance(newer, int):
+            return newer
+        beats = _as_beats(older)
+        for new in _as_beats(newer):
+            if both := _joined(beats[-1], new):
+                beats[-1] = both
             else:
-                beats[-1] = Beat(new.value or last.value, new.timeout or last.timeout, new.seen_at)
-        return tuple(beats)
+                beats.append(new)
+        return beats
 
-    def check_room(self, waiting: tuple[Beat, ...]) -> None:
-        pass
+    def count(self, write: Buffered) -> int:
+        return 1 if isinstance(write, int) else len(write)
 
-    def weigh(self, write: tuple[Beat, ...]) -> int:
-        return len(write[0].value)
-
-    def deliver(self, writes: dict[str, tuple[Beat, ...]]) -> None:
-        while writes:
-            firsts = {key: beats[0] if beats else None for key, beats in writes.items()}
-            try:
-                self._keys.write(firsts, "always", self._timeout_ms, self._max_advance_ms)
-            except StoreFull as error:
-                self._tick_off(writes, writes.keys() - set(error.refused))
-                raise
-            self._tick_off(writes, firsts)
+    def weigh(self, write: Buffered) -> int:
+        return 0 if isinstance(write, int) else sum(len(beat.value) for beat in write)
 
     def sweep(self) -> Swept:
-        return self._keys.sweep(self._max_advance_ms)
+        return self._steps.sweep()
 
-    @staticmethod
-    def _tick_off(writes: dict[str, tuple[Beat, ...]], keys: Iterable[str]) -> None:
-        for key in keys:
-            if rest := writes.pop(key)[1:]:
-                writes[key] = rest
+    def deliver(self, batch: list[tuple[Any, Any]]) -> None:
+        if batch[0][1] is None and all(w is None and slot.kind == GET for slot, w in batch):
+            self._look_up([request for request, _ in batch])
+            batch.clear()
+            return
+        for _ in range(_TRIES):  # a try that is too late has taught the clock
+            operations, slots = self._stamp(batch)
+            applied = self._steps.apply(operations, self._timeout_ms)
+            if applied.answers is not None:
+                break
+        else:
+            raise StoreUnavailable(f"{self._steps.label} is too slow: each write comes too late")
+        requests = [slot for slot, write in batch if write is None]
+        for request, row in zip(requests, applied.answers, strict=True):
+            request.answer, request.is_answered = row and (row, applied.now), True
+        left = self._left_over(batch, {slots[place] for place in applied.no_room})
+        batch[:] = left
+        if left:
+            raise self._steps.no_room()
+
+    def _look_up(self, requests: list[Request]) -> None:
+        """Reads alone take a step that writes nothing, and so waits for no writer."""
+        now, _, rows = self._steps.keys.get([request.key for request in requests])
+        present = {row.key: (row, now) for row in rows if row.deadline >= now}
+        for request in requests:
+            request.answer, request.is_answered = present.get(request.key), True
+
+    def _stamp(self, batch: list[tuple[Any, Any]]) -> tuple[list[Operation], list[Any]]:
+        stamp, operations, slots = self._steps.clock.stamper(), list[Operation](), []
+        for slot, write in batch:
+            if type(write) is int:
+                operations.append((BEAT, slot, stamp(write), None))
+            elif write is None:
+                made_us = stamp(slot.made_ns)
+                detail = Detail(slot.value, made_us) if slot.value else None
+                operations.append((slot.kind, slot.key, made_us, detail))
+            else:
+                for made_ns, value, valued_ns, timeout_ms, timed_ns, seen_at_ms in write:
+                    valued_us, timed_us = (ns and stamp(ns) for ns in (valued_ns, timed_ns))
+                    detail = Detail(value, valued_us, timeout_ms, timed_us, seen_at_ms)
+                    operations.append((BEAT, slot, stamp(made_ns), detail))
+                slots += [slot] * (len(write) - 1)
+            slots.append(slot)
+        return operations, slots
+
+    def _left_over(self, batch: list[tuple[Any, Any]], refused: set[Any]) -> list[tuple[Any, Any]]:
+        """Return the writes that must wait for room, and fail the requests among them."""
+        left = []
+        for slot, write in batch if refused else ():
+            if slot in refused and write is None:
+                slot.is_answered, slot.error = False, self._steps.no_room()
+            elif slot in refused:
+                left.append((slot, write))
+            elif write is None and slot.kind in (REMOVE, FORGET):
+                # Their stamps alone might not tell this removal from a heartbeat just before it.
+                left = [item for item in left if slot.kind == REMOVE and item[0] != slot.key]
+        return left

@@ -1,6 +1,6 @@
 """`SharedTimeoutMap` as its users see it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from datetime import datetime
 from functools import partial
@@ -25,27 +25,37 @@ from .._memory.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime
+from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
+from .._sharing.outbox import Request
 from .._sharing.source import StoreSource
-from .._sharing.stored import StoredKeys, milliseconds
+from .._sharing.steps import milliseconds
+from .._sharing.stored import StoredKeys
 from .._stores.codec import check_name, decode_key, decode_value, encode_key, encode_value
-from .._stores.protocols import BATCH, Beat, Mode, Row, Terms
+from .._stores.protocols import BATCH, FORGET, GET, REMOVE, SET, SET_IF_ABSENT, TOUCH, Row, Terms
 from ._feed import KINDS, MapFeed, refuse_gaps
-from ._heartbeats import Heartbeats
+from ._heartbeats import Beat, Heartbeats
 
 T = TypeVar("T", default=Any)
 OnTimeout = Callable[[TimeOut[K, V]], T]
 
+_Found = tuple[Row, int] | None  # a present key's row, and the map's time
+_BLOCKING, _AWAITING = Blocking(), Awaiting()
+
 
 class SharedTimeoutMap(ExpiringMapping[K, V]):
-    """A `TimeoutMap` that many processes share, through SQLite or Redis.
+    """A `TimeoutMap` that many processes share, through SQLite, Redis or PostgreSQL.
 
-    Heartbeats are buffered and never block. Every other call sends them first, takes a round trip,
-    and raises `StoreUnavailable` in an outage. Keys are `str`, `int`, `bytes` or tuples of them,
-    and values are JSON.
+        sessions = SharedTimeoutMap(1800, store="redis://host/0", name="sessions", pauses="count")
+        sessions[token] = "ann"                 # on return, every process sees it
+        user = sessions.get(token, touch=True)  # or `await sessions.aget(token, touch=True)`
+
+    Writes take effect in the order in which they were made. `insert_or_update` is buffered, and
+    never blocks. Every other call takes a round trip, and raises `StoreUnavailable` in an outage.
+    Keys are `str`, `int`, `bytes` or tuples of them, and values are JSON.
 
     Args:
         timeout: The silence after which a key that this process writes times out.
-        store: `sqlite:///path.db`, `redis://host/0`, or a redis-py client.
+        store: `sqlite:///path.db`, `redis://host/0`, `postgresql://host/db`, or a redis-py client.
         name: Which of the store's maps this is.
         pauses: `"forgive"` stops the map's time while no process polls, which suits presence.
             `"count"` suits sessions and short-lived processes. All processes must agree.
@@ -71,7 +81,6 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
     ) -> None:
         timeout_ns = nanoseconds("timeout", timeout)
         lease_seconds = nanoseconds("lease", lease) / SECOND_NS
-        self._timeout_ms = timeout_ms = milliseconds(timeout_ns)
         self._runtime = runtime = Runtime[Event[K, V]](
             self, _lane_of, driver=driver, executor=executor, on_error=on_error
         )
@@ -82,9 +91,9 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
             Terms("map", one_of("pauses", pauses, ("forgive", "count"))),
             timeout_ns,
             max_keys,
-            lambda keys, max_advance_ms: Heartbeats(keys, timeout_ms, max_advance_ms),
+            partial(Heartbeats, timeout_ms=milliseconds(timeout_ns)),
         )
-        self._keys, self._outbox = stored.keys, stored.outbox
+        self._outbox, self._read_clock = stored.outbox, stored.steps.clock.read
         self._feed = MapFeed(runtime, stored, lease_seconds)
         self._source = StoreSource(runtime, stored, self._feed, frequency, lease_seconds / 8)
 
@@ -97,113 +106,136 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         timeout: Duration | None = None,
         seen_at: datetime | None = None,
     ) -> None:
-        """Buffer a heartbeat, which counts from its arrival. See `TimeoutMap.insert_or_update`."""
-        beats: tuple[Beat, ...] = ()
-        if value is not KEEP or timeout is not None or seen_at is not None:
-            beat = Beat(
-                "" if value is KEEP else encode_value(value),
-                0 if timeout is None else milliseconds(nanoseconds("timeout", timeout)),
-                0 if seen_at is None else max(timestamp("seen_at", seen_at) // MILLISECOND_NS, 1),
-            )
-            beats = (beat,)
-        text = encode_key(key)
+        """Buffer a heartbeat, which counts from now. This never blocks, even in an outage.
+
+        The key keeps its `value` and its own `timeout` until they are given again or it leaves.
+        `seen_at` dates a heartbeat that was queued. One that is past its deadline by the time the
+        store has it changes nothing.
+
+        Raises:
+            MapFull: `max_keys` writes are waiting for the store.
+        """
+        text, made_ns = encode_key(key), self._read_clock()
+        is_plain = value is KEEP and timeout is None and seen_at is None
+        write = made_ns if is_plain else [_beat(made_ns, value, timeout, seen_at)]
         if self._runtime.prepare_write():
-            self._outbox.add(text, beats)
+            self._outbox.add(text, write)
 
     def insert_or_update_many(self, keys: Iterable[K]) -> None:
         """Buffer a heartbeat for each key. A refused key raises, after the rest count."""
         beat_in_chunks(
             in_chunks(keys, BATCH),
             lambda chunk: (0, chunk if self._runtime.prepare_write() else []),
-            lambda key: self._outbox.add(encode_key(key), ()),
+            lambda key: self._outbox.add(encode_key(key), self._read_clock()),
         )
 
-    def __setitem__(self, key: K, value: V) -> None:
-        self.insert_or_update(key, value)
+    # Calls that wait for the store. The plain and the awaitable forms differ only in the waiter.
 
-    # Writes that take a round trip.
+    def _request(self, kind: str, key: object, value: object = KEEP) -> Request:
+        text = "" if value is KEEP else encode_value(value)
+        return Request(kind, encode_key(key), self._read_clock(), text)
 
-    def _write(self, key: K, value: object, mode: Mode) -> str | None:
-        beats = {encode_key(key): None if value is KEEP else Beat(encode_value(value))}
+    async def _write(self, requests: list[Request], waiter: Waiter) -> None:
+        stored = self._stored
         if not self._runtime.prepare_write():
-            return None
-        limits = self._timeout_ms, self._stored.max_advance_ms
-        return self._stored.ask(self._keys.write, beats, mode, *limits)[0]
+            return
+        if stored.is_nested() and all(each.kind in (SET, REMOVE) for each in requests):
+            for request in requests:  # a finalizer or a signal handler, which must not wait
+                request.is_awaited = False
+                stored.outbox.ask(request)
+            stored.link.wake()
+        else:
+            await stored.request(requests, waiter)
+
+    async def _ask(self, waiter: Waiter, kind: str, key: object, value: object = KEEP) -> _Found:
+        requests = [self._request(kind, key, value)]
+        await (self._stored.request if kind == GET else self._write)(requests, waiter)
+        found: _Found = requests[0].answer
+        return found
+
+    def _call(self, kind: str, key: object, value: object = KEEP) -> _Found:
+        return run_to_end(self._ask(_BLOCKING, kind, key, value))
+
+    def __setitem__(self, key: K, value: V) -> None:
+        self._call(SET, key, value)
+
+    def update(self, other: Any = (), /, **named: Any) -> None:
+        """Assign many keys, in as few round trips as they fit in."""
+        items = {**dict(other.items() if isinstance(other, Mapping) else other), **named}
+        requests = [self._request(SET, key, value) for key, value in items.items()]
+        run_to_end(self._write(requests, _BLOCKING))
+
+    async def aset(self, key: K, value: V) -> None:
+        """Do what `m[key] = value` does, without blocking the event loop."""
+        await self._ask(_AWAITING, SET, key, value)
 
     def touch(self, key: K, value: V | Unset = KEEP) -> bool:
         """Refresh a key only if it is present, and return whether it was."""
-        return self._write(key, value, "if-present") is not None
+        return bool(self._call(TOUCH, key, value))
+
+    async def atouch(self, key: K, value: V | Unset = KEEP) -> bool:
+        """Do what `touch` does, without blocking the event loop."""
+        return bool(await self._ask(_AWAITING, TOUCH, key, value))
 
     def setdefault(self, key: K, default: Any = None) -> Any:
         """Return a present key's value without refreshing it, or add the key with `default`."""
-        old = self._write(key, default, "if-absent")
-        return default if old is None else decode_value(old)
-
-    def _take(self, keys: list[str]) -> list[Row]:
-        if not self._runtime.prepare_write():
-            return []
-        stored = self._stored
-        if stored.link.is_nested():  # a finalizer, which must not wait
-            stored.link.submit(stored.send)
-            stored.link.submit(partial(self._keys.take, keys, stored.max_advance_ms))
-            return []
-        return stored.ask(self._keys.take, keys, stored.max_advance_ms)
+        return _value(self._call(SET_IF_ABSENT, key, default), default)
 
     def remove(self, key: K) -> bool:
-        """Take a key out without a timeout, and return whether it was present.
+        """Take a key out without a timeout, and return whether it was present."""
+        return bool(self._call(REMOVE, key))
 
-        Another process's buffered heartbeat can bring it back, so refresh sessions with `touch`.
-        """
-        return bool(self._take([encode_key(key)]))
+    async def aremove(self, key: K) -> bool:
+        """Do what `remove` does, without blocking the event loop."""
+        return bool(await self._ask(_AWAITING, REMOVE, key))
 
     def _pop(self, key: K, default: Any) -> Any:
-        rows = self._take([encode_key(key)])
-        return decode_value(rows[0].value) if rows else default
+        return _value(self._call(REMOVE, key), default)
 
     def popitem(self) -> tuple[K, V]:
         """Remove some key, and return it with its value."""
         for rows in self._pages(10):
-            for row in rows:
-                for taken in self._take([row.key]):
-                    return decode_key(taken.key), decode_value(taken.value)
+            for key in (decode_key(row.key) for row in rows):
+                if found := self._call(REMOVE, key):
+                    return key, _value(found, None)
         raise KeyError("popitem(): the map is empty")
 
     def clear(self) -> None:
-        """Remove every key."""
+        """Remove every key, and those that any earlier heartbeat has yet to add."""
+        made_ns = self._read_clock()
+        run_to_end(self._write([Request(FORGET, encode_key(""), made_ns)], _BLOCKING))
         for rows in self._pages(BATCH // 10):
-            self._take([row.key for row in rows])
+            run_to_end(self._write([Request(REMOVE, row.key, made_ns) for row in rows], _BLOCKING))
 
     def _pages(self, size: int) -> Iterator[list[Row]]:
         position = None
         while position != "" and self._runtime.prepare_write():
-            _, rows, position = self._stored.ask(self._keys.scan, position or "", size)
+            _, rows, position = self._stored.ask(self._stored.keys.scan, position or "", size)
             yield rows
 
-    # Reads.
-
-    def _find(self, key: object) -> tuple[Row, int] | None:
-        """Return a present key's row, and the milliseconds that it has left."""
-        now, _, rows = self._stored.ask(self._keys.get, [encode_key(key)])
-        return next(((row, row.deadline - now) for row in rows if row.deadline >= now), None)
-
     def __contains__(self, key: object) -> bool:
-        return self._find(key) is not None
+        return bool(self._call(GET, key))
 
     def _get(self, key: K, default: Any, touch: bool) -> Any:
-        if touch:
-            old = self._write(key, KEEP, "if-present")
-            return default if old is None else decode_value(old)
-        return decode_value(found[0].value) if (found := self._find(key)) else default
+        return _value(self._call(TOUCH if touch else GET, key), default)
+
+    @overload
+    async def aget(self, key: K, *, touch: bool = False) -> V | None: ...
+    @overload
+    async def aget(self, key: K, default: V | T, *, touch: bool = False) -> V | T: ...
+    async def aget(self, key: K, default: Any = None, *, touch: bool = False) -> Any:
+        """Do what `get` does, without blocking the loop. Calls that wait share a round trip."""
+        return _value(await self._ask(_AWAITING, TOUCH if touch else GET, key), default)
 
     def remaining(self, key: K) -> float:
         """Return the seconds until a key times out. Raises KeyError if it is absent."""
-        if found := self._find(key):
-            return found[1] / 1000
+        if found := self._call(GET, key):
+            return (found[0].deadline - found[1]) / 1000
         raise KeyError(key)
 
     def last_seen(self, key: K) -> datetime:
         """Return a key's last heartbeat by the store's clock. Raises KeyError if it is absent."""
-        if found := self._find(key):
+        if found := self._call(GET, key):
             return to_datetime(found[0].seen * MILLISECOND_NS)
         raise KeyError(key)
 
@@ -219,8 +251,8 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
 
     def stats(self) -> Stats:
         """Return the store's counts, with this process's `backlog` and `callback_errors`."""
-        found, delivery = self._stored.ask(self._keys.summary), self._runtime.delivery
-        keys, joins, timeouts, removals, stalls = found[-5:] if found else (0, 0, 0, 0, 0)
+        found, delivery = self._stored.ask(self._stored.keys.summary), self._runtime.delivery
+        keys, joins, timeouts, removals, stalls = found[-6:-1] if found else (0, 0, 0, 0, 0)
         return Stats(keys, joins, timeouts, removals, delivery.backlog, delivery.errors, stalls)
 
     def __repr__(self) -> str:
@@ -268,13 +300,24 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
             return runtime.subscribe(listener)
         check_name("group", group)
         if runtime.may_write():
-            self._stored.ask(self._feed.groups.join, group, listener)
+            self._feed.join_group(group, listener)
             runtime.start_if_possible()
         return Subscription(runtime.canceller(listener))
 
     def events(self, initial: bool = False, max_backlog: int = 10_000) -> Stream[Event[K, V]]:
         """Return every event from now on, as a stream. See `TimeoutMap.events`."""
         return self._runtime.stream(KINDS.values(), initial, max_backlog)
+
+
+def _beat(made_ns: int, value: object, timeout: Duration | None, seen_at: datetime | None) -> Beat:
+    text = "" if value is KEEP else encode_value(value)
+    timeout_ms = 0 if timeout is None else milliseconds(nanoseconds("timeout", timeout))
+    seen_at_ms = 0 if seen_at is None else max(timestamp("seen_at", seen_at) // MILLISECOND_NS, 1)
+    return Beat(made_ns, text, made_ns, timeout_ms, made_ns, seen_at_ms)
+
+
+def _value(found: _Found, default: Any) -> Any:
+    return decode_value(found[0].value) if found else default
 
 
 def _lane_of(event: object) -> object:

@@ -9,7 +9,7 @@ local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
 local format, born, waking = unpack(call('HMGET', META, 'format', 'born', 'waking'))
-if format and tonumber(format) ~= FORMAT then return {'format', format} end
+if format and tonumber(format) > FORMAT then return {'format', format} end
 
 local function parse(record) return string.match(record or '', '^([^\t]*)\t([^\t]*)\t([^\t]*)') end
 
@@ -56,6 +56,7 @@ end
 
 function steps.due(skip_text, limit, given_time)
   mend()
+  if format and tonumber(format) < FORMAT then save() end
   now = tonumber(given_time) or now
   local skip, ids, first = {}, {}, 0
   for task in string.gmatch(skip_text, '[^\n]+') do skip[task] = true end

@@ -1,0 +1,64 @@
+"""Telling the store's time from here, so that a write can be stamped when it is made."""
+
+from collections import deque
+from collections.abc import Callable
+
+from .._core.clock import SystemClock
+from .._core.durations import MICROSECOND_NS, MILLISECOND_NS, SECOND_NS
+
+_FRESH_NS = 10 * SECOND_NS  # two clocks drift apart by a millisecond or so in this time
+_WORTH_A_CHANGE_US = 100
+
+
+class StoreClock:
+    """Turns readings of this host's monotonic clock into stamps.
+
+    The store read its clock at some moment between a question and its answer, so each round trip
+    bounds the offset between the two clocks from both sides. We use the lowest upper bound. A stamp
+    is then never early, so no key times out early; and it is late by less than a round trip. The
+    store lowers any stamp that lies in its future. So a write that has been confirmed has an
+    earlier stamp than any that is made afterwards, on whichever host.
+    """
+
+    def __init__(self, tick_us: int) -> None:
+        self.read = SystemClock().read
+        self._tick_us = tick_us
+        self._offset_us = 0
+        self._before = 0, 0  # the offset before it was last lowered, and the stamp at that time
+        self._noted_ns: int | None = None
+        self._trips_ns: deque[int] = deque([0], maxlen=8)
+
+    @property
+    def is_known(self) -> bool:
+        return self._noted_ns is not None and self.read() < self._noted_ns + _FRESH_NS
+
+    @property
+    def trip_ms(self) -> int:
+        """The quickest of the last few round trips, so that one outage doesn't count."""
+        return min(self._trips_ns) // MILLISECOND_NS
+
+    def note(self, asked_ns: int, clock_us: int) -> None:
+        """Learn from an answer that has just come."""
+        answered_ns = self.read()
+        least = clock_us - answered_ns // MICROSECOND_NS
+        most = clock_us + self._tick_us - asked_ns // MICROSECOND_NS
+        if not self.is_known or self._offset_us < least:
+            self._offset_us, self._before = most, (most, 0)
+        elif most < self._offset_us - _WORTH_A_CHANGE_US:
+            self._offset_us, self._before = most, (self._offset_us, clock_us)
+        if self._noted_ns is None:
+            self._trips_ns.clear()
+        self._noted_ns = answered_ns
+        self._trips_ns.append(answered_ns - asked_ns)
+
+    def stamper(self) -> Callable[[int], int]:
+        """Return a function from readings to stamps, which keeps the order of all our writes."""
+        offset_us, (old_offset_us, lowered_at_us) = self._offset_us, self._before
+
+        def stamp(reading_ns: int) -> int:
+            if (stamp_us := reading_ns // MICROSECOND_NS + offset_us) >= lowered_at_us:
+                return stamp_us
+            # An earlier write may have gone out with the higher offset, and this must follow it.
+            return min(stamp_us - offset_us + old_offset_us, lowered_at_us)
+
+        return stamp

@@ -1,0 +1,80 @@
+"""Sets of records on PostgreSQL. Each step is one statement, so none waits for a client."""
+
+import json
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from ..protocols import BATCH, Record, Swap
+
+_NOW_MS = "(extract(epoch FROM clock_timestamp()) * 1000 - 0.5)::bigint"
+_COLUMNS = "id, version, wake, task, body"
+_SELECT = f"SELECT {_COLUMNS} FROM timeoutmap_record WHERE space = %(space)s"
+_GIVEN = """json_to_recordset(%(rows)s::json)
+    AS new (id text COLLATE "C", expected text, version text, wake bigint, task text, body text)"""
+# A row that another writer has locked counts as changed. Waiting for it could deadlock.
+_FITS = """old.space = %(space)s AND old.id = new.id AND old.version = new.expected
+    AND old.id = ANY(ARRAY(SELECT id FROM timeoutmap_record
+        WHERE space = %(space)s AND id = ANY(%(ids)s) FOR UPDATE SKIP LOCKED)) RETURNING old.id"""
+_INSERT_ONE = """INSERT INTO timeoutmap_record
+    VALUES (%(space)s, %(id)s, %(version)s, %(wake)s, %(task)s, %(body)s)
+    ON CONFLICT DO NOTHING RETURNING 1"""
+_WRITES = {
+    "insert": f"""INSERT INTO timeoutmap_record SELECT %(space)s, {_COLUMNS} FROM {_GIVEN}
+        ORDER BY id ON CONFLICT DO NOTHING RETURNING id""",
+    "update": f"""UPDATE timeoutmap_record AS old
+        SET version = new.version, wake = new.wake, task = new.task, body = new.body
+        FROM {_GIVEN} WHERE {_FITS}""",
+    "delete": f"DELETE FROM timeoutmap_record AS old USING {_GIVEN} WHERE {_FITS}",
+}
+
+
+class PostgresRecords:
+    def __init__(self, query: Callable[[str, dict[str, Any]], list[Any]], space: str) -> None:
+        self._ask, self._space = query, space
+
+    def _query(self, sql: str, **args: Any) -> list[Any]:
+        return self._ask(sql, {"space": self._space, **args})
+
+    def get(self, ids: Sequence[str]) -> tuple[int, list[Record]]:
+        which = "id = %(ids)s" if len(ids) == 1 else "id = ANY(%(ids)s)"
+        sql = f"SELECT {_NOW_MS}, r.* FROM (SELECT) one LEFT JOIN ({_SELECT} AND {which}) r ON true"
+        rows = self._query(sql, ids=ids[0] if len(ids) == 1 else list(ids))
+        return rows[0][0] if rows else 0, [Record(*row[1:]) for row in rows if row[1] is not None]
+
+    def scan(self, position: str) -> tuple[list[Record], str]:
+        rows = self._query(f"{_SELECT} AND id > %(id)s ORDER BY id LIMIT {BATCH}", id=position)
+        return [Record(*row) for row in rows], rows[-1][0] if len(rows) == BATCH else ""
+
+    def due(
+        self, skip: Collection[str], limit: int, now: int | None
+    ) -> tuple[int, list[Record], int | None]:
+        sql = f"""
+            WITH clock AS MATERIALIZED (SELECT coalesce(%(now)s::bigint, {_NOW_MS}) AS now)
+            SELECT now, (SELECT min(wake) FROM timeoutmap_record
+                WHERE space = %(space)s AND wake > now), r.*
+            FROM clock LEFT JOIN LATERAL ({_SELECT} AND wake <= now AND task <> ALL(%(skip)s)
+                ORDER BY wake LIMIT %(limit)s) AS r ON true"""
+        rows = self._query(sql, now=now, skip=list(skip), limit=limit)
+        return rows[0][0], [Record(*row[2:]) for row in rows if row[2] is not None], rows[0][1]
+
+    def swap(self, swaps: Sequence[Swap]) -> list[bool]:
+        match swaps:
+            case [Swap(_, "", Record() as first)] if self._query(_INSERT_ONE, **first._asdict()):
+                return [True]
+        by_kind: dict[str, list[dict[str, Any]]] = {}
+        for id, expected, new in swaps:
+            kind = "delete" if new is None else "update" if expected else "insert"
+            row = {**(new._asdict() if new else {}), "id": id, "expected": expected}
+            by_kind.setdefault(kind, []).append(row)
+        done: set[str] = set()
+        for kind, rows in by_kind.items():
+            ids = [row["id"] for row in rows]
+            text = json.dumps(rows, ensure_ascii=False)  # a SQL_ASCII database refuses escapes
+            done.update(id for (id,) in self._query(_WRITES[kind], rows=text, ids=ids))
+        # A repeated write finds its own version there.
+        doubtful = [swap for swap in swaps if swap.id not in done]
+        versions = (
+            {r.id: r.version for r in self.get([s.id for s in doubtful])[1]} if doubtful else {}
+        )
+        done.update(id for id, _, new in doubtful if versions.get(id) == (new and new.version))
+        return [swap.id in done for swap in swaps]

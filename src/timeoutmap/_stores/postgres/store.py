@@ -1,0 +1,169 @@
+"""The connection to PostgreSQL.
+
+A pooler such as PgBouncer may give each transaction another server, so nothing here outlasts one:
+no prepared statement, no setting and no lock.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Generator
+from time import monotonic
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from ..._core.errors import InvalidValue, StoreUnavailable
+from ..._runtime import process
+from .. import has_stray_at, redact
+from ..protocols import FORMAT, Terms
+from ..sql.database import Access, Transaction
+from ..sql.keys import SqlKeys
+from . import schema
+from .records import PostgresRecords
+from .transaction import GIVE_UP, NoTables, PostgresTransaction, run_statements
+
+R = TypeVar("R")
+
+_PATIENCE_SECONDS = 2  # the least that libpq takes for connecting
+
+
+def from_url(url: str, create: bool) -> "PostgresStore":
+    try:
+        settings = conninfo_to_dict(url)
+    except psycopg.Error:  # its text may quote the password
+        settings = None
+    if settings is None or has_stray_at(url) or "@" in str(settings.get("host")):
+        raise InvalidValue(
+            f"{redact(url)} is not like postgresql://user:password@host/database; "
+            "check its options, and percent-encode the password"
+        )
+    return PostgresStore(
+        {"connect_timeout": _PATIENCE_SECONDS, **settings, "client_encoding": "utf8"},
+        redact(url),
+        create,
+    )
+
+
+class _TooSlow(psycopg.OperationalError):
+    pass
+
+
+class _Connection(psycopg.Connection[Any]):
+    """psycopg would wait for a frozen server for ever."""
+
+    def wait(self, gen: Any, *args: Any, **options: Any) -> Any:
+        def impatient() -> Generator[Any, Any, Any]:
+            ends, ready = monotonic() + _PATIENCE_SECONDS, None
+            try:
+                while True:
+                    ready = yield gen.send(ready)
+                    if not ready and monotonic() > ends:
+                        raise _TooSlow("the server did not answer in time")
+            except StopIteration as done:
+                return done.value
+
+        return super().wait(impatient(), *args, **options)
+
+
+class PostgresStore:
+    gather_seconds = 0.01
+    tick_us = 1
+
+    def __init__(self, settings: dict[str, Any], label: str, create: bool) -> None:
+        self.label, self._settings, self._create = label, settings, create
+        self._lock = threading.RLock()
+        self._cursor: psycopg.ClientCursor[Any] | None = None  # one serves every query
+        self._closer: weakref.finalize[[], PostgresStore] | None = None
+        self._format = FORMAT  # one who only looks may find an older one, or none
+        process.register(self)
+
+    def keys(self, name: str, terms: Terms | None) -> SqlKeys:
+        return SqlKeys(self, name, terms)
+
+    def records(self, space: str, durable: bool = True) -> PostgresRecords:
+        return PostgresRecords(self._query, space)
+
+    def names(self) -> tuple[list[str], list[str]]:
+        spaces = self._query("SELECT DISTINCT space FROM timeoutmap_record ORDER BY 1", {})
+        maps = self._query("SELECT map FROM timeoutmap_map ORDER BY 1", {}, since_format=2)
+        return [name for (name,) in maps], [space for (space,) in spaces]
+
+    def transact(self, step: Callable[[Transaction], R], access: Access, name: str) -> R:
+        made: list[PostgresTransaction] = []
+
+        def attempt(cursor: "psycopg.ClientCursor[Any]") -> R:
+            if self._format < FORMAT:
+                return step(NoTables())
+            made.append(transaction := PostgresTransaction(cursor, access, name))
+            result = step(transaction)
+            transaction.commit()
+            return result
+
+        return self._use(attempt, may_repeat=lambda: not (made and made[-1].may_have_committed))
+
+    def close(self) -> None:
+        with self._lock:
+            self._cursor = None
+            if self._closer:
+                self._closer()
+
+    def before_fork(self) -> "threading.RLock":
+        return self._lock
+
+    on_fork_locked = close
+
+    def after_fork(self) -> None:
+        # A slow query may have kept the connection from being closed. It is the parent's.
+        self._lock, self._cursor = threading.RLock(), None
+        if self._closer:
+            self._closer.detach()
+
+    def _query(self, sql: str, args: dict[str, Any], since_format: int = 1) -> list[Any]:
+        def attempt(cursor: "psycopg.ClientCursor[Any]") -> list[Any]:
+            if self._format < since_format:
+                return []
+            text = sql if self._format == FORMAT else sql.replace("_record", "_records")
+            rows: list[Any] = run_statements(cursor, f"{GIVE_UP}; {text}", args)[-1]
+            return rows
+
+        return self._use(attempt, may_repeat=lambda: True)
+
+    def _use(
+        self, attempt: Callable[["psycopg.ClientCursor[Any]"], R], may_repeat: Callable[[], bool]
+    ) -> R:
+        if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
+            raise StoreUnavailable(f"{self.label} is not answering")
+        try:
+            while True:
+                was_open = self._cursor is not None
+                try:
+                    return attempt(self._connect())
+                except psycopg.Error as error:
+                    self.close()
+                    is_slow = isinstance(error, _TooSlow | psycopg.errors.LockNotAvailable)
+                    # An old connection may have been cut, or its tables dropped.
+                    if is_slow or not (was_open and may_repeat()):
+                        cause = "it did not answer in time" if is_slow else str(error)
+                        cause = " ".join(cause.partition("\nLINE ")[0].split())
+                        raise StoreUnavailable(f"{self.label} failed: {cause}") from None
+                except BaseException:
+                    self.close()  # which ends any transaction
+                    raise
+        finally:
+            self._lock.release()
+
+    def _connect(self) -> "psycopg.ClientCursor[Any]":
+        if self._cursor is None:
+            self.close()
+            db = _Connection.connect(autocommit=True, prepare_threshold=None, **self._settings)
+            self._closer = weakref.finalize(self, db.close)
+            self._closer.atexit = False  # the last writes are sent at exit
+            if self._create:
+                schema.prepare_to_write(db, self.label)
+            else:
+                self._format = schema.inspect(db, self.label)
+            self._cursor = psycopg.ClientCursor(db)
+        elif self._format < FORMAT:
+            self._format = schema.inspect(self._cursor.connection, self.label)
+        return self._cursor

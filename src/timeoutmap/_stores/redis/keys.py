@@ -1,0 +1,105 @@
+"""A map on Redis: the arguments of its scripts, and their replies."""
+
+import os
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from ..._core.errors import InvalidValue
+from ..protocols import (
+    Applied,
+    Entry,
+    Operation,
+    Revision,
+    Row,
+    StoreFull,
+    Summary,
+    Swept,
+    Terms,
+)
+from .server import GROWS, READS, SHRINKS, Server, key_names, split_lines
+
+_READS, _WRITES = ("map", "map_reads"), ("map", "map_writes")
+
+
+def _row(line: str) -> Row:
+    key, deadline, seen, value = line.split("\t", 3)
+    return Row(key, int(deadline), int(seen), value)
+
+
+def _entries(reply: list[Any]) -> list[Entry]:
+    return [Entry(int(before), int(last), int(total), text) for before, last, total, text in reply]
+
+
+class RedisKeys:
+    def __init__(self, server: Server, name: str, terms: Terms | None) -> None:
+        self._server, self._name, self._terms = server, name, terms or ("", "")
+        self._keys = key_names("keys", name, "meta", "due", "seen", "own", "values", "log")
+        self._writer_pid = self._serial = 0
+        self._written_keys: tuple[str, ...] = ()
+
+    def _read(self, step: str, *args: object) -> Any:
+        return self._server.run(_READS, READS, self._name, self._keys, args, (step, *self._terms))
+
+    def _write(self, step: str, flags: str, max_advance_ms: int, *args: object) -> Any:
+        if self._writer_pid != os.getpid():  # a forked child numbers its batches by itself
+            own = key_names("keys", self._name, "removals", f"writer:{secrets.token_hex(8)}")
+            self._writer_pid, self._written_keys = os.getpid(), self._keys + own
+        first, args = (step, *self._terms), (max_advance_ms, *args)
+        return self._server.run(_WRITES, flags, self._name, self._written_keys, args, first)
+
+    def probe(self) -> None:
+        self._write("probe", SHRINKS, 0)
+
+    def summary(self) -> Summary | None:
+        reply = self._read("summary")
+        return Summary(Terms(*reply[:2]), *reply[2:]) if reply else None
+
+    def get(self, keys: Sequence[str]) -> tuple[int, int, list[Row]]:
+        now, wall, text = self._read("get", "\n".join(keys)).split(" ", 2)
+        return int(now), int(wall), list(map(_row, split_lines(text)))
+
+    def scan(self, position: str, limit: int) -> tuple[int, list[Row], str]:
+        if not re.fullmatch(r"[0-9]{0,19}", position):
+            raise InvalidValue(f"{position!r} is not a position in {self._name!r}")
+        now, text, position = self._read("scan", position or 0, limit)
+        return now, list(map(_row, split_lines(text))), "" if position == "0" else position
+
+    def log(self, after: int) -> tuple[int, list[Entry]]:
+        last, entries = self._read("log", after)
+        return last, _entries(entries)
+
+    def tail(self, count: int) -> list[Entry]:
+        return _entries(self._read("tail", count))
+
+    def apply(
+        self, operations: Sequence[Operation], sent_us: int, timeout: int, max_advance_ms: int
+    ) -> Applied:
+        lines = [
+            "\t".join(map(str, (kind + key, made_us, *detail)))
+            if detail
+            else f"{kind}{key}\t{made_us}"
+            for kind, key, made_us, detail in operations
+        ]
+        self._serial += 1
+        args = max_advance_ms, "\n".join(lines), sent_us, timeout, self._serial
+        try:
+            reply = self._write("apply", GROWS, *args)
+        except StoreFull:  # a full server must not make the keys that it has look silent
+            reply = self._write("apply", SHRINKS, *args, "full")
+        head, *rest = reply.split("\n")
+        clock_us, now = map(int, head.split())
+        if not rest:
+            return Applied(clock_us, now, None)
+        answers = [_row(line) if line else None for line in rest[1:]]
+        return Applied(clock_us, now, answers, set(map(int, rest[0].split())))
+
+    def sweep(self, max_advance_ms: int) -> Swept:
+        due, last, wait, clock_us = self._write("sweep", SHRINKS, max_advance_ms)
+        return Swept(split_lines(due), last, int(wait) if wait else None, clock_us)
+
+    def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
+        lines = [f"{r.key}\t{r.old}\t{r.new}\t{r.deadline}\t{r.logged:d}" for r in revisions]
+        flags = GROWS if any(each.new and not each.old for each in revisions) else SHRINKS
+        return list(map(bool, self._write("revise", flags, max_advance_ms, "\n".join(lines))))

@@ -1,0 +1,52 @@
+-- The steps of a map that only read. This follows map.lua.
+
+local function rows(keys)
+  local found = {}
+  if not exists then return '' end
+  local deadlines, seen = many('ZMSCORE', DUE, keys), many('HMGET', SEEN, keys)
+  local values = many('HMGET', VALUES, keys)
+  for i, key in ipairs(keys) do
+    if deadlines[i] then
+      found[#found + 1] = concat({key, deadlines[i], match(seen[i], '%d+'), values[i] or ''}, '\t')
+    end
+  end
+  return concat(found, '\n')
+end
+
+local function entries(command, from, to, count, bytes)
+  local found = {}
+  while exists and #found < count and bytes > 0 do
+    local entry = call(command, LOG, from, to, 'COUNT', 1)[1]
+    if not entry then break end
+    local text = entry[2][6] or ''
+    found[#found + 1] = {entry[2][2] or 0, match(entry[1], '%d+'), entry[2][4] or 0, text}
+    from, bytes = '(' .. entry[1], bytes - #text
+  end
+  return found
+end
+
+function steps.summary()
+  if not exists then return {} end
+  load({'last', 'total', 'joins', 'timeouts', 'removals', 'stalls'})
+  return {meta.kind, meta.pauses, wall, now, meta.last, meta.total, call('ZCOUNT', DUE, int(now), '+inf'),
+    meta.joins, meta.timeouts, meta.removals, meta.stalls, clock_us}
+end
+
+function steps.get(keys) return format('%d %d ', now, wall) .. rows(split(keys)) end
+
+function steps.scan(position, limit)
+  local page, keys = call('HSCAN', SEEN, position, 'COUNT', limit), {}
+  for i = 1, #page[2], 2 do keys[#keys + 1] = page[2][i] end
+  return {now, rows(keys), page[1]}
+end
+
+function steps.log(after)
+  if exists then load({'last'}) end
+  return {meta.last or wall_us, entries('XRANGE', '(' .. after .. '-0', '+', BATCH, BATCH_BYTES / 8)}
+end
+
+function steps.tail(count) return entries('XREVRANGE', '+', '-', number(count), BATCH) end
+
+-- One string is the quickest reply to read, and `get` is all that needs to be quick.
+local answer = steps[step](unpack(ARGV, 4))
+return step == 'get' and answer or {'ok', answer, ''}

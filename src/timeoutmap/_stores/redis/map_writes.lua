@@ -1,0 +1,275 @@
+-- The steps of a map that write. This follows map.lua. The rule is that of sql/rule.py, which
+-- explains it. A key's field in SEEN is "seen beat born valued timed"; format 1 had only the first.
+
+local max_advance_ms = number(ARGV[4])
+local COUNTS = {'total', 'trimmed', 'bytes', 'peak', 'joins', 'timeouts', 'removals', 'stalls', 'forgotten', 'forget_at'}
+if exists then
+  load({'last', 'born', 'forgiven', unpack(COUNTS)})
+else
+  call('UNLINK', DUE, SEEN, OWN, VALUES, LOG, REMOVALS)
+  meta.last, meta.born = wall_us, wall_us
+end
+for _, name in ipairs(COUNTS) do meta[name] = meta[name] or 0 end
+local is_current = meta.format == FORMAT
+
+local forgiven, lines = {}, {}
+for start, finish in string.gmatch(meta.forgiven or '', '(%d+),(%d+)') do
+  forgiven[#forgiven + 1] = {start - back, finish - back}
+end
+if has_paused then forgiven[#forgiven + 1] = {meta.horizon, wall} end
+if #forgiven > PAUSES_KEPT then table.remove(forgiven, 1) end
+
+local function since(moment)
+  local passed = wall - moment
+  for i = #forgiven, 1, -1 do
+    if forgiven[i][2] <= moment then break end
+    passed = passed - (forgiven[i][2] - math.max(forgiven[i][1], moment))
+  end
+  return passed
+end
+
+local function log(event, name, seen, value)
+  lines[#lines + 1] = event .. '\t' .. name .. '\t' .. seen .. '\t' .. value
+end
+
+local function append()
+  local previous, text = meta.last, concat(lines, '\n')
+  meta.last, meta.total = math.max(previous, wall * 1000) + #lines, meta.total + #lines
+  meta.bytes = meta.bytes + #text
+  call('XADD', LOG, int(meta.last) .. '-0', 'previous', int(previous), 'total', int(meta.total), 'text', text)
+  while true do
+    local long = meta.total - meta.trimmed > math.max(LOG_EVENTS, 4 * meta.peak) + 2 * BATCH
+    local before = long and '+' or meta.bytes > LOG_BYTES and int((wall - LOG_GRACE_MS) * 1000)
+    local oldest = before and call('XRANGE', LOG, '-', before, 'COUNT', 1)[1]
+    if not oldest then break end
+    meta.trimmed, meta.bytes = number(oldest[2][4]), meta.bytes - #oldest[2][6]
+    call('XDEL', LOG, oldest[1])
+  end
+end
+
+local function must_forget() return meta.forget_at > 0 and meta.forget_at <= clock_us end
+
+local function forget_removals()
+  local due = math.min(call('ZCOUNT', REMOVALS, '-inf', int(clock_us - REMEMBERED_MS * 1000)), BATCH)
+  if due > 0 then
+    meta.forgotten = math.max(meta.forgotten, call('ZRANGE', REMOVALS, due - 1, due - 1, 'WITHSCORES')[2])
+    call('ZREMRANGEBYRANK', REMOVALS, 0, due - 1)
+  end
+  local oldest = call('ZRANGE', REMOVALS, 0, 0, 'WITHSCORES')[2]
+  meta.forget_at = oldest and oldest + REMEMBERED_MS * 1000 + 1000000 or 0
+end
+
+local function save()
+  local size, texts, args = call('ZCARD', DUE), {}, {}
+  if has_paused and size > 0 then meta.stalls = meta.stalls + 1 end
+  for i, pause in ipairs(forgiven) do texts[i] = format('%d,%d', pause[1], pause[2]) end
+  meta.format, meta.wall, meta.forgiven = FORMAT, wall, concat(texts, ' ')
+  meta.horizon = math.max(meta.horizon, wall + max_advance_ms)
+  meta.peak, meta.shape = math.max(meta.peak, size), shape()
+  if #lines > 0 then append() end
+  if must_forget() then forget_removals() end
+  for name, value in pairs(meta) do
+    args[#args + 1] = name
+    args[#args + 1] = type(value) == 'number' and int(value) or value
+  end
+  many('HSET', META, args)
+end
+
+-- The keys that a step is about, by name, or false for an absent one. Writing a number out costs
+-- more than all else that a heartbeat needs, so a key's numbers stay text.
+local keys, removals, changed = {}, {}, {}
+
+local function sparse(command, name, names) return call('EXISTS', name) == 1 and many(command, name, names) or {} end
+
+local function fetch(names)
+  local deadlines, marks = many('ZMSCORE', DUE, names), many('HMGET', SEEN, names)
+  local owns, removed = sparse('HMGET', OWN, names), sparse('ZMSCORE', REMOVALS, names)
+  for i = 1, #names do
+    if removed[i] then removals[names[i]] = number(removed[i]) end
+    if deadlines[i] then
+      local seen, beat, born, valued, timed = match(marks[i], '(%d+) (%d+) (%d+) (%d+) (%d+)')
+      keys[names[i]] = {deadline = deadlines[i], timeout = owns[i], seen = seen or marks[i],
+        beat = beat or '0', born = born or '0', valued = valued or '0', timed = timed or '0'}
+    end
+  end
+end
+
+local function store()
+  local deadlines, marks, count = {}, {}, 0
+  for i = 1, #changed do
+    local name = changed[i]
+    local key = keys[name]
+    if key then
+      count = count + 2
+      deadlines[count - 1], deadlines[count], marks[count - 1] = key.deadline, name, name
+      marks[count] = key.seen .. ' ' .. key.beat .. ' ' .. key.born .. ' ' .. key.valued .. ' ' .. key.timed
+    end
+  end
+  many('ZADD', DUE, deadlines)
+  many('HSET', SEEN, marks)
+  save()
+end
+
+local function delete(names)
+  many('ZREM', DUE, names)
+  for _, hash in ipairs({SEEN, OWN, VALUES}) do many('HDEL', hash, names) end
+end
+
+local function remember(name, made_us)
+  if made_us > math.max(removals[name] or 0, meta.forgotten) then
+    removals[name] = made_us
+    call('ZADD', REMOVALS, int(made_us), name)
+    if meta.forget_at == 0 then meta.forget_at = made_us + REMEMBERED_MS * 1000 end
+  end
+end
+
+local function leave(event, names)
+  local values = sparse('HMGET', VALUES, names)
+  for i, name in ipairs(names) do
+    local key = keys[name]
+    log(event, name, key.seen, values[i] or '')
+    if event == 'T' and key.timeout then remember(name, key.beat + 1) end
+    keys[name] = false
+  end
+  delete(names)
+end
+
+local function time_out(names)
+  leave('T', names)
+  meta.timeouts = meta.timeouts + #names
+end
+
+local function join(name, key, value)
+  keys[name], changed[#changed + 1], meta.joins = key, name, meta.joins + 1
+  log('J', name, key.seen, value)
+end
+
+-- Most of a batch falls in a few milliseconds, so its times are written out once each.
+local as_text = setmetatable({}, {__index = function(known, ms) known[ms] = int(ms) return known[ms] end})
+
+local function write(operation, name, key, made, detail, timeout)
+  local made_us, is_new, value, valued, own, timed, seen_at = number(made), not key
+  if is_new then
+    local removed_us = math.max(removals[name] or 0, meta.forgotten)
+    if made_us < removed_us then return end
+    local removed = as_text[removed_us]
+    key = {deadline = '0', timeout = false, seen = '0', beat = made, born = made, valued = removed, timed = removed}
+  end
+  local seen = operation == 'B' and (made_us - made_us % 1000) / 1000 - meta.skew or wall
+  if detail ~= '' then
+    value, valued, own, timed, seen_at = match(detail, '\t([^\t]*)\t(%d+)\t(%d+)\t(%d+)\t(%d+)')
+    valued, timed = math.min(valued, made_us), math.min(timed, made_us)
+    value = value ~= '' and valued >= number(key.valued) and value
+    own, seen_at = own ~= '0' and timed >= number(key.timed) and own, seen_at ~= '0' and number(seen_at)
+    seen = math.min(seen, seen_at or seen)
+  end
+  local span, age, last_seen = number(own or key.timeout or timeout), since(seen), number(key.seen)
+  local is_latest = seen >= last_seen or last_seen > wall
+  if seen_at and (age >= span or not is_latest) or age > span and age > TRANSIT_MS then return end
+  if value then key.valued = int(valued) call('HSET', VALUES, name, value) end
+  if own then key.timeout, key.timed = own, int(timed) call('HSET', OWN, name, own) end
+  if is_latest then
+    key.seen, key.deadline = as_text[seen], as_text[now - age + span]
+  elseif own then
+    key.deadline = int(now - since(last_seen) + span)
+  end
+  if is_new then return join(name, key, value or '') end
+  if operation ~= 'T' and made_us > number(key.beat) then key.beat = made end
+  changed[#changed + 1] = name
+end
+
+local function remove(name, key, made)
+  local made_us = number(made)
+  remember(name, made_us)
+  if not key or made_us < math.max(key.born, key.valued) then return false end
+  leave('R', {name})
+  meta.removals = meta.removals + 1
+  if made_us < number(key.beat) then
+    key.born, key.valued = key.beat, made
+    if number(key.timed) <= made_us then key.timeout, key.timed = false, made end
+    if key.timeout then call('HSET', OWN, name, key.timeout) end
+    join(name, key, '')
+  end
+  return true
+end
+
+-- The reply's lines are the clock and the map's time; the places of the keys that found no room;
+-- and then the answers. A batch that is too late gets only the first.
+function steps.apply(text, sent_us, timeout, serial, is_full)
+  -- A repeat gets the first reply again, and a batch that its successor has overtaken does nothing.
+  local head, known = format('%d %d', clock_us, now), call('GET', WRITER) or '0 '
+  local last_serial = match(known, '%d+')
+  if last_serial == serial then return string.sub(known, #serial + 2) end
+  if number(last_serial) > number(serial) or clock_us - sent_us > LATE_MS * 1000 then return head end
+
+  local operations, names, stamps, details, count = {}, {}, {}, {}, 0
+  for operation, name, made, detail in string.gmatch(text, '(%u)([^\t]*)\t(%d+)([^\n]*)') do
+    count = count + 1
+    operations[count], names[count], stamps[count], details[count] = operation, name, made, detail
+  end
+  fetch(names)
+  local reply, no_room, clock = {head, ''}, {}, int(clock_us)
+  timeout = number(timeout)
+  for i = 1, count do
+    local operation, name, made, found = operations[i], names[i], stamps[i], ''
+    if number(made) > clock_us then made = clock end
+    if keys[name] and number(keys[name].deadline) < now then time_out({name}) end
+    local key = keys[name]
+    if key and operation ~= 'B' and operation ~= 'S' then
+      found = concat({name, key.deadline, key.seen, call('HGET', VALUES, name) or ''}, '\t')
+    end
+    if operation == 'R' then
+      if not remove(name, key, made) then found = '' end
+    elseif operation == 'F' then
+      meta.forgotten = math.max(meta.forgotten, made)
+    elseif operation ~= 'G' and operation ~= (key and 'I' or 'T') then
+      if is_full and not key then no_room[#no_room + 1] = i - 1
+      else write(operation, name, key, made, details[i], timeout) end
+    end
+    if operation ~= 'B' then reply[#reply + 1] = found end
+  end
+  store()
+  reply[2] = concat(no_room, ' ')
+  reply = concat(reply, '\n')
+  call('SET', WRITER, serial .. ' ' .. reply, 'EX', 120)
+  return reply
+end
+
+function steps.probe() return '' end
+
+function steps.sweep()
+  local due, bytes = {}, call('EXISTS', VALUES) == 1 and BATCH_BYTES
+  for i, name in ipairs(call('ZRANGEBYSCORE', DUE, '-inf', '(' .. int(now), 'LIMIT', 0, BATCH)) do
+    due[i], bytes = name, bytes and bytes - call('HSTRLEN', VALUES, name)
+    if bytes and bytes <= 0 then break end
+  end
+  if meta.kind == 'map' and #due > 0 then fetch(due) time_out(due) end
+  -- Most polls change nothing, and so needn't reach the replicas or the append-only file.
+  local running_out = forgives and meta.horizon - wall <= max_advance_ms - math.min(max_advance_ms / 2, 200)
+  if #due > 0 or not is_current or back > 0 or running_out or must_forget() then save() end
+  local earliest = call('ZRANGE', DUE, 0, 0, 'WITHSCORES')[2]
+  return {concat(due, '\n'), meta.last, earliest and int(earliest + 1 - now) or '', clock_us}
+end
+
+function steps.revise(text)
+  local answers = {}
+  for name, old, new, deadline, logged in string.gmatch(text, '([^\t\n]+)\t([^\t]*)\t([^\t]*)\t(%-?%d+)\t(%d)') do
+    local stored = call('HGET', VALUES, name) or ''
+    answers[#answers + 1] = (stored == old or stored == new) and 1 or 0
+    if stored == old then
+      if new == '' then
+        delete({name})
+      else
+        call('ZADD', DUE, deadline, name)
+        call('HSET', SEEN, name, as_text[wall])
+        call('HSET', VALUES, name, new)
+      end
+      if logged == '1' then log('C', name, as_text[wall], new) end
+    end
+  end
+  save()
+  return answers
+end
+
+local answer = steps[step](unpack(ARGV, 5))
+return {'ok', answer, meta.format and int(meta.born) or ''}

@@ -1,0 +1,49 @@
+"""A set of records on Redis."""
+
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..codec import dumps
+from ..protocols import Record, Swap
+from .server import GROWS, READS, SHRINKS, Server, key_names, split_lines
+
+
+def _records(text: str) -> list[Record]:
+    fields = (line.split("\t", 4) for line in split_lines(text))
+    return [
+        Record(json.loads(id), version, int(wake) if wake else None, json.loads(task), body)
+        for id, version, wake, task, body in fields
+    ]
+
+
+class RedisRecords:
+    def __init__(self, server: Server, space: str) -> None:
+        self._server, self._space = server, space
+        self._keys = key_names("records", space, "meta", "all", "wakes")
+
+    def _run(self, flags: str, *args: object) -> Any:
+        return self._server.run(("records",), flags, self._space, self._keys, args)
+
+    def get(self, ids: Sequence[str]) -> tuple[int, list[Record]]:
+        now, text = self._run(READS, "get", "\n".join(map(dumps, ids)))
+        return now, _records(text)
+
+    def scan(self, position: str) -> tuple[list[Record], str]:
+        text, position = self._run(READS, "scan", position or 0)
+        return _records(text), "" if position == "0" else position
+
+    def due(
+        self, skip: Collection[str], limit: int, now: int | None
+    ) -> tuple[int, list[Record], int | None]:
+        time, text, wake = self._run(SHRINKS, "due", "\n".join(map(dumps, skip)), limit, now or "")
+        return time, _records(text), int(wake) if wake else None
+
+    def swap(self, swaps: Sequence[Swap]) -> list[bool]:
+        lines = []
+        for id, expected, new in swaps:
+            wake = "" if new is None or new.wake is None else new.wake
+            text = f"{new.version}\t{wake}\t{dumps(new.task)}\t{new.body}" if new else ""
+            lines.append(f"{dumps(id)}\t{expected}\t{text}")
+        flags = SHRINKS if any(swap.expected for swap in swaps) else GROWS
+        return list(map(bool, self._run(flags, "swap", "\n".join(lines))))

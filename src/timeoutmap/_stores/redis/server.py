@@ -1,0 +1,192 @@
+"""Running scripts on Redis: on a node, a cluster or a caller's client."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, lru_cache
+from importlib.resources import files
+from os import getpid
+from typing import Any
+from urllib.parse import quote
+
+import redis
+from redis import exceptions
+
+from ..._core.errors import IncompatibleStore, StoreUnavailable
+from .. import protocols
+from ..protocols import StoreFull, Terms, newer_format, other_terms
+
+# A script says what it may do. A full server still runs the last two.
+GROWS, SHRINKS, READS = "", "flags=allow-oom", "flags=no-writes"
+
+_CONSTANTS = (
+    "FORMAT BATCH BATCH_BYTES LOG_EVENTS LOG_BYTES LOG_GRACE_MS "
+    "REMEMBERED_MS PAUSES_KEPT LATE_MS TRANSIT_MS"
+)
+_NAMES = "timeoutmap:names"
+
+
+def key_names(kind: str, name: str, *parts: str) -> tuple[str, ...]:
+    return tuple(f"timeoutmap:{kind}:{{{quote(name, safe=':')}}}:{part}" for part in parts)
+
+
+def split_lines(text: str) -> list[str]:
+    return text.split("\n") if text else []
+
+
+@cache
+def _script(parts: tuple[str, ...], flags: str, constants: str) -> tuple[str, str]:
+    bodies = [files(__package__).joinpath(f"{part}.lua").read_text("utf-8") for part in parts]
+    source = "\n".join([f"#!lua {flags}".strip(), constants, *bodies])
+    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+def _as_text(reply: Any) -> Any:
+    if type(reply) is bytes:
+        return reply.decode(errors="replace")
+    return [_as_text(each) for each in reply] if isinstance(reply, list | set) else reply
+
+
+def _packed(args: Iterable[object]) -> bytes:
+    texts = [str(arg).encode() for arg in args]
+    return b"".join([b"$%d\r\n%b\r\n" % (len(text), text) for text in texts])
+
+
+# Most of a command is the same each time, and packing that anew would take as long as sending it.
+_packed_once = lru_cache(1024)(_packed)
+
+
+class _Node:
+    """Connections of our own to one server.
+
+    They skip the client's pool, which takes as long as a round trip on loopback, and whose lock a
+    forked child can find taken.
+    """
+
+    def __init__(self, client: Any) -> None:
+        self._connect = client.connection_pool.make_connection
+        self._idle: list[Any] = []
+        self._pid = getpid()
+
+    def __call__(self, usual: tuple[object, ...], args: Sequence[object]) -> Any:
+        if self._pid != getpid():
+            self._idle, self._pid = [], getpid()
+        command = [b"*%d\r\n%b%b" % (len(usual) + len(args), _packed_once(usual), _packed(args))]
+        while True:
+            try:
+                connection, is_old = self._idle.pop(), True
+            except IndexError:
+                connection, is_old = self._connect(), False
+            try:
+                connection.send_packed_command(command)
+                reply = connection.read_response()
+            except (exceptions.ConnectionError, exceptions.ReadOnlyError):
+                # The server may have hung up, or after a failover its address leads elsewhere.
+                connection.disconnect()
+                if not is_old:
+                    raise
+            except exceptions.ResponseError:
+                self._idle.append(connection)
+                raise
+            except BaseException:
+                connection.disconnect()
+                raise
+            else:
+                self._idle.append(connection)
+                return reply
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.disconnect()
+
+
+class Server:
+    def __init__(
+        self, client: Any, label: str, connect: Callable[..., Any] | None, looks_only: bool
+    ) -> None:
+        self.label = label
+        self._client, self._connect = client, connect
+        self._node = _Node(client) if connect else None
+        self._may_be_cluster = bool(connect)
+        self._suffix = "_RO" if looks_only else ""  # which a user who may only read can be allowed
+        self._constants = " ".join(
+            f"local {c} = {getattr(protocols, c)}" for c in _CONSTANTS.split()
+        )
+        self._births: dict[str, object] = {}
+
+    def names(self) -> list[str]:
+        names: list[str] = self._ask(("SMEMBERS", _NAMES), ())
+        return names
+
+    def close(self) -> None:
+        if self._node:
+            self._node.close()
+        elif self._connect:  # a caller's client is theirs to close
+            self._client.close()
+
+    def run(
+        self,
+        script: tuple[str, ...],
+        flags: str,
+        name: str,
+        keys: tuple[str, ...],
+        args: Sequence[object],
+        first_args: tuple[str, ...] = (),
+    ) -> Any:
+        """Run a script. `first_args` come before `args`, and are the same from call to call."""
+        source, digest = _script(script, flags, self._constants)
+        usual = len(keys), *keys, *first_args
+        try:
+            reply = self._ask(("EVALSHA" + self._suffix, digest, *usual), args)
+        except exceptions.NoScriptError:
+            reply = self._ask(("EVAL" + self._suffix, source, *usual), args)
+        if type(reply) is str:
+            return reply
+        status, *rest = reply
+        if status == "format":
+            raise newer_format(f"{name!r} in {self.label}", rest[0])
+        if status == "terms":
+            raise other_terms(name, Terms(*rest), Terms(*first_args[1:3]))
+        answer, born = rest
+        # The list of names lies in another slot of a cluster, so it can't be part of the step.
+        if flags != READS and born and self._births.get(keys[0]) != born:
+            try:
+                self._ask(("SADD", _NAMES), [f"{keys[0].split(':')[1]}:{name}"])
+            except StoreUnavailable:
+                return answer  # the step itself is done, and the next one tries again
+            self._births[keys[0]] = born
+        return answer
+
+    def _look_for_cluster(self, node: _Node, connect: Callable[..., Any]) -> None:
+        try:
+            node(("EXISTS", "timeoutmap:{a}", "timeoutmap:{b}"), ())  # only a cluster refuses this
+        except exceptions.ClusterCrossSlotError:
+            # The address that we were given may outlive all the nodes that it first leads to.
+            self._client, self._node = (
+                connect(redis.RedisCluster, dynamic_startup_nodes=False),
+                None,
+            )
+            node.close()
+        self._may_be_cluster = False
+
+    def _ask(self, usual: tuple[object, ...], args: Sequence[object]) -> Any:
+        try:
+            if self._may_be_cluster and self._node and self._connect:
+                self._look_for_cluster(self._node, self._connect)
+            if self._node:
+                return _as_text(self._node(usual, args))
+            return _as_text(self._client.execute_command(*usual, *args))
+        except exceptions.NoScriptError:
+            raise
+        except exceptions.OutOfMemoryError as error:
+            raise StoreFull(f"{self.label} is full; raise its maxmemory") from error
+        except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
+            if "WRONGTYPE" in str(error):
+                problem = "holds other data under timeoutmap's keys; choose another name"
+            elif "Error compiling script" in str(error):
+                problem = "is too old; timeoutmap needs Redis 7 or later, or Valkey"
+            else:
+                # For a command that it doesn't know, a server quotes the arguments: even AUTH's.
+                cause = str(error).partition(", with args")[0]
+                raise StoreUnavailable(f"{self.label} failed: {cause}") from None
+            raise IncompatibleStore(f"{self.label} {problem}") from error

@@ -1,0 +1,251 @@
+"""A map's atomic steps as transactions: fetch what the rule needs, and write what it changed."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from .. import protocols
+from ..log import CHANGED, as_text
+from ..protocols import (
+    BATCH,
+    BATCH_BYTES,
+    BEAT,
+    LATE_MS,
+    REMOVE,
+    SET,
+    SET_IF_ABSENT,
+    Applied,
+    Entry,
+    Operation,
+    Revision,
+    Row,
+    Summary,
+    Swept,
+    Terms,
+    other_terms,
+)
+from .database import COLUMNS, Access, Database, Query, Transaction
+from .rule import Changes, Key, MapTime, Meta
+
+R = TypeVar("R")
+
+_KEY_COLUMNS = COLUMNS["timeoutmap_key"].removeprefix("map, ")
+_KEYS = f"SELECT {_KEY_COLUMNS} AS text FROM timeoutmap_key WHERE map = ? "
+_ROWS = "SELECT key, deadline, seen, value FROM timeoutmap_key WHERE map = ? "
+_ENTRIES = "SELECT previous, last, total, text FROM timeoutmap_log WHERE map = ? "
+_REMOVALS = "SELECT key, made FROM timeoutmap_removal WHERE map = ? "
+_EARLIEST = "SELECT min(deadline) FROM timeoutmap_key WHERE map = ?"
+_EDITS = {SET, SET_IF_ABSENT, REMOVE}
+
+_fields_of = attrgetter(*_KEY_COLUMNS.split(", ")[1:])
+
+
+class _OpenMap:
+    """One map in one transaction."""
+
+    def __init__(self, db: Transaction, name: str, terms: Terms | None, *queries: Query) -> None:
+        self.db, self.name = db, name
+        head = Query("SELECT {clock}, (SELECT meta FROM timeoutmap_map WHERE map = ?)", [name])
+        ((wall_us, text),), *self.results = db.fetch(head, *queries)
+        self.exists, wall = bool(text), wall_us // 1000
+        self.meta = (
+            Meta(**json.loads(text)) if text else Meta(*terms or ("", ""), wall, wall, wall * 1000)
+        )
+        if terms and terms != (stored := Terms(self.meta.kind, self.meta.pauses)):
+            raise other_terms(name, stored, terms)
+        self.time = MapTime(self.meta, wall_us)
+
+    def changes(self, keys: Iterable[Any], removals: Iterable[Any] = ()) -> Changes:
+        found = {name: Key(*fields) for name, *fields in keys}
+        return Changes(self.meta, self.time, found, dict(removals))
+
+    def wait(self, deadline: int | None) -> int | None:
+        return None if deadline is None else deadline + 1 - self.time.now
+
+    def save(self, changes: Changes, max_advance_ms: int) -> None:
+        db, meta, keys = self.db, self.meta, changes.keys
+        self._delete("timeoutmap_key", [name for name in changes.changed if name not in keys])
+        rows = [(name, *_fields_of(keys[name])) for name in changes.changed if name in keys]
+        db.put("timeoutmap_key", self.name, rows)
+        removals = [(name, changes.removals[name]) for name in changes.newly_removed]
+        db.put("timeoutmap_removal", self.name, removals)
+        meta.horizon = max(meta.horizon, self.time.wall + max_advance_ms)
+        meta.peak = max(meta.peak, meta.size)
+        if changes.lines:
+            self._append(changes.lines)
+        if self.time.must_forget:
+            self._forget_removals()
+        db.put("timeoutmap_map", self.name, [[json.dumps(vars(meta))]])
+
+    def _delete(self, table: str, keys: list[str]) -> None:
+        if keys:
+            sql = f"DELETE FROM {table} WHERE map = ? AND {{among}}"
+            self.db.execute(Query(sql, (self.name, json.dumps(keys))))
+
+    def _append(self, lines: list[str]) -> None:
+        meta, previous, text = self.meta, self.meta.last, "\n".join(lines)
+        meta.last = max(previous, self.time.wall * 1000) + len(lines)
+        meta.total, meta.bytes = meta.total + len(lines), meta.bytes + len(text)
+        self.db.put("timeoutmap_log", self.name, [(previous, meta.last, meta.total, text)])
+        kept = max(protocols.LOG_EVENTS, 4 * meta.peak)
+        # The margin saves most writes the round trip that trimming takes.
+        if meta.total - meta.trimmed > kept + 2 * BATCH or meta.bytes > protocols.LOG_BYTES:
+            self._trim_log(kept)
+
+    def _trim_log(self, kept: int) -> None:
+        meta, trim_to = self.meta, 0
+        old_id = (self.time.wall - protocols.LOG_GRACE_MS) * 1000
+        sql = "SELECT last, total, {size}(text) FROM timeoutmap_log WHERE map = ? ORDER BY last"
+        for last, total, size in self.db.fetch(Query(f"{sql} LIMIT {BATCH}", [self.name]))[0]:
+            if meta.total - total < kept and (meta.bytes <= protocols.LOG_BYTES or last > old_id):
+                break
+            meta.trimmed, meta.bytes, trim_to = total, meta.bytes - size, last
+        if trim_to:
+            sql = "DELETE FROM timeoutmap_log WHERE map = ? AND last <= ?"
+            self.db.execute(Query(sql, (self.name, trim_to)))
+
+    def _forget_removals(self) -> None:
+        meta, span_us = self.meta, protocols.REMEMBERED_MS * 1000
+        query = Query(f"{_REMOVALS} ORDER BY made LIMIT {BATCH + 1}", [self.name])
+        oldest = list(self.db.fetch(query)[0])
+        due = [row for row in oldest[:BATCH] if row[1] + span_us <= self.time.clock_us]
+        self._delete("timeoutmap_removal", [key for key, _ in due])
+        meta.forgotten = max(meta.forgotten, due[-1][1] if due else 0)
+        # A second later than need be, so that under steady churn they go in batches.
+        meta.forget_at = oldest[len(due)][1] + span_us + 1_000_000 if oldest[len(due) :] else 0
+
+
+class SqlKeys:
+    def __init__(self, database: Database, name: str, terms: Terms | None) -> None:
+        self._database, self._name, self._terms = database, name, terms
+
+    def _step(self, action: Callable[[_OpenMap], R], access: Access, *queries: Query) -> R:
+        name, terms = self._name, self._terms
+        return self._database.transact(
+            lambda db: action(_OpenMap(db, name, terms, *queries)), access, name
+        )
+
+    def _among(self, select: str, keys: Iterable[str]) -> Query:
+        return Query(select + "AND {among}", (self._name, json.dumps(list(keys))))
+
+    def probe(self) -> None:
+        self._step(lambda opened: None, Access.WRITE)
+
+    def summary(self) -> Summary | None:
+        # The map's time isn't known before the fetch, and the overdue keys depend on it.
+        def look(opened: _OpenMap) -> int | None:
+            return opened.time.now if opened.exists else None
+
+        def count(opened: _OpenMap) -> Summary:
+            m, time, ((overdue,),) = opened.meta, opened.time, opened.results[0]
+            counts = m.size - overdue, m.joins, m.timeouts, m.removals, m.stalls, time.clock_us
+            return Summary(Terms(m.kind, m.pauses), time.wall, time.now, m.last, m.total, *counts)
+
+        if (now := self._step(look, Access.READ)) is None:
+            return None
+        sql = "SELECT count(*) FROM timeoutmap_key WHERE map = ? AND deadline < ?"
+        return self._step(count, Access.READ, Query(sql, (self._name, now)))
+
+    def get(self, keys: Sequence[str]) -> tuple[int, int, list[Row]]:
+        def action(opened: _OpenMap) -> tuple[int, int, list[Row]]:
+            return opened.time.now, opened.time.wall, list(map(Row._make, opened.results[0]))
+
+        return self._step(action, Access.READ, self._among(_ROWS, keys))
+
+    def scan(self, position: str, limit: int) -> tuple[int, list[Row], str]:
+        def action(opened: _OpenMap) -> tuple[int, list[Row], str]:
+            rows = list(map(Row._make, opened.results[0]))
+            return opened.time.now, rows, rows[-1].key if len(rows) == limit else ""
+
+        sql = _ROWS + "AND {key} > {given} ORDER BY {key} LIMIT ?"
+        return self._step(action, Access.READ, Query(sql, (self._name, position, limit)))
+
+    def log(self, after: int) -> tuple[int, list[Entry]]:
+        sql = f"{_ENTRIES} AND last > ? ORDER BY last LIMIT {BATCH}"
+        return self._entries(Query(sql, (self._name, after), BATCH_BYTES // 8))
+
+    def tail(self, count: int) -> list[Entry]:
+        sql = f"{_ENTRIES} ORDER BY last DESC LIMIT ?"
+        return self._entries(Query(sql, (self._name, count), BATCH))[1]
+
+    def _entries(self, query: Query) -> tuple[int, list[Entry]]:
+        def action(opened: _OpenMap) -> tuple[int, list[Entry]]:
+            return opened.meta.last, list(map(Entry._make, opened.results[0]))
+
+        return self._step(action, Access.READ, query)
+
+    def apply(
+        self, operations: Sequence[Operation], sent_us: int, timeout: int, max_advance_ms: int
+    ) -> Applied:
+        def action(opened: _OpenMap) -> Applied:
+            time, answers = opened.time, []
+            if time.clock_us - sent_us > LATE_MS * 1000:
+                return Applied(time.clock_us, time.now, None)
+            changes = opened.changes(*opened.results)
+            for kind, key, made_us, detail in operations:
+                found = changes.take(kind, key, made_us, detail, timeout)
+                if kind != BEAT:
+                    answers.append(found)
+            opened.save(changes, max_advance_ms)
+            return Applied(time.clock_us, time.now, answers)
+
+        keys = self._among(_KEYS, {key: None for _, key, _, _ in operations})
+        is_edit = not _EDITS.isdisjoint(operation[0] for operation in operations)
+        access = Access.DURABLE_WRITE if is_edit else Access.WRITE
+        return self._step(action, access, keys, keys._replace(sql=_REMOVALS + "AND {among}"))
+
+    def sweep(self, max_advance_ms: int) -> Swept:
+        def glance(opened: _OpenMap) -> Swept | int:
+            time, ((earliest,),) = opened.time, opened.results[0]
+            is_due = earliest is not None and earliest < time.now
+            if is_due or not opened.exists or time.needs_saving(max_advance_ms):
+                return time.now
+            return Swept([], opened.meta.last, opened.wait(earliest), time.clock_us)
+
+        def action(opened: _OpenMap) -> Swept:
+            changes, ((later,),) = opened.changes(opened.results[0]), opened.results[1]
+            due = [name for name, key in changes.keys.items() if key.deadline < opened.time.now]
+            is_cut_short = (
+                len(due) == BATCH or sum(map(_size, changes.keys.values())) >= BATCH_BYTES
+            )
+            earliest = changes.keys[due[-1]].deadline if due and is_cut_short else later
+            if opened.meta.kind == "map":
+                for name in due:
+                    changes.time_out(name)
+            opened.save(changes, max_advance_ms)
+            return Swept(due, opened.meta.last, opened.wait(earliest), opened.time.clock_us)
+
+        # Most polls find nothing to do, and so needn't queue for the one writer's place.
+        found = self._step(glance, Access.READ, Query(_EARLIEST, [self._name]))
+        if isinstance(found, Swept):
+            return found
+        args = self._name, found
+        overdue = Query(
+            f"{_KEYS} AND deadline < ? ORDER BY deadline LIMIT {BATCH}", args, BATCH_BYTES
+        )
+        return self._step(
+            action, Access.WRITE, overdue, Query(_EARLIEST + " AND deadline >= ?", args)
+        )
+
+    def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
+        def action(opened: _OpenMap) -> list[bool]:
+            changes, wall, answers = opened.changes(opened.results[0]), opened.time.wall, []
+            for name, old, new, deadline, logged in revisions:
+                stored = key.value if (key := changes.keys.get(name)) else ""
+                answers.append(stored in (old, new))
+                if stored == old:
+                    changes.keys[name] = Key(deadline, wall, 0, 0, 0, 0, 0, new)
+                    changes.changed[name] = None
+                    if not new:
+                        del changes.keys[name]
+                    opened.meta.size += bool(new) - bool(old)
+                    changes.lines += [as_text(CHANGED, name, wall, new)] * logged
+            opened.save(changes, max_advance_ms)
+            return answers
+
+        return self._step(action, Access.WRITE, self._among(_KEYS, (r.key for r in revisions)))
+
+
+def _size(key: Key) -> int:
+    return len(key.value)

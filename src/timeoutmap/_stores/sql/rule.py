@@ -1,0 +1,201 @@
+"""A stored map's rule, as pure functions of the store's time. The Lua in `redis` is its twin."""
+
+from dataclasses import dataclass, field
+
+from ..log import JOINED, REMOVED, TIMED_OUT, as_text
+from ..protocols import (
+    BEAT,
+    FORGET,
+    GET,
+    PAUSES_KEPT,
+    REMEMBERED_MS,
+    REMOVE,
+    SET_IF_ABSENT,
+    TOUCH,
+    TRANSIT_MS,
+    Detail,
+    Row,
+)
+
+_PLAIN = Detail()
+
+
+@dataclass
+class Meta:
+    """A map's settings, time and counts. The field names are part of the stored format."""
+
+    kind: str
+    pauses: str
+    wall: int  # at the last write
+    horizon: int  # the wall time at which the map's time stops, if it forgives pauses
+    last: int  # the log's last id
+    lost: int = 0  # the wall time less the map's
+    total: int = 0
+    trimmed: int = 0
+    bytes: int = 0
+    size: int = 0
+    peak: int = 0
+    joins: int = 0
+    timeouts: int = 0
+    removals: int = 0
+    stalls: int = 0
+    skew: int = 0  # how far the wall clock has been set back
+    forgiven: list[list[int]] = field(default_factory=list)  # each pause's start and end
+    forgotten: int = 0  # the newest stamp of a removal that is no longer kept
+    forget_at: int = 0  # the stamp at which there are more to forget, if any are kept
+
+
+class MapTime:
+    """The map's time at one moment. This moves `meta` on, whether or not that is then saved."""
+
+    def __init__(self, meta: Meta, wall_us: int) -> None:
+        self._meta, self.wall = meta, wall_us // 1000
+        self.was_set_back = (back := meta.wall - self.wall) > 0
+        if self.was_set_back:
+            meta.lost, meta.horizon, meta.skew = (
+                meta.lost - back,
+                meta.horizon - back,
+                meta.skew + back,
+            )
+            meta.forgiven = [[start - back, end - back] for start, end in meta.forgiven]
+        self._forgives = meta.pauses == "forgive"
+        if self._forgives and self.wall > meta.horizon:
+            meta.forgiven = [*meta.forgiven, [meta.horizon, self.wall]][-PAUSES_KEPT:]
+            meta.lost += self.wall - meta.horizon
+            meta.stalls += meta.size > 0
+        meta.wall = self.wall
+        self.now = self.wall - meta.lost
+        self.clock_us = wall_us + meta.skew * 1000
+
+    def since(self, wall: int) -> int:
+        """Return how much of the map's time has passed since a wall time."""
+        passed = self.wall - wall
+        for start, end in reversed(self._meta.forgiven):
+            if end <= wall:
+                break
+            passed -= end - max(start, wall)
+        return passed
+
+    def needs_saving(self, max_advance_ms: int) -> bool:
+        meta, spare_ms = self._meta, min(max_advance_ms // 2, 200)
+        running_out = self._forgives and meta.horizon - self.wall <= max_advance_ms - spare_ms
+        return running_out or self.was_set_back or self.must_forget
+
+    @property
+    def must_forget(self) -> bool:
+        return 0 < self._meta.forget_at <= self.clock_us
+
+
+@dataclass(slots=True)
+class Key:
+    deadline: int
+    seen: int
+    timeout: int  # its own, or zero
+    beat: int  # the stamp of the last write that would have added it
+    born: int  # the stamp of the one that did
+    valued: int  # a value with an earlier stamp has been replaced or removed
+    timed: int  # the same for its own timeout
+    value: str
+
+
+class Changes:
+    """Takes operations on some keys, in any order, and leaves what they give in stamp order.
+
+    A key carries a stamp for each thing that a write can set, and a write sets only what is older
+    than itself. A key that was removed leaves its stamp in `removals`, so that no older write adds
+    it again. Equal stamps go by their order of arrival.
+    """
+
+    def __init__(
+        self, meta: Meta, time: MapTime, keys: dict[str, Key], removals: dict[str, int]
+    ) -> None:
+        self.keys, self.removals = keys, removals
+        self.changed: dict[str, None] = {}
+        self.newly_removed: dict[str, None] = {}
+        self.lines: list[str] = []
+        self._meta, self._time = meta, time
+
+    def take(
+        self, kind: str, name: str, made_us: int, detail: Detail | None, timeout: int
+    ) -> Row | None:
+        """Take an operation, and return the row that it found."""
+        made_us = min(made_us, self._time.clock_us)
+        if (key := self.keys.get(name)) and key.deadline < self._time.now:
+            self.time_out(name)
+            key = None
+        found = Row(name, key.deadline, key.seen, key.value) if key and kind != BEAT else None
+        if kind == REMOVE:
+            return found if self._remove(name, key, made_us) else None
+        if kind == FORGET:
+            self._meta.forgotten = max(self._meta.forgotten, made_us)
+        elif kind != GET and kind != (SET_IF_ABSENT if key else TOUCH):
+            self._write(kind, name, key, made_us, detail or _PLAIN, timeout)
+        return found
+
+    def time_out(self, name: str) -> None:
+        key = self._leave(name, TIMED_OUT)
+        self._meta.timeouts += 1
+        if key.timeout:  # an older heartbeat, with a longer timeout, may not have run out yet
+            self._remember(name, key.beat + 1)
+
+    def _write(
+        self, kind: str, name: str, key: Key | None, made_us: int, detail: Detail, timeout: int
+    ) -> None:
+        meta, time, (value, valued_us, own, timed_us, seen_at) = self._meta, self._time, detail
+        if is_new := key is None:
+            if made_us < (removed_us := max(self.removals.get(name, 0), meta.forgotten)):
+                return
+            key = Key(0, 0, 0, made_us, made_us, removed_us, removed_us, "")
+        assert key
+        retimes = own and (timed_us := min(timed_us, made_us)) >= key.timed
+        span = (own if retimes else key.timeout) or timeout
+        seen = made_us // 1000 - meta.skew if kind == BEAT else time.wall
+        seen = min(seen, seen_at) if seen_at else seen
+        age = time.since(seen)
+        is_latest = seen >= key.seen or key.seen > time.wall  # or the clock has been set back
+        if (age >= span or not is_latest) if seen_at else (age > span and age > TRANSIT_MS):
+            return
+        if value and (valued_us := min(valued_us, made_us)) >= key.valued:
+            key.value, key.valued = value, valued_us
+        if retimes:
+            key.timeout, key.timed = own, timed_us
+        if is_latest:
+            key.seen, key.deadline = seen, time.now - age + span
+        elif retimes:
+            key.deadline = time.now - time.since(key.seen) + span
+        if kind != TOUCH and made_us > key.beat:
+            key.beat = made_us
+        self.changed[name] = None
+        if is_new:
+            self._join(name, key)
+
+    def _remove(self, name: str, key: Key | None, made_us: int) -> bool:
+        self._remember(name, made_us)
+        if key is None or made_us < max(key.born, key.valued):
+            return False  # what is here now came after it
+        self._leave(name, REMOVED)
+        self._meta.removals += 1
+        if made_us < key.beat:  # a later heartbeat has overtaken it, and so brings the key back
+            key.born, key.value, key.valued = key.beat, "", made_us
+            if key.timed <= made_us:
+                key.timeout, key.timed = 0, made_us
+            self._join(name, key)
+        return True
+
+    def _remember(self, name: str, made_us: int) -> None:
+        meta = self._meta
+        if made_us > max(self.removals.get(name, 0), meta.forgotten):
+            self.removals[name], self.newly_removed[name] = made_us, None
+            meta.forget_at = meta.forget_at or made_us + REMEMBERED_MS * 1000
+
+    def _join(self, name: str, key: Key) -> None:
+        self.keys[name] = key
+        self._meta.joins += 1
+        self._meta.size += 1
+        self.lines.append(as_text(JOINED, name, key.seen, key.value))
+
+    def _leave(self, name: str, kind: str) -> Key:
+        key, self.changed[name] = self.keys.pop(name), None
+        self._meta.size -= 1
+        self.lines.append(as_text(kind, name, key.seen, key.value))
+        return key
