@@ -20,6 +20,8 @@ from support import START, at
 
 from timeoutmap import TimeoutMapError
 from timeoutmap.schedule import Schedule, Scheduler, cron, every, once
+from timeoutmap.schedule._schedule import timetable_of
+from timeoutmap.schedule._timetable import Timetable
 from timeoutmap.testing import ManualClock
 
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -32,7 +34,7 @@ def vectors(name):
 
 
 def times(schedule, after=START, count=3):
-    stored = Schedule._from_json(json.loads(json.dumps(schedule._to_json())))
+    stored = Schedule(Timetable.from_json(json.loads(json.dumps(timetable_of(schedule).to_json()))))
     assert (stored, hash(stored), str(stored)) == (schedule, hash(schedule), str(schedule))
     return [each.isoformat() for each in islice(stored.upcoming(after), count)]
 

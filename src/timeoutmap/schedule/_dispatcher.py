@@ -63,8 +63,8 @@ class Dispatcher:
         if runtime.driver_name == "asyncio":
             runtime.start_if_possible()  # to watch `max_duration`
         for source in self._sources:
-            claims, by = await source.claim_due(waiter, None)
-            while claims or by is not None:
+            claims, by_us = await source.claim_due(waiter, None)
+            while claims or by_us is not None:
                 try:
                     for claim in claims:
                         with runtime.driver.calls.working():
@@ -72,7 +72,9 @@ class Dispatcher:
                         count += claim.begun
                 finally:
                     self._runs.give_back(claims)
-                claims, by = ([], None) if by is None else await source.claim_due(waiter, by)
+                claims, by_us = (
+                    ([], None) if by_us is None else await source.claim_due(waiter, by_us)
+                )
         runtime.lend_thread()
         return count
 
@@ -81,7 +83,7 @@ class Dispatcher:
         runtime.lock.run(runtime.keep_alive, True, True)
         runtime.driver.wake()
         if self._leased and stored:
-            self._leased.claims = True
+            self._leased.takes_jobs = True
             if runtime.driver.polls:
                 self._leased.link.start()
                 self._leased.link.wake()
@@ -151,14 +153,14 @@ class Dispatcher:
     def keep_up(self) -> bool:
         more = False
         if self._is_active and not self._runtime.closed:
-            more = bool(self._leased and self._leased.claims and self._leased.keep_up())
+            more = bool(self._leased and self._leased.takes_jobs and self._leased.keep_up())
             while self.poll() == YIELD_SECONDS:
                 pass
         return self._runtime.lend_thread() or more
 
     def _poll(self) -> float | None:
         runs, memory = self._runs, self._memory
-        wait_ns = min(runs.cancel_overruns() - runs.clock(), _LONGEST_PAUSE_NS)
+        wait_ns = min(runs.cancel_overruns() - runs.clock_ns(), _LONGEST_PAUSE_NS)
         if self._runtime.closed:  # `max_duration` still holds for the runs that `close` waits for
             claiming = self._leased and self._leased.is_claiming  # first: it hands over to `runs`
             return _CLOSING_SECONDS if claiming or runs else None

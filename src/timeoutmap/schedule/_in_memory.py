@@ -64,14 +64,14 @@ class MemoryJobs:
     def unschedule(self, id: str) -> None:
         self._lock.run(self._put, id, None)
 
-    async def claim_due(self, waiter: Waiter, by: int | None) -> tuple[list[Claim], int | None]:
-        if by is None:
+    async def claim_due(self, waiter: Waiter, by_us: int | None) -> tuple[list[Claim], int | None]:
+        if by_us is None:
             self._lock.run(self.adopt)
             self._lock.run(self.check_clock)
-            by = self.now_ns()
+            by_us = self.now_us()
         # One at a time, since the caller runs each before it asks again, and may pause the next.
-        claims = self._lock.run(self.claim, by, 1)
-        return claims or [], None if claims is None else by
+        claims = self._lock.run(self.claim, by_us * MICROSECOND_NS, 1)
+        return claims or [], None if claims is None else by_us
 
     def is_wanted(self, claim: Claim) -> bool:
         state = self._states.get(claim.job_id)
@@ -103,7 +103,7 @@ class MemoryJobs:
             missed, function = state.missed, runs.tasks.find(id, state.spec.task)
             attempt = state.claim(now_us, next(self._tokens), None)
             if attempt and function:
-                claims.append(Claim(id, state.spec, attempt, function, runs.clock))
+                claims.append(Claim(id, state.spec, attempt, function, runs.clock_ns))
             elif attempt:
                 problem = f"there is no task {state.spec.task!r} any more"
                 state.finish(attempt.token, problem, now_us)
@@ -141,7 +141,7 @@ class MemoryJobs:
             self._states.pop(id, None)
         else:
             self._states[id] = state
-        wake_us = state.wake if state and id not in self._inherited else None
+        wake_us = state.wake_us if state and id not in self._inherited else None
         if wake_us is not None:
             self._wakes.set(id, wake_ns := wake_us * MICROSECOND_NS, self.now_ns())
             if wake_ns < self.next_poll_ns:

@@ -13,10 +13,12 @@ from ._walltime import in_zone
 class Job:
     """A job as it stood when this was fetched. Call `Scheduler.get` again for news."""
 
-    __slots__ = ("_id", "_now", "_state", "_unschedule")
+    __slots__ = ("_id", "_now_us", "_state", "_unschedule")
 
-    def __init__(self, id: str, state: State, now: int, unschedule: Callable[[str], bool]) -> None:
-        self._id, self._state, self._now, self._unschedule = id, state, now, unschedule
+    def __init__(
+        self, id: str, state: State, now_us: int, unschedule: Callable[[str], bool]
+    ) -> None:
+        self._id, self._state, self._now_us, self._unschedule = id, state, now_us, unschedule
 
     @property
     def id(self) -> str:
@@ -24,7 +26,7 @@ class Job:
 
     @property
     def schedule(self) -> Schedule:
-        return self._state.spec.schedule
+        return Schedule(self._state.spec.timetable)
 
     @property
     def task(self) -> str:
@@ -38,12 +40,12 @@ class Job:
     @property
     def next_run(self) -> datetime | None:
         """The next slot, paused or not; `None` once the schedule has ended."""
-        return self._time(self._state.next)
+        return self._time(self._state.next_us)
 
     @property
     def last_run(self) -> datetime | None:
         """The slot that was begun last."""
-        return self._time(self._state.last_run)
+        return self._time(self._state.last_run_us)
 
     @property
     def last_error(self) -> str | None:
@@ -57,14 +59,14 @@ class Job:
     @property
     def running(self) -> bool:
         """Whether a live process has a run under way."""
-        held = (each.until for each in self._state.attempts if each.token)
-        return any(until is None or until > self._now for until in held)
+        held = (each.until_us for each in self._state.attempts if each.token)
+        return any(until_us is None or until_us > self._now_us for until_us in held)
 
     @property
     def overdue(self) -> float:
         """For how many seconds it has been due and unclaimed, as when no worker knows its task."""
-        wake = self._state.wake
-        return 0.0 if wake is None else max(self._now - wake, 0) / 1e6
+        wake_us = self._state.wake_us
+        return 0.0 if wake_us is None else max(self._now_us - wake_us, 0) / 1e6
 
     @property
     def runs(self) -> int:
@@ -83,6 +85,6 @@ class Job:
     def __repr__(self) -> str:
         return f"<Job {self._id!r}: {self.schedule}>"
 
-    def _time(self, instant: int | None) -> datetime | None:
-        zone = self.schedule._shown_in(self._state.spec.zone)
-        return None if instant is None else in_zone(instant, zone)
+    def _time(self, instant_us: int | None) -> datetime | None:
+        zone = self._state.spec.timetable.shown_in(self._state.spec.zone)
+        return None if instant_us is None else in_zone(instant_us, zone)

@@ -29,7 +29,7 @@ _WAITING_RUNS = 100
 
 
 class LeasedJobs:
-    """A `JobSource`. The link's routine keeps the leases, and while `claims`, takes due jobs."""
+    """A `JobSource`. The link's routine keeps the leases, and if `takes_jobs`, claims more."""
 
     def __init__(
         self,
@@ -41,12 +41,12 @@ class LeasedJobs:
         clock: Clock | None,
     ) -> None:
         self.link = StoreLink(open_store(store), runtime.lock)
-        self.claims = False
+        self.takes_jobs = False
         self.is_claiming = False  # whether runs may be on their way from the store
         self._runtime, self._runs, self._clock = runtime, runs, clock
         now_us = (lambda: (clock.origin() + clock.read()) // MICROSECOND_NS) if clock else None
-        self.records = StoredJobs(self.link.store.records(SPACE + name), now_us)
-        self.leases = Leases(self.records, runs, lease_us)
+        self.jobs = StoredJobs(self.link.store.records(SPACE + name), now_us)
+        self.leases = Leases(self.jobs, runs, lease_us)
         self._period_seconds = min(_POLL_SECONDS, lease_us / SECOND_US / 8)
         self._is_down = False
         self.link.attach(self._round, [weakly(self.leases.keep)])
@@ -58,10 +58,10 @@ class LeasedJobs:
     # The `JobSource` protocol.
 
     def get(self, id: str) -> tuple[int, State | None]:
-        return self._ask(partial(self.records.get, id))
+        return self._ask(partial(self.jobs.get, id))
 
     def all(self) -> Iterator[tuple[str, State, int]]:
-        for now_us, record in self._ask(lambda: list(self.records.scan())):
+        for now_us, record in self._ask(lambda: list(self.jobs.scan())):
             try:
                 yield record.id, decode(record), now_us
             except DataLost as error:
@@ -70,11 +70,11 @@ class LeasedJobs:
     def change(self, id: str, edit: Edit, may_be_new: bool) -> None:
         def call() -> None:
             if not may_be_new:
-                self.records.revise([id], edit)
+                self.jobs.revise([id], edit)
                 return
-            if not self.records.is_marked:
-                self.records.has_lost_data()
-            self.records.add(id, edit)
+            if not self.jobs.is_marked:
+                self.jobs.has_lost_data()
+            self.jobs.add(id, edit)
 
         self._ask(call)
         if self.link.is_started:
@@ -82,17 +82,17 @@ class LeasedJobs:
 
     def remove(self, id: str) -> bool:
         self.leases.drop(id)
-        return self._ask(partial(self.records.remove, id))
+        return self._ask(partial(self.jobs.remove, id))
 
     def unschedule(self, id: str) -> None:
         self.leases.ignored.add(id)
         self.leases.drop(id)
 
-    async def claim_due(self, waiter: Waiter, by: int | None) -> tuple[list[Claim], int | None]:
+    async def claim_due(self, waiter: Waiter, by_us: int | None) -> tuple[list[Claim], int | None]:
         if not (self._clock and self._clock.manual):
             self.link.start()  # to renew the leases
-        claims, wait_seconds = await self._visit_for(waiter, not self._runtime.closed, by)
-        return claims, (by or self.leases.latest_us // 1000) if wait_seconds == 0 else None
+        claims, wait_seconds = await self._visit_for(waiter, not self._runtime.closed, by_us)
+        return claims, (by_us or self.leases.latest_us) if wait_seconds == 0 else None
 
     def is_wanted(self, claim: Claim) -> bool:
         return True  # or `Leases` would have cancelled it
@@ -103,13 +103,13 @@ class LeasedJobs:
             self.link.wake(0.001)
 
     def next_due_ns(self) -> int:
-        if not (self.claims and self._clock) or self._is_down:
+        if not (self.takes_jobs and self._clock) or self._is_down:
             return NEVER
         wake_ns = (self.leases.next_wake_us or NEVER) * MICROSECOND_NS - self._clock.origin()
         return min(wake_ns, self.leases.next_renewal_ns)
 
     def after_fork(self) -> None:
-        self.claims = self.is_claiming = False
+        self.takes_jobs = self.is_claiming = False
         self.leases.forget()
         self.link.after_fork()
 
@@ -135,10 +135,10 @@ class LeasedJobs:
         return run_to_end(self.link.ask(call, Blocking()))
 
     async def _visit_for(
-        self, waiter: Waiter, claim: bool, by_ms: int | None
+        self, waiter: Waiter, claim: bool, by_us: int | None
     ) -> tuple[list[Claim], float]:
         try:
-            return await self.link.ask(partial(self._visit, claim, by_ms), waiter)
+            return await self.link.ask(partial(self._visit, claim, by_us), waiter)
         except StoreUnavailable as error:
             return self._fail(error)
 
@@ -150,7 +150,7 @@ class LeasedJobs:
         if runtime.closed and not self._runs:
             self.link.stop()
             return 0
-        wants = self.claims and runtime.driver.polls and not process.is_ending()
+        wants = self.takes_jobs and runtime.driver.polls and not process.is_ending()
         try:
             self.is_claiming = True  # set before `closed` is read, and the poller does the reverse
             claim = wants and not runtime.closed and runtime.delivery.waiting < _WAITING_RUNS
@@ -160,11 +160,11 @@ class LeasedJobs:
             self.is_claiming = False
         return min(wait_seconds, self._period_seconds)
 
-    def _visit(self, claim: bool, by_ms: int | None) -> tuple[list[Claim], float]:
+    def _visit(self, claim: bool, by_us: int | None) -> tuple[list[Claim], float]:
         """Keep the leases, and perhaps claim. A failure is reported once, and the rest goes on."""
         try:
             self.leases.keep()
-            claims, wait_seconds = self.leases.claim(by_ms) if claim else ([], NEVER)
+            claims, wait_seconds = self.leases.claim(by_us) if claim else ([], NEVER)
         except TimeoutMapError as error:
             return self._fail(error)
         self._runs.track(self, claims)

@@ -29,7 +29,8 @@ class Leases:
     """
 
     def __init__(self, jobs: StoredJobs, runs: Runs, lease_us: int) -> None:
-        self._jobs, self._runs, self._lease_us, self._clock = jobs, runs, lease_us, runs.clock
+        self._jobs, self._runs, self._lease_us = jobs, runs, lease_us
+        self._clock_ns = runs.clock_ns
         self.declarations: dict[str, tuple[Spec, str]] = {}  # to make again if the store loses them
         self.foreign: set[str] = set()  # tasks that are unknown here
         self.ignored: set[str] = set()  # jobs that are not to run here
@@ -37,16 +38,16 @@ class Leases:
         self.forget()
         self._unreadable: set[str] = set()  # versions
         self._to_declare: list[str] = []
-        self._next_check = self.latest_us = 0
+        self._next_check_us = self.latest_us = 0
 
     def forget(self) -> None:
         """Hold nothing, as in a forked child."""
         self.held: dict[str, Claim] = {}
         self._outcomes: dict[str, str | None] = {}
 
-    def finished(self, run: Claim, error: str | None) -> None:
-        if self.held.get(run.job_id) is run:
-            self._outcomes[run.attempt.token] = error
+    def finished(self, claim: Claim, error: str | None) -> None:
+        if self.held.get(claim.job_id) is claim:
+            self._outcomes[claim.attempt.token] = error
 
     def drop(self, id: str) -> None:
         """Forget a job that is no longer ours to run."""
@@ -55,65 +56,69 @@ class Leases:
 
     def withdraw(self, id: str) -> None:
         """Give a job's slot back, if its run has yet to begin."""
-        if (run := self.held.get(id)) and not run.begun:
-            run.cancel(LEASE_LOST)
+        if (claim := self.held.get(id)) and not claim.begun:
+            claim.cancel(LEASE_LOST)
 
     @property
     def next_renewal_ns(self) -> int:
         """A reading of the clock."""
-        ends = min((run.lease_ends_ns for run in list(self.held.values())), default=NEVER)
-        return ends - self._lease_us * MICROSECOND_NS // 2
+        ends_ns = min((claim.lease_ends_ns for claim in list(self.held.values())), default=NEVER)
+        return ends_ns - self._lease_us * MICROSECOND_NS // 2
 
     def keep(self) -> None:
         """Store the outcomes of the runs that have ended, and renew the leases of the others."""
-        began, outcomes = self._clock(), self._outcomes.copy()
-        stale = self._trusted_until(began - _RECHECK_NS)
-        renew, kept = began >= self.next_renewal_ns, {}
-        renew |= any(not run.begun and run.lease_ends_ns < stale for run in self.held.values())
+        began_ns, outcomes = self._clock_ns(), self._outcomes.copy()
+        stale_ns = self._trusted_until_ns(began_ns - _RECHECK_NS)
+        renew, kept = began_ns >= self.next_renewal_ns, {}
+        renew |= any(
+            not claim.begun and claim.lease_ends_ns < stale_ns for claim in self.held.values()
+        )
         if not (outcomes or renew):
             return
-        runs = {id: run for id, run in self.held.items() if renew or run.attempt.token in outcomes}
-        for run in runs.values():
-            if run.attempt.token not in outcomes:
-                run.check()  # this interrupts a coroutine whose lease has run out
+        claims = {
+            id: claim for id, claim in self.held.items() if renew or claim.attempt.token in outcomes
+        }
+        for claim in claims.values():
+            if claim.attempt.token not in outcomes:
+                claim.check()  # this interrupts a coroutine whose lease has run out
 
-        def rule(id: str, state: State | None, now: int) -> State | None:
-            token = runs[id].attempt.token
+        def revision(id: str, state: State | None, now_us: int) -> State | None:
+            token = claims[id].attempt.token
             if state and token not in outcomes:
-                kept[id] = state.renew(token, now + self._lease_us)
+                kept[id] = state.renew(token, now_us + self._lease_us)
                 if state.paused:
                     self.withdraw(id)
-            elif state and runs[id].reason == LEASE_LOST:  # it may have stopped short
-                state.renew(token, now)
+            elif state and claims[id].reason == LEASE_LOST:  # it may have stopped short
+                state.renew(token, now_us)
             elif state:
-                state.finish(token, outcomes[token], now)
+                state.finish(token, outcomes[token], now_us)
             return state
 
         # A record that someone keeps locked waits for the next round, and holds up no other.
-        for id in self._jobs.revise_once(list(runs), rule):
-            outcomes.pop(runs.pop(id).attempt.token, None)
-        for id, run in runs.items():
+        for id in self._jobs.revise_once(list(claims), revision):
+            outcomes.pop(claims.pop(id).attempt.token, None)
+        for id, claim in claims.items():
             if kept.get(id):
-                run.lease_ends_ns = self._trusted_until(began)
+                claim.lease_ends_ns = self._trusted_until_ns(began_ns)
             else:
-                if run.attempt.token not in outcomes:
-                    run.cancel(LEASE_LOST)
+                if claim.attempt.token not in outcomes:
+                    claim.cancel(LEASE_LOST)
                 del self.held[id]
         for token in outcomes:
             del self._outcomes[token]
 
-    def claim(self, by_ms: int | None = None) -> tuple[list[Claim], float]:
+    def claim(self, by_us: int | None = None) -> tuple[list[Claim], float]:
         """Claim a batch of due jobs. Return the claims, and the seconds until more may be due.
 
         One read finds the due records. Those that this process can't or mustn't run are passed
-        over, and an unknown task is left out of later reads. The rule then runs on each of the
-        rest, and one write stores the results. A job that changed in between is another's.
+        over, and an unknown task is left out of later reads. `State.claim` then runs on each of
+        the rest, and one write stores the results. A job that changed in between is another's.
         """
-        began, runs, missed = self._clock(), dict[str, Claim](), dict[str, int]()
+        began_ns, claims, missed = self._clock_ns(), dict[str, Claim](), dict[str, int]()
         skipped = self.ignored | self.held.keys()
         limit = _CLAIMS + len(self.ignored) + len(self._unreadable)
-        now, records, self.next_wake_us = self._jobs.due(list(self.foreign), limit)
-        self._check_store(now)
+        now_us, records, self.next_wake_us = self._jobs.due(list(self.foreign), limit)
+        self._check_store(now_us)
         jobs: dict[str, Record | None] = {}
         more, alone = len(records) == limit, list[str]()
         for record in records:
@@ -121,42 +126,42 @@ class Leases:
                 self.foreign.add(record.task)
             elif record.id in skipped or record.version in self._unreadable:
                 continue
-            elif by_ms is None or (record.wake or 0) <= by_ms:
+            elif by_us is None or (record.wake or 0) * 1000 <= by_us:
                 jobs[record.id] = record
 
-        def rule(id: str, state: State | None, now: int) -> State | None:
+        def revision(id: str, state: State | None, now_us: int) -> State | None:
             assert state
             # A rerun may kill this process too, and mustn't take other slots' reruns with it.
             is_rerun = any(attempt.token for attempt in state.attempts)
-            if alone or (is_rerun and runs):
+            if alone or (is_rerun and claims):
                 return state
             alone.extend([id] * is_rerun)
             function, before = self._runs.tasks.find(id, state.spec.task), state.missed
             if function and (
-                attempt := state.claim(now, secrets.token_hex(8), now + self._lease_us)
+                attempt := state.claim(now_us, secrets.token_hex(8), now_us + self._lease_us)
             ):
-                lease_ends_ns = self._trusted_until(began)
-                runs[id] = Claim(id, state.spec, attempt, function, self._clock, lease_ends_ns)
+                lease_ends_ns = self._trusted_until_ns(began_ns)
+                claims[id] = Claim(id, state.spec, attempt, function, self._clock_ns, lease_ends_ns)
             missed[id] = state.missed - before
             return state
 
         try:
-            lost = self._jobs.try_revise(jobs, rule, now)
+            lost = self._jobs.try_revise(jobs, revision, now_us)
         except DataLost:
             self._set_aside_unreadable(jobs)
             return [], 0
-        won = {id: run for id, run in runs.items() if id not in lost}
+        won = {id: claim for id, claim in claims.items() if id not in lost}
         self.held |= won
         self._runs.counts.missed += sum(count for id, count in missed.items() if id not in lost)
         if lost and len(lost) == len(missed):
             return [], 0.02
         if jobs or (more and any(record.task in self.foreign for record in records)):
             return list(won.values()), 0
-        return [], NEVER if self.next_wake_us is None else (self.next_wake_us - now) / SECOND_US
+        return [], NEVER if self.next_wake_us is None else (self.next_wake_us - now_us) / SECOND_US
 
-    def _trusted_until(self, began: int) -> int:
+    def _trusted_until_ns(self, began_ns: int) -> int:
         # A little short, so that we have stopped by the time another process may begin.
-        return began + self._lease_us * MICROSECOND_NS * 9 // 10
+        return began_ns + self._lease_us * MICROSECOND_NS * 9 // 10
 
     def _set_aside_unreadable(self, jobs: dict[str, Record | None]) -> None:
         for record in filter(None, jobs.values()):
@@ -166,13 +171,13 @@ class Leases:
                 self._unreadable.add(record.version)
                 self._runs.report(error)
 
-    def _check_store(self, now: int) -> None:
-        if self.latest_us - now > STEP_BACK_US:
+    def _check_store(self, now_us: int) -> None:
+        if self.latest_us - now_us > STEP_BACK_US:
             ids = [record.id for _, record in self._jobs.scan()]
             self._jobs.revise(ids, _check_clock)
-        self.latest_us = now
-        if not self._next_check - SECOND_US <= now < self._next_check:
-            self._next_check = now + SECOND_US
+        self.latest_us = now_us
+        if not self._next_check_us - SECOND_US <= now_us < self._next_check_us:
+            self._next_check_us = now_us + SECOND_US
             if self._jobs.has_lost_data():
                 self._to_declare = list(self.declarations)
                 self._runs.report(
@@ -181,13 +186,13 @@ class Leases:
         self._jobs.revise(self._to_declare, self._declare_again)
         self._to_declare = []
 
-    def _declare_again(self, id: str, state: State | None, now: int) -> State | None:
+    def _declare_again(self, id: str, state: State | None, now_us: int) -> State | None:
         with suppress(InvalidValue, KeyError):  # its schedule has ended, or it was just removed
-            return state or declare(None, *self.declarations[id], now)
+            return state or declare(None, *self.declarations[id], now_us)
         return None
 
 
-def _check_clock(id: str, state: State | None, now: int) -> State | None:
+def _check_clock(id: str, state: State | None, now_us: int) -> State | None:
     if state:
-        state.check_clock(now)
+        state.check_clock(now_us)
     return state

@@ -25,8 +25,8 @@ class Claim:
     spec: Spec
     attempt: Attempt
     function: Callable[..., object]
-    clock: Callable[[], int]
-    lease_ends_ns: int = NEVER  # this and the next are readings of `clock`
+    clock_ns: Callable[[], int]
+    lease_ends_ns: int = NEVER  # this and the next are readings of `clock_ns`
     deadline_ns: int = NEVER
     begun: bool = False
     reason: str | None = None  # why it was cancelled
@@ -34,10 +34,10 @@ class Claim:
 
     def check(self) -> bool:
         """Cancel it if its time or its lease has run out. Return whether it is cancelled."""
-        now = self.clock()
-        if now >= self.lease_ends_ns:
+        now_ns = self.clock_ns()
+        if now_ns >= self.lease_ends_ns:
             self.cancel(LEASE_LOST)
-        elif now >= self.deadline_ns:
+        elif now_ns >= self.deadline_ns:
             self.cancel(OVERRAN)
         return self.reason is not None
 
@@ -63,12 +63,12 @@ class Run:
     def slot(self) -> datetime:
         """The time for which this run was scheduled."""
         spec = self._claim.spec
-        return in_zone(self._claim.attempt.slot, spec.schedule._shown_in(spec.zone))
+        return in_zone(self._claim.attempt.slot_us, spec.timetable.shown_in(spec.zone))
 
     @property
     def key(self) -> str:
         """Names the job and the slot: the same on every attempt, and in every zone."""
-        return f"{self.job_id}@{in_zone(self._claim.attempt.slot, UTC).isoformat()}"
+        return f"{self.job_id}@{in_zone(self._claim.attempt.slot_us, UTC).isoformat()}"
 
     @property
     def attempt(self) -> int:

@@ -32,8 +32,8 @@ class SchedulerStats:
 class Runs:
     """A claim is tracked from the moment that it is made until its source has been told the end."""
 
-    def __init__(self, runtime: Runtime[Any], clock: Callable[[], int]) -> None:
-        self.tasks, self.counts, self.clock = Tasks(), Counts(), clock
+    def __init__(self, runtime: Runtime[Any], clock_ns: Callable[[], int]) -> None:
+        self.tasks, self.counts, self.clock_ns = Tasks(), Counts(), clock_ns
         self._runtime, self._lock = runtime, runtime.lock
         self.after_fork()
 
@@ -81,8 +81,8 @@ class Runs:
 
     def cancel_overruns(self) -> int:
         """A step: cancel the runs that are past `max_duration`. Return when the next may be."""
-        while self._limits.index.earliest <= (now := self.clock()):
-            self._limits.discard(claims := self._limits.pop_due(now, _CHUNK))
+        while self._limits.index.earliest <= (now_ns := self.clock_ns()):
+            self._limits.discard(claims := self._limits.pop_due(now_ns, _CHUNK))
             for claim in claims:
                 claim.cancel(OVERRAN)
         return self.next_limit_ns
@@ -97,15 +97,15 @@ class Runs:
     async def _attempt(self, claim: Claim, run: Run) -> None:
         calls, outer, error = self._runtime.driver.calls, running.set(run), None
         try:
-            if claim.spec.max_duration:
-                claim.deadline_ns = self.clock() + claim.spec.max_duration * MICROSECOND_NS
+            if claim.spec.max_duration_us:
+                claim.deadline_ns = self.clock_ns() + claim.spec.max_duration_us * MICROSECOND_NS
                 self._lock.run(self._watch, claim)
             source = self._sources.get(claim)
             if source is not None and not claim.check() and source.is_wanted(claim):
                 claim.begun = True
                 task = partial(claim.function, **claim.spec.params)
                 await calls.call(task, partial(setattr, claim, "interrupt"))
-            if claim.reason == OVERRAN or self.clock() > claim.deadline_ns:
+            if claim.reason == OVERRAN or self.clock_ns() > claim.deadline_ns:
                 raise TimeoutError(f"{run.key}: {OVERRAN}")
         except BaseException as failure:
             error = f"{type(failure).__name__}: {failure}"[:_LONGEST_ERROR]
@@ -120,7 +120,7 @@ class Runs:
 
     def _watch(self, claim: Claim) -> None:
         earliest = self._limits.index.earliest
-        self._limits.set(claim, claim.deadline_ns, self.clock())
+        self._limits.set(claim, claim.deadline_ns, self.clock_ns())
         if claim.deadline_ns < earliest:
             self._runtime.driver.wake()
 

@@ -12,6 +12,7 @@ from .._core.errors import InvalidType, InvalidValue
 from ._cron import Cron, parse_cron
 from ._rule import Every, Moment, Rule, say_span
 from ._text import parse_days, parse_time
+from ._timetable import Timetable
 from ._walltime import (
     DAY_US,
     HOUR_US,
@@ -19,10 +20,8 @@ from ._walltime import (
     WEEK_US,
     find_zone,
     in_zone,
-    instant_of,
-    span_of,
-    zone_from_json,
-    zone_to_json,
+    instant_us,
+    span_us,
 )
 
 _UNITS = {
@@ -42,8 +41,7 @@ class Schedule:
     Each method returns a new schedule. `str()` says it in words.
     """
 
-    _rules: tuple[Rule, ...]
-    _limit: int | None = None
+    _timetable: Timetable
 
     def at(self, time_of_day: str | time) -> "Schedule":
         """Run at this time of day, such as `"14:20"` or `"3 pm"`. The period must be whole days."""
@@ -58,15 +56,15 @@ class Schedule:
 
     def plus(self, offset: Duration | None = None, /, **units: float) -> "Schedule":
         """Run this much after each slot. It takes the units of `every`."""
-        span = _span("plus", offset, units, zero=True)
+        span = _units_us("plus", offset, units, zero=True)
         return self._with_period("plus", lambda every: every._replace(plus=every.plus + span))
 
     def repeating(
         self, gap: Duration | None = None, /, *, extra: int, **units: float
     ) -> "Schedule":
         """After each slot, run `extra` more times, a gap apart. It takes the units of `every`."""
-        burst = _span("repeating", gap, units), whole_number("extra", extra)
-        if burst[0] * burst[1] >= self._room():
+        burst = _units_us("repeating", gap, units), whole_number("extra", extra)
+        if burst[0] * burst[1] >= self._room_us():
             raise InvalidValue(
                 f"{extra} more, {say_span(burst[0])} apart, reach the next of {self}"
             )
@@ -82,7 +80,7 @@ class Schedule:
 
     def limit(self, runs: int) -> "Schedule":
         """End after this many runs."""
-        return Schedule(self._rules, whole_number("limit", runs))
+        return Schedule(self._timetable._replace(limit=whole_number("limit", runs)))
 
     def in_zone(self, zone: str | tzinfo) -> "Schedule":
         """Go by the clocks of this zone, such as `"Europe/Berlin"`."""
@@ -91,107 +89,53 @@ class Schedule:
     def __or__(self, other: "Schedule") -> "Schedule":
         if not isinstance(other, Schedule):
             return NotImplemented
-        if self._limit or other._limit:
+        ours, theirs = self._timetable, other._timetable
+        if ours.limit or theirs.limit:
             raise InvalidValue("a limit counts the runs of the whole job: write (a | b).limit(n)")
-        return Schedule(tuple(dict.fromkeys(self._rules + other._rules)))
+        return Schedule(Timetable(tuple(dict.fromkeys(ours.rules + theirs.rules))))
 
     def upcoming(self, after: datetime) -> Iterator[datetime]:
         """Yield the times strictly after `after`, in the schedule's zone or else in its own."""
-        origin, zone = instant_of("after", after), after.tzinfo
+        origin, zone = instant_us("after", after), after.tzinfo
         assert zone
         zone = find_zone(zone) if hasattr(zone, "localize") else zone  # pytz doesn't know `fold`
-        slots = islice(self._slots(origin, zone, origin), self._limit)
-        return (in_zone(slot, self._shown_in(zone)) for slot in slots)
+        timetable = self._timetable
+        slots = islice(timetable.slots_us(origin, zone, origin), timetable.limit)
+        return (in_zone(slot, timetable.shown_in(zone)) for slot in slots)
 
     def __str__(self) -> str:
-        limit = "" if not self._limit else f", {self._limit} time{'s' * (self._limit > 1)} at most"
-        return "; and ".join(map(str, self._rules)) + limit
+        return str(self._timetable)
 
     def __repr__(self) -> str:
         return f"<Schedule: {self}>"
 
-    # For the scheduler.
-
-    def _next(self, after: int, zone: tzinfo, origin: int) -> int | None:
-        if len(self._rules) == 1:
-            return self._rules[0].next(after, zone, origin)
-        slots = (rule.next(after, zone, origin) for rule in self._rules)
-        return min((slot for slot in slots if slot is not None), default=None)
-
-    def _slots(self, after: int, zone: tzinfo, origin: int) -> Iterator[int]:
-        while (slot := self._next(after, zone, origin)) is not None:
-            yield (after := slot)
-
-    def _first(self, zone: tzinfo, now: int) -> int | None:
-        """Return the first slot of a job that is added `now`: a delay of zero counts, as does a
-        `once` that is past."""
-        slots = []
-        for rule in self._rules:
-            after = now - bool(rule.start)
-            if isinstance(rule.pattern, Moment):
-                after = min(now, rule.pattern.resolve(now) - 1)
-            if (slot := rule.next(after, zone, now)) is not None:
-                slots.append(slot)
-        return min(slots) if slots else None
-
-    def _shown_in(self, zone: tzinfo) -> tzinfo:
-        return self._rules[0].zone or zone
-
-    @property
-    def _needs_zone(self) -> bool:
-        return any(rule.needs_zone for rule in self._rules)
-
-    @property
-    def _is_once(self) -> bool:
-        return isinstance(self._rules[0].pattern, Moment) and all(
-            isinstance(rule.pattern, Moment) for rule in self._rules
-        )
-
-    @property
-    def _is_timer(self) -> bool:
-        return self._is_once and all(getattr(r.pattern, "is_delay", False) for r in self._rules)
-
-    def _to_json(self) -> list[Any]:
-        rules = []
-        for rule in self._rules:
-            pattern = rule.pattern
-            kind = "once" if isinstance(pattern, Moment) else type(pattern).__name__.lower()
-            rules.append([kind, pattern, rule.burst, rule.start, rule.end, zone_to_json(rule.zone)])
-        return [rules, self._limit]
-
-    @classmethod
-    def _from_json(cls, data: list[Any]) -> "Schedule":
-        rules = []
-        for kind, fields, burst, start, end, zone in data[0]:
-            pattern = _PATTERNS[kind](*(tuple(f) if isinstance(f, list) else f for f in fields))
-            start, end = (each and Moment(*each) for each in (start, end))
-            rules.append(Rule(pattern, burst and tuple(burst), start, end, zone_from_json(zone)))
-        return cls(tuple(rules), data[1])
-
     def _with(self, **changes: Any) -> "Schedule":
-        return Schedule(tuple([rule._replace(**changes) for rule in self._rules]), self._limit)
+        return Schedule(self._timetable.with_each(**changes))
 
     def _with_period(self, name: str, change: Callable[[Every], Every]) -> "Schedule":
         rules = []
-        for rule in self._rules:
+        for rule in self._timetable.rules:
             if not isinstance(rule.pattern, Every):
                 raise InvalidValue(f"{name}() is for schedules made by every(), not for {rule}")
             pattern = change(rule.pattern)
             if pattern.plus >= pattern.room:
                 raise InvalidValue(f"plus {say_span(pattern.plus)} reaches the next of {self}")
             rules.append(rule._replace(pattern=pattern))
-        return Schedule(tuple(rules), self._limit)
+        return Schedule(Timetable(tuple(rules), self._timetable.limit))
 
-    def _room(self) -> float:
+    def _room_us(self) -> float:
         """Return the least distance between slots. For cron and unions, a sample has to do."""
-        if len(self._rules) == 1 and isinstance(pattern := self._rules[0].pattern, Every):
+        rules = self._timetable.rules
+        if len(rules) == 1 and isinstance(pattern := rules[0].pattern, Every):
             return pattern.room
-        plain = self._with(burst=None, start=None, end=None, zone=None)
-        gaps = (b - a for a, b in pairwise(islice(plain._slots(0, UTC, 0), _SAMPLE)))
+        plain = self._timetable.with_each(burst=None, start=None, end=None, zone=None)
+        gaps = (b - a for a, b in pairwise(islice(plain.slots_us(0, UTC, 0), _SAMPLE)))
         return min(gaps, default=float("inf"))
 
 
-_PATTERNS: dict[str, Any] = {"every": Every, "cron": Cron, "once": Moment}
+def timetable_of(schedule: Schedule) -> Timetable:
+    """Undo `Schedule(timetable)`. This is no method, since users would see one."""
+    return schedule._timetable  # noqa: SLF001
 
 
 def every(period: Duration | str | None = None, /, **units: float) -> Schedule:
@@ -201,8 +145,8 @@ def every(period: Duration | str | None = None, /, **units: float) -> Schedule:
     `weeks=`. Days are like `"tue"`, `"mon-fri"`, `"sat,sun"` or `"weekday"`.
     """
     if isinstance(period, str) and not units:
-        return Schedule((Rule(Every(WEEK_US, parse_days(period))),))
-    return Schedule((Rule(Every(_span("every", period, units))),))
+        return _schedule_of(Every(WEEK_US, parse_days(period)))
+    return _schedule_of(Every(_units_us("every", period, units)))
 
 
 def cron(expression: str) -> Schedule:
@@ -212,23 +156,27 @@ def cron(expression: str) -> Schedule:
     word, _, period = " ".join(expression.split()).partition(" ")
     if word.lower() == "@every":
         return every(parse_duration("@every", period))
-    return Schedule((Rule(parse_cron(expression)),))
+    return _schedule_of(parse_cron(expression))
 
 
 def once(when: Duration | datetime) -> Schedule:
     """Run once, after a delay or at an aware datetime. If that is past, run at once."""
-    return Schedule((Rule(_moment("once", when)),))
+    return _schedule_of(_moment("once", when))
+
+
+def _schedule_of(pattern: Every | Cron | Moment) -> Schedule:
+    return Schedule(Timetable((Rule(pattern),)))
 
 
 def _moment(name: str, when: Duration | datetime) -> Moment:
     if isinstance(when, datetime):
-        return Moment(instant_of(name, when), False)
+        return Moment(instant_us(name, when), False)
     if isinstance(when, str | date):
         raise InvalidType(f"{name} must be seconds, a timedelta or an aware datetime, not {when!r}")
-    return Moment(span_of(name, when, zero=True), True)
+    return Moment(span_us(name, when, zero=True), True)
 
 
-def _span(name: str, given: Any, units: dict[str, float], zero: bool = False) -> int:
+def _units_us(name: str, given: Any, units: dict[str, float], zero: bool = False) -> int:
     if (given is None) == (not units) or not units.keys() <= _UNITS.keys():
         raise InvalidType(
             f"{name}() takes one duration, or any of {', '.join(_UNITS)}; "
@@ -241,4 +189,4 @@ def _span(name: str, given: Any, units: dict[str, float], zero: bool = False) ->
                 raise InvalidType(f"{unit} must be a number, not {count!r}")
             nanoseconds(unit, count, zero or len(units) > 1)
             given += count * (_UNITS[unit] // SECOND_US)
-    return span_of(name, given, zero)
+    return span_us(name, given, zero)

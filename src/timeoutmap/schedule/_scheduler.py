@@ -27,7 +27,8 @@ from ._schedule import Schedule
 from ._source import Edit, JobSource
 from ._spec import Spec, check_options, check_params
 from ._state import State, declare
-from ._walltime import find_zone, local_zone, span_of
+from ._timetable import Timetable
+from ._walltime import find_zone, local_zone, span_us
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -59,7 +60,7 @@ class Scheduler(Service):
         on_error: ErrorHandler | None = None,
     ) -> None:
         self._tz = None if tz is None else find_zone(tz)
-        name, lease_us = check_name("name", name), span_of("lease", lease)
+        name, lease_us = check_name("name", name), span_us("lease", lease)
         check_clock(clock)
         self._runtime = runtime = Runtime[Any](
             self,
@@ -132,7 +133,10 @@ class Scheduler(Service):
         name = check_name("task", task) if named else id
         options = check_options(options)
         spec = Spec(
-            zone=self._tz or _zone_for(schedule), task=name, is_function=not named, **options
+            zone=self._tz or _zone_for(options["timetable"]),
+            task=name,
+            is_function=not named,
+            **options,
         )
         if isinstance(task, str):
             function = tasks.by_name.get(name) or (None if name == id else tasks.by_job.get(name))
@@ -142,17 +146,17 @@ class Scheduler(Service):
         self._check(spec, function, stored)
         declared: object = spec
         if stored and leased:
-            declared = _fingerprint(leased.records.spec_text(spec), self._tz is not None)
+            declared = _fingerprint(leased.jobs.spec_text(spec), self._tz is not None)
 
-        def rule(id: str, old: State | None, now: int) -> State:
-            state = declare(old, spec, declared, now)
+        def edit(id: str, old: State | None, now_us: int) -> State:
+            state = declare(old, spec, declared, now_us)
             if function and not named:
                 tasks.by_job[id] = function
             else:
                 tasks.by_job.pop(id, None)
             return state
 
-        job = self._change(id, rule, leased if leased and stored else self._memory, may_be_new=True)
+        job = self._change(id, edit, leased if leased and stored else self._memory, may_be_new=True)
         if leased:
             leases = leased.leases
             self._know(name)
@@ -160,7 +164,7 @@ class Scheduler(Service):
             (leases.ignored.discard if stored else leases.ignored.add)(id)
             if stored and id in self._memory:
                 self._memory.remove(id)
-            if stored and not (named and schedule._is_once):  # others may run that, unheard of
+            if stored and not (named and spec.timetable.is_once):  # others may run that, unheard of
                 leases.declarations[id] = spec, str(declared)
         self._dispatcher.note_added(stored)
         return job
@@ -173,19 +177,19 @@ class Scheduler(Service):
         options |= {} if schedule is None else {"schedule": schedule}
         stored = self._source_of(id) is not self._memory
 
-        def edit(state: State, now: int) -> None:
+        def edit(state: State, now_us: int) -> None:
             spec = state.spec.changed(options)
             # A new schedule that names no zone keeps the job's, whatever this process's is.
-            rules = state.spec.schedule._rules
+            rules = state.spec.timetable.rules
             had_zone = any(rule.zone or rule.needs_zone for rule in rules)
-            if schedule and rules[0].zone and not any(rule.zone for rule in schedule._rules):
+            if schedule and rules[0].zone and not any(rule.zone for rule in spec.timetable.rules):
                 spec = spec.changed({"schedule": schedule.in_zone(rules[0].zone)})
             elif schedule:
-                kept = state.spec.schedule._shown_in(spec.zone)
+                kept = state.spec.timetable.shown_in(spec.zone)
                 spec = spec._replace(zone=kept if had_zone else self._tz or kept)
             function = self._tasks.find(id, spec.task)
             self._check(spec, function, stored, zone_known=had_zone)
-            state.edit(spec, now, anew=bool(schedule and schedule._is_timer))
+            state.edit(spec, now_us, anew=bool(schedule and spec.timetable.is_timer))
 
         return self._edit(id, edit)
 
@@ -278,9 +282,9 @@ class Scheduler(Service):
             raise InvalidValue(f"there is no task {spec.task!r}; register it with @scheduler.task")
         if stored and spec.overlap:
             raise InvalidValue("overlap=True is for jobs that aren't stored; add singleton=False")
-        if stored and not (self._tz or zone_known) and spec.schedule._needs_zone:
+        if stored and not (self._tz or zone_known) and spec.timetable.needs_zone:
             raise InvalidValue(
-                f"a stored job that runs {spec.schedule} needs a zone, since hosts may differ: "
+                f"a stored job that runs {spec.timetable} needs a zone, since hosts may differ: "
                 "give it one with in_zone(), Scheduler(tz=...) or --tz"
             )
 
@@ -294,20 +298,20 @@ class Scheduler(Service):
         return self._memory if is_local or not self._leased else self._leased
 
     def _edit(self, id: str, edit: Callable[[State, int], None]) -> Job:
-        def rule(id: str, state: State | None, now: int) -> State:
+        def if_known(id: str, state: State | None, now_us: int) -> State:
             if state is None:
                 raise UnknownJob(id)
-            edit(state, now)
+            edit(state, now_us)
             return state
 
-        return self._change(id, rule, self._source_of(id))
+        return self._change(id, if_known, self._source_of(id))
 
     def _change(self, id: str, edit: Edit, source: JobSource, may_be_new: bool = False) -> Job:
         results = []
 
-        def noted(id: str, old: State | None, now: int) -> State:
-            state = edit(id, old, now)
-            results.append(Job(id, state.copy(), now, self.unschedule))
+        def noted(id: str, old: State | None, now_us: int) -> State:
+            state = edit(id, old, now_us)
+            results.append(Job(id, state.copy(), now_us, self.unschedule))
             return state
 
         process.notice_fork()
@@ -319,11 +323,11 @@ class Scheduler(Service):
         return results[-1]
 
 
-def _zone_for(schedule: Schedule) -> tzinfo:
+def _zone_for(timetable: Timetable) -> tzinfo:
     try:
         return local_zone()
     except InvalidValue:
-        if schedule._needs_zone:
+        if timetable.needs_zone:
             raise
         return UTC
 

@@ -33,7 +33,7 @@ class Counts:
 
 
 class JobSource(Protocol):
-    """Jobs in memory, or stored and leased. A state comes with the time that it was read at."""
+    """Jobs in memory, or stored and leased. A state comes with its time in microseconds."""
 
     def get(self, id: str) -> tuple[int, State | None]: ...
 
@@ -48,8 +48,8 @@ class JobSource(Protocol):
     def unschedule(self, id: str) -> None:
         """Stop running a job in this process."""
 
-    async def claim_due(self, waiter: Waiter, by: int | None) -> tuple[list[Claim], int | None]:
-        """Claim some jobs that were due `by` a time of this source's, or by now.
+    async def claim_due(self, waiter: Waiter, by_us: int | None) -> tuple[list[Claim], int | None]:
+        """Claim some jobs that were due by a time on this source's clock, or by now.
 
         Return them, and the time to pass for more, or `None` if there are no more.
         """

@@ -12,24 +12,25 @@ from .._core.arguments import one_of
 from .._core.errors import InvalidType
 from .._core.retry import Retry, delays_us
 from .._stores.codec import decode_value, dumps, encode_value
-from ._schedule import Schedule
-from ._walltime import SECOND_US, span_of, zone_from_json, zone_to_json
+from ._schedule import Schedule, timetable_of
+from ._timetable import Timetable
+from ._walltime import SECOND_US, span_us, zone_from_json, zone_to_json
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 class Spec(NamedTuple):
-    schedule: Schedule
+    timetable: Timetable
     zone: tzinfo  # for the rules that name none
     task: str
     is_function: bool  # whether the task was given as one. Such a job stays when it has ended.
     params: Mapping[str, Any] = NOTHING
     headers: Mapping[str, Any] = NOTHING
     catch_up: str = "latest"
-    grace: int | None = None
+    grace_us: int | None = None
     overlap: bool = False
     retry: Retry | None = None
-    max_duration: int | None = None
+    max_duration_us: int | None = None
 
     def changed(self, options: dict[str, Any]) -> "Spec":
         return self._replace(**check_options(options))
@@ -40,19 +41,21 @@ class Spec(NamedTuple):
         options = {
             "params": dict(sorted(self.params.items())),
             "headers": dict(sorted(self.headers.items())),
-            "grace": self.grace,
+            "grace": self.grace_us,
             "retry": self.retry and _retry_to_json(self.retry),
-            "max_duration": self.max_duration,
+            "max_duration": self.max_duration_us,
         }
         data |= {name: value for name, value in options.items() if value}
-        data["catch_up"], data["schedule"] = self.catch_up, self.schedule._to_json()
+        data["catch_up"], data["schedule"] = self.catch_up, self.timetable.to_json()
         data["zone"] = zone_to_json(self.zone)
         return dumps(data)
 
     @classmethod
     def decode(cls, text: str) -> "Spec":
         data = json.loads(text)
-        data["schedule"] = Schedule._from_json(data["schedule"])
+        data["timetable"] = Timetable.from_json(data.pop("schedule"))
+        data["grace_us"] = data.pop("grace", None)
+        data["max_duration_us"] = data.pop("max_duration", None)
         data["zone"] = zone_from_json(data["zone"])
         data["retry"] = Retry(*data["retry"]) if "retry" in data else None
         return cls(**data)
@@ -64,9 +67,9 @@ def _retry_to_json(retry: Retry) -> list[Any]:
 
 
 @lru_cache(maxsize=1024)
-def _shared(schedule: Schedule) -> Schedule:
+def _shared(timetable: Timetable) -> Timetable:
     """Jobs with equal schedules need only one."""
-    return schedule
+    return timetable
 
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -76,14 +79,16 @@ def check_options(options: dict[str, Any]) -> dict[str, Any]:
         if name in ("params", "headers"):
             value = NOTHING if value is None else _json_object(name, value)
         elif name in ("grace", "max_duration"):
-            value = None if value is None else span_of(name, value)
+            name, value = f"{name}_us", None if value is None else span_us(name, value)
         elif name == "catch_up":
             value = one_of(name, value, ("latest", "all"))
         elif name not in _KINDS:
             raise InvalidType(f"a job has no option {name!r} that can be changed")
         elif not isinstance(value, _KINDS[name][0]):
             raise InvalidType(f"{name} must be {_KINDS[name][1]}, not {value!r}")
-        checked[name] = _shared(value) if name == "schedule" else value
+        elif name == "schedule":
+            name, value = "timetable", _shared(timetable_of(value))
+        checked[name] = value
     return checked
 
 

@@ -1,6 +1,6 @@
 """A job's state, and the rules that change it: the same in memory and in a store.
 
-Each rule takes `now`, in microseconds. None reads a clock.
+Each rule is given the time, and none reads a clock. The fields are stored by their position.
 """
 
 from dataclasses import dataclass, fields
@@ -24,41 +24,41 @@ _COUNTED = 1000
 class Attempt(NamedTuple):
     """A slot that has been begun and isn't done."""
 
-    slot: int
+    slot_us: int
     number: int = 0
     failures: int = 0
     deaths: int = 0
     token: str = ""  # of the run that is under way, if one is
-    until: int | None = None  # when its lease ends, or else when to try again
+    until_us: int | None = None  # when its lease ends, or else when to try again
 
 
 @dataclass(slots=True)
 class State:
     spec: Spec
     declared: object  # stands for the last declaration; `spec` may have been edited since
-    origin: int = 0  # what the schedule's delays count from
-    planned: int = 0  # when `next` was worked out
-    next: int | None = None
+    origin_us: int = 0  # what the schedule's delays count from
+    planned_us: int = 0  # when `next_us` was worked out
+    next_us: int | None = None
     paused: bool = False
     runs: int = 0
     missed: int = 0
-    last_run: int | None = None
+    last_run_us: int | None = None
     last_error: str | None = None
     attempts: tuple[Attempt, ...] = ()
 
     @property
-    def wake(self) -> int | None:
+    def wake_us(self) -> int | None:
         """When `claim` next has something to do."""
         if not self.attempts:
-            return None if self.paused else self.next
-        times = [each.until for each in self.attempts if each.token or not self.paused]
-        times.append(self.next if self._may_begin() else None)
+            return None if self.paused else self.next_us
+        times = [each.until_us for each in self.attempts if each.token or not self.paused]
+        times.append(self.next_us if self._may_begin() else None)
         return min((time for time in times if time is not None), default=None)
 
     @property
     def is_spent(self) -> bool:
         """Whether the job has finished well, and is of the kind that then goes."""
-        ended = self.next is None and not self.attempts and self.runs > 0
+        ended = self.next_us is None and not self.attempts and self.runs > 0
         return ended and self.last_error is None and not self.spec.is_function
 
     def copy(self) -> "State":
@@ -66,46 +66,52 @@ class State:
 
     # Editing.
 
-    def redeclare(self, spec: Spec, declared: object, now: int) -> None:
-        if spec.schedule._is_timer or declared != self.declared:
-            self.edit(spec, now, anew=spec.schedule._is_timer)
+    def redeclare(self, spec: Spec, declared: object, now_us: int) -> None:
+        if spec.timetable.is_timer or declared != self.declared:
+            self.edit(spec, now_us, anew=spec.timetable.is_timer)
             self.declared = declared
-        self.check_clock(now)
+        self.check_clock(now_us)
 
-    def edit(self, spec: Spec, now: int, anew: bool = False) -> None:
-        if anew or spec.schedule != self.spec.schedule or self._moves_zone(spec):
-            first = spec.schedule._first(spec.zone, now)
+    def edit(self, spec: Spec, now_us: int, anew: bool = False) -> None:
+        if anew or spec.timetable != self.spec.timetable or self._moves_zone(spec):
+            first = spec.timetable.first_us(spec.zone, now_us)
             if first is None:
-                raise InvalidValue(f"the schedule has no time left: {spec.schedule}")
-            self.origin, self.planned, self.next, self.runs = now, now, first, 0
+                raise InvalidValue(f"the schedule has no time left: {spec.timetable}")
+            self.origin_us, self.planned_us, self.next_us, self.runs = now_us, now_us, first, 0
         self.spec = spec
 
     def _moves_zone(self, spec: Spec) -> bool:
         same = zone_to_json(spec.zone) == zone_to_json(self.spec.zone)
-        return not same and spec.schedule._needs_zone
+        return not same and spec.timetable.needs_zone
 
-    def resume(self, now: int) -> None:
+    def resume(self, now_us: int) -> None:
         # A `once` has no later slot to skip to, and would be lost.
-        overdue = self.next is not None and self.next < now and not self.spec.schedule._is_once
+        overdue = (
+            self.next_us is not None and self.next_us < now_us and not self.spec.timetable.is_once
+        )
         if self.paused and overdue:
-            self._plan(now - 1, now)
+            self._plan(now_us - 1, now_us)
         self.paused = False
 
-    def check_clock(self, now: int) -> None:
-        if (back := self.planned - now) > STEP_BACK_US:
-            self.origin, self.planned = self.origin - back, now
+    def check_clock(self, now_us: int) -> None:
+        if (back := self.planned_us - now_us) > STEP_BACK_US:
+            self.origin_us, self.planned_us = self.origin_us - back, now_us
             self.attempts = tuple(
-                a._replace(until=a.until and a.until - back) for a in self.attempts
+                a._replace(until_us=a.until_us and a.until_us - back) for a in self.attempts
             )
-            if self.next is not None:
-                self._plan(now, now)
+            if self.next_us is not None:
+                self._plan(now_us, now_us)
 
     # Running.
 
-    def claim(self, now: int, token: str, until: int | None) -> Attempt | None:
+    def claim(self, now_us: int, token: str, until_us: int | None) -> Attempt | None:
         """Begin what is due, if anything is: a retry, a dead holder's slot, or a new slot."""
         for old in self.attempts:
-            if old.until is not None and old.until <= now and (old.token or not self.paused):
+            if (
+                old.until_us is not None
+                and old.until_us <= now_us
+                and (old.token or not self.paused)
+            ):
                 deaths = old.deaths + bool(old.token)
                 if deaths > _RERUNS:
                     self.last_error = f"its process died or froze in {deaths} attempts at one slot"
@@ -113,28 +119,33 @@ class State:
                 elif self.paused:
                     self._swap(old, old._replace(deaths=deaths, token=""))
                 else:
-                    new = Attempt(old.slot, old.number + 1, old.failures, deaths, token, until)
+                    new = Attempt(
+                        old.slot_us, old.number + 1, old.failures, deaths, token, until_us
+                    )
                     return self._swap(old, new)
-        if self.next is None or self.next > now or not self._may_begin():
+        if self.next_us is None or self.next_us > now_us or not self._may_begin():
             return None
-        slot = self._choose_slot(self.next, now)
-        return None if slot is None else self._swap(None, Attempt(slot, 1, 0, 0, token, until))
+        slot_us = self._choose_slot(self.next_us, now_us)
+        return (
+            None
+            if slot_us is None
+            else self._swap(None, Attempt(slot_us, 1, 0, 0, token, until_us))
+        )
 
-    def renew(self, token: str, until: int) -> bool:
+    def renew(self, token: str, until_us: int) -> bool:
         """Move the end of a lease. Return whether `token` still held it."""
         if old := self.held_by(token):
-            self._swap(old, old._replace(until=until))
+            self._swap(old, old._replace(until_us=until_us))
         return bool(old)
 
-    def finish(self, token: str, error: str | None, now: int) -> bool:
+    def finish(self, token: str, error: str | None, now_us: int) -> bool:
         """Note the end of a run. Return whether `token` still held its slot."""
         if old := self.held_by(token):
             self.last_error, retry, failures = error, self.spec.retry, old.failures + 1
             again = None
             if error and retry and failures < retry.attempts:
-                again = old._replace(
-                    failures=failures, token="", until=now + wait_us(retry, failures)
-                )
+                until_us = now_us + wait_us(retry, failures)
+                again = old._replace(failures=failures, token="", until_us=until_us)
             self._swap(old, again)
         return bool(old)
 
@@ -152,54 +163,56 @@ class State:
     def _may_begin(self) -> bool:
         return not self.paused and len(self.attempts) < (_OVERLAPS if self.spec.overlap else 1)
 
-    def _choose_slot(self, slot: int, now: int) -> int | None:
-        """Move `next` past the slot that should run now, if any should, and return that."""
+    def _choose_slot(self, slot_us: int, now_us: int) -> int | None:
+        """Move `next_us` past the slot that should run now, if any should, and return that."""
         spec = self.spec
-        if spec.grace is not None and slot < now - spec.grace:
-            self._plan(self._skip(slot, now - spec.grace - 1), now)
+        if spec.grace_us is not None and slot_us < now_us - spec.grace_us:
+            self._plan(self._skip(slot_us, now_us - spec.grace_us - 1), now_us)
             self.missed += 1
-            if self.next is None or self.next > now:
+            if self.next_us is None or self.next_us > now_us:
                 return None
-            slot = self.next
+            slot_us = self.next_us
         self.runs += 1
-        following = self._after(slot)
-        if spec.catch_up == "latest" and following is not None and following <= now:
-            following = self._after(slot := self._skip(slot, now))
-        self.planned, self.last_run = now, slot
-        self.next = None if self.runs == spec.schedule._limit else following
-        return slot
+        following = self._after(slot_us)
+        if spec.catch_up == "latest" and following is not None and following <= now_us:
+            following = self._after(slot_us := self._skip(slot_us, now_us))
+        self.planned_us, self.last_run_us = now_us, slot_us
+        self.next_us = None if self.runs == spec.timetable.limit else following
+        return slot_us
 
-    def _skip(self, slot: int, bound: int) -> int:
-        """Return the last slot up to `bound`. Those from `slot` until then count as missed."""
-        spec, first = self.spec, slot
-        for later in islice(spec.schedule._slots(slot, spec.zone, self.origin), _COUNTED):
-            if later > bound:
-                return slot
-            slot, self.missed = later, self.missed + 1
-        # Bisect. Invariant: `slot` is a slot, and none lies in (high, bound].
-        counted, high = slot, bound
-        while slot < high:
-            middle = (slot + high) // 2
+    def _skip(self, slot_us: int, bound_us: int) -> int:
+        """Return the last slot up to `bound_us`. The others from `slot_us` on count as missed."""
+        spec, first = self.spec, slot_us
+        for later in islice(spec.timetable.slots_us(slot_us, spec.zone, self.origin_us), _COUNTED):
+            if later > bound_us:
+                return slot_us
+            slot_us, self.missed = later, self.missed + 1
+        # Bisect. Invariant: `slot_us` is a slot, and none lies in (high, bound_us].
+        counted, high = slot_us, bound_us
+        while slot_us < high:
+            middle = (slot_us + high) // 2
             found = self._after(middle)
-            slot, high = (slot, middle) if found is None or found > bound else (found, high)
-        self.missed += round((slot - counted) * _COUNTED / max(counted - first, 1))
-        return slot
+            slot_us, high = (
+                (slot_us, middle) if found is None or found > bound_us else (found, high)
+            )
+        self.missed += round((slot_us - counted) * _COUNTED / max(counted - first, 1))
+        return slot_us
 
-    def _after(self, moment: int) -> int | None:
-        return self.spec.schedule._next(moment, self.spec.zone, self.origin)
+    def _after(self, moment_us: int) -> int | None:
+        return self.spec.timetable.next_us(moment_us, self.spec.zone, self.origin_us)
 
-    def _plan(self, after: int, now: int) -> None:
-        self.planned, self.next = now, self._after(after)
+    def _plan(self, after_us: int, now_us: int) -> None:
+        self.planned_us, self.next_us = now_us, self._after(after_us)
 
 
 fields_of = attrgetter(*[field.name for field in fields(State)])
 
 
-def declare(old: State | None, spec: Spec, declared: object, now: int) -> State:
+def declare(old: State | None, spec: Spec, declared: object, now_us: int) -> State:
     """Return a job's state after `add`."""
     if old is None:
         old = State(spec, declared)
-        old.edit(spec, now, anew=True)
+        old.edit(spec, now_us, anew=True)
     else:
-        old.redeclare(spec, declared, now)
+        old.redeclare(spec, declared, now_us)
     return old

@@ -16,8 +16,8 @@ from .._stores.protocols import BATCH, PATIENCE_SECONDS, Record, Records, Swap
 from ._spec import Spec
 from ._state import Attempt, State, fields_of
 
-Rule: TypeAlias = Callable[[str, State | None, int], State | None]
-"""Takes a job's id, its state and the time. Returns the state to store, or `None` for no job."""
+Revision: TypeAlias = Callable[[str, State | None, int], State | None]
+"""Takes a job's id, its state and the time in microseconds. Returns what to store, if anything."""
 
 SPACE = "jobs:"
 _MARKER = " "  # not a valid id
@@ -33,8 +33,8 @@ def decode(record: Record) -> State:
     return state
 
 
-def _back_off(id: str, ends: float) -> None:
-    if monotonic() > ends:
+def _back_off(id: str, ends_seconds: float) -> None:
+    if monotonic() > ends_seconds:
         raise StoreUnavailable(f"the job {id!r} is locked in the store")
     time.sleep(random.random() / 200)
 
@@ -42,14 +42,14 @@ def _back_off(id: str, ends: float) -> None:
 class StoredJobs:
     """Times are microseconds, from the store's clock unless a manual one is given."""
 
-    def __init__(self, records: Records, clock: Callable[[], int] | None) -> None:
-        self._records, self._clock = records, clock
+    def __init__(self, records: Records, clock_us: Callable[[], int] | None) -> None:
+        self._records, self._clock_us = records, clock_us
         self._marker: str | None = None
         self._encoded: tuple[Spec | None, str] = None, ""
-        self._last_look = 0.0, 0, False  # when, the store's time, and whether a job was missing
+        self._last_look = 0.0, 0, False  # when, the store's milliseconds, and if a job was missing
 
-    def _time(self, stored: int) -> int:
-        return self._clock() if self._clock else stored * 1000
+    def _to_us(self, store_ms: int) -> int:
+        return self._clock_us() if self._clock_us else store_ms * 1000
 
     def spec_text(self, spec: Spec) -> str:
         """Adding a job needs this twice, so the last one is kept."""
@@ -59,66 +59,72 @@ class StoredJobs:
         return text
 
     def get(self, id: str) -> tuple[int, State | None]:
-        now, found = self._records.get([id])
-        return self._time(now), decode(found[0]) if found else None
+        now_ms, found = self._records.get([id])
+        return self._to_us(now_ms), decode(found[0]) if found else None
 
     def scan(self) -> Iterator[tuple[int, Record]]:
-        position, now = None, self._time(self._records.get([])[0])
+        position, now_us = None, self._to_us(self._records.get([])[0])
         while position != "":
             records, position = self._records.scan(position or "")
-            yield from ((now, record) for record in records if record.id != _MARKER)
+            yield from ((now_us, record) for record in records if record.id != _MARKER)
 
     def due(self, skip: Collection[str], limit: int) -> tuple[int, list[Record], int | None]:
-        now, records, wake = self._records.due(skip, limit, self._clock and self._clock() // 1000)
-        return self._time(now), records, wake and wake * 1000
+        now_ms, records, wake_ms = self._records.due(
+            skip, limit, self._clock_us and self._clock_us() // 1000
+        )
+        return self._to_us(now_ms), records, wake_ms and wake_ms * 1000
 
     def remove(self, id: str) -> bool:
-        ends = monotonic() + PATIENCE_SECONDS
+        ends_seconds = monotonic() + PATIENCE_SECONDS
         while found := self._records.get([id])[1]:  # without decoding it, as it may be unreadable
             if self._records.swap([Swap(id, found[0].version, None)])[0]:
                 return True
-            _back_off(id, ends)
+            _back_off(id, ends_seconds)
         return False
 
-    def revise(self, ids: list[str], rule: Rule) -> None:
-        """Apply `rule` to each job, again if someone else got in between."""
-        ends = monotonic() + PATIENCE_SECONDS
-        while ids and (ids := self.revise_once(ids, rule)):
-            _back_off(ids[0], ends)
+    def revise(self, ids: list[str], revision: Revision) -> None:
+        """Apply `revision` to each job, again if someone else got in between."""
+        ends_seconds = monotonic() + PATIENCE_SECONDS
+        while ids and (ids := self.revise_once(ids, revision)):
+            _back_off(ids[0], ends_seconds)
 
-    def revise_once(self, ids: list[str], rule: Rule) -> list[str]:
+    def revise_once(self, ids: list[str], revision: Revision) -> list[str]:
         """Return the jobs for which someone else got in between."""
         lost: list[str] = []
         for start in range(0, len(ids), BATCH):
-            now, records = self._records.get(batch := ids[start : start + BATCH])
-            self._last_look = monotonic(), now, len(records) < len(batch)
+            now_ms, records = self._records.get(batch := ids[start : start + BATCH])
+            self._last_look = monotonic(), now_ms, len(records) < len(batch)
             jobs = dict.fromkeys(batch) | {record.id: record for record in records}
-            lost += self.try_revise(jobs, rule, self._time(now))
+            lost += self.try_revise(jobs, revision, self._to_us(now_ms))
         return lost
 
-    def add(self, id: str, rule: Rule) -> None:
+    def add(self, id: str, revision: Revision) -> None:
         """Do what `revise` does. In a run of new jobs, don't look first: that halves the trips."""
-        looked, now, was_new = self._last_look
-        if was_new and (since := monotonic() - looked) < 1:
+        looked, now_ms, was_new = self._last_look
+        if was_new and (since_seconds := monotonic() - looked) < 1:
             with suppress(InvalidValue):  # what is wrong for a new job may be right for an old one
-                if not self.try_revise({id: None}, rule, self._time(now + ceil(since * 1000))):
+                if not self.try_revise(
+                    {id: None}, revision, self._to_us(now_ms + ceil(since_seconds * 1000))
+                ):
                     return
-        self.revise([id], rule)
+        self.revise([id], revision)
 
-    def try_revise(self, jobs: dict[str, Record | None], rule: Rule, now: int) -> set[str]:
-        """Apply `rule` to the jobs as they were read. Return those that had changed since."""
+    def try_revise(
+        self, jobs: dict[str, Record | None], revision: Revision, now_us: int
+    ) -> set[str]:
+        """Apply `revision` to the jobs as they were read. Return those that had changed since."""
         swaps = []
         for id, old in jobs.items():
             state = old and decode(old)
             spec = state and state.spec
-            new, state = None, rule(id, state, now)
+            new, state = None, revision(id, state, now_us)
             if state and not state.is_spent:
                 same = old and state.spec is spec and old.body.partition("\t")[0]
                 body = f"{same or self.spec_text(state.spec)}\t{dumps(fields_of(state)[1:])}"
                 if old and body == old.body:
                     continue
-                wake = None if (wake_us := state.wake) is None else -(-wake_us // 1000)
-                new = Record(id, secrets.token_hex(8), wake, state.spec.task, body)
+                wake_ms = None if (wake_us := state.wake_us) is None else -(-wake_us // 1000)
+                new = Record(id, secrets.token_hex(8), wake_ms, state.spec.task, body)
             if new or old:
                 swaps.append(Swap(id, old.version if old else "", new))
         done = self._records.swap(swaps) if swaps else []

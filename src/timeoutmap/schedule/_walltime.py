@@ -25,11 +25,11 @@ _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
 _TICK = timedelta(microseconds=1)
 
 
-def span_of(name: str, duration: Duration, zero: bool = False) -> int:
+def span_us(name: str, duration: Duration, zero: bool = False) -> int:
     return -(-nanoseconds(name, duration, zero) // MICROSECOND_NS)
 
 
-def instant_of(name: str, moment: datetime) -> int:
+def instant_us(name: str, moment: datetime) -> int:
     return timestamp(name, moment) // MICROSECOND_NS
 
 
