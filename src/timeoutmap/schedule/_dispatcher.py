@@ -61,7 +61,7 @@ class Dispatcher:
     async def run_pending(self, waiter: Waiter) -> int:
         runtime, count = self._runtime, 0
         if runtime.driver_name == "asyncio":
-            runtime.start_if_possible()  # to watch `max_duration`
+            runtime.start_if_possible()  # to watch leases and `max_duration`
         for source in self._sources:
             claims, by_us = await source.claim_due(waiter, None)
             while claims or by_us is not None:
@@ -160,8 +160,10 @@ class Dispatcher:
 
     def _poll(self) -> float | None:
         runs, memory = self._runs, self._memory
-        wait_ns = min(runs.cancel_overruns() - runs.clock_ns(), _LONGEST_PAUSE_NS)
-        if self._runtime.closed:  # `max_duration` still holds for the runs that `close` waits for
+        wait_ns = min(runs.cancel_overdue() - runs.clock_ns(), _LONGEST_PAUSE_NS)
+        if (
+            self._runtime.closed
+        ):  # leases and `max_duration` still bind the runs that `close` waits for
             claiming = self._leased and self._leased.is_claiming  # first: it hands over to `runs`
             return _CLOSING_SECONDS if claiming or runs else None
         memory.check_clock()

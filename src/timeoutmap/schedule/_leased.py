@@ -137,10 +137,25 @@ class LeasedJobs:
     async def _visit_for(
         self, waiter: Waiter, claim: bool, by_us: int | None
     ) -> tuple[list[Claim], float]:
+        made, has_left = list[Claim](), False
+
+        def visit() -> tuple[list[Claim], float]:
+            claims, wait_seconds = self._visit(claim, by_us)
+            made.extend(claims)
+            if has_left:
+                self._runs.give_back(claims)
+            return claims, wait_seconds
+
         try:
-            return await self.link.ask(partial(self._visit, claim, by_us), waiter)
-        except StoreUnavailable as error:
-            return self._fail(error)
+            return await self.link.ask(visit, waiter)
+        except BaseException as error:
+            # The caller was cancelled or gave up, but the link may go on to claim, and would renew
+            # those leases for ever. Each side writes before it reads, so one gives them back.
+            has_left = True
+            self._runs.give_back(made)
+            if isinstance(error, StoreUnavailable):
+                return self._fail(error)
+            raise
 
     # What the link runs.
 

@@ -32,6 +32,11 @@ class Claim:
     reason: str | None = None  # why it was cancelled
     interrupt: Callable[[], object] = int
 
+    @property
+    def limit_ns(self) -> int:
+        """The reading at which `check` cancels it, as things stand."""
+        return min(self.lease_ends_ns, self.deadline_ns)
+
     def check(self) -> bool:
         """Cancel it if its time or its lease has run out. Return whether it is cancelled."""
         now_ns = self.clock_ns()

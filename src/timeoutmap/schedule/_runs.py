@@ -1,12 +1,13 @@
 """Carrying out the runs that this process has claimed."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
 from .._core.deadlines import Deadlines
-from .._core.durations import MICROSECOND_NS
+from .._core.durations import MICROSECOND_NS, NEVER
 from .._core.index import SortedIndex
 from .._runtime.bus import Callback
 from .._runtime.runtime import Runtime
@@ -15,6 +16,7 @@ from ._source import Counts, JobSource, Tasks
 
 _LONGEST_ERROR = 1000
 _CHUNK = 1000
+_ABANDONED = "it was abandoned, by Ctrl-C or because its event loop closed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +41,8 @@ class Runs:
 
     def after_fork(self) -> None:
         self._sources: dict[Claim, JobSource] = {}
-        self._limits = Deadlines[Claim, None](SortedIndex())  # of the runs with a `max_duration`
+        # The poller watches the leases too, since the thread that renews them may be stuck.
+        self._limits = Deadlines[Claim, None](SortedIndex())
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -69,22 +72,26 @@ class Runs:
             await self._runtime.delivery.report(error, run)
 
     def give_back(self, claims: Iterable[Claim]) -> None:
-        """Release those of the claims whose runs will never begin."""
+        """Release those of the claims that are still open, since no one will see them through."""
         for claim in claims:
-            if claim in self._sources and not claim.begun:
+            if claim in self._sources:
                 claim.cancel(LEASE_LOST)
-                self._lock.run(self._end, claim, None)
+                self._lock.run(self._end, claim, _ABANDONED if claim.begun else None)
 
     def give_back_abandoned(self) -> None:
         if self._runtime.closed and self._runtime.delivery.sealed:
-            self.give_back(list(self._sources))
+            # A run on a thread still comes to its end. One on a loop that has gone never does.
+            on_loop = self._runtime.driver_name == "asyncio"
+            self.give_back(claim for claim in list(self._sources) if on_loop or not claim.begun)
 
-    def cancel_overruns(self) -> int:
-        """A step: cancel the runs that are past `max_duration`. Return when the next may be."""
+    def cancel_overdue(self) -> int:
+        """A step: cancel the runs whose time or lease is over. Return when the next may be."""
         while self._limits.index.earliest <= (now_ns := self.clock_ns()):
-            self._limits.discard(claims := self._limits.pop_due(now_ns, _CHUNK))
-            for claim in claims:
-                claim.cancel(OVERRAN)
+            for claim in self._limits.pop_due(now_ns, _CHUNK):
+                if claim.check():
+                    self._limits.discard([claim])
+                else:  # its lease has been renewed
+                    self._limits.set(claim, claim.limit_ns, now_ns)
         return self.next_limit_ns
 
     @property
@@ -99,6 +106,7 @@ class Runs:
         try:
             if claim.spec.max_duration_us:
                 claim.deadline_ns = self.clock_ns() + claim.spec.max_duration_us * MICROSECOND_NS
+            if claim.limit_ns < NEVER:
                 self._lock.run(self._watch, claim)
             source = self._sources.get(claim)
             if source is not None and not claim.check() and source.is_wanted(claim):
@@ -115,13 +123,14 @@ class Runs:
             if claim.reason != LEASE_LOST:
                 raise
         finally:
-            running.reset(outer)
+            with suppress(ValueError):  # a closed loop's coroutine is ended from another context
+                running.reset(outer)
             self._lock.run(self._end, claim, error)
 
     def _watch(self, claim: Claim) -> None:
         earliest = self._limits.index.earliest
-        self._limits.set(claim, claim.deadline_ns, self.clock_ns())
-        if claim.deadline_ns < earliest:
+        self._limits.set(claim, claim.limit_ns, self.clock_ns())
+        if claim.limit_ns < earliest:
             self._runtime.driver.wake()
 
     def _end(self, claim: Claim, error: str | None) -> None:
