@@ -68,15 +68,15 @@ class Schedule:
             raise InvalidValue(
                 f"{extra} more, {say_span(burst[0])} apart, reach the next of {self}"
             )
-        return self._with(burst=burst)
+        return Schedule(self._timetable.with_each("burst", burst))
 
     def starting(self, when: Duration | datetime) -> "Schedule":
         """Begin after a delay, or at an aware datetime. A period then counts from there."""
-        return self._with(start=_moment("starting", when))
+        return Schedule(self._timetable.with_each("start", _moment("starting", when)))
 
     def until(self, when: Duration | datetime) -> "Schedule":
         """End at an aware datetime, or after a delay. A slot at that very moment still runs."""
-        return self._with(end=_moment("until", when))
+        return Schedule(self._timetable.with_each("end", _moment("until", when)))
 
     def limit(self, runs: int) -> "Schedule":
         """End after this many runs."""
@@ -84,7 +84,7 @@ class Schedule:
 
     def in_zone(self, zone: str | tzinfo) -> "Schedule":
         """Go by the clocks of this zone, such as `"Europe/Berlin"`."""
-        return self._with(zone=find_zone(zone))
+        return Schedule(self._timetable.with_each("zone", find_zone(zone)))
 
     def __or__(self, other: "Schedule") -> "Schedule":
         if not isinstance(other, Schedule):
@@ -109,9 +109,6 @@ class Schedule:
     def __repr__(self) -> str:
         return f"<Schedule: {self}>"
 
-    def _with(self, **changes: Any) -> "Schedule":
-        return Schedule(self._timetable.with_each(**changes))
-
     def _with_period(self, name: str, change: Callable[[Every], Every]) -> "Schedule":
         rules = []
         for rule in self._timetable.rules:
@@ -128,7 +125,7 @@ class Schedule:
         rules = self._timetable.rules
         if len(rules) == 1 and isinstance(pattern := rules[0].pattern, Every):
             return pattern.room
-        plain = self._timetable.with_each(burst=None, start=None, end=None, zone=None)
+        plain = Timetable(tuple(Rule(rule.pattern) for rule in rules))
         gaps = (b - a for a, b in pairwise(islice(plain.slots_us(0, UTC, 0), _SAMPLE)))
         return min(gaps, default=float("inf"))
 

@@ -124,20 +124,18 @@ class Scheduler(Service):
         """
         tasks, leased, named = self._tasks, self._leased, isinstance(task, str)
         check_name("id", id)
-        given: dict[str, Any] = {"params": params, "headers": headers, "grace": grace}
-        given |= {"retry": retry, "max_duration": max_duration}
-        options = {name: value for name, value in given.items() if value is not None}
-        options["schedule"] = schedule
+        # Only what was given needs checking, and most jobs have few options.
+        options: dict[str, Any] = {"schedule": schedule}
+        if params is not None:
+            options["params"] = params
+        if (headers, grace, retry, max_duration) != (None, None, None, None):
+            options.update(headers=headers, grace=grace, retry=retry, max_duration=max_duration)
         if catch_up != "latest" or overlap is not False:
-            options |= {"catch_up": catch_up, "overlap": overlap}
+            options.update(catch_up=catch_up, overlap=overlap)
         name = check_name("task", task) if named else id
         options = check_options(options)
-        spec = Spec(
-            zone=self._tz or _zone_for(options["timetable"]),
-            task=name,
-            is_function=not named,
-            **options,
-        )
+        timetable = options.pop("timetable")
+        spec = Spec(timetable, self._tz or _zone_for(timetable), name, not named, **options)
         if isinstance(task, str):
             function = tasks.by_name.get(name) or (None if name == id else tasks.by_job.get(name))
         else:
@@ -164,7 +162,7 @@ class Scheduler(Service):
             (leases.ignored.discard if stored else leases.ignored.add)(id)
             if stored and id in self._memory:
                 self._memory.remove(id)
-            if stored and not (named and spec.timetable.is_once):  # others may run that, unheard of
+            if stored and not (named and timetable.is_once):  # others may run that, unheard of
                 leases.declarations[id] = spec, str(declared)
         self._dispatcher.note_added(stored)
         return job

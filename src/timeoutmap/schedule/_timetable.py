@@ -59,9 +59,15 @@ class Timetable(NamedTuple):
         """Whether it has only `once(delay)` rules, which each declaration arms anew."""
         return self.is_once and all(getattr(r.pattern, "is_delay", False) for r in self.rules)
 
-    def with_each(self, **changes: Any) -> "Timetable":
-        """Return a copy with these fields changed in every rule."""
-        return Timetable(tuple([rule._replace(**changes) for rule in self.rules]), self.limit)
+    def with_each(self, field: str, value: object) -> "Timetable":
+        """Return a copy with one field changed in every rule."""
+        # `_replace` would take a tenth of the time of adding a job.
+        at, rules = Rule._fields.index(field), []
+        for rule in self.rules:
+            fields: list[Any] = [*rule]
+            fields[at] = value
+            rules.append(Rule(*fields))
+        return Timetable(tuple(rules), self.limit)
 
     def to_json(self) -> list[Any]:
         rules = []
