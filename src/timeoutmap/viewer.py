@@ -12,7 +12,7 @@ from ._core.durations import MILLISECOND_NS, to_datetime
 from ._core.errors import DataLost, InvalidValue
 from ._core.logger import log
 from ._core.stats import Stats
-from ._sharing.groups import group_space, read_place
+from ._sharing.groups import count_parked, group_space, read_place
 from ._stores import open_store
 from ._stores.codec import UNREADABLE, check_name, decode_key, encode_key
 from ._stores.log import JOINED, REMOVED, TIMED_OUT, ignore, lines
@@ -32,7 +32,7 @@ class GroupInfo:
 
     name: str
     lag: int
-    """How many logged events it has yet to finish."""
+    """How many logged events it has yet to finish, including those that wait for a retry."""
     active: bool
     """Whether a process holds its lease."""
 
@@ -106,7 +106,9 @@ class StoreView:
         records = self._store.records(group_space(name))
         groups = tuple(
             GroupInfo(
-                each.id, max(found.total - read_place(each)[1], 0), (each.wake or 0) > found.wall
+                each.id,
+                max(found.total - read_place(each).total, 0) + count_parked(each),
+                (each.wake or 0) > found.wall,
             )
             for each in sorted(records.scan("")[0])
         )

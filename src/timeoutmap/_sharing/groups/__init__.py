@@ -1,0 +1,84 @@
+"""Named groups: one process at a time runs a group's callback, for each event at least once."""
+
+import secrets
+from typing import Any
+
+from ..._core.errors import InvalidCall, InvalidType
+from ..._core.retry import Retry
+from ..._runtime.bus import Callback
+from ..._runtime.runtime import Runtime
+from ..stored import StoredKeys
+from .group import Group
+from .lease import Lease, Place, count_parked, group_space, read_place
+from .tasks import Decode, Handler
+
+__all__ = ["DEFAULT_RETRY", "Groups", "check_retry", "count_parked", "group_space", "read_place"]
+
+DEFAULT_RETRY = Retry(attempts=20, delay=1, max_delay=300)
+"""The attempts span about an hour."""
+
+
+def check_retry(retry: object) -> Retry:
+    if not isinstance(retry, Retry):
+        raise InvalidType(
+            f"retry must be a timeoutmap.Retry, not {retry!r}; "
+            "pass Retry(attempts=1) to try each event only once"
+        )
+    return retry
+
+
+class Groups:
+    """This process's groups on one map. The link's user calls the methods."""
+
+    def __init__(
+        self,
+        runtime: Runtime[Any],
+        stored: StoredKeys,
+        lease_seconds: float,
+        decode: Decode,
+        retry: Retry,
+    ) -> None:
+        self._runtime, self._stored, self._decode, self._retry = runtime, stored, decode, retry
+        self._lease_seconds = lease_seconds
+        self._groups: dict[str, Group] = {}
+        # All joins share it, so one that is repeated recognises a claim whose reply was lost.
+        self._holder = secrets.token_hex(8)
+
+    def join(self, name: str, callback: Callback) -> None:
+        """Add this process to a group. After `StoreUnavailable`, this may be called again."""
+        runtime, stored = self._runtime, self._stored
+        if other := self._groups.get(name):
+            if other.callback.active:
+                raise InvalidCall(f"the group {name!r} already has a callback in this process")
+            other.release()
+        lease = Lease(stored, name, self._holder, self._lease_seconds, Place(*stored.log_end()))
+        group = Group(runtime, stored, lease, Handler(callback, self._decode, self._retry))
+        # This stores a new group's place, so that it misses nothing from now on.
+        group.claim(eager=True)
+        if not runtime.driver.can_start():
+            group.release()
+        self._groups[name] = group
+        runtime.lock.run(runtime.keep_alive, None, True)
+
+    def tend(self, end: int, eager: bool) -> bool:
+        """Keep the leases, and issue the next events. Return whether there are more."""
+        more = False
+        for name, group in list(self._groups.items()):
+            more |= group.tend(end, eager, closing=self._runtime.closed)
+            if group.is_over:
+                del self._groups[name]
+                self._runtime.lock.run(self._runtime.keep_alive, None, bool(self._groups))
+        return more
+
+    def keep_leases(self) -> None:
+        for group in self._groups.values():
+            group.keep_lease()
+
+    def release(self) -> None:
+        for group in self._groups.values():
+            group.release()
+
+    def after_fork(self) -> None:
+        self._holder = secrets.token_hex(8)
+        for group in self._groups.values():
+            group.after_fork(self._holder)
