@@ -1,4 +1,4 @@
-"""What differs once a map is shared: buffering, groups, drivers and bad input."""
+"""What differs once a map is shared: buffering, drivers and bad input."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,6 @@ from timeoutmap import (
     DataLost,
     Gap,
     IncompatibleStore,
-    InvalidCall,
     Joined,
     MapFull,
     Presence,
@@ -42,65 +41,6 @@ def test_the_latest_writers_default_timeout_applies(connect, store):
     slow.flush()
     quick.touch("a")
     assert slow.remaining("a") <= 100
-
-
-def test_a_group_handles_each_event_once_and_resumes_after_a_restart(connect, store):
-    writer, handled = connect(store), []
-    writer.insert_or_update("before the group")
-    writer.flush()
-    first, second = connect(store), connect(store)
-    for m in first, second:
-        m.subscribe(lambda event, m=m: handled.append((m is first, event.key)), group="g")
-    for key, closing in ("a", first), ("b", second):
-        writer.insert_or_update(key)
-        wait_until(lambda key=key: key in dict(map(reversed, handled)))
-        closing.close()
-    writer.insert_or_update("c")
-    writer.flush()
-    third = connect(store)
-    third.subscribe(lambda event: handled.append((False, event.key)), group="g")
-    third.flush()
-    assert handled == [(True, "a"), (False, "b"), (False, "c")]
-
-
-def test_a_cancelled_group_passes_to_another_process(connect, store):
-    first, second, heard = connect(store, lease=1000), connect(store), []
-    subscription = first.subscribe(pytest.fail, group="g")
-    second.subscribe(heard.append, group="g")
-    with pytest.raises(InvalidCall, match="already has a callback"):
-        second.on_timeout(print, group="g")
-    subscription.cancel()
-    first.insert_or_update("a")
-    assert wait_until(lambda: heard) == [Joined("a")]
-
-
-def test_a_groups_callback_is_tried_three_times(connect, store):
-    errors, tries = [], []
-    m = connect(store, 0.01, on_error=lambda error, event: errors.append(event))
-
-    @m.on_timeout(group="g")
-    def alert(event):
-        tries.append(event.key)
-        if event.key == "never" or tries.count("third") < 3:
-            raise OSError
-
-    m.insert_or_update_many(["never", "third"])
-    wait_until(lambda: len(tries) == 6)
-    m.close()
-    assert (sorted(tries), errors) == (["never"] * 3 + ["third"] * 3, [TimeOut("never")])
-
-
-def test_a_stuck_callback_holds_up_only_its_key_and_keeps_the_lease(connect, store):
-    release, heard = threading.Event(), []
-    m, rival = connect(store, lease=0.5), connect(store, lease=0.5)
-    m.subscribe(lambda e: release.wait() if e.key == "stuck" else heard.append(e), group="g")
-    rival.subscribe(heard.append, group="g")
-    m.insert_or_update("stuck")
-    for key in range(15):
-        m.insert_or_update(key, timeout=0.05)
-        wait_until(lambda key=key: TimeOut(key) in heard)
-    release.set()
-    assert Joined("stuck") not in heard
 
 
 def test_the_manual_driver_runs_callbacks_in_flush(connect, store):

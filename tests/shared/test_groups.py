@@ -1,0 +1,540 @@
+"""Named groups: leases, retries, and the events that wait in the store."""
+
+import asyncio
+import itertools
+import subprocess
+import threading
+import time
+from collections import Counter
+
+import pytest
+from support import PATIENCE, outlast, python, running, wait_until
+
+from timeoutmap import (
+    DataLost,
+    Gap,
+    InvalidCall,
+    InvalidType,
+    Joined,
+    Removed,
+    Retry,
+    StoreUnavailable,
+    TimeOut,
+)
+from timeoutmap._runtime.bus import Callback
+from timeoutmap._sharing.groups import Groups, count_parked, parked, tenure
+from timeoutmap._sharing.groups.lease import Lease, LeaseLost, Place
+from timeoutmap._stores import open_store
+from timeoutmap._stores.log import Line
+from timeoutmap._stores.protocols import Record, Swap
+from timeoutmap.viewer import StoreView
+
+SOON = Retry(attempts=100_000, delay=0.02, factor=1)
+MUCH_LATER = Retry(attempts=2, delay=1000)
+
+
+def ignore(*args):
+    pass
+
+
+class Receiver:
+    """A callback that raises for the keys that are `down`."""
+
+    def __init__(self, *down):
+        self.down, self.tried, self.got = set(down), [], []
+
+    def __call__(self, event):
+        self.tried.append(event)
+        if event.key in self.down:
+            raise OSError("the receiver is down")
+        self.got.append(event)
+
+
+@pytest.fixture
+def join(connect, store):
+    """Makes a map whose callback is in the group "g"."""
+
+    def join(callback, retry=SOON, **options):
+        m = connect(store, retry=retry, **{"on_error": ignore, **options})
+        m.subscribe(callback, group="g")
+        return m
+
+    return join
+
+
+class Stored:
+    """What the store holds of the group "g"."""
+
+    def __init__(self, store, view):
+        self._view = view
+        self.groups = store.records("groups:m")
+        self.queues = store.records(f"queues:m:{parked._digest('g')}")
+        self.events = store.records(f"parked:m:{parked._digest('g')}")
+
+    def record(self):
+        return self.groups.get(["g"])[1][0]
+
+    def parked(self):
+        return count_parked(self.record())
+
+    def lag(self):
+        (group,) = self._view.map("m").groups
+        return group.lag
+
+    def is_clean(self):
+        return not (self.lag() or self.queues.scan("")[0] or self.events.scan("")[0])
+
+
+@pytest.fixture
+def stored(connect, store, stack):
+    connect(store)
+    stack.callback((opened := open_store(store)).close)
+    return Stored(opened, stack.enter_context(StoreView(store)))
+
+
+@pytest.fixture
+def intercept(store, monkeypatch):
+    """Puts `around(call, *args)` in the place of a method of the store's records."""
+    kind = type(open_store(store).records(""))
+
+    def intercept(method, around):
+        real = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda self, *a: around(real.__get__(self), *a))
+
+    return intercept
+
+
+def flap(m, key, values):
+    """Have a key join and leave with each value, and return the events."""
+    for value in values:
+        m.setdefault(key, value)
+        m.remove(key)
+    return [kind(key, value) for value in values for kind in (Joined, Removed)]
+
+
+# Leases.
+
+
+def test_a_group_handles_each_event_once_and_resumes_after_a_restart(connect, store):
+    writer, handled = connect(store), []
+    writer.insert_or_update("before the group")
+    writer.flush()
+    first, second = connect(store), connect(store)
+    for m in first, second:
+        m.subscribe(lambda event, m=m: handled.append((m is first, event.key)), group="g")
+    for key, closing in ("a", first), ("b", second):
+        writer.insert_or_update(key)
+        wait_until(lambda key=key: key in dict(map(reversed, handled)))
+        closing.close()
+    writer.insert_or_update("c")
+    writer.flush()
+    third = connect(store)
+    third.subscribe(lambda event: handled.append((False, event.key)), group="g")
+    third.flush()
+    assert handled == [(True, "a"), (False, "b"), (False, "c")]
+
+
+def test_a_cancelled_group_passes_to_another_process(connect, store):
+    first, second, heard = connect(store, lease=1000), connect(store), []
+    subscription = first.subscribe(pytest.fail, group="g")
+    second.subscribe(heard.append, group="g")
+    with pytest.raises(InvalidCall, match="already has a callback"):
+        second.on_timeout(print, group="g")
+    subscription.cancel()
+    first.insert_or_update("a")
+    assert wait_until(lambda: heard) == [Joined("a")]
+
+
+def test_a_stuck_callback_holds_up_only_its_key_and_keeps_the_lease(connect, store):
+    release, heard = threading.Event(), []
+    m, rival = connect(store, lease=0.5), connect(store, lease=0.5)
+    m.subscribe(lambda e: release.wait() if e.key == "stuck" else heard.append(e), group="g")
+    rival.subscribe(heard.append, group="g")
+    m.insert_or_update("stuck")
+    for key in range(15):
+        m.insert_or_update(key, timeout=0.05)
+        wait_until(lambda key=key: TimeOut(key) in heard)
+    release.set()
+    assert Joined("stuck") not in heard
+
+
+def test_a_record_of_format_1_resumes_where_it_stopped(connect, store, stored, join):
+    writer, heard = connect(store), []
+    writer.setdefault("before")
+    body = "{} {}".format(*writer._stored.ask(writer._stored.log_end))
+    stored.groups.swap([Swap("g", "", Record("g", "v", None, "old", body))])
+    writer.setdefault("after")
+    assert stored.lag() == 1
+    join(heard.append).flush()
+    assert heard == [Joined("after")]
+
+
+def test_a_join_whose_reply_was_lost_can_be_repeated(connect, store, intercept):
+    m, heard, calls = connect(store, lease=1000), [], itertools.count()
+
+    def lose_first_reply(swap, swaps):
+        answers = swap(swaps)
+        if not next(calls):
+            raise StoreUnavailable("no reply")
+        return answers
+
+    intercept("swap", lose_first_reply)
+    with pytest.raises(StoreUnavailable):
+        m.subscribe(heard.append, group="g")
+    m.setdefault("a")
+    m.subscribe(heard.append, group="g")
+    m.flush()
+    assert heard == [Joined("a")]
+
+
+# Retries.
+
+
+def test_an_alert_arrives_though_its_receiver_is_down_for_a_second(connect, store):
+    errors, receiver = [], Receiver("pump")
+    m = connect(store, 0.01, on_error=lambda error, event: errors.append(event))
+    m.on_timeout(receiver, group="g")
+    m.insert_or_update("pump")
+    wait_until(lambda: errors)
+    outlast(1)
+    receiver.down.clear()
+    assert wait_until(lambda: receiver.got) == [TimeOut("pump")]
+    assert errors == receiver.tried[:-1]
+    assert len({event.id for event in receiver.tried}) == 1
+
+
+def test_waits_grow_and_the_last_failure_is_a_loss(join, stored, caplog):
+    times, errors, heard = [], [], []
+
+    def handle(event):
+        if event == Joined("a", "secret"):
+            times.append(time.monotonic())
+            raise OSError
+        heard.append(event)
+
+    m = join(handle, Retry(3, delay=0.15), on_error=lambda error, event: errors.append(event))
+    first, second = flap(m, "a", ["secret"])
+    assert (wait_until(lambda: heard), errors) == ([second], [first] * 3)
+    assert times[1] - times[0] > 0.14
+    assert times[2] - times[1] > 0.29
+    (loss,) = caplog.messages
+    assert f'lost Joined {errors[0].id} for the key "a"' in loss
+    assert "secret" not in loss
+    wait_until(stored.is_clean)
+
+
+def test_a_failure_holds_up_only_its_key_which_keeps_its_order(join, stored):
+    m = join(receiver := Receiver("a"))
+    waiting, passing = flap(m, "a", range(120)), flap(m, "b", [0])
+    wait_until(lambda: receiver.got == passing and stored.parked() == stored.lag() == 240)
+    assert set(receiver.tried) == {waiting[0], *passing}
+    receiver.down.clear()
+    waiting += flap(m, "a", range(120, 140))
+    wait_until(stored.is_clean)
+    assert receiver.got == passing + waiting
+
+
+def test_flush_and_close_do_not_wait_for_a_retry(join, stored):
+    m = join(receiver := Receiver("a"), MUCH_LATER)
+    flap(m, "a", [0])
+    m.flush(10)
+    m.close(10)
+    assert (len(receiver.tried), stored.lag()) == (1, 2)
+
+
+def test_parked_events_outlive_their_holder_and_the_log(join, stored, monkeypatch):
+    key, values = "k" * 4000, ["v" * 999_990, "w" * 999_990, "\0\t\n"]
+    with join(first := Receiver(key)) as m:
+        expected = flap(m, key, values)
+    monkeypatch.setattr(tenure, "read", pytest.fail)
+    join(second := Receiver())
+    wait_until(stored.is_clean)
+    assert (second.got, second.got[0].id) == (expected, first.tried[0].id)
+
+
+def test_the_attempts_and_the_wait_carry_over_to_the_next_holder(join, stored):
+    receiver, retry, began = Receiver("a"), Retry(2, delay=0.5), time.monotonic()
+    with join(receiver, retry) as m:
+        m.setdefault("a")
+    join(receiver, retry)
+    wait_until(lambda: len(receiver.tried) == 2)
+    assert time.monotonic() - began > 0.49
+    wait_until(stored.is_clean)
+    assert len(receiver.tried) == 2
+
+
+def test_the_group_stops_reading_at_max_keys(join, stored):
+    m = join(receiver := Receiver("a"), max_keys=4)
+    expected = flap(m, "a", range(2))
+    wait_until(lambda: stored.parked() == 4)
+    later = flap(m, "a", range(2, 5)) + flap(m, "b", [0])
+    m.flush()
+    assert (receiver.got, stored.parked(), stored.lag()) == ([], 4, 12)
+    receiver.down.clear()
+    wait_until(stored.is_clean)
+    assert sorted(receiver.got, key=lambda event: event.key) == expected + later
+
+
+def test_a_gap_is_reported_once_and_not_retried(connect, store, lose_data):
+    errors = []
+    m = connect(
+        store, retry=SOON, on_error=lambda error, event: errors.append((type(error), event))
+    )
+    m.on_timeout(ignore, group="g")
+    m.setdefault("lost")
+    m.flush()
+    lose_data(store)
+    m.setdefault("new")
+    outlast(0.3, m.flush)
+    assert errors == [(DataLost, Gap())]
+
+
+def test_a_parked_event_that_is_damaged_is_reported_and_the_rest_go_on(join, stored):
+    with join(Receiver("a")) as m:
+        _, second = flap(m, "a", [0])
+    first = min(stored.events.scan("")[0])
+    stored.events.swap([Swap(first.id, first.version, first._replace(version="v", body="?"))])
+    errors, receiver = [], Receiver()
+    join(receiver, on_error=lambda error, event: errors.append(type(error)))
+    wait_until(stored.is_clean)
+    assert (receiver.got, wait_until(lambda: errors)) == ([second], [DataLost])
+
+
+def test_a_full_server_does_not_stop_the_retries(connect, own_redis):
+    m, receiver = connect(own_redis.url, retry=SOON, on_error=ignore), Receiver("a")
+    m.update(a=1, b=2)
+    m.subscribe(receiver, group="g")
+    own_redis.command("CONFIG", "SET", "maxmemory", 1)
+    m.remove("a")
+    wait_until(lambda: len(receiver.tried) > 1)
+    m.remove("b")
+    wait_until(lambda: receiver.got)
+    receiver.down.clear()
+    wait_until(lambda: receiver.got == [Removed("b", 2), Removed("a", 1)])
+
+
+def test_a_coroutine_is_retried(connect, store):
+    async def main():
+        tries, arrived = itertools.count(), asyncio.Event()
+
+        async def handle(event):
+            await asyncio.sleep(0)
+            if next(tries) < 2:
+                raise OSError
+            arrived.set()
+
+        m = connect(store, driver="asyncio", retry=SOON, on_error=ignore)
+        async with asyncio.timeout(PATIENCE), m:
+            m.subscribe(handle, group="g")
+            m.insert_or_update("a")
+            await arrived.wait()
+
+    asyncio.run(main())
+
+
+def test_only_the_failed_event_of_a_line_is_retried(connect, store, stored):
+    m, heard, tries = connect(store, on_error=ignore), [], itertools.count()
+
+    def handle(event):
+        if event.value == 1 and next(tries) < 2:
+            raise OSError
+        heard.append(event.value)
+
+    def decode(line, topics):
+        return [Joined(line.key, number) for number in range(3)]
+
+    groups = m._feed.groups = Groups(m._runtime, m._stored, 10, decode, SOON)
+    m._stored.ask(groups.join, "g", Callback(handle))
+    m.setdefault("a")
+    wait_until(stored.is_clean)
+    assert heard == [0, 1, 2]
+
+
+@pytest.mark.parametrize("retry", [None, 3])
+def test_retry_is_checked(connect, sqlite_url, retry):
+    with pytest.raises(InvalidType, match=r"retry must be a timeoutmap\.Retry"):
+        connect(sqlite_url, retry=retry)
+
+
+def test_sleeping_events_cost_a_round_nothing(join, stored, intercept):
+    m, touched = join(Receiver(*range(2500)), MUCH_LATER), []
+    m.insert_or_update_many(range(2500))
+    wait_until(lambda: stored.parked() == 2500)
+    m.close()
+    m = join(receiver := Receiver(), MUCH_LATER)
+    m.flush()
+    for method in "get", "swap", "scan", "due":
+        intercept(method, lambda call, what, *a: (touched.append(what), call(what, *a))[1])
+    m.setdefault("other")
+    m.flush()
+    assert receiver.got == [Joined("other")]
+    assert {getattr(each, "id", each) for (each,) in touched} <= {"g"}
+
+
+# Slow callbacks.
+
+
+def test_a_kill_repeats_a_hung_callback_but_not_those_that_finished(store, stored, join):
+    program = """
+        import sys, time
+        from timeoutmap.shared import SharedTimeoutMap
+        m = SharedTimeoutMap(1000, store=sys.argv[1], name="m", pauses="count", lease=1)
+        m.subscribe(lambda event: event.key == "hung" and time.sleep(1000), group="g")
+        m.insert_or_update_many(["hung", *range(2000)])
+        m.remove("hung")
+        print("logged")
+        time.sleep(1000)
+    """
+    with running(python(program, store), stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == "logged\n"
+        wait_until(lambda: stored.lag() == 2)
+    join(receiver := Receiver(), lease=1)
+    wait_until(stored.is_clean)
+    assert receiver.got == [Joined("hung"), Removed("hung")]
+
+
+@pytest.fixture
+def hung(join, stored, monkeypatch):
+    """A map whose callback hangs on `Joined("hung")`, what it has heard, and the way to free it."""
+    monkeypatch.setattr(tenure, "_SLOW_SECONDS", 0.05)
+    heard, free = [], threading.Event()
+    m = join(lambda e: (e == Joined("hung") and free.wait(PATIENCE), heard.append(e)))
+    m.setdefault("hung")
+    wait_until(stored.parked)
+    m.remove("hung")
+    yield m, heard, free
+    free.set()
+
+
+def test_events_behind_a_hung_callback_wait_in_the_store_not_in_memory(hung, stored):
+    m, heard, free = hung
+    expected = [Joined("hung"), Removed("hung"), *flap(m, "hung", range(200))]
+    wait_until(lambda: stored.parked() == 402)
+    assert m.stats().backlog <= 100
+    free.set()
+    m.flush()  # which does wait for a callback that is only slow
+    assert heard == expected
+
+
+# Crashes, and former holders.
+
+
+@pytest.mark.parametrize("writes", range(1, 11))
+def test_a_crash_between_any_two_writes_loses_nothing(connect, store, stored, join, writes):
+    """The holder's writes are split into single records, and it dies after some of them."""
+    program = """
+        import os, sys, threading, time
+        from timeoutmap import Retry
+        from timeoutmap._stores import open_store
+        from timeoutmap.shared import SharedTimeoutMap
+        kind, left, failed = type(open_store(sys.argv[1]).records("")), [int(sys.argv[2])], []
+        def swap_one(self, swap, real=kind.swap):
+            (answer,) = real(self, [swap])
+            left[0] -= bool(failed)
+            return answer if left[0] else os._exit(0)
+        kind.swap = lambda self, swaps: [swap_one(self, swap) for swap in swaps]
+        def handle(event):
+            if not failed:
+                failed.append(event)
+                raise OSError
+            os.write(1, f"{event.id}\\n".encode())
+        m = SharedTimeoutMap(
+            1000, store=sys.argv[1], name="m", pauses="count", lease=0.4,
+            retry=Retry(delay=0.05), on_error=lambda *_: None,
+        )
+        m.subscribe(handle, group="g")
+        time.sleep(1000)
+    """
+    join(ignore).close()
+    writer, logged = connect(store), []
+    writer.subscribe(lambda event: logged.append(event.id), group=None)
+    flap(writer, "a", [0])
+    writer.flush()
+    with running(python(program, store, writes), stdout=subprocess.PIPE) as holder:
+        handled = list(map(int, holder.stdout))
+    writer.setdefault("a")
+    writer.flush()
+    join(lambda event: handled.append(event.id), lease=0.4)
+    wait_until(stored.is_clean)
+    assert list(dict.fromkeys(handled)) == logged
+    assert handled[-1] == logged[-1]
+
+
+@pytest.fixture
+def former_holder(connect, store):
+    """The parked events of a holder that was frozen just after it had renewed its lease."""
+    keys = connect(store)._stored
+    lease = Lease(keys, "g", "former", 0.001, Place(*keys.log_end()))
+    assert lease.claim()
+    lease.renew_if_due = ignore
+    return parked.ParkedEvents(keys, lease)
+
+
+def test_a_former_holder_cannot_change_a_queue(former_holder, join, stored):
+    queue = former_holder.add(Line(1, "J", '"a"', 0, ""), 0)
+    former_holder.postpone(queue, 1, 10**15)
+    former_holder.save()
+    join(ignore)
+    wait_until(stored.parked)
+    before = stored.queues.scan(""), stored.events.scan("")
+    former_holder.finish_first(queue)
+    with pytest.raises(LeaseLost):
+        former_holder.save()
+    assert (stored.queues.scan(""), stored.events.scan("")) == before
+
+
+@pytest.mark.parametrize("is_needed", [False, True])
+def test_a_queue_that_a_former_holder_adds_late_is_void(former_holder, join, stored, is_needed):
+    m = join(receiver := Receiver("a"))
+    wait_until(lambda: stored.record().task != "former")
+    m.flush()
+    former_holder.add(Line(1, "T", '"a"', 0, ""), 0)
+    former_holder.save()
+    expected = flap(m, "a", [0] * is_needed)
+    m.close()
+    receiver.down.clear()
+    join(receiver)
+    wait_until(stored.is_clean)
+    assert receiver.got == expected
+
+
+def test_a_holder_that_has_lost_its_lease_stops_retrying(join, stored):
+    m = join(receiver := Receiver("a"), lease=0.4)
+    m.setdefault("a")
+    wait_until(stored.parked)
+
+    def take_over():
+        old = stored.record()
+        new = old._replace(version="theirs", task="rival", wake=10**15)
+        return stored.groups.swap([Swap("g", old.version, new)])[0]
+
+    wait_until(take_over)
+    outlast(0.4, m.flush)
+    before = len(receiver.tried), stored.queues.scan("")
+    outlast(0.2, m.flush)
+    assert (len(receiver.tried), stored.queues.scan("")) == before
+    assert stored.record().version == "theirs"
+
+
+def test_lost_requests_and_replies_repeat_and_reorder_nothing(join, stored, intercept):
+    tries, heard, calls = Counter(), [], itertools.count()
+
+    def handle(event):
+        tries[event.id] += 1
+        if tries[event.id] == 1 and event.value % 3 == 0:
+            raise OSError
+        heard.append(event)
+
+    def unreliable(swap, swaps):
+        call = next(calls) % 7
+        answers = call == 2 or swap(swaps)
+        if call in (2, 5):
+            raise StoreUnavailable("no reply")
+        return answers
+
+    m = join(handle)
+    m.flush()
+    intercept("swap", unreliable)
+    expected = [event for key in "abc" for event in flap(m, key, range(5))]
+    wait_until(stored.is_clean)
+    assert sorted(heard, key=lambda event: event.key) == expected
