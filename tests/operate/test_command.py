@@ -114,6 +114,18 @@ def test_exec_hears_what_fell_due_before_the_watcher_began(cli, sqlite_url):
     assert watcher.stderr.readline() == "old is gone\n"
 
 
+def test_a_group_runs_a_failed_command_again(cli, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cli.use(store)
+    command = 'test -e up && echo "$TIMEOUTMAP_KEY is gone"'
+    watcher = cli.start(*WATCH, "--name", "m", "--json", "--group", "g", "--exec", command)
+    print("a", file=watcher.stdin, flush=True)
+    failure = "timeoutmap: --exec ended with status 1 for 'a'\n"
+    assert watcher.stderr.readline() == failure
+    (tmp_path / "up").touch()
+    assert next(line for line in watcher.stderr if line != failure) == "a is gone\n"
+
+
 def test_a_live_worker_runs_a_job_that_the_command_adds(cli, job_store):
     cli.use(job_store)
     runs, ticks = [], []

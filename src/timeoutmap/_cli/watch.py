@@ -1,6 +1,7 @@
 """`timeoutmap watch`: heartbeats in, joins and timeouts out."""
 
 import json
+import logging
 import os
 import shutil
 import signal
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -19,6 +20,7 @@ import click
 
 from .._core.errors import StoreUnavailable
 from .._core.events import Event, Gap, Joined, Removed, TimeOut
+from .._core.logger import log
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
 from .._runtime.bus import Stream
@@ -31,13 +33,20 @@ _WORDS = {Joined: "joined", TimeOut: "timeout", Removed: "removed"}
 _BACKLOG = 10_000_000
 
 
+class _CommandFailed(Exception):
+    """Has a group try the command again. The user has been told why already."""
+
+
 @click.command()
 @click.option("--timeout", type=DurationType(), help="Such as 30s, 5m or 1h30m.")
 @json_option
 @click.option("--exec", "command", metavar="CMD", help="A shell command to run on each timeout.")
 @store_option
 @click.option("--name", help="Follow this shared map.")
-@click.option("--group", help="Run CMD in one watcher of this group, and resume after a restart.")
+@click.option(
+    "--group",
+    help="Run CMD in one watcher of this group, retry it if it fails, and resume after a restart.",
+)
 @pauses_option
 def watch(
     timeout: timedelta | None,
@@ -53,6 +62,7 @@ def watch(
     characters at most. CMD gets the key only as $TIMEOUTMAP_KEY.
 
     With --store or --name it follows a shared map, and needs --timeout only to read input.
+    With --group, a CMD that fails is tried 20 times in about an hour, even across restarts.
 
     \b
     Examples:
@@ -75,7 +85,11 @@ def watch(
         if command:
             # Its output would break the table, or the lines of JSON.
             execute = partial(_execute, command, in_json or sys.stdout.isatty())
-            keys.on_timeout(execute, **{"group": group} if shared else {})
+            if group is None:
+                keys.on_timeout(execute, **{"group": None} if shared else {})
+            else:
+                log.addFilter(_is_news)
+                keys.on_timeout(partial(_insist, execute), group=group)
         events = keys.events(initial=True, max_backlog=_BACKLOG)
         common.show_warnings()
         if timeout:
@@ -117,7 +131,17 @@ def _is_present(keys: Any, key: str | None) -> bool:
         return True
 
 
-def _execute(command: str, to_stderr: bool, event: TimeOut) -> None:
+def _insist(execute: Callable[[TimeOut], bool], event: TimeOut) -> None:
+    if not execute(event):
+        raise _CommandFailed
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], _CommandFailed))
+
+
+def _execute(command: str, to_stderr: bool, event: TimeOut) -> bool:
+    """Run the command, and return whether it succeeded."""
     key = event.key if isinstance(event.key, str) else repr(event.key)
     try:
         environment = {**os.environ, "TIMEOUTMAP_KEY": key}
@@ -131,11 +155,12 @@ def _execute(command: str, to_stderr: bool, event: TimeOut) -> None:
         )
     except (OSError, ValueError) as error:
         common.complain(f"--exec could not run for {key!r}: {error}")
-        return
+        return False
     for line in (done.stdout or "").splitlines():
         print(printable(line), file=sys.stderr)
     if done.returncode not in (0, -signal.SIGINT):
         common.complain(f"--exec ended with status {done.returncode} for {key!r}")
+    return done.returncode == 0
 
 
 def _print_lines(events: Stream[Event], in_json: bool) -> None:
