@@ -158,6 +158,21 @@ def test_a_stuck_callback_holds_up_only_its_key_and_keeps_the_lease(connect, sto
     assert Joined("stuck") not in heard
 
 
+def test_a_group_resumes_in_the_middle_of_a_log_entry(connect, store, join):
+    m, heard = connect(store, driver="manual"), []
+
+    def handle(event):
+        heard.append(event.key)
+        if len(heard) == 3:
+            subscription.cancel()
+
+    subscription = m.subscribe(handle, group="g")
+    m.insert_or_update_many(range(6))
+    m.close()
+    join(handle).flush()
+    assert sorted(heard) == list(range(6))
+
+
 def test_a_record_of_format_1_resumes_where_it_stopped(connect, store, stored, join):
     writer, heard = connect(store), []
     writer.setdefault("before")
