@@ -1,23 +1,28 @@
 """`SharedTimeoutMap` beside the ways that people do it by hand."""
 
+import asyncio
 import contextlib
 import itertools
+import secrets
 import sqlite3
 import threading
 import time
 
+import psycopg
 import pytest
 import redis
+import redis.asyncio
 from bench_map import TTL, ignore, names
 from report import US
 
+from timeoutmap._stores import protocols
 from timeoutmap.shared import SharedTimeoutMap
 
 KEYS = names(100_000)
 FRESH = map(str, itertools.count())
 
 
-@pytest.fixture(params=["Redis", "SQLite"])
+@pytest.fixture(params=["Redis", "SQLite", "PostgreSQL"])
 def engine(request):
     return request.param
 
@@ -68,6 +73,84 @@ def bench_heartbeats_by_hand_on_sqlite(timed, tmp_path):
         timed("Heartbeat on SQLite", "a commit each", run, len(KEYS), rounds=1)
 
 
+def bench_heartbeats_by_hand_on_postgres(timed, postgresql_url):
+    upsert = """INSERT INTO keys VALUES (%s, now() + interval '600 s')
+        ON CONFLICT (key) DO UPDATE SET deadline = excluded.deadline"""
+    with psycopg.connect(postgresql_url, autocommit=True) as db:
+        db.execute("CREATE TABLE keys (key text PRIMARY KEY, deadline timestamptz)")
+        db.execute("CREATE INDEX ON keys (deadline)")
+        cursor, keys = db.cursor(), KEYS[:10_000]
+
+        def run():
+            for key in keys:
+                cursor.execute(upsert, [key])
+
+        timed("Heartbeat on PostgreSQL", "an upsert each", run, len(keys), rounds=1)
+
+
+def fifty_at_a_time(timed, measure, who, runner, ask):
+    async def visitor(keys):
+        for key in keys:
+            assert await ask(key)
+
+    async def visits():
+        await asyncio.gather(*(visitor(KEYS[first:10_000:50]) for first in range(50)))
+
+    timed(measure, who, lambda: runner.run(visits()), 10_000, rounds=5)
+
+
+def bench_awaited_sessions(timed, engine, connect):
+    m, measure = connect(), f"`aget(touch=True)` on {engine}, 50 at a time"
+    m.update(dict.fromkeys(KEYS[:10_000], "ann"))
+    with asyncio.Runner() as runner:
+        fifty_at_a_time(timed, measure, US, runner, lambda key: m.aget(key, touch=True))
+
+
+def bench_awaited_sessions_by_hand(timed, redis_url):
+    client = redis.asyncio.Redis.from_url(redis_url)
+    measure = "`aget(touch=True)` on Redis, 50 at a time"
+    with asyncio.Runner() as runner:
+        runner.run(client.mset(dict.fromkeys(KEYS[:10_000], "ann")))
+        fifty_at_a_time(timed, measure, "GETEX", runner, lambda key: client.getex(key, ex=TTL))
+        runner.run(client.aclose())
+
+
+@pytest.mark.parametrize("rate", [100, 1000])
+def bench_remembered_removals(record, engine, request, monkeypatch, rate):
+    """Sessions come and go for three times as long as removals are remembered, here 3 s."""
+    monkeypatch.setattr(protocols, "REMEMBERED_MS", 3000)
+    url = request.getfixturevalue(f"{engine.lower()}_url")
+    with SharedTimeoutMap(TTL, store=url, name="churn", pauses="count") as m:
+
+        async def churn():
+            began = time.monotonic()
+            for tick in range(90):
+                tokens = [secrets.token_urlsafe() for _ in range(rate // 10)]
+                m.insert_or_update_many(tokens)
+                await asyncio.gather(*map(m.aremove, tokens))
+                await asyncio.sleep(began + tick / 10 - time.monotonic())
+
+        asyncio.run(churn())
+    count, size = removals_kept(url)
+    measure = f"Removals kept on {engine} at {rate:,} a second"
+    record(f"{measure}, as a multiple of those that must be", US, count / rate / 3, "")
+    record(f"{measure}, each", US, size / count, "B")
+
+
+def removals_kept(url):
+    """Return how many there are, and their size with that of their indexes."""
+    if url.startswith("redis"):
+        with redis.Redis.from_url(url) as client:
+            key = "timeoutmap:keys:{churn}:removals"
+            return client.zcard(key), client.memory_usage(key, samples=0)
+    count = "SELECT (SELECT count(*) FROM timeoutmap_removal), "
+    if url.startswith("postgres"):
+        with psycopg.connect(url) as db:
+            return db.execute(count + "pg_total_relation_size('timeoutmap_removal')").fetchone()
+    with contextlib.closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as db:
+        return db.execute(count + "sum(pgsize) FROM dbstat WHERE name LIKE '%removal%'").fetchone()
+
+
 @pytest.mark.parametrize("call", ["get", "touch"])
 def bench_round_trip(timed, engine, connect, call):
     m = connect()
@@ -92,7 +175,7 @@ def bench_mass_expiry(record, engine, connect, group):
     m.on_timeout(lambda _: (times.append(0), len(times) == len(KEYS) and done.set()), group=group)
     m.insert_or_update_many(KEYS)
     m.flush()
-    m._stored.ask(time.sleep, 3.1)  # hold the link up, so that all are due at once
+    m._stored.link.submit(lambda: time.sleep(3.1)).result()  # so that all are due at once
     began = time.perf_counter()
     done.wait()
     to = "a group" if group else "a callback"

@@ -55,3 +55,8 @@ def sqlite_url(tmp_path):
 def postgres_server():
     with PostgresServer() as server:
         yield server
+
+
+@pytest.fixture
+def postgresql_url(postgres_server):
+    return postgres_server.url

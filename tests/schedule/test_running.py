@@ -224,7 +224,7 @@ def test_an_outage_loses_no_job(engine, request, stack):
 
 def test_a_frozen_postgres_is_an_outage(postgres_url):
     with Scheduler(store=postgres_url, driver="manual") as jobs:
-        backend = jobs._leased.link.store._db.connection.info.backend_pid
+        backend = jobs._leased.link.store._cursor.connection.info.backend_pid
         os.kill(backend, signal.SIGSTOP)
         try:
             with pytest.raises(StoreUnavailable, match="in time"):
@@ -242,7 +242,7 @@ def test_a_locked_table_leaves_no_backend_waiting(postgres_url):
         Scheduler(store=postgres_url, driver="manual") as jobs,
         psycopg.connect(postgres_url) as db,
     ):
-        db.execute("LOCK timeoutmap_records")
+        db.execute("LOCK timeoutmap_record")
         with pytest.raises(StoreUnavailable, match="in time"):
             jobs.get("a")
         wait_until(lambda: db.execute(waiting).fetchone() == (0,))
@@ -344,7 +344,7 @@ def test_a_locked_row_holds_up_only_its_job(postgres_url):
     with Scheduler(store=postgres_url) as jobs, psycopg.connect(postgres_url) as operator:
         jobs.add("locked", once(0), release.wait)
         wait_until(lambda: jobs.get("locked").running)
-        operator.execute("SELECT FROM timeoutmap_records WHERE id = 'locked' FOR UPDATE")
+        operator.execute("SELECT FROM timeoutmap_record WHERE id = 'locked' FOR UPDATE")
         release.set()
         jobs.add("other", every(0.02), lambda: ticks.append(0))
         wait_until(lambda: len(ticks) > 3)

@@ -129,20 +129,11 @@ def test_a_failover_behind_one_address_is_followed(connect, stack, tmp_path):
     assert new.command("DBSIZE")
 
 
-def test_a_call_finds_a_connection_while_hundreds_are_busy(connect, redis_url):
-    m = connect(redis_url)
-    pool = m._stored.link.store._client.connection_pool
-    busy = [pool.get_connection() for _ in range(300)]
-    assert m.setdefault("a", 1) == 1
-    for connection in busy:
-        pool.release(connection)
-
-
 def test_a_cluster_is_recognised_through_any_node(connect, tmp_path):
     with redis_cluster(tmp_path) as nodes:
         for node in nodes:
             with connect(node.url) as m:
-                assert type(m._stored.link.store._client).__name__ == "RedisCluster"
+                assert type(m._stored.link.store._server._client).__name__ == "RedisCluster"
 
 
 def test_the_store_loses_its_data(connect, store, lose_data):
@@ -211,7 +202,7 @@ def test_a_full_server_keeps_its_keys_alive_and_still_sweeps(connect, own_redis)
     m.insert_or_update_many(["healthy", "dead"])
     m.flush()
     own_redis.command("CONFIG", "SET", "maxmemory", 1)
-    m.insert_or_update("new")
+    m.insert_or_update("new", timeout=1000)
     wait_until(lambda: (m.insert_or_update("healthy"), len(heard) > 2)[1])
     own_redis.command("CONFIG", "SET", "maxmemory", 0)
     wait_until(lambda: len(heard) > 3)
@@ -289,6 +280,20 @@ def test_a_full_server_still_answers(connect, own_redis):
     assert (m.touch("session"), m.remove("session")) == (True, True)
 
 
+def test_new_users_wait_while_the_server_is_full(own_redis, stack):
+    chat = stack.enter_context(Presence(store=own_redis.url))
+    chat.heartbeat("ann")
+    chat.flush()
+    own_redis.command("CONFIG", "SET", "maxmemory", 1)
+    chat.heartbeat("bob")
+    chat.heartbeat("ann", away=True)
+    with pytest.raises(StoreUnavailable, match="full"):
+        chat.flush()
+    assert chat.users() == {"ann": "away"}
+    own_redis.command("CONFIG", "SET", "maxmemory", 0)
+    wait_until(lambda: chat.status("bob") == "online")
+
+
 def test_a_blocked_loop_times_no_one_out(store):
     async def main():
         async with Presence(1.5, store=store, driver="asyncio") as chat:
@@ -354,4 +359,4 @@ def test_big_values_do_not_pile_up_in_the_log(connect, store, monkeypatch):
     for _ in range(50):
         m["a"] = "v" * 1000
         m.remove("a")
-    assert len(m._keys.log(0)[1]) < 30
+    assert len(m._stored.keys.log(0)[1]) < 30

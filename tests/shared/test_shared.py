@@ -30,7 +30,8 @@ def test_every_process_hears_each_event_under_one_id(connect, store):
     for m, events in zip(maps, heard, strict=True):
         m.subscribe(events.append, group=None)
     assert maps[0].insert_or_update("a") is None
-    wait_until(lambda: maps[1].remove("a"))
+    wait_until(lambda: "a" in maps[1])
+    assert maps[1].remove("a")
     wait_until(lambda: heard[0] == heard[1] == [Joined("a"), Removed("a")])
     assert [e.id for e in heard[0]] == [e.id for e in heard[1]] == sorted({e.id for e in heard[0]})
 
@@ -159,7 +160,7 @@ def test_no_password_is_shown(connect, caplog):
 
 def test_a_missing_extra(connect, monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
-    monkeypatch.delitem(sys.modules, "timeoutmap._stores.redis", raising=False)
+    monkeypatch.delitem(sys.modules, "timeoutmap._stores.redis.store", raising=False)
     with pytest.raises(TimeoutMapError, match=r"timeoutmap\[redis\]"):
         connect("redis://127.0.0.1")
 
@@ -187,6 +188,13 @@ def tamper(request, store):
     def tamper(statement, *command):
         if store.startswith("sqlite"):
             sql(store, statement)
+        elif store.startswith("postgres"):
+            import psycopg
+
+            with psycopg.connect(store) as db:
+                db.execute(
+                    statement.replace("PRAGMA user_version", "UPDATE timeoutmap_format SET format")
+                )
         else:
             request.getfixturevalue("redis_server").command(*command)
 
@@ -196,8 +204,8 @@ def tamper(request, store):
 def test_a_newer_format_is_refused(connect, store, tamper):
     with connect(store) as m:
         m.insert_or_update("a")
-    tamper("PRAGMA user_version = 2", "HSET", "timeoutmap:keys:{m}:meta", "format", 2)
-    with pytest.raises(IncompatibleStore, match=r"format 2.*upgrade"):
+    tamper("PRAGMA user_version = 3", "HSET", "timeoutmap:keys:{m}:meta", "format", 3)
+    with pytest.raises(IncompatibleStore, match=r"format 3.*upgrade"):
         connect(store)
 
 
@@ -214,7 +222,7 @@ def test_an_unreadable_entry_is_reported_and_the_rest_go_on(connect, store, tamp
     m = connect(store, on_error=lambda error, event: errors.append((type(error), event)))
     m.update(bad=1, good=2)
     m.flush()
-    damage = "UPDATE keys SET value = '{' WHERE value = '1'"
+    damage = "UPDATE timeoutmap_key SET value = '{' WHERE value = '1'"
     tamper(damage, "HSET", "timeoutmap:keys:{m}:values", '"bad"', "{")
     m.subscribe(heard.append, group=None)
     m.clear()

@@ -56,7 +56,6 @@ class Replica:
         return False
 
     def meanwhile(self) -> None:
-        self._stored.link.note_progress()
         self._stored.send(is_nested=True)
 
     def keep_leases(self) -> None:

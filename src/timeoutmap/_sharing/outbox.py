@@ -120,7 +120,7 @@ class Outbox(Generic[W]):
             self._open, self._closed = {}, []
             self._first.clear()
 
-    def send(self, on_progress: Callable[[], object] = int, is_nested: bool = False) -> None:
+    def send(self, is_nested: bool = False) -> None:
         """Send all that waits. `is_nested` says that this comes in the middle of other work."""
         if is_nested and self._first:
             # A snapshot of a big map takes too long for heartbeats to wait for it.
@@ -140,7 +140,6 @@ class Outbox(Generic[W]):
                     self._writes.deliver(batch)
                 except StoreFull as error:  # other batches may hold keys that it has room for
                     full = error
-                on_progress()
         except Exception as error:
             self._restore(batches, error)
             raise

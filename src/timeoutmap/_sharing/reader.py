@@ -24,7 +24,6 @@ class LogReader:
         if self.cursor is None or self.cursor == end:
             return False
         gap, entries, cursor, _ = read(self._stored.keys, self.cursor)
-        self._stored.link.note_progress()
         if gap and on_gap():
             return False
         for entry in entries:

@@ -87,7 +87,7 @@ class StoreSource:
         try:
             await self._link.ask(self._stored.send, waiter)
         except StoreUnavailable as error:  # a server should be able to start during an outage
-            self._link.log_trouble(error)
+            self._link.outage.log(error)
 
     # The `Source` protocol.
 
@@ -139,7 +139,7 @@ class StoreSource:
 
     def on_close(self) -> None:
         self._stored.outbox.seal()
-        self._link.stop_probing()
+        self._link.outage.stop_probing()
         self._link.wake()
 
     def repair(self) -> None:

@@ -64,7 +64,7 @@ class StoredKeys:
     async def request(self, requests: list[Request], waiter: Waiter) -> None:
         """Have the store answer requests, in their place among the writes."""
         self._check_caller()
-        self.link.refuse_in_outage()
+        self.link.outage.refuse_if_known()
         for request in requests:
             self.outbox.ask(request)
         try:
@@ -80,7 +80,7 @@ class StoredKeys:
     def send(self, is_nested: bool = False) -> None:
         # New keys wait for room. All else goes on, since sweeps and removals are what makes it.
         try:
-            self.outbox.send(self.link.note_progress, is_nested)
+            self.outbox.send(is_nested)
             self.full = None
         except StoreFull as error:
             self.full = StoreFull(*error.args)

@@ -15,15 +15,15 @@ from .._core.logger import log
 from .._runtime import process
 from .._runtime.lock import StateLock
 from .._runtime.waiting import Mailbox, Signal, Waiter, weakly
+from .outage import Outage
 from .protocols import PATIENCE_SECONDS, Store, StoreFull
 
 R = TypeVar("R")
 
 _RETRY_SECONDS = 0.05
-_PROBE_SECONDS = 0.25
 _LINGER_SECONDS = 1
 _JOIN_SECONDS = 2
-_STUCK_SECONDS = PATIENCE_SECONDS + 0.8
+_STUCK_SECONDS = PATIENCE_SECONDS + 0.6
 
 
 class StoreLink:
@@ -37,15 +37,12 @@ class StoreLink:
     block anyway runs its call itself, if the link is idle. Whoever runs something is the `_user`.
     That is an entry in a dict rather than a lock, since gevent may replace locks after this was
     made, and since Ctrl-C then can't come between taking it and noting that.
-
-    When a call fails, the thread at once tries `probe`. If that fails too, the outage is known.
-    Calls then raise without waiting, and the thread does nothing but probe until the store is back.
     """
 
     def __init__(
         self, store: Store, lock: StateLock, probe: Callable[[], object] | None = None
     ) -> None:
-        self.store, self._lock, self._probe = store, lock, probe
+        self.store, self.outage, self._lock = store, Outage(store.label, probe), lock
         self._stopped = False
         self.after_fork()
 
@@ -62,10 +59,7 @@ class StoreLink:
         self._hired: list[threading.Thread] = []
         self._user: dict[None, int] = {}
         self._thread_waits = False  # for the user to finish
-        self._progress_at = monotonic()
-        self._in_trouble = False  # whether the routine's failure has been logged
-        self._probe_at: float | None = None  # when to probe next, if the store is in doubt
-        self._outage: str | None = None
+        self.outage.forget()
         self._together: dict[Any, tuple[Future[Any], Any]] = {}  # each loop's latest shared call
 
     # Calls.
@@ -82,7 +76,7 @@ class StoreLink:
         """Make a call, and wait for its result in the caller's own way."""
         if self.is_nested():
             raise InvalidCall("a finalizer or a signal handler can't wait for the store")
-        self.refuse_in_outage()
+        self.outage.refuse_if_known()
         return await self._ask(call, waiter)
 
     async def ask_together(self, call: Callable[[], None], waiter: Waiter) -> None:
@@ -103,7 +97,7 @@ class StoreLink:
         return None
 
     async def _ask(self, call: Callable[[], R], waiter: Waiter) -> R:
-        is_idle = not (self._calls or self._thread_waits or self._probe_at)
+        is_idle = not (self._calls or self._thread_waits or self.outage.probe_at)
         if is_idle and waiter.blocks and waiter.seconds_left() is None:
             try:
                 if self._claim():
@@ -112,21 +106,16 @@ class StoreLink:
                 self._leave()
         return await self.wait_for(self.submit(call), waiter)
 
-    def refuse_in_outage(self) -> None:
-        if (outage := self._outage) and self._probe:
-            raise StoreUnavailable(outage)
-
-    def stop_probing(self) -> None:
-        """Let each call find out for itself from now on, as the last ones before a close must."""
-        self._probe = self._probe_at = self._outage = None
-
     async def wait_for(self, future: Future[R], waiter: Waiter) -> R:
         began, done = monotonic(), Signal()
         future.add_done_callback(lambda _: done.set())
         try:
-            # A caller's own client may have no timeouts, so the link's user may be stuck for good.
-            while (left := max(began, self._progress_at) + _STUCK_SECONDS - monotonic()) > 0:
-                if await waiter.wait(done, left):
+            # Ahead of this call there may be one that fails slowly, and then a probe. And if the
+            # client is a caller's own it may have no timeouts, and be stuck for good.
+            while (
+                waited := monotonic() - max(self.store.owed_since or inf, began)
+            ) < _STUCK_SECONDS:
+                if await waiter.wait(done, _STUCK_SECONDS - max(waited, 0)):
                     return future.result()
                 if waiter.seconds_left() == 0:
                     raise TimeoutError(f"{self.store.label} has yet to answer")
@@ -139,10 +128,6 @@ class StoreLink:
         on_link = threading.current_thread() is self._thread.get(None)
         is_user = self._user.get(None) == threading.get_ident()
         return on_link or is_user or self._lock.is_held() or sys.is_finalizing()
-
-    def note_progress(self) -> None:
-        """Say, in a long call, that the store is answering."""
-        self._progress_at = monotonic()
 
     def _claim(self) -> bool:
         return self._user.setdefault(None, me := threading.get_ident()) == me
@@ -158,19 +143,13 @@ class StoreLink:
                     self._wakes.put(_LINGER_SECONDS)
 
     def _make(self, call: Callable[[], R]) -> R:
-        self.note_progress()
         try:
             return call()
-        except StoreFull:
-            raise
-        except StoreUnavailable:
-            if self._probe and not self._probe_at:
-                self._probe_at = monotonic()
+        except StoreUnavailable as error:
+            if not isinstance(error, StoreFull) and self.outage.suspect():
                 self._hire()
                 self._wakes.put(_LINGER_SECONDS)
             raise
-        finally:
-            self.note_progress()
 
     # The thread.
 
@@ -190,7 +169,7 @@ class StoreLink:
     def stop(self) -> None:
         """Have the thread run `on_stop`, and end. Later calls still work, but keep nothing open."""
         self._stopped = True
-        self.stop_probing()
+        self.outage.stop_probing()
         self.wake()
 
     async def close(self, waiter: Waiter) -> None:
@@ -220,7 +199,7 @@ class StoreLink:
     def _run(self) -> None:
         me = threading.current_thread()
         # A call that comes while the thread is giving up its place starts none, so look again.
-        while self._calls or self.is_started or self._probe_at:
+        while self._calls or self.is_started or self.outage.probe_at:
             if self._thread.setdefault(None, me) is not me:
                 return
             try:
@@ -251,9 +230,7 @@ class StoreLink:
     def _work_at(self) -> float | None:
         if self._calls or (self.is_started and self._stopped):
             return 0
-        if not self._probe:  # a probe that was under way when they were stopped may have set these
-            self.stop_probing()
-        return self._probe_at or (self._round_at if self.is_started else None)
+        return self.outage.probe_at or (self._round_at if self.is_started else None)
 
     def _wait(self, seconds: float) -> None:
         if wakes := self._wakes.take(seconds):
@@ -265,45 +242,25 @@ class StoreLink:
             if self.is_started and self._stopped:
                 self._finish()
             self._make_calls()
-            self._check_store()
-            is_running = self.is_started and not (self._stopped or self._probe_at)
+            self.outage.probe_if_due()
+            is_running = self.is_started and not (self._stopped or self.outage.probe_at)
             if is_running and monotonic() >= self._round_at:
                 self._round_at = self._round() + monotonic()
-                self._not_before = self._round_at if self._in_trouble else 0
+                self._not_before = self._round_at if self.outage.is_logged else 0
         finally:
             self._leave()
 
     def _make_calls(self) -> None:
         for _ in range(len(self._calls)):  # no more, or the routine might never get its turn
-            if not self._outage:
-                self._check_store()
+            if not self.outage.is_known:
+                self.outage.probe_if_due()
             call, future = self._calls.popleft()
             if future.set_running_or_notify_cancel():
                 try:
-                    self.refuse_in_outage()
+                    self.outage.refuse_if_known()
                     future.set_result(self._make(call))
                 except BaseException as error:
                     future.set_exception(error)
-
-    def _check_store(self) -> None:
-        if (probe := self._probe) is None or (self._probe_at or inf) > (began := monotonic()):
-            return
-        try:
-            probe()
-        except StoreUnavailable as error:
-            self.log_trouble(error)
-            self._outage, self._probe_at = str(error), began + _PROBE_SECONDS
-            return
-        except TimeoutMapError:
-            pass  # it has answered, if only with a refusal
-        finally:
-            self.note_progress()
-        self._outage = self._probe_at = None
-
-    def log_trouble(self, error: Exception) -> None:
-        if not self._in_trouble:  # once an outage
-            log.warning("%s; trying again", error, exc_info=not isinstance(error, TimeoutMapError))
-        self._in_trouble = True
 
     def _round(self) -> float:
         if (routine := self._routine()) is None:
@@ -311,11 +268,9 @@ class StoreLink:
         try:
             delay = self._make(routine)
         except Exception as error:
-            self.log_trouble(error)
+            self.outage.log(error)
             return _RETRY_SECONDS
-        if self._in_trouble:
-            log.info("%s is back", self.store.label)
-        self._in_trouble = False
+        self.outage.log_recovery()
         return delay
 
     def _finish(self) -> None:

@@ -204,6 +204,10 @@ class Store(Protocol):
     gather_seconds: float
     """How long heartbeats should wait for others to share a step with."""
 
+    @property
+    def owed_since(self) -> float | None:
+        """The monotonic time of the first question since its last answer, if there has been one."""
+
     tick_us: int
     """How far its clock rounds down."""
 

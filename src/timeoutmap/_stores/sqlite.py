@@ -84,6 +84,7 @@ class SQLiteStore:
         needed = path.parent if create else path
         if not needed.exists():
             raise InvalidValue(f"{self.label} can't be opened: {needed} does not exist")
+        self.owed_since: float | None = None
         self._path, self._create = path, create
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
@@ -139,10 +140,12 @@ class SQLiteStore:
         # SQLite's own busy handler backs off to 100 ms, so that a busy writer starves the others,
         # and it isn't called at all for the switch to WAL.
         ends = time.monotonic() + PATIENCE_SECONDS
+        self.owed_since = self.owed_since or ends - PATIENCE_SECONDS
         while True:
             try:
                 with self._lock, self._connect() as db:
                     self._begin(db, access)
+                    self.owed_since = None
                     return step(db)
             except sqlite3.Error as error:
                 name = getattr(error, "sqlite_errorname", "")

@@ -1,6 +1,6 @@
 """How a shared map's log reaches its subscribers, streams and groups."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from .._core.durations import MILLISECOND_NS
 from .._core.errors import DataLost, InvalidCall
 from .._core.events import Gap, Joined, Removed, TimeOut
+from .._core.retry import Retry
 from .._runtime.bus import Callback, Inbox, Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import weakly
@@ -27,27 +28,26 @@ def refuse_gaps(callback: Callable[[Any], object], event: object) -> object:
     return callback(event)
 
 
-def _as_events(stored: StoredKeys, found: Iterable[Line]) -> Iterator[Any]:
-    for id, kind, key, seen_ms, value in found:
-        try:
-            yield KINDS[kind](decode_key(key), decode_value(value), seen_ms * MILLISECOND_NS, id)
-        except UNREADABLE as error:
-            stored.report_unreadable(id or key, error)
-
-
-def _decode(stored: StoredKeys, entry: Entry, kinds: Collection[Hashable]) -> list[Any]:
-    unwanted = {letter for letter, kind in KINDS.items() if kind not in kinds}
-    found = lines(entry, stored.report_unreadable)
-    return list(_as_events(stored, (line for line in found if line.kind not in unwanted)))
+def _decode(stored: StoredKeys, line: Line, kinds: Collection[Hashable]) -> list[Any]:
+    if line.kind in KINDS and KINDS[line.kind] not in kinds:
+        return []
+    id, kind, key, seen_ms, value = line
+    try:
+        return [KINDS[kind](decode_key(key), decode_value(value), seen_ms * MILLISECOND_NS, id)]
+    except UNREADABLE as error:
+        stored.report_unreadable(id or key, error)
+        return []
 
 
 class MapFeed:
     """It keeps no copy of the map, so a listener that wants a snapshot gets one from the store."""
 
-    def __init__(self, runtime: Runtime[Any], stored: StoredKeys, lease_seconds: float) -> None:
+    def __init__(
+        self, runtime: Runtime[Any], stored: StoredKeys, lease_seconds: float, retry: Retry
+    ) -> None:
         self._runtime, self._bus, self._stored = runtime, runtime.bus, stored
         self._reader = LogReader(stored)
-        self._groups = Groups(runtime, stored, lease_seconds, partial(_decode, stored))
+        self._groups = Groups(runtime, stored, lease_seconds, partial(_decode, stored), retry)
         self._unserved: list[Listener] = []  # those who have had a gap, and wait for a snapshot
         self._held: list[Listener] = []  # those who came on an event loop, and wait to be let in
         self._group_callbacks: dict[str, Callback] = {}
@@ -55,7 +55,7 @@ class MapFeed:
     def snapshot(self) -> tuple[int, list[Any]]:
         """Return a place in the log, and a `Joined` for each key that is present there."""
         snapshot = self._stored.snapshot(self.meanwhile)
-        return snapshot.cursor, list(_as_events(self._stored, snapshot.lines.values()))
+        return snapshot.cursor, self._as_events(snapshot.lines.values(), [Joined])
 
     def join_group(self, name: str, callback: Callback) -> None:
         if (other := self._group_callbacks.get(name)) and other.active:
@@ -86,7 +86,6 @@ class MapFeed:
         return self._groups.tend(end, eager)
 
     def meanwhile(self) -> None:
-        self._stored.link.note_progress()
         self._stored.send(is_nested=True)
         self.keep_leases()
 
@@ -137,7 +136,11 @@ class MapFeed:
         self._runtime.lock.run(self._bus.add, listener, (iter(joins), len(joins)))
 
     def _take_in(self, entry: Entry) -> None:
-        self._runtime.lock.run(self._issue, _decode(self._stored, entry, self._bus.audiences))
+        found = lines(entry, self._stored.report_unreadable)
+        self._runtime.lock.run(self._issue, self._as_events(found, self._bus.audiences))
+
+    def _as_events(self, found: Iterable[Line], kinds: Collection[Hashable]) -> list[Any]:
+        return [event for line in found for event in _decode(self._stored, line, kinds)]
 
     def _issue(self, events: list[Any]) -> None:
         for kind, run in groupby(events, type):

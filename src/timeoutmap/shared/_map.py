@@ -19,6 +19,7 @@ from .._core.durations import (
 )
 from .._core.errors import InvalidValue
 from .._core.events import Event, K, TimeOut, V
+from .._core.retry import Retry
 from .._core.stats import Stats
 from .._mapping import KEEP, ExpiringMapping, Unset, beat_in_chunks, in_chunks
 from .._memory.pacer import Pauses
@@ -26,6 +27,7 @@ from .._runtime.bus import Callback, Stream, Subscription
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
+from .._sharing.groups import DEFAULT_RETRY, check_retry
 from .._sharing.outbox import Request
 from .._sharing.source import StoreSource
 from .._sharing.steps import milliseconds
@@ -60,7 +62,9 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         pauses: `"forgive"` stops the map's time while no process polls, which suits presence.
             `"count"` suits sessions and short-lived processes. All processes must agree.
         lease: How long a group waits for a handler that has died.
-        max_keys: A heartbeat raises `MapFull` while this many keys await the store.
+        retry: How a group's callback that raises is tried again: by default, for about an hour.
+        max_keys: A heartbeat raises `MapFull` while this many keys await the store. A group stops
+            reading while this many of its events wait for a retry.
 
     The other options are those of `TimeoutMap`.
     """
@@ -73,6 +77,7 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         name: str,
         pauses: Pauses,
         lease: Duration = 10,
+        retry: Retry = DEFAULT_RETRY,
         frequency: Duration | None = None,
         driver: DriverName = "thread",
         executor: Executor | None = None,
@@ -81,6 +86,7 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
     ) -> None:
         timeout_ns = nanoseconds("timeout", timeout)
         lease_seconds = nanoseconds("lease", lease) / SECOND_NS
+        check_retry(retry)
         self._runtime = runtime = Runtime[Event[K, V]](
             self, _lane_of, driver=driver, executor=executor, on_error=on_error
         )
@@ -94,7 +100,7 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
             partial(Heartbeats, timeout_ms=milliseconds(timeout_ns)),
         )
         self._outbox, self._read_clock = stored.outbox, stored.steps.clock.read
-        self._feed = MapFeed(runtime, stored, lease_seconds)
+        self._feed = MapFeed(runtime, stored, lease_seconds, retry)
         self._source = StoreSource(runtime, stored, self._feed, frequency, lease_seconds / 8)
 
     # Buffered writes.

@@ -188,12 +188,10 @@ class ParkedEvents:
                 swap for swap, fits in zip(left, records.swap(left), strict=True) if not fits
             ]:
                 left = [swap._replace(expected=self._version_of(records, swap.id)) for swap in left]
-            self._stored.link.note_progress()
             yield from batch
 
     def _version_of(self, records: Records, id: str) -> str:
         self._lease.renew_if_due()
-        self._stored.link.note_progress()
         found = records.get([id])[1]
         if found and _epoch(found[0]) > self._epoch:
             raise LeaseLost

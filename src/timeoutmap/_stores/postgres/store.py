@@ -72,6 +72,7 @@ class PostgresStore:
 
     def __init__(self, settings: dict[str, Any], label: str, create: bool) -> None:
         self.label, self._settings, self._create = label, settings, create
+        self.owed_since: float | None = None
         self._lock = threading.RLock()
         self._cursor: psycopg.ClientCursor[Any] | None = None  # one serves every query
         self._closer: weakref.finalize[[], PostgresStore] | None = None
@@ -138,7 +139,9 @@ class PostgresStore:
             while True:
                 was_open = self._cursor is not None
                 try:
-                    return attempt(self._connect())
+                    self.owed_since = self.owed_since or monotonic()
+                    result, self.owed_since = attempt(self._connect()), None
+                    return result
                 except psycopg.Error as error:
                     self.close()
                     is_slow = isinstance(error, _TooSlow | psycopg.errors.LockNotAvailable)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from importlib.resources import files
 from os import getpid
+from time import monotonic
 from typing import Any
 from urllib.parse import quote
 
@@ -105,6 +106,7 @@ class Server:
         self, client: Any, label: str, connect: Callable[..., Any] | None, looks_only: bool
     ) -> None:
         self.label = label
+        self.owed_since: float | None = None
         self._client, self._connect = client, connect
         self._node = _Node(client) if connect else None
         self._may_be_cluster = bool(connect)
@@ -171,11 +173,13 @@ class Server:
 
     def _ask(self, usual: tuple[object, ...], args: Sequence[object]) -> Any:
         try:
+            self.owed_since = self.owed_since or monotonic()
             if self._may_be_cluster and self._node and self._connect:
                 self._look_for_cluster(self._node, self._connect)
-            if self._node:
-                return _as_text(self._node(usual, args))
-            return _as_text(self._client.execute_command(*usual, *args))
+            node = self._node
+            reply = node(usual, args) if node else self._client.execute_command(*usual, *args)
+            self.owed_since = None
+            return _as_text(reply)
         except exceptions.NoScriptError:
             raise
         except exceptions.OutOfMemoryError as error:

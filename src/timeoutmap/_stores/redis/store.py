@@ -56,6 +56,10 @@ class RedisStore:
     def __init__(self, server: Server) -> None:
         self.label, self._server = server.label, server
 
+    @property
+    def owed_since(self) -> float | None:
+        return self._server.owed_since
+
     def keys(self, name: str, terms: Terms | None) -> RedisKeys:
         return RedisKeys(self._server, name, terms)
 
