@@ -187,6 +187,9 @@ class Outbox(Generic[W]):
         with self._lock:
             unsent = [item for batch in batches for item in batch]
             self._sending = []
+            if not (unsent or error or self._open or self._closed):
+                self._held = 0
+                return
             if unsent or error:
                 newer = [item for each in (*self._closed, self._open) for item in each.items()]
                 self._open, self._closed = {}, []

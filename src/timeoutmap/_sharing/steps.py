@@ -35,8 +35,10 @@ class Steps:
     def max_advance_ms(self) -> int:
         """How long a step lets the map's time run on. A slow link mustn't pass for a pause."""
         usual_ms = min(max(self._shortest_ms // 4, 100), 400)
-        slow_ms = usual_ms + _TRIPS_BETWEEN_SWEEPS * self.clock.trip_ms
-        return max(min(slow_ms, self._shortest_ms // 2), usual_ms)
+        trip_ms = self.clock.trip_ms
+        # What a key loses of its timeout when a pause begins is kept to half, if the link allows.
+        most_ms = max(self._shortest_ms // 2, usual_ms + 2 * trip_ms)
+        return min(usual_ms + _TRIPS_BETWEEN_SWEEPS * trip_ms, most_ms)
 
     def summary(self) -> Summary | None:
         asked_ns = self.clock.read()

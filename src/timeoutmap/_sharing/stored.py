@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -64,15 +65,19 @@ class StoredKeys:
     async def request(self, requests: list[Request], waiter: Waiter) -> None:
         """Have the store answer requests, in their place among the writes."""
         self._check_caller()
-        self.link.outage.refuse_if_known()
-        for request in requests:
-            self.outbox.ask(request)
-        try:
-            await self.link.ask_together(self.send, waiter)
-        except StoreUnavailable as error:
-            # If another's round trip has answered ours, the failure is that of later writes.
+        if len(requests) == 1 and waiter.blocks and self.link.is_idle and not self.outbox:
+            # There is nothing to come after, and no one to share the trip with.
+            await self.link.ask(partial(self.writes.deliver, [(requests[0], None)]), waiter)
+        else:
+            self.link.outage.refuse_if_known()
             for request in requests:
-                request.error = request.error or error
+                self.outbox.ask(request)
+            try:
+                await self.link.ask_together(self.send, waiter)
+            except StoreUnavailable as error:
+                # If another's round trip has answered ours, the failure is that of later writes.
+                for request in requests:
+                    request.error = request.error or error
         for request in requests:
             if not request.is_answered:
                 raise copy(request.error or StoreUnavailable(f"{self.steps.label} was given up"))

@@ -26,7 +26,7 @@ class StoreClock:
         self._offset_us = 0
         self._before = 0, 0  # the offset before it was last lowered, and the stamp at that time
         self._noted_ns: int | None = None
-        self._trips_ns: deque[int] = deque([0], maxlen=8)
+        self._trips_ns: deque[int] = deque([0], maxlen=2)
 
     @property
     def is_known(self) -> bool:
@@ -34,7 +34,7 @@ class StoreClock:
 
     @property
     def trip_ms(self) -> int:
-        """The quickest of the last few round trips, so that one outage doesn't count."""
+        """The quicker of the last two steps, so that one freeze doesn't count."""
         return min(self._trips_ns) // MILLISECOND_NS
 
     def note(self, asked_ns: int, clock_us: int) -> None:

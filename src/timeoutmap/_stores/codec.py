@@ -41,9 +41,9 @@ def _as_json(key: object, what: str) -> object:
 
 
 def decode_key(text: str) -> Any:
-    if text[:1] == '"' == text[-1:] and "\\" not in text:
-        return text[1:-1]
-    return _from_json(json.loads(text))
+    if not text:
+        raise ValueError("a key can't be empty")
+    return data if type(data := decode_value(text)) is str else _from_json(data)
 
 
 def _from_json(data: Any) -> Any:
@@ -87,6 +87,8 @@ def _room_after(value: object, room: int) -> int:
 
 
 def decode_value(text: str) -> Any:
+    if text[:1] == '"' == text[-1:] and "\\" not in text:
+        return text[1:-1]
     return json.loads(text) if text else None
 
 

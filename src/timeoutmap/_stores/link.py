@@ -1,14 +1,14 @@
 """The one way to a store, so that no poller, loop or heartbeat has to wait for it."""
 
-import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._core.errors import InvalidCall, StoreUnavailable, TimeoutMapError
 from .._core.logger import log
@@ -17,6 +17,9 @@ from .._runtime.lock import StateLock
 from .._runtime.waiting import Mailbox, Signal, Waiter, weakly
 from .outage import Outage
 from .protocols import PATIENCE_SECONDS, Store, StoreFull
+
+if TYPE_CHECKING:
+    from .together import SharedCall
 
 R = TypeVar("R")
 
@@ -60,7 +63,7 @@ class StoreLink:
         self._user: dict[None, int] = {}
         self._thread_waits = False  # for the user to finish
         self.outage.forget()
-        self._together: dict[Any, tuple[Future[Any], Any]] = {}  # each loop's latest shared call
+        self._shared: SharedCall | None = None
 
     # Calls.
 
@@ -77,34 +80,28 @@ class StoreLink:
         if self.is_nested():
             raise InvalidCall("a finalizer or a signal handler can't wait for the store")
         self.outage.refuse_if_known()
-        return await self._ask(call, waiter)
-
-    async def ask_together(self, call: Callable[[], None], waiter: Waiter) -> None:
-        """Like `ask`, but a loop's coroutines share one call for as long as it hasn't begun.
-
-        The call must always be the same, and the caller must have made the checks of `ask`.
-        """
-        if waiter.blocks:
-            return await self._ask(call, waiter)
-        import asyncio
-
-        loop = asyncio.get_running_loop()
-        future, task = self._together.get(loop, (None, None))
-        if future is None or task is None or future.running() or future.done():
-            task = loop.create_task(self.wait_for(future := self.submit(call), waiter))
-            self._together = {loop: (future, task)}
-        await asyncio.shield(task)
-        return None
-
-    async def _ask(self, call: Callable[[], R], waiter: Waiter) -> R:
-        is_idle = not (self._calls or self._thread_waits or self.outage.probe_at)
-        if is_idle and waiter.blocks and waiter.seconds_left() is None:
+        if self.is_idle and waiter.blocks and waiter.seconds_left() is None:
             try:
                 if self._claim():
                     return self._make(call)
             finally:
                 self._leave()
         return await self.wait_for(self.submit(call), waiter)
+
+    def ask_together(self, call: Callable[[], None], waiter: Waiter) -> Awaitable[None]:
+        """Like `ask`, but a loop's coroutines share one call, which must always be the same."""
+        if waiter.blocks:
+            return self.ask(call, waiter)
+        while (joined := self._shared.join() if self._shared else None) is None:
+            from .together import SharedCall  # asyncio is slow to import
+
+            # It is submitted by a task, so the coroutines that are ready to run can still join it.
+            self._shared = SharedCall(call, partial(self.ask, waiter=waiter))
+        return joined
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._calls or self._user or self._thread_waits or self.outage.probe_at)
 
     async def wait_for(self, future: Future[R], waiter: Waiter) -> R:
         began, done = monotonic(), Signal()
@@ -125,9 +122,9 @@ class StoreLink:
 
     def is_nested(self) -> bool:
         """Return whether the caller, a finalizer or a signal handler, has interrupted our work."""
-        on_link = threading.current_thread() is self._thread.get(None)
-        is_user = self._user.get(None) == threading.get_ident()
-        return on_link or is_user or self._lock.is_held() or sys.is_finalizing()
+        me, thread = threading.get_ident(), self._thread.get(None)
+        is_ours = self._user.get(None) == me or (thread is not None and thread.ident == me)
+        return is_ours or self._lock.is_nested()
 
     def _claim(self) -> bool:
         return self._user.setdefault(None, me := threading.get_ident()) == me

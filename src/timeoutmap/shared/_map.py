@@ -143,9 +143,9 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
 
     async def _write(self, requests: list[Request], waiter: Waiter) -> None:
         stored = self._stored
-        if not self._runtime.prepare_write():
+        if not (requests and self._runtime.prepare_write()):
             return
-        if stored.is_nested() and all(each.kind in (SET, REMOVE) for each in requests):
+        if requests[0].kind in (SET, REMOVE) and stored.is_nested():
             for request in requests:  # a finalizer or a signal handler, which must not wait
                 request.is_awaited = False
                 stored.outbox.ask(request)

@@ -3,11 +3,12 @@
 import os
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..._core.errors import InvalidValue
 from ..protocols import (
+    BEAT,
     Applied,
     Entry,
     Operation,
@@ -21,6 +22,7 @@ from ..protocols import (
 from .server import GROWS, READS, SHRINKS, Server, key_names, split_lines
 
 _READS, _WRITES = ("map", "map_reads"), ("map", "map_writes")
+_BURST_KEYS, _BURST_US = 16, 250
 
 
 def _row(line: str) -> Row:
@@ -30,6 +32,35 @@ def _row(line: str) -> Row:
 
 def _entries(reply: list[Any]) -> list[Entry]:
     return [Entry(int(before), int(last), int(total), text) for before, last, total, text in reply]
+
+
+def _as_lines(operations: Sequence[Operation]) -> str:
+    lines = [
+        "\t".join(map(str, (kind + key, made_us, *detail))) if detail else f"{kind}{key}\t{made_us}"
+        for kind, key, made_us, detail in operations
+    ]
+    return "\n".join(lines)
+
+
+def _in_parts(operations: Sequence[Operation]) -> Iterator[str]:
+    """Send each burst of plain heartbeats under one stamp, which halves the script's work."""
+    sent = start = 0
+    while start + _BURST_KEYS <= len(operations):
+        end, first_us = start, operations[start][2]
+        least_us, most_us = first_us - _BURST_US, first_us + _BURST_US
+        for kind, _, made_us, detail in map(operations.__getitem__, range(start, len(operations))):
+            if kind != BEAT or detail or not least_us <= made_us <= most_us:
+                break
+            end += 1
+        if end - start >= _BURST_KEYS:
+            if sent < start:
+                yield _as_lines(operations[sent:start])
+            _, keys, stamps, _ = zip(*operations[start:end], strict=True)
+            yield "\n".join((f"={max(stamps)}", *keys))
+            sent = end
+        start = max(end, start + 1)
+    if sent < len(operations):
+        yield _as_lines(operations[sent:])
 
 
 class RedisKeys:
@@ -44,7 +75,9 @@ class RedisKeys:
 
     def _write(self, step: str, flags: str, max_advance_ms: int, *args: object) -> Any:
         if self._writer_pid != os.getpid():  # a forked child numbers its batches by itself
-            own = key_names("keys", self._name, "removals", f"writer:{secrets.token_hex(8)}")
+            own = key_names(
+                "keys", self._name, "marks", "removals", f"writer:{secrets.token_hex(8)}"
+            )
             self._writer_pid, self._written_keys = os.getpid(), self._keys + own
         first, args = (step, *self._terms), (max_advance_ms, *args)
         return self._server.run(_WRITES, flags, self._name, self._written_keys, args, first)
@@ -76,18 +109,12 @@ class RedisKeys:
     def apply(
         self, operations: Sequence[Operation], sent_us: int, timeout: int, max_advance_ms: int
     ) -> Applied:
-        lines = [
-            "\t".join(map(str, (kind + key, made_us, *detail)))
-            if detail
-            else f"{kind}{key}\t{made_us}"
-            for kind, key, made_us, detail in operations
-        ]
         self._serial += 1
-        args = max_advance_ms, "\n".join(lines), sent_us, timeout, self._serial
+        args = max_advance_ms, sent_us, timeout, self._serial
         try:
-            reply = self._write("apply", GROWS, *args)
+            reply = self._write("apply", GROWS, *args, "room", *_in_parts(operations))
         except StoreFull:  # a full server must not make the keys that it has look silent
-            reply = self._write("apply", SHRINKS, *args, "full")
+            reply = self._write("apply", SHRINKS, *args, "full", _as_lines(operations))
         head, *rest = reply.split("\n")
         clock_us, now = map(int, head.split())
         if not rest:

@@ -2,7 +2,7 @@
 -- Lists come and go as lines of tab-separated fields: a client packs one argument far faster than
 -- a thousand. `..` keeps only 14 digits of a number, so every number is written with `int`.
 
-local META, DUE, SEEN, OWN, VALUES, LOG, REMOVALS, WRITER = unpack(KEYS)
+local META, DUE, SEEN, OWN, VALUES, LOG, MARKS, REMOVALS, WRITER = unpack(KEYS)
 local step, kind, pauses = ARGV[1], ARGV[2], ARGV[3]
 local call, concat, match, format, number = redis.call, table.concat, string.match, string.format, tonumber
 local function int(value) return format('%d', value) end
@@ -11,12 +11,9 @@ local time = call('TIME')
 local wall_us = time[1] * 1000000 + time[2]
 local wall = math.floor(wall_us / 1000)
 
-local meta = {}
-local function load(names)
-  for i, value in ipairs(call('HMGET', META, unpack(names))) do meta[names[i]] = number(value) or value end
-end
-
-load({'format', 'kind', 'pauses', 'shape', 'wall', 'horizon', 'lost', 'skew'})
+local head = call('HMGET', META, 'format', 'kind', 'pauses', 'shape', 'wall', 'horizon', 'lost', 'skew')
+local meta = {format = number(head[1]), kind = head[2], pauses = head[3], shape = head[4],
+  wall = number(head[5]), horizon = number(head[6]), lost = number(head[7]), skew = number(head[8])}
 if meta.format and meta.format > FORMAT then return {'format', meta.format} end
 if meta.format and kind ~= '' and (meta.kind ~= kind or meta.pauses ~= pauses) then
   return {'terms', meta.kind, meta.pauses}
@@ -24,9 +21,11 @@ end
 
 -- An eviction policy deletes any one of our structures without a word. The rest are then worthless.
 local function shape()
-  return format('%d %d %d %d', call('ZCARD', DUE), call('HLEN', SEEN), call('HLEN', OWN), call('HLEN', VALUES))
+  return format('%d %d %d %d',
+    call('ZCARD', DUE), call('HLEN', SEEN), call('HLEN', OWN), call('HLEN', VALUES))
 end
-local exists = meta.format and meta.shape == shape()
+-- `get` is the one step that has to be quick, and it makes this check only where it matters.
+local exists = meta.format and (step == 'get' or meta.shape == shape())
 if not exists then meta = {kind = kind, pauses = pauses, wall = wall, horizon = wall, lost = 0} end
 
 -- The map's time, as in `MapTime` of sql/rule.py.
@@ -36,6 +35,13 @@ local forgives = meta.pauses == 'forgive'
 local has_paused = forgives and wall > meta.horizon
 if has_paused then meta.lost = meta.lost + wall - meta.horizon end
 local now, clock_us = wall - meta.lost, wall_us + meta.skew * 1000
+
+local stored = {}  -- the fields of `meta` that needn't be saved unless they change
+local function load(names)
+  for i, value in ipairs(call('HMGET', META, unpack(names))) do
+    meta[names[i]], stored[names[i]] = number(value) or value, number(value) or value
+  end
+end
 
 local function split(text)
   local parts = {}

@@ -1,13 +1,15 @@
 -- The steps of a map that only read. This follows map.lua.
 
 local function rows(keys)
-  local found = {}
+  local found, is_whole = {}, step ~= 'get'
   if not exists then return '' end
   local deadlines, seen = many('ZMSCORE', DUE, keys), many('HMGET', SEEN, keys)
   local values = many('HMGET', VALUES, keys)
   for i, key in ipairs(keys) do
     if deadlines[i] then
-      found[#found + 1] = concat({key, deadlines[i], match(seen[i], '%d+'), values[i] or ''}, '\t')
+      is_whole = is_whole or not (seen[i] and values[i]) and meta.shape == shape()
+      if not (is_whole or seen[i] and values[i]) then return '' end
+      found[#found + 1] = concat({key, deadlines[i], match(seen[i], '(%d+)$', -13), values[i] or ''}, '\t')
     end
   end
   return concat(found, '\n')

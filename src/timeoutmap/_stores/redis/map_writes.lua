@@ -1,16 +1,18 @@
 -- The steps of a map that write. This follows map.lua. The rule is that of sql/rule.py, which
--- explains it. A key's field in SEEN is "seen beat born valued timed"; format 1 had only the first.
+-- explains it. A key's field in SEEN is "newest beat seen", where `newest` is the later of the
+-- other two, as a stamp; format 1 had only `seen`. Its field in MARKS is "born valued timed".
 
 local max_advance_ms = number(ARGV[4])
 local COUNTS = {'total', 'trimmed', 'bytes', 'peak', 'joins', 'timeouts', 'removals', 'stalls', 'forgotten', 'forget_at'}
 if exists then
   load({'last', 'born', 'forgiven', unpack(COUNTS)})
 else
-  call('UNLINK', DUE, SEEN, OWN, VALUES, LOG, REMOVALS)
+  call('UNLINK', DUE, SEEN, OWN, VALUES, LOG, MARKS, REMOVALS)
   meta.last, meta.born = wall_us, wall_us
 end
 for _, name in ipairs(COUNTS) do meta[name] = meta[name] or 0 end
 local is_current = meta.format == FORMAT
+if is_current then stored.format, stored.kind, stored.pauses, stored.shape = FORMAT, kind, pauses, meta.shape end
 
 local forgiven, lines = {}, {}
 for start, finish in string.gmatch(meta.forgiven or '', '(%d+),(%d+)') do
@@ -69,8 +71,10 @@ local function save()
   if #lines > 0 then append() end
   if must_forget() then forget_removals() end
   for name, value in pairs(meta) do
-    args[#args + 1] = name
-    args[#args + 1] = type(value) == 'number' and int(value) or value
+    if value ~= stored[name] then
+      args[#args + 1] = name
+      args[#args + 1] = type(value) == 'number' and int(value) or value
+    end
   end
   many('HSET', META, args)
 end
@@ -82,37 +86,59 @@ local keys, removals, changed = {}, {}, {}
 local function sparse(command, name, names) return call('EXISTS', name) == 1 and many(command, name, names) or {} end
 
 local function fetch(names)
-  local deadlines, marks = many('ZMSCORE', DUE, names), many('HMGET', SEEN, names)
+  local deadlines, heard = many('ZMSCORE', DUE, names), many('HMGET', SEEN, names)
   local owns, removed = sparse('HMGET', OWN, names), sparse('ZMSCORE', REMOVALS, names)
   for i = 1, #names do
     if removed[i] then removals[names[i]] = number(removed[i]) end
     if deadlines[i] then
-      local seen, beat, born, valued, timed = match(marks[i], '(%d+) (%d+) (%d+) (%d+) (%d+)')
-      keys[names[i]] = {deadline = deadlines[i], timeout = owns[i], seen = seen or marks[i],
-        beat = beat or '0', born = born or '0', valued = valued or '0', timed = timed or '0'}
+      local beat, seen = match(heard[i], ' (%d+) (%d+)')
+      keys[names[i]] = {deadline = deadlines[i], timeout = owns[i], seen = seen or heard[i], beat = beat or '0'}
     end
   end
 end
 
+-- Return a key with the stamps that only a value, a timeout or a removal needs.
+local function marks(name, key)
+  if not key.born then
+    key.born, key.valued, key.timed = match(call('HGET', MARKS, name) or '0 0 0', '(%d+) (%d+) (%d+)')
+  end
+  return key
+end
+
+-- Most of a batch falls in a few milliseconds, so its times are written out once each.
+local as_text = setmetatable({}, {__index = function(known, value)
+  known[value] = int(value)
+  return known[value]
+end})
+
+local function as_heard(beat, seen)
+  local seen_us = (seen + meta.skew) * 1000
+  return (number(beat) >= seen_us and beat or as_text[seen_us]) .. ' ' .. beat .. ' ' .. seen
+end
+
 local function store()
-  local deadlines, marks, count = {}, {}, 0
-  for i = 1, #changed do
-    local name = changed[i]
+  local deadlines, heard, marked, count = {}, {}, {}, 0
+  for _, name in ipairs(changed) do
     local key = keys[name]
     if key then
       count = count + 2
-      deadlines[count - 1], deadlines[count], marks[count - 1] = key.deadline, name, name
-      marks[count] = key.seen .. ' ' .. key.beat .. ' ' .. key.born .. ' ' .. key.valued .. ' ' .. key.timed
+      deadlines[count - 1], deadlines[count] = key.deadline, name
+      heard[count - 1], heard[count] = name, as_heard(key.beat, key.seen)
+      if key.born then
+        marked[#marked + 1] = name
+        marked[#marked + 1] = key.born .. ' ' .. key.valued .. ' ' .. key.timed
+      end
     end
   end
   many('ZADD', DUE, deadlines)
-  many('HSET', SEEN, marks)
-  save()
+  many('HSET', SEEN, heard)
+  many('HSET', MARKS, marked)
+  keys, changed = {}, {}
 end
 
 local function delete(names)
   many('ZREM', DUE, names)
-  for _, hash in ipairs({SEEN, OWN, VALUES}) do many('HDEL', hash, names) end
+  for _, hash in ipairs({SEEN, OWN, VALUES, MARKS}) do many('HDEL', hash, names) end
 end
 
 local function remember(name, made_us)
@@ -144,9 +170,6 @@ local function join(name, key, value)
   log('J', name, key.seen, value)
 end
 
--- Most of a batch falls in a few milliseconds, so its times are written out once each.
-local as_text = setmetatable({}, {__index = function(known, ms) known[ms] = int(ms) return known[ms] end})
-
 local function write(operation, name, key, made, detail, timeout)
   local made_us, is_new, value, valued, own, timed, seen_at = number(made), not key
   if is_new then
@@ -159,15 +182,15 @@ local function write(operation, name, key, made, detail, timeout)
   if detail ~= '' then
     value, valued, own, timed, seen_at = match(detail, '\t([^\t]*)\t(%d+)\t(%d+)\t(%d+)\t(%d+)')
     valued, timed = math.min(valued, made_us), math.min(timed, made_us)
-    value = value ~= '' and valued >= number(key.valued) and value
-    own, seen_at = own ~= '0' and timed >= number(key.timed) and own, seen_at ~= '0' and number(seen_at)
+    value = value ~= '' and valued >= number(marks(name, key).valued) and value
+    own, seen_at = own ~= '0' and timed >= number(marks(name, key).timed) and own, seen_at ~= '0' and number(seen_at)
     seen = math.min(seen, seen_at or seen)
   end
   local span, age, last_seen = number(own or key.timeout or timeout), since(seen), number(key.seen)
   local is_latest = seen >= last_seen or last_seen > wall
   if seen_at and (age >= span or not is_latest) or age > span and age > TRANSIT_MS then return end
-  if value then key.valued = int(valued) call('HSET', VALUES, name, value) end
-  if own then key.timeout, key.timed = own, int(timed) call('HSET', OWN, name, own) end
+  if value then marks(name, key).valued = int(valued) call('HSET', VALUES, name, value) end
+  if own then key.timeout, marks(name, key).timed = own, int(timed) call('HSET', OWN, name, own) end
   if is_latest then
     key.seen, key.deadline = as_text[seen], as_text[now - age + span]
   elseif own then
@@ -181,7 +204,7 @@ end
 local function remove(name, key, made)
   local made_us = number(made)
   remember(name, made_us)
-  if not key or made_us < math.max(key.born, key.valued) then return false end
+  if not key or made_us < math.max(marks(name, key).born, math.min(key.valued, key.beat)) then return false end
   leave('R', {name})
   meta.removals = meta.removals + 1
   if made_us < number(key.beat) then
@@ -193,30 +216,22 @@ local function remove(name, key, made)
   return true
 end
 
--- The reply's lines are the clock and the map's time; the places of the keys that found no room;
--- and then the answers. A batch that is too late gets only the first.
-function steps.apply(text, sent_us, timeout, serial, is_full)
-  -- A repeat gets the first reply again, and a batch that its successor has overtaken does nothing.
-  local head, known = format('%d %d', clock_us, now), call('GET', WRITER) or '0 '
-  local last_serial = match(known, '%d+')
-  if last_serial == serial then return string.sub(known, #serial + 2) end
-  if number(last_serial) > number(serial) or clock_us - sent_us > LATE_MS * 1000 then return head end
+local answers, no_room = {}, {}
 
+local function take_each(text, timeout, is_full)
   local operations, names, stamps, details, count = {}, {}, {}, {}, 0
   for operation, name, made, detail in string.gmatch(text, '(%u)([^\t]*)\t(%d+)([^\n]*)') do
     count = count + 1
     operations[count], names[count], stamps[count], details[count] = operation, name, made, detail
   end
   fetch(names)
-  local reply, no_room, clock = {head, ''}, {}, int(clock_us)
-  timeout = number(timeout)
   for i = 1, count do
     local operation, name, made, found = operations[i], names[i], stamps[i], ''
-    if number(made) > clock_us then made = clock end
+    if number(made) > clock_us then made = as_text[clock_us] end
     if keys[name] and number(keys[name].deadline) < now then time_out({name}) end
     local key = keys[name]
     if key and operation ~= 'B' and operation ~= 'S' then
-      found = concat({name, key.deadline, key.seen, call('HGET', VALUES, name) or ''}, '\t')
+      found = name .. '\t' .. key.deadline .. '\t' .. key.seen .. '\t' .. (call('HGET', VALUES, name) or '')
     end
     if operation == 'R' then
       if not remove(name, key, made) then found = '' end
@@ -226,11 +241,60 @@ function steps.apply(text, sent_us, timeout, serial, is_full)
       if is_full and not key then no_room[#no_room + 1] = i - 1
       else write(operation, name, key, made, details[i], timeout) end
     end
-    if operation ~= 'B' then reply[#reply + 1] = found end
+    if operation ~= 'B' then answers[#answers + 1] = '\n' .. found end
   end
   store()
-  reply[2] = concat(no_room, ' ')
-  reply = concat(reply, '\n')
+end
+
+-- Take heartbeats that have one stamp, different keys and no detail. For a key that has nothing
+-- particular about it, `write` would give the same texts as for any other, so they are made once.
+local function take_alike(text, timeout)
+  local names = split(text)
+  local made_us = math.min(string.sub(table.remove(names, 1), 2), clock_us)
+  local made, seen = int(made_us), math.floor(made_us / 1000) - meta.skew
+  local age, seen_text = since(seen), int(seen)
+  local deadline, heard_now = int(now - age + timeout), as_heard(made, seen_text)
+  local marks_new, tail = format('%s %d %d', made, meta.forgotten, meta.forgotten), '\t' .. seen_text .. '\t'
+  local is_stale = age > timeout or made_us < meta.forgotten
+  local heard, owns, removed = many('HMGET', SEEN, names), sparse('HMGET', OWN, names), sparse('ZMSCORE', REMOVALS, names)
+  local old = call('ZCOUNT', DUE, '-inf', '(' .. int(now)) > 0 and many('ZMSCORE', DUE, names) or {}
+  local deadlines, hearing, marked, others, count, joined = {}, {}, {}, {}, 0, 0
+  for i = 1, #names do
+    local name, before = names[i], heard[i]
+    if is_stale or owns[i] or before and before > heard_now or not before and removed[i]
+        or old[i] and number(old[i]) < now then
+      others[#others + 1] = 'B' .. name .. '\t' .. made
+    else
+      count = count + 2
+      deadlines[count - 1], deadlines[count], hearing[count - 1], hearing[count] = deadline, name, name, heard_now
+      if not before then
+        joined = joined + 2
+        marked[joined - 1], marked[joined], lines[#lines + 1] = name, marks_new, 'J\t' .. name .. tail
+      end
+    end
+  end
+  many('ZADD', DUE, deadlines)
+  many('HSET', SEEN, hearing)
+  many('HSET', MARKS, marked)
+  meta.joins = meta.joins + joined / 2
+  if #others > 0 then take_each(concat(others, '\n'), timeout) end
+end
+
+-- Each part is operations, a line each; or "=" and a stamp, and then the keys of heartbeats.
+-- The reply's lines are the clock and the map's time; the places of the keys that found no room;
+-- and then the answers. A batch that is too late gets only the first.
+function steps.apply(sent_us, timeout, serial, room, ...)
+  -- A repeat gets the first reply again, and a batch that its successor has overtaken does nothing.
+  local times, known = format('%d %d', clock_us, now), call('GET', WRITER) or '0 '
+  local last_serial = match(known, '%d+')
+  if last_serial == serial then return string.sub(known, #serial + 2) end
+  if number(last_serial) > number(serial) or clock_us - sent_us > LATE_MS * 1000 then return times end
+  for _, part in ipairs({...}) do
+    local take = string.sub(part, 1, 1) == '=' and take_alike or take_each
+    take(part, number(timeout), room == 'full')
+  end
+  save()
+  local reply = times .. '\n' .. concat(no_room, ' ') .. concat(answers)
   call('SET', WRITER, serial .. ' ' .. reply, 'EX', 120)
   return reply
 end
@@ -252,11 +316,10 @@ function steps.sweep()
 end
 
 function steps.revise(text)
-  local answers = {}
   for name, old, new, deadline, logged in string.gmatch(text, '([^\t\n]+)\t([^\t]*)\t([^\t]*)\t(%-?%d+)\t(%d)') do
-    local stored = call('HGET', VALUES, name) or ''
-    answers[#answers + 1] = (stored == old or stored == new) and 1 or 0
-    if stored == old then
+    local found = call('HGET', VALUES, name) or ''
+    answers[#answers + 1] = (found == old or found == new) and 1 or 0
+    if found == old then
       if new == '' then
         delete({name})
       else

@@ -171,7 +171,8 @@ class Changes:
 
     def _remove(self, name: str, key: Key | None, made_us: int) -> bool:
         self._remember(name, made_us)
-        if key is None or made_us < max(key.born, key.valued):
+        # A later `touch` alone saves nothing, since it would have found the key gone.
+        if key is None or made_us < max(key.born, min(key.valued, key.beat)):
             return False  # what is here now came after it
         self._leave(name, REMOVED)
         self._meta.removals += 1
