@@ -17,6 +17,9 @@ from ._core.stats import Stats
 from ._map import TimeoutMap
 from ._runtime.bus import Stream, Subscription
 from .presence import (
+    Contact,
+    DeviceTimedOut,
+    InfoChanged,
     MemberJoined,
     MemberLeft,
     Presence,
@@ -29,10 +32,13 @@ from .presence import (
 
 __all__ = [
     "Closed",
+    "Contact",
     "DataLost",
+    "DeviceTimedOut",
     "Event",
     "Gap",
     "IncompatibleStore",
+    "InfoChanged",
     "InvalidCall",
     "InvalidType",
     "InvalidValue",

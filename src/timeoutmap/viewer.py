@@ -12,11 +12,13 @@ from ._core.durations import MILLISECOND_NS, to_datetime
 from ._core.errors import DataLost, InvalidValue
 from ._core.logger import log
 from ._core.stats import Stats
+from ._runner.stored.protocols import SEPARATOR, Change
 from ._sharing.groups import count_parked, group_space, read_place
 from ._stores import open_store
 from ._stores.codec import UNREADABLE, check_name, decode_key, encode_key
 from ._stores.log import JOINED, REMOVED, TIMED_OUT, ignore, lines
 from ._stores.protocols import BATCH, Keys, Row, Summary
+from .presence._stored.layout import head_in
 from .schedule import Job
 from .schedule._stored import SPACE, StoredJobs, decode
 
@@ -112,7 +114,13 @@ class StoreView:
             )
             for each in sorted(records.scan("")[0])
         )
-        counts = found.live, found.joins, found.timeouts, found.removals, found.stalls
+        counts = (
+            sum(found.tags.values()) if found.tags else found.live,
+            found.joins,
+            found.timeouts,
+            found.removals,
+            found.stalls,
+        )
         return MapInfo(name, *found.terms, *counts, groups)
 
     def maps(self) -> list[MapInfo]:
@@ -137,7 +145,9 @@ class StoreView:
             found |= {
                 row.key: row
                 for row in rows
-                if row.deadline >= summary.now and wanted.casefold() in _searched(row.key)
+                if SEPARATOR not in row.key
+                and row.deadline >= summary.now
+                and wanted.casefold() in _searched(row.key)
             }
             looked, size = looked + size, min(2 * size, BATCH)
             if not position or len(found) >= limit or looked >= _MOST_SEARCHED:
@@ -192,9 +202,15 @@ class StoreView:
             time = to_datetime(entry.last * 1000)  # ids start from the clock, in microseconds
             for _, kind, key, _, value in reversed(list(lines(entry, ignore))):
                 with suppress(*UNREADABLE):
-                    yield EventInfo(
-                        _EVENTS.get(kind) or json.loads(value)["status"], decode_key(key), time
-                    )
+                    for word in [_EVENTS[kind]] if kind in _EVENTS else _statuses_logged(value):
+                        yield EventInfo(word, decode_key(key), time)
+
+
+def _statuses_logged(text: str) -> list[str]:
+    if text.startswith("{"):
+        return [head_in(text).status]
+    items = json.loads(Change.decode(text).note or "[[]]")[0]
+    return [item[1] for item in reversed(items) if item[0] == "S"]
 
 
 def _searched(key: str) -> str:
@@ -209,6 +225,7 @@ def _key_info(row: Row, summary: Summary) -> KeyInfo | None:
         if summary.terms.kind == "map":
             left = (row.deadline - summary.now) / 1000
             return KeyInfo(key, to_datetime(row.seen * MILLISECOND_NS), left)
-        person = json.loads(row.value)
-        return KeyInfo(key, to_datetime(person["seen"] * MILLISECOND_NS), None, person["status"])
+        head = head_in(row.value)
+        if head.seen is not None:
+            return KeyInfo(key, to_datetime(head.seen * MILLISECOND_NS), None, head.status)
     return None

@@ -91,7 +91,12 @@ class Machine(RuleBasedStateMachine):
     @rule(room=rooms, user=users, device=devices)
     def join(self, room, user, device):
         self.chat.join(room, user, device=device)
-        self.act(user, device)
+        mine, was = self.devices_of(user), self.devices.get((user, device))
+        if (room, user) not in self.members():
+            self.act(user, device)
+        elif device or None in mine:  # a reconnect wakes no one
+            away = "away" in was[1] if was else self.status(user) == "away"
+            self.devices[user, device] = self.now + TIMEOUT, "away" * away
         self.holds.add((room, user, device))
 
     @rule(room=rooms, user=users, device=devices)

@@ -292,11 +292,12 @@ def test_a_live_heartbeat_among_stale_ones_counts_as_on_the_local_map(connect, w
 
 def test_a_slow_link_is_not_taken_for_a_pause(connect, server, stack):
     relay, gone = stack.enter_context(Relay(server)), []
+    trips = 12 if relay.url.startswith("postgres") else 6  # there, each write takes two
     m = connect(relay.url, 3, pauses="forgive")
     m.on_timeout(gone.append, group=None)
     relay.latency, began = 0.2, time.monotonic()
     m.insert_or_update("silent")
-    wait_until(lambda: (m.insert_or_update("healthy"), gone)[1], 3 + 6 * 0.4)
+    wait_until(lambda: (m.insert_or_update("healthy"), gone)[1], 3 + trips * 0.4)
     relay.latency = 0
     assert (gone, time.monotonic() - began > 3 - 0.4) == ([TimeOut("silent")], True)
 

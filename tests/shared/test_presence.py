@@ -52,9 +52,9 @@ def test_devices_on_different_workers_are_one_person(worker):
 
 
 def test_another_worker_fires_a_dead_workers_timers(worker):
-    watcher, heard = worker(remember=2), []
+    watcher, heard = worker(), []
     watcher.subscribe(heard.append)
-    with worker(timeout=0.5, typing_for=0.1) as doomed:
+    with worker(timeout=0.5, typing_for=0.1, remember=2) as doomed:
         doomed.typing("x", "ann")
     wait_until(lambda: len(heard) == 4)
     assert heard[2:] == [TypingStopped("x", "ann"), StatusChanged("ann", "offline", "online")]

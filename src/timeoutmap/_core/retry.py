@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from .arguments import whole_number
 from .durations import LONGEST_NS, MICROSECOND_NS, Duration, nanoseconds
-from .errors import InvalidValue
+from .errors import InvalidType, InvalidValue
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +41,16 @@ def wait_us(retry: Retry, failures: int) -> int:
     except OverflowError:
         grown_us = float("inf") if delay_us else 0
     return round(min(grown_us, most_us or LONGEST_NS // MICROSECOND_NS))
+
+
+DEFAULT_RETRY = Retry(attempts=20, delay=1, max_delay=300)
+"""For a group's callback. The attempts span about an hour."""
+
+
+def check_retry(retry: object) -> Retry:
+    if not isinstance(retry, Retry):
+        raise InvalidType(
+            f"retry must be a timeoutmap.Retry, not {retry!r}; "
+            "pass Retry(attempts=1) to try each event only once"
+        )
+    return retry

@@ -1,5 +1,5 @@
 """Runs a pure rule for each key, in memory or on a store. `Presence` is one such rule."""
 
-from .protocols import News, Outcome, Rule, StoredRule, View
+from .protocols import Input, News, Outcome, Rule, View
 
-__all__ = ["News", "Outcome", "Rule", "StoredRule", "View"]
+__all__ = ["Input", "News", "Outcome", "Rule", "View"]

@@ -28,8 +28,8 @@ class Announcer:
             elif grown:
                 self.timeouts += timed_out
                 self._removals += not timed_out
-            if bus.audiences:
-                bus.publish_one(event, (None, *topics))
+            if bus.audiences and topics:
+                bus.publish_one(event, topics)
 
     def stats(self, stalls: int) -> Stats:
         counts, delivery = (self._joins, self.timeouts, self._removals), self._runtime.delivery

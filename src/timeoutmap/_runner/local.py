@@ -39,27 +39,27 @@ class StateTable(Generic[S]):
         self._announcer, self._view = announcer, announcer.view
         self._changing: tuple[Hashable] | None = None  # the key to mend if the step is cut short
 
-    def refresh(self, key: Hashable, input: Input) -> bool:
-        """Take an input if all is calm and it only puts a deadline off. Return whether so."""
-        pacer, state = self.pacer, self.deadlines.values.get(key)
-        if state is None or (now := pacer.read()) >= pacer.calm_until:
-            return False
-        return self._rule.refresh(state, input, now - pacer.timeline.lost_ns)
-
     def write(self, key: Hashable, input: Input) -> None:
         now = self.pacer.timeline.now()
         self.bring_up_to_date([key], now)
-        state = self.deadlines.values.get(key)
         if self._rule.is_sign_of_life(input):
             self.deadlines.inherited.discard(key)
-            if state is not None and self._rule.refresh(state, input, now):
-                self.pacer.update()
-                return
             if not self._view.is_live(key):
                 check_room(self, now, self._max_keys)
-            # The other inputs only end what these began, so they can't make the backlog grow far.
+        if self._rule.begins_something(input):
             check_backlog(self._runtime, self._max_keys)
         self._step(key, input, now)
+
+    def beat(self, key: Hashable, first: Any, second: Any) -> None:
+        pacer, now = self.pacer, self.pacer.timeline.now()
+        self.bring_up_to_date([key], now)
+        state = self.deadlines.values.get(key)
+        if state is None or not self._rule.refresh(state, first, second, now):
+            self.write(key, self._rule.heartbeat(first, second))
+            return
+        self.deadlines.inherited.discard(key)
+        if pacer.calm_until <= now < self.deadlines.index.earliest:
+            pacer.update()
 
     def bring_up_to_date(self, keys: Iterable[Hashable], now: int) -> None:
         stamps = self.deadlines.stamps
@@ -70,10 +70,13 @@ class StateTable(Generic[S]):
         deadlines, self._changing = self.deadlines, (key,)
         silently, was_empty = key in deadlines.inherited, not self._view
         state, due, news, timed_out = self._rule.step(key, deadlines.values.get(key), input, now)
-        if due > now:
+        if state is not None:
             deadlines.values[key] = state
             deadlines.set(key, due, now)
-            self.pacer.note_deadline(due)
+            if due - now < self._rule.shortest_ns:  # then the poller may not be in time for it
+                self.pacer.hasten(due, now)
+            else:
+                self.pacer.note_deadline(due)
         elif key in deadlines.stamps:
             deadlines.discard([key])
         self._announcer.announce(news, timed_out, silently)
@@ -95,7 +98,8 @@ class StateTable(Generic[S]):
         return self._announcer.timeouts - before
 
     def describe(self, topics: tuple[Hashable, ...]) -> Batch[Any]:
-        return self._view.describe(topics)
+        rule, states = self._rule, self.deadlines.values
+        return self._view.describe(topics, lambda key: rule.seen_ns(states[key]))
 
     def repair(self) -> None:
         if self._changing:
@@ -107,10 +111,24 @@ class StateTable(Generic[S]):
 
 
 class LocalRunner(Generic[S]):
+    __slots__ = (
+        "_announcer",
+        "_deadlines",
+        "_lock",
+        "_pacer",
+        "_refresh",
+        "_runtime",
+        "_sweeper",
+        "_table",
+        "is_calm",
+        "view",
+        "wall_ns",
+    )
+
     def __init__(
         self,
         runtime: Runtime[Any],
-        rule: Rule[S],
+        make_rule: Callable[[Callable[[int], int]], Rule[S]],
         view: View,
         *,
         frequency: Duration | None,
@@ -123,27 +141,58 @@ class LocalRunner(Generic[S]):
         self._runtime, self._lock = runtime, runtime.lock
         self._announcer = Announcer(runtime, view)
         deadlines = Deadlines[Hashable, S](INDEXES[one_of("index", index, INDEXES)]())
-        timers = rule.shortest, rule.longest  # so no new timer comes before the next poll
         self._pacer = Pacer(runtime, deadlines, lambda: timers, frequency, pauses, clock)
+        self.wall_ns = self._pacer.timeline.wall
+        rule = make_rule(self.wall_ns)
+        timers = rule.shortest_ns, rule.longest_ns
+        self._deadlines, self._refresh = deadlines, rule.refresh
         max_keys = whole_number("max_keys", max_keys)
         self._table = StateTable(runtime, rule, self._announcer, deadlines, self._pacer, max_keys)
         self._sweeper = Sweeper(runtime, self._table, clock)
+        self.is_calm = self._sweeper.is_calm
 
-    def heartbeat(self, key: Hashable, input: Input) -> None:
-        """Do what `write` does, for an input that most often only puts a deadline off."""
-        if self._lock.busy or not self._lock.run(self._table.refresh, key, input):
-            self.write(key, input)
+    def heartbeat(self, key: Hashable, first: Any, second: Any) -> None:
+        """Take a heartbeat, which most often only puts a deadline off."""
+        lock = self._lock
+        if not (lock.busy or lock.queued):
+            # `lock.run` would cost as much as all the rest. `StateLock` gives the rules for this.
+            mutex = lock.mutex
+            try:
+                lock.busy = True
+                mutex.acquire()
+                lock.busy = True
+                pacer, refresh = self._pacer, self._refresh
+                read, state = pacer.read, self._deadlines.values.get(key)
+                if state is not None and (now := read()) < pacer.calm_until:
+                    if pacer.timeline.lost_ns:
+                        now -= pacer.timeline.lost_ns
+                    if refresh(state, first, second, now):
+                        return
+            finally:
+                lock.busy = False
+                try:
+                    mutex.release()
+                except RuntimeError:  # Ctrl-C came before the lock did
+                    lock.busy = True
+                if lock.deferred:
+                    lock.run_deferred()
+        self._write(self._table.beat, key, first, second)
 
     def write(self, key: Hashable, input: Input) -> None:
-        hash((key, input))  # fail now, not halfway through the rule
+        self._write(self._table.write, key, input)
+
+    def _write(self, step: Callable[..., None], *args: Any) -> None:
+        hash(args)  # fail now, not halfway through the rule
         if self._pacer.timeline.is_waiting:
             self._pacer.attend()
-        self._runtime.write(self._table.write, (key, input))
+        self._runtime.write(step, args)
 
     def read(self, keys: Callable[[], Iterable[Hashable]] | None, answer: Callable[[], R]) -> R:
         """Return the answer to a question about some keys, or all, once their timers have fired."""
         if keys is None:
             self._sweeper.catch_up_now()
+        elif self._pacer.timeline.is_waiting:
+            self._pacer.attend()
         found = self._lock.run(self._answer, keys, answer)
         return found[0] if found else answer()
 
@@ -154,12 +203,9 @@ class LocalRunner(Generic[S]):
             self._table.bring_up_to_date(keys(), self._pacer.timeline.now())
         return (answer(),)
 
-    def read_state(self, key: Hashable, answer: Callable[[S | None], R]) -> R:
-        return self.read(lambda: [key], lambda: answer(self._table.deadlines.values.get(key)))
-
-    def wall_ns(self, moment: int) -> int:
-        """Return the wall time of a moment that the rule has noted."""
-        return self._pacer.timeline.wall(moment)
+    def read_states(self, keys: list[Hashable], answer: Callable[[S | None], R]) -> list[R]:
+        deadlines = self._deadlines
+        return self.read(lambda: keys, lambda: [answer(deadlines.values.get(k)) for k in keys])
 
     def sweep(self) -> int:
         return self._runtime.sweep()

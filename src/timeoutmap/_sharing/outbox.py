@@ -75,7 +75,11 @@ class Outbox(Generic[W]):
         self._nested_sends = 0
 
     def __bool__(self) -> bool:
-        return bool(self._open or self._closed or self._sending or self._first)
+        return self.has_writes or bool(self._first)
+
+    @property
+    def has_writes(self) -> bool:
+        return bool(self._open or self._closed or self._sending)
 
     def is_in_use(self) -> bool:
         """Return whether the caller, a finalizer or a signal handler, has interrupted a change."""

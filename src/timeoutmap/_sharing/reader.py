@@ -15,15 +15,16 @@ class LogReader:
         self._stored = stored
 
     def follow(
-        self, end: int, take_in: Callable[[Entry], object], on_gap: Callable[[], bool]
+        self, end: int | None, take_in: Callable[[Entry], object], on_gap: Callable[[], bool]
     ) -> bool:
-        """Read one stretch of the log, no further than `end`. Return whether there is more.
+        """Read one stretch of the log, to any `end` at most. Return whether there is more.
 
         `on_gap` deals with a hole in the log, and returns whether it has moved the cursor itself.
         """
         if self.cursor is None or self.cursor == end:
             return False
-        gap, entries, cursor, _ = read(self._stored.keys, self.cursor)
+        gap, entries, cursor, last = read(self._stored.keys, self.cursor)
+        end = last if end is None else end
         if gap and on_gap():
             return False
         for entry in entries:

@@ -16,6 +16,7 @@ from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from .stored import StoredKeys
 
 _IDLE_SECONDS = 3600
+_SWEEPS_AT_MOST = 3
 
 
 class Feed(Protocol):
@@ -31,6 +32,12 @@ class Feed(Protocol):
 
     def tend(self, end: int, eager: bool) -> bool:
         """Do any other work that follows a poll. Return whether there is more."""
+
+    def finish_sending(self) -> None:
+        """Send the writes that a first try has left in the outbox."""
+
+    def has_work(self) -> bool:
+        """Return whether what the log has said calls for another sweep at once."""
 
     def meanwhile(self) -> None:
         """Do what can't wait for the end of other long work, such as sending heartbeats."""
@@ -178,6 +185,8 @@ class StoreSource:
         more |= self._feed.tend(swept.last, eager=False)
         is_busy, self._end_seen = swept.last != self._end_seen, swept.last
         pause = period / 2 if is_busy else period
+        if self._feed.has_work():
+            pause = min(pause, 0.005)
         if swept.wait is not None:
             # There is a floor, so that deadlines a millisecond apart don't cost a trip each.
             pause = min(pause, max(swept.wait / 1000, 0.005))
@@ -186,9 +195,15 @@ class StoreSource:
     def _catch_up(self, eager: bool = True) -> int:
         """Send, sweep what is due, and issue all events. Return how many keys were due."""
         self._stored.send()
-        count, end = self._stored.sweep_all(self._feed.meanwhile)
-        while self._feed.follow(end):
-            self._feed.meanwhile()
+        self._feed.finish_sending()
+        count = 0
+        for _ in range(_SWEEPS_AT_MOST):
+            due, end = self._stored.sweep_all(self._feed.meanwhile)
+            count += due
+            while self._feed.follow(end):
+                self._feed.meanwhile()
+            if not self._feed.has_work():
+                break
         while self._feed.tend(end, eager):
             self._feed.meanwhile()
         return count
@@ -203,7 +218,7 @@ class StoreSource:
 
     def _give_up(self, error: Exception | None) -> None:
         if error and not self._gave_up:
-            lost = ", and buffered writes are lost" if self._stored.outbox else ""
+            lost = ", and buffered writes are lost" if self._stored.outbox.has_writes else ""
             log.warning("%s; closing without it%s", error, lost)
         self._gave_up = True
         self._stored.outbox.discard()

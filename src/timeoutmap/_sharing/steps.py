@@ -1,12 +1,16 @@
 """A stored map's steps, with what this process has learnt of the store's time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from .._core.durations import MILLISECOND_NS
+from .._core.errors import StoreUnavailable
 from .._stores.clock import StoreClock
 from .._stores.protocols import (
     Applied,
+    Found,
     Operation,
+    Refresh,
     Revision,
     Store,
     StoreFull,
@@ -15,6 +19,9 @@ from .._stores.protocols import (
     Terms,
 )
 
+R = TypeVar("R")
+
+_TRIES = 3
 _TRIPS_BETWEEN_SWEEPS = 6
 
 
@@ -52,13 +59,37 @@ class Steps:
         self.clock.note(asked_ns, swept.clock_us)
         return swept
 
-    def apply(self, operations: Sequence[Operation], timeout_ms: int) -> Applied:
-        clock, asked_ns = self.clock, self.clock.read()
-        sent_us = clock.stamper()(asked_ns) if clock.is_known else 0  # which is always too late
-        applied = self.keys.apply(operations, sent_us, timeout_ms, self.max_advance_ms)
+    def apply(self, operations: Sequence[Operation], timeout_ms: int) -> Applied | None:
+        asked_ns = self.clock.read()
+        applied = self.keys.apply(operations, self._sent_us(), timeout_ms, self.max_advance_ms)
         if applied.answers is None:
-            clock.note(asked_ns, applied.clock_us)
+            self.clock.note(asked_ns, applied.clock_us)
+            return None
         return applied
+
+    def refresh(self, refreshes: Sequence[Refresh]) -> set[str] | None:
+        asked_ns = self.clock.read()
+        clock_us, missed = self.keys.refresh(refreshes, self._sent_us(), self.max_advance_ms)
+        if missed is None:
+            self.clock.note(asked_ns, clock_us)
+        return missed
+
+    def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found:
+        asked_ns = self.clock.read()
+        found = self.keys.look(keys, removals)
+        self.clock.note(asked_ns, found.time.clock_us)
+        return found
+
+    def until_in_time(self, step: Callable[[], R | None]) -> R:
+        """Repeat a step that stamps its writes and sends them, while the store finds it late."""
+        for _ in range(_TRIES):  # each that is too late has taught the clock
+            if (result := step()) is not None:
+                return result
+        raise StoreUnavailable(f"{self.label} is too slow: each write comes too late")
+
+    def _sent_us(self) -> int:
+        """Without a clock to go by it is zero, which is always too late."""
+        return self.clock.stamper()(self.clock.read()) if self.clock.is_known else 0
 
     def revise(self, revisions: Sequence[Revision]) -> list[bool]:
         return self.keys.revise(revisions, self.max_advance_ms)

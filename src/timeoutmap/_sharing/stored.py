@@ -15,7 +15,6 @@ from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from .._stores import open_store
 from .._stores.codec import check_name
 from .._stores.link import StoreLink
-from .._stores.log import Snapshot
 from .._stores.protocols import StoreFull, Terms
 from .outbox import Outbox, Request, Writes
 from .steps import Steps
@@ -53,14 +52,17 @@ class StoredKeys:
         return self.link.is_nested() or self.outbox.is_in_use()
 
     def ask(self, call: Callable[..., R], *args: Any) -> R:
+        return run_to_end(self.ask_as(Blocking(), partial(call, *args)))
+
+    async def ask_as(self, waiter: Waiter, call: Callable[[], R]) -> R:
         """Make a round trip for a caller. It comes after their buffered writes."""
 
         def after_sending() -> R:
             self.send()
-            return call(*args)
+            return call()
 
         self._check_caller()
-        return run_to_end(self.link.ask(after_sending, Blocking()))
+        return await self.link.ask(after_sending, waiter)
 
     async def request(self, requests: list[Request], waiter: Waiter) -> None:
         """Have the store answer requests, in their place among the writes."""
@@ -112,12 +114,6 @@ class StoredKeys:
             count += len(swept.due)
             meanwhile()
         return count, swept.last
-
-    def snapshot(self, meanwhile: Callable[[], object]) -> Snapshot:
-        while True:
-            snapshot = Snapshot(self.keys, self.sweep_all(meanwhile)[1], meanwhile)
-            if snapshot.catch_up():
-                return snapshot
 
     def report_unreadable(self, what: int | str, cause: Exception) -> None:
         """Tell `on_error` of a log id or a key whose text we didn't write."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .protocols import BATCH, Entry, Keys
+from .protocols import BATCH, Entry, Keys, Row
 
 
 class Stretch(NamedTuple):
@@ -56,41 +56,29 @@ def ignore(id: int, error: Exception) -> None:
     """An `on_unreadable` for those who only look, since the log's reader will report it."""
 
 
-class Snapshot:
-    """The keys as they stand at `cursor`, taken without holding the store up.
+def take_snapshot(
+    keys: Keys,
+    cursor: int,
+    add: Callable[[list[Row]], object],
+    apply: Callable[[Line], object],
+    meanwhile: Callable[[], object],
+) -> int | None:
+    """Read all keys without holding the store up. Return the place in the log that they fit.
 
-    A scan finds each key that is there throughout. A key that comes or goes meanwhile is in the
-    log, which has the last word on it.
+    A scan finds each key that is there throughout. A key that comes, changes or goes meanwhile is
+    in the log after `cursor`, which has the last word on it. `None` says that the log had a gap.
     """
-
-    def __init__(self, keys: Keys, cursor: int, meanwhile: Callable[[], object]) -> None:
-        self._keys, self.cursor = keys, cursor
-        self.lines: dict[str, Line] = {}
-        position = None
-        while position != "":
-            _, rows, position = keys.scan(position or "", BATCH)
-            self.lines |= {
-                row.key: Line(None, JOINED, row.key, row.seen, row.value) for row in rows
-            }
-            meanwhile()
-
-    def catch_up(self) -> bool:
-        """Move on to the log's end. Return `False` if that is out of reach."""
-        end = None
-        while end is None or self.cursor < end:
-            gap, entries, self.cursor, last = read(self._keys, self.cursor)
-            if gap:
-                return False
-            end = end or last
-            for entry in entries:
-                for line in lines(entry, ignore):
-                    self._apply(line._replace(id=None))
-        return True
-
-    def _apply(self, line: Line) -> None:
-        if line.kind == JOINED:
-            self.lines.setdefault(line.key, line)  # the scan's is fresher, if it is of this stay
-        elif line.kind == CHANGED:
-            self.lines[line.key] = line
-        else:
-            self.lines.pop(line.key, None)
+    position = end = None
+    while position != "":
+        _, rows, position = keys.scan(position or "", BATCH)
+        add(rows)
+        meanwhile()
+    while end is None or cursor < end:
+        gap, entries, cursor, last = read(keys, cursor)
+        if gap:
+            return None
+        end = end or last
+        for entry in entries:
+            for line in lines(entry, ignore):
+                apply(line)
+    return cursor

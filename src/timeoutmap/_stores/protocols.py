@@ -29,6 +29,9 @@ REMEMBERED_MS = 600_000
 PAUSES_KEPT = 16
 """How many forgiven pauses a map knows, for the heartbeats that have waited through them."""
 
+FAR = 1 << 50
+"""A deadline, or a span, that never comes to an end."""
+
 LATE_MS = 1500
 """A batch that took longer than this to arrive is refused. Its sender has given up, or has the
 store's clock wrong, and in either case sends again what still matters."""
@@ -44,7 +47,7 @@ BEAT, SET, TOUCH, SET_IF_ABSENT, GET, REMOVE, FORGET = "BSTIGRF"
 class Terms(NamedTuple):
     """What all users of a map must agree on."""
 
-    kind: str  # "map" or "presence"
+    kind: str  # "map", or the name of a rule
     pauses: str
 
 
@@ -71,14 +74,57 @@ class Row(NamedTuple):
     value: str
 
 
+class Part(NamedTuple):
+    """A row that belongs to another key's state. An empty value deletes it."""
+
+    key: str
+    value: str = ""
+    deadline: int = FAR
+    seen: int = 0
+
+
 class Revision(NamedTuple):
-    """Replace a key's value if it is still `old`. An empty value stands for an absent key."""
+    """If a key's value is still `old`, replace it and do the rest. "" stands for an absent key."""
 
     key: str
     old: str
     new: str
     deadline: int
-    logged: bool
+    line: str  # what to log with the key, if anything
+    parts: Sequence[Part] = ()
+    removals: Sequence[tuple[str, int]] = ()  # keys, each with the stamp to remember
+    old_tag: str = ""
+    new_tag: str = ""  # a word by which keys are counted and listed, such as a status
+
+
+class StoreTime(NamedTuple):
+    now: int  # the map's time
+    wall: int
+    clock_us: int
+    forgiven: Sequence[Sequence[int]]  # the start and the end of its last few pauses
+
+    def since(self, wall: int) -> int:
+        """Return how much of the map's time has passed since a wall time."""
+        passed = self.wall - wall
+        for start, end in reversed(self.forgiven):
+            if end <= wall:
+                break
+            passed -= end - max(start, wall)
+        return passed
+
+
+class Found(NamedTuple):
+    time: StoreTime
+    rows: dict[str, Row]  # overdue or not
+    removals: dict[str, int]
+
+
+class Refresh(NamedTuple):
+    """Let some rows live for `span` from a stamp."""
+
+    made_us: int
+    span: int
+    keys: list[str]
 
 
 class Entry(NamedTuple):
@@ -106,6 +152,7 @@ class Summary(NamedTuple):
     removals: int
     stalls: int
     clock_us: int
+    tags: dict[str, int]  # how many keys have each
 
 
 class Swept(NamedTuple):
@@ -156,10 +203,25 @@ class Keys(Protocol):
     ) -> Applied:
         """Take operations, each in the place that its stamp gives it."""
 
-    def sweep(self, max_advance_ms: int) -> Swept:
-        """Find a batch of overdue keys. Time them out, unless this is presence."""
+    # A rule runner's keys have states, which only it can change. These are its steps.
+
+    def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found: ...
+
+    def refresh(
+        self, refreshes: Sequence[Refresh], sent_us: int, max_advance_ms: int
+    ) -> tuple[int, set[str] | None]:
+        """Put deadlines off. Return the map's clock, and the keys that were absent or overdue.
+
+        A batch that is too late does nothing, and gets `None` for those.
+        """
 
     def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]: ...
+
+    def tagged(self, tag: str, after: str, limit: int) -> list[str]:
+        """Return the next keys that have a tag, in order."""
+
+    def sweep(self, max_advance_ms: int) -> Swept:
+        """Find a batch of overdue keys. Time them out, unless they have states."""
 
 
 class Record(NamedTuple):

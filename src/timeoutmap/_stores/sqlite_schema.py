@@ -36,12 +36,16 @@ ALTER TABLE timeoutmap_key ADD COLUMN valued INTEGER DEFAULT 0;
 ALTER TABLE timeoutmap_key ADD COLUMN timed INTEGER DEFAULT 0;
 CREATE TABLE timeoutmap_removal (
     map TEXT, key TEXT, made INTEGER NOT NULL, PRIMARY KEY (map, key)) WITHOUT ROWID;
-CREATE INDEX removals_by_age ON timeoutmap_removal (map, made)
+CREATE INDEX removals_by_age ON timeoutmap_removal (map, made);
+CREATE TABLE timeoutmap_tag (
+    map TEXT, key TEXT, tag TEXT NOT NULL, PRIMARY KEY (map, key)) WITHOUT ROWID;
+CREATE INDEX keys_by_tag ON timeoutmap_tag (map, tag, key)
 """
 
 _FORMAT_1_AS_2 = """
 CREATE TEMP VIEW timeoutmap_map AS SELECT name AS map, meta FROM maps;
 CREATE TEMP VIEW timeoutmap_key AS SELECT * FROM keys;
+CREATE TEMP VIEW timeoutmap_tag AS SELECT '' AS map, '' AS key, '' AS tag WHERE 0;
 CREATE TEMP VIEW timeoutmap_log AS SELECT * FROM log;
 CREATE TEMP VIEW timeoutmap_record AS SELECT * FROM records
 """

@@ -1,6 +1,9 @@
 """Chat presence: online, away and offline, rooms, typing, and several devices per person."""
 
 from ._events import (
+    Contact,
+    DeviceTimedOut,
+    InfoChanged,
     MemberJoined,
     MemberLeft,
     PresenceEvent,
@@ -12,6 +15,9 @@ from ._events import (
 from ._presence import Presence
 
 __all__ = [
+    "Contact",
+    "DeviceTimedOut",
+    "InfoChanged",
     "MemberJoined",
     "MemberLeft",
     "Presence",

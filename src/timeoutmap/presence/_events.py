@@ -1,10 +1,21 @@
 """What `Presence` reports."""
 
+from abc import ABC
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import StrEnum
-from typing import Any, TypeAlias
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
+from typing_extensions import TypeVar
+
+from .._core.durations import to_datetime
 from .._core.events import Gap
+
+U = TypeVar("U", default=Any)
+R = TypeVar("R", default=Any)
+U_co = TypeVar("U_co", default=Any, covariant=True)
+R_co = TypeVar("R_co", default=Any, covariant=True)
 
 
 class Status(StrEnum):
@@ -15,23 +26,59 @@ class Status(StrEnum):
     OFFLINE = "offline"
 
 
+class _Sighting:
+    """Holds `last_seen` outside a dataclass's fields, so that `asdict` of an event stays JSON."""
+
+    __slots__ = ("_seen_ns",)
+
+    _seen_ns: int | None
+
+    @property
+    def last_seen(self) -> datetime | None:
+        """The user's last sign of life at that time, in UTC. `None` if no `Presence` issued it."""
+        seen_ns = getattr(self, "_seen_ns", None)
+        return None if seen_ns is None else to_datetime(seen_ns)
+
+
 @dataclass(frozen=True, slots=True)
-class StatusChanged:
+class StatusChanged(_Sighting, Generic[U_co]):
     """A user's status changed."""
 
-    user: Any
+    user: U_co
     status: Status
     previous: Status
 
 
-@dataclass(frozen=True, slots=True)
-class RoomEvent:
-    room: Any
-    user: Any
+def status_changed(user: U, status: Status, previous: Status, seen_ns: int) -> StatusChanged[U]:
+    event = StatusChanged(user, status, previous)
+    object.__setattr__(event, "_seen_ns", seen_ns)
+    return event
 
 
 @dataclass(frozen=True, slots=True)
-class MemberJoined(RoomEvent):
+class InfoChanged(Generic[U_co]):
+    """A user has other info. It is `None` once it has been cleared, or forgotten."""
+
+    user: U_co
+    info: Any = field(hash=False)
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceTimedOut(Generic[U_co]):
+    """A device fell silent. Only `on_timeout` hears this. The unnamed device is `None`."""
+
+    user: U_co
+    device: Any
+
+
+@dataclass(frozen=True, slots=True)
+class RoomEvent(Generic[U_co, R_co]):
+    room: R_co
+    user: U_co
+
+
+@dataclass(frozen=True, slots=True)
+class MemberJoined(RoomEvent[U_co, R_co]):
     """A user entered a room."""
 
     status: Status = field(default=Status.ONLINE, compare=False, repr=False, kw_only=True)
@@ -39,19 +86,45 @@ class MemberJoined(RoomEvent):
 
 
 @dataclass(frozen=True, slots=True)
-class MemberLeft(RoomEvent):
+class MemberLeft(RoomEvent[U_co, R_co]):
     """A user left a room, or the device that held the membership went."""
 
 
 @dataclass(frozen=True, slots=True)
-class TypingStarted(RoomEvent):
+class TypingStarted(RoomEvent[U_co, R_co]):
     """A user began to type in a room."""
 
 
 @dataclass(frozen=True, slots=True)
-class TypingStopped(RoomEvent):
+class TypingStopped(RoomEvent[U_co, R_co]):
     """A user stopped typing in a room, or `typing_for` ran out."""
 
 
-Change: TypeAlias = StatusChanged | MemberJoined | MemberLeft | TypingStarted | TypingStopped
-PresenceEvent: TypeAlias = Change | Gap
+@dataclass(frozen=True, slots=True)
+class Contact:
+    """What a contact list shows of a user. One who is unknown is offline, and has neither."""
+
+    status: Status
+    last_seen: datetime | None
+    info: Any = field(hash=False)
+
+
+if TYPE_CHECKING:
+    PresenceEvent: TypeAlias = (
+        StatusChanged[U]
+        | InfoChanged[U]
+        | MemberJoined[U, R]
+        | MemberLeft[U, R]
+        | TypingStarted[U, R]
+        | TypingStopped[U, R]
+        | Gap
+    )
+else:
+    # A real union can take type arguments or work in `isinstance`, but not both.
+    class PresenceEvent(ABC):  # noqa: B024
+        """`StatusChanged`, `InfoChanged`, the four events of a room, or `Gap`."""
+
+        __class_getitem__ = classmethod(GenericAlias)
+
+    for _kind in StatusChanged, InfoChanged, RoomEvent, Gap:
+        PresenceEvent.register(_kind)

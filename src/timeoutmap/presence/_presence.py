@@ -1,33 +1,46 @@
 """`Presence` as its users see it."""
 
-from collections.abc import Callable, Hashable
+import json
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Executor
-from dataclasses import astuple
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, cast
+from functools import partial
+from typing import Any, Generic, overload
+
+from typing_extensions import TypeVar
 
 from .._core.arguments import one_of
 from .._core.clock import Clock, check_clock
-from .._core.durations import MILLISECOND_NS, Duration, nanoseconds, to_datetime
-from .._core.errors import InvalidType, InvalidValue
+from .._core.durations import Duration, nanoseconds
+from .._core.errors import InvalidType, InvalidValue, brief
 from .._core.index import IndexName
+from .._core.retry import DEFAULT_RETRY, Retry
 from .._core.stats import Stats
 from .._memory.pacer import Pauses
-from .._runner.local import LocalRunner
-from .._runtime.bus import Callback, Stream, Subscription
+from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime
 from .._runtime.service import Service
-from ._events import PresenceEvent, Status
-from ._roster import Roster
-from ._rules import Person, PresenceRule, Timing, Transition
+from .._runtime.waiting import Awaiting, Blocking, run_to_end
+from .._stores.codec import encode_value
+from ._events import Contact, DeviceTimedOut, PresenceEvent, R, Status, U
+from ._places import InMemory, Place
+from ._rules import Timing, Transition
+from ._topics import ALL, TIMEOUTS, USER
 
-if TYPE_CHECKING:
-    from .._runner.stored import StoredRunner
+T = TypeVar("T", default=Any)
+OnTimeout = Callable[[DeviceTimedOut[U]], T]
+
+_LONGEST_INFO = 4096
 
 
-class Presence(Service):
+class Presence(Service, Generic[U, R]):
     """Who is online, away or typing, in which rooms, and on which devices.
+
+        chat = Presence[str, str](timeout=30)
+        chat.subscribe(print, users=["ann", "bob"], initial=True)  # a contact list
+        chat.join("lobby", "ann", device="phone")
+        chat.heartbeat("ann", device="phone")                      # every 10 s
 
     Users, rooms and devices are any hashable values. Give each connection its own `device`;
     without one, a call is about the user's single unnamed device.
@@ -37,9 +50,10 @@ class Presence(Service):
         away_after: A user is away after this long without activity, or never with `None`.
         typing_for: Typing stops this long after the last call of `typing`.
         linger: A device goes this long after `disconnect`, so a quick reconnect gives no event.
-        remember: How long `last_seen` is kept after a user goes offline.
+        remember: How long `last_seen` and the info are kept after a user goes offline.
         store, name: Share it between processes, as `SharedTimeoutMap` does. Writes are then
             buffered, and reads come from a local copy; after `flush` it shows our own writes.
+        lease, retry: For groups, as on `SharedTimeoutMap`.
 
     The other options are those of `TimeoutMap`. `max_keys` counts the users who are not offline.
     """
@@ -54,6 +68,8 @@ class Presence(Service):
         remember: Duration = timedelta(days=1),
         store: object = None,
         name: str = "default",
+        lease: Duration = 10,
+        retry: Retry = DEFAULT_RETRY,
         frequency: Duration | None = None,
         index: IndexName = "sorted",
         driver: DriverName = "thread",
@@ -71,7 +87,7 @@ class Presence(Service):
             nanoseconds("remember", remember),
         )
         check_clock(clock)
-        self._runtime = runtime = Runtime[PresenceEvent](
+        self._runtime = runtime = Runtime[Any](
             self,
             _lane_of,
             driver=driver,
@@ -79,177 +95,207 @@ class Presence(Service):
             on_error=on_error,
             by_clock=bool(clock and clock.manual),
         )
-        self._runner: LocalRunner[Person] | StoredRunner
+        self._place: Place
         if store is None:
-            self._runner = LocalRunner(
-                runtime,
-                PresenceRule(timing),
-                Roster(),
-                frequency=frequency,
-                index=index,
-                pauses=pauses,
-                max_keys=max_keys,
-                clock=clock,
-            )
+            options = {"frequency": frequency, "index": index, "pauses": pauses, "clock": clock}
+            self._place = InMemory(runtime, timing, max_keys=max_keys, **options)
         elif clock is not None or one_of("pauses", pauses, ("forgive", "count")) != "forgive":
             raise InvalidValue("with a store, its clock decides and pauses are forgiven")
         else:
-            self._runner = _run_on_store(runtime, timing, store, name, frequency, max_keys)
+            # A program that has no store shouldn't pay for importing these.
+            from .._runner.stored import Sharing
+            from ._stored.place import InStore
 
-    # Writes.
+            sharing = Sharing(store, name, pauses, lease, retry, frequency, max_keys)
+            self._place = InStore(runtime, timing, sharing)
+        self._heartbeat = self._place.heartbeat
 
-    def heartbeat(self, user: Hashable, device: Hashable = None, away: bool = False) -> None:
+    # Writes. Those that begin something raise `MapFull` while `max_keys` events await callbacks.
+
+    def heartbeat(self, user: U, device: Hashable = None, away: bool = False) -> None:
         """Note that a device is still connected, and whether it says that its user is away."""
-        if type(away) is not bool:
+        if away is not False and away is not True:
             raise InvalidType(f"away must be True or False, not {away!r}")
-        self._runner.heartbeat(user, (Transition.heartbeat, device, away))
+        heartbeat = self._heartbeat
+        heartbeat(user, device, away)
 
-    def activity(self, user: Hashable, device: Hashable = None) -> None:
+    def activity(self, user: U, device: Hashable = None) -> None:
         """Note a heartbeat, and that the person did something."""
-        self._runner.write(user, (Transition.activity, device))
+        self._place.write(user, (Transition.activity, device))
 
-    def disconnect(self, user: Hashable, device: Hashable = None) -> None:
-        """Note a clean close. The device goes after `linger`, unless it returns."""
-        self._runner.write(user, (Transition.disconnect, device))
+    def disconnect(self, user: U, device: Hashable = None, linger: Duration | None = None) -> None:
+        """Note a clean close. The device goes after the usual `linger`, or this one."""
+        linger_ns = None if linger is None else nanoseconds("linger", linger, zero=True)
+        self._place.write(user, (Transition.disconnect, device, linger_ns))
 
-    def join(self, room: Hashable, user: Hashable, device: Hashable = None) -> None:
-        """Enter a room. This is activity. With a `device`, the membership ends when that goes."""
-        self._runner.write(user, (Transition.join, _room(room), device))
+    def join(self, room: R, user: U, device: Hashable = None) -> None:
+        """Enter a room. With a `device`, the membership ends when that goes.
 
-    def leave(self, room: Hashable, user: Hashable, device: Hashable = None) -> None:
+        This is activity, unless the user is a member already, as after a reconnect.
+        """
+        self._place.write(user, (Transition.join, _room(room), device))
+
+    def leave(self, room: R, user: U, device: Hashable = None) -> None:
         """End one device's membership of a room, or without a `device`, all of the user's."""
-        self._runner.write(user, (Transition.leave, _room(room), device))
+        self._place.write(user, (Transition.leave, _room(room), device))
 
-    def typing(self, room: Hashable, user: Hashable, device: Hashable = None) -> None:
+    def typing(self, room: R, user: U, device: Hashable = None) -> None:
         """Note that a user is typing, member or not. This is activity."""
-        self._runner.write(user, (Transition.typing, _room(room), device))
+        self._place.write(user, (Transition.typing, _room(room), device))
 
-    def stop_typing(self, room: Hashable, user: Hashable, device: Hashable = None) -> None:
+    def stop_typing(self, room: R, user: U, device: Hashable = None) -> None:
         """Note that a user has stopped typing, on whichever device."""
-        self._runner.write(user, (Transition.stop_typing, _room(room)))
+        self._place.write(user, (Transition.stop_typing, _room(room)))
 
-    # Reads.
+    def set_info(self, user: U, info: Any) -> None:
+        """Replace what others are shown of a user, such as a name and a mood. It is no heartbeat.
 
-    @property
-    def _roster(self) -> Roster:
-        return cast(Roster, self._runner.view)
+        Raises:
+            InvalidType, InvalidValue: `info` isn't JSON of up to 4,096 characters.
+        """
+        text = "" if info is None else encode_value(info, "info")
+        # The stored text spells each letter beyond ASCII in six characters, which count as one.
+        as_typed = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
+        if len(text) > _LONGEST_INFO and (size := len(as_typed(info))) > _LONGEST_INFO:
+            raise InvalidValue(f"info is limited to 4,096 characters of JSON, and this is {size:,}")
+        self._place.write(user, (Transition.set_info, text))
 
-    def status(self, user: Hashable) -> Status:
+    # Reads. With a store, they raise `StoreUnavailable` until it has answered once.
+
+    def status(self, user: U) -> Status:
         """Return a user's status. Someone unknown is offline."""
-        return self._runner.read(
-            lambda: [user], lambda: self._roster.statuses.get(user, Status.OFFLINE)
-        )
+        return self._place.status(user)
 
-    def last_seen(self, user: Hashable) -> datetime | None:
+    def contacts(self, users: Iterable[U]) -> dict[U, Contact]:
+        """Return each user's status, last sign of life and info, offline and unknown ones too.
+
+        With a store this takes one round trip, and raises `StoreUnavailable` in an outage.
+        """
+        return run_to_end(self._contacts(_users(users), Blocking()))
+
+    async def acontacts(self, users: Iterable[U]) -> dict[U, Contact]:
+        """Do what `contacts` does, without blocking the event loop."""
+        return await self._contacts(_users(users), Awaiting())
+
+    async def _contacts(self, users: list[U], waiter: Blocking | Awaiting) -> dict[U, Contact]:
+        return dict(zip(users, await self._place.contacts(users, waiter), strict=True))
+
+    def last_seen(self, user: U) -> datetime | None:
         """Return when a user last gave a sign of life, in UTC, unless that has been forgotten.
 
-        With a store, this is the one read that takes a round trip.
+        With a store, this takes a round trip.
         """
-        runner = self._runner
-        if isinstance(runner, LocalRunner):
-            person = runner.read_state(user, lambda person: person)
-            return to_datetime(runner.wall_ns(person.seen)) if person else None
-        from ._stored import Stored
+        return self.contacts([user])[user].last_seen
 
-        text = runner.fetch(user)
-        return to_datetime(Stored.decode(text).seen * MILLISECOND_NS) if text else None
-
-    def devices(self, user: Hashable) -> set[Any]:
+    def devices(self, user: U) -> set[Any]:
         """Return a user's devices. The unnamed one is `None`."""
-        if isinstance(self._runner, LocalRunner):
-            return self._runner.read_state(
-                user, lambda person: {*(person.devices if person else ())}
-            )
-        return self._runner.read_details(user, lambda devices: {*(devices or ())})
+        return self._place.devices(user)
 
-    def users(self) -> dict[Any, Status]:
+    def users(self) -> dict[U, Status]:
         """Return everyone who is not offline."""
-        return self._runner.read(None, lambda: self._roster.statuses.copy())
+        return self._place.read(None, lambda: self._place.roster.statuses.copy())
 
-    def members(self, room: Hashable) -> dict[Any, Status]:
+    def members(self, room: R) -> dict[U, Status]:
         """Return a room's members."""
-        return self._runner.read(
-            lambda: self._roster.members.get(room, ()), lambda: self._roster.statuses_in(room)
-        )
+        return self._place.members(room)
 
-    def typists(self, room: Hashable) -> set[Any]:
+    def typists(self, room: R) -> set[U]:
         """Return who is typing in a room."""
 
         def typists() -> set[Any]:
-            return {*self._roster.typists.get(room, ())}
+            return {*self._place.roster.typists.get(room, ())}
 
-        return self._runner.read(typists, typists)
+        return self._place.read(typists, typists)
 
     def stats(self) -> Stats:
         """Return the counts as of now, with users for keys."""
-        return self._runner.stats()
+        return self._place.stats()
 
     def sweep(self) -> int:
         """Fire the timers that are due. Return how many users that took offline for silence."""
-        return self._runner.sweep()
+        return self._place.sweep()
 
     # Events.
 
+    @overload
+    def on_timeout(
+        self, callback: OnTimeout[U, T], *, group: str | None = None
+    ) -> OnTimeout[U, T]: ...
+    @overload
+    def on_timeout(
+        self, *, group: str | None = None
+    ) -> Callable[[OnTimeout[U, T]], OnTimeout[U, T]]: ...
+    def on_timeout(self, callback: Any = ..., *, group: str | None = None) -> Any:
+        """Add a callback for each device that falls silent, and return it. It is a decorator too.
+
+        With a store, every process hears each one, or one process of a named `group` does.
+        """
+        if callback is ...:
+            return partial(self.on_timeout, group=group)
+        function = partial(refuse_gaps, self._runtime.accept("callback", callback))
+        self._add(Callback(function, (TIMEOUTS,)), group)
+        return callback
+
     def subscribe(
         self,
-        callback: Callable[[PresenceEvent], object],
+        callback: Callable[[PresenceEvent[U, R]], object],
         initial: bool = False,
         *,
-        room: Hashable = None,
+        room: R | None = None,
+        users: Iterable[U] | None = None,
+        group: str | None = None,
     ) -> Subscription:
-        """Add a callback for all events, or for a `room`'s and its members' `StatusChanged`.
+        """Add a callback for all events, for a `room`'s, or for some `users`' status and info.
 
-        With `initial`, it first gets the events that lead from nothing to the present state.
+        With `initial`, it first gets the events that lead from nothing to the present state. With
+        a store, every process hears each event, or one process of a named `group` does.
         """
+        if initial and group is not None:
+            raise InvalidValue("a group resumes where it stopped, so initial=True needs group=None")
         function = self._runtime.accept("callback", callback)
-        return self._runtime.subscribe(Callback(function, _topics(room), initial))
+        return self._add(Callback(function, _topics(room, users), initial), group)
 
     def events(
-        self, initial: bool = False, max_backlog: int = 10_000, *, room: Hashable = None
-    ) -> Stream[PresenceEvent]:
-        """Return what `subscribe` would give, as a stream. See `TimeoutMap.events`."""
-        return self._runtime.stream(_topics(room), initial, max_backlog)
+        self,
+        initial: bool = False,
+        max_backlog: int = 10_000,
+        *,
+        room: R | None = None,
+        users: Iterable[U] | None = None,
+    ) -> Stream[PresenceEvent[U, R]]:
+        """Return what `subscribe` would give, as a stream for `for` or `async for`.
+
+        A reader that falls more than `max_backlog` events behind loses them. It gets `Gap()`,
+        then a fresh snapshot if `initial`, and then the events from that moment on.
+        """
+        return self._runtime.stream(_topics(room, users), initial, max_backlog)
+
+    def _add(self, callback: Callback, group: str | None) -> Subscription:
+        if group is None:
+            return self._runtime.subscribe(callback)
+        return self._place.join_group(group, callback)
 
 
-def _room(room: Hashable) -> Hashable:
+def _room(room: object) -> object:
     if room is None:
         raise InvalidValue("room must name a room, not None")
     return room
 
 
-def _topics(room: Hashable) -> tuple[Hashable]:
-    hash(room)
-    return (room,)
+def _users(users: Iterable[U]) -> list[U]:
+    if isinstance(users, str | bytes | bytearray) or not isinstance(users, Iterable):
+        raise InvalidType(f"users must be a collection of users, not the single {brief(users)}")
+    return list(dict.fromkeys(users))
+
+
+def _topics(room: object, users: Iterable[Any] | None) -> tuple[Hashable, ...]:
+    if users is None:
+        hash(room)
+        return (ALL if room is None else room,)
+    if room is not None:
+        raise InvalidValue("give room= or users=, not both; make a subscription for each")
+    return tuple((USER, user) for user in _users(users))
 
 
 def _lane_of(event: object) -> Hashable:
     return getattr(event, "user", None)
-
-
-def _run_on_store(
-    runtime: Runtime[Any],
-    timing: Timing,
-    store: object,
-    name: str,
-    frequency: Duration | None,
-    max_keys: int,
-) -> "StoredRunner":
-    # A program that has no store shouldn't pay for importing these.
-    from .._runner.stored import StoredRunner
-    from .._sharing.steps import milliseconds
-    from .._stores.protocols import Terms
-    from ._stored import StoredPresence
-
-    timing_ms = Timing(*(span_ns and milliseconds(span_ns) for span_ns in astuple(timing)))
-    return StoredRunner(
-        runtime,
-        StoredPresence(timing_ms),
-        Roster,
-        store=store,
-        name=name,
-        terms=Terms("presence", "forgive"),
-        key_name="user",
-        shortest_ns=timing.shortest,
-        frequency=frequency,
-        max_keys=max_keys,
-    )

@@ -1,47 +1,39 @@
 """Who is where, built from the events alone. So a snapshot plus the events equals it."""
 
-from collections.abc import Hashable, Iterator
+import json
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from .._runner import News
 from .._runtime.bus import Batch
 from ._events import (
-    Change,
+    InfoChanged,
     MemberJoined,
     MemberLeft,
+    RoomEvent,
     Status,
     StatusChanged,
     TypingStarted,
     TypingStopped,
+    status_changed,
 )
+from ._topics import ALL, USER, of_user
+
+OFFLINE = Status.OFFLINE
 
 Rooms = dict[Hashable, dict[Hashable, None]]  # each room's users, in the order of their coming
 
 
 class Roster:
-    """It holds no one who is offline, and no empty room."""
+    """Apart from `infos`, it holds no one who is offline. It holds no empty room."""
 
-    __slots__ = ("members", "statuses", "typists")
+    __slots__ = ("infos", "members", "statuses", "typists")
 
     def __init__(self) -> None:
         self.statuses: dict[Any, Status] = {}
+        self.infos: dict[Hashable, str] = {}  # as JSON, so that no listener can change it
         self.members: Rooms = {}
         self.typists: Rooms = {}
-
-    def apply(self, event: Change) -> None:
-        if isinstance(event, StatusChanged):
-            if event.status is Status.OFFLINE:
-                del self.statuses[event.user]
-            else:
-                self.statuses[event.user] = event.status
-            return
-        rooms = self.members if isinstance(event, MemberJoined | MemberLeft) else self.typists
-        if isinstance(event, MemberJoined | TypingStarted):
-            rooms.setdefault(event.room, {})[event.user] = None
-        else:
-            del rooms[event.room][event.user]
-            if not rooms[event.room]:
-                del rooms[event.room]
 
     def __len__(self) -> int:
         return len(self.statuses)
@@ -49,52 +41,92 @@ class Roster:
     def is_live(self, key: Hashable) -> bool:
         return key in self.statuses
 
-    def correct(self, key: Hashable, history: list[Change]) -> News:
+    def statuses_in(self, room: Hashable) -> dict[Any, Status]:
+        statuses = self.statuses
+        return {user: statuses[user] for user in self.members.get(room, ())}
+
+    def info_of(self, user: Hashable) -> Any:
+        return json.loads(text) if (text := self.infos.get(user)) else None
+
+    def apply(self, event: Any) -> None:
+        kind = type(event)
+        if kind is StatusChanged and event.status is OFFLINE:
+            del self.statuses[event.user]
+        elif kind is StatusChanged:
+            self.statuses[event.user] = event.status
+        elif kind is InfoChanged and event.info is None:
+            self.infos.pop(event.user, None)
+        elif kind is InfoChanged:
+            self.infos[event.user] = json.dumps(event.info, separators=(",", ":"))
+        elif isinstance(event, RoomEvent):
+            rooms = self.members if kind is MemberJoined or kind is MemberLeft else self.typists
+            if kind is MemberJoined or kind is TypingStarted:
+                rooms.setdefault(event.room, {})[event.user] = None
+            else:
+                del rooms[event.room][event.user]
+                if not rooms[event.room]:
+                    del rooms[event.room]
+
+    def describe(self, topics: tuple[Any, ...], seen_ns: Callable[[Hashable], int]) -> Batch[Any]:
+        rooms: Iterable[Hashable] | None = None
+        if topics == (ALL,):
+            statuses, infos = self.statuses.copy(), self.infos.copy()
+        else:
+            is_list = not topics or (type(topics[0]) is tuple and topics[0][:1] == (USER,))
+            rooms = () if is_list else topics
+            users = [user for _, user in topics] if is_list else self.members.get(topics[0], ())
+            statuses = {user: self.statuses[user] for user in users if user in self.statuses}
+            infos = {user: self.infos[user] for user in users if user in self.infos}
+        members, typists = (
+            {room: [*among.get(room, ())] for room in (among if rooms is None else rooms)}
+            for among in (self.members, self.typists)
+        )
+        count = len(statuses) + len(infos) + sum(map(len, [*members.values(), *typists.values()]))
+        sightings = list(map(seen_ns, statuses))
+        return _as_events(statuses, sightings, infos, members, typists, bool(rooms)), count
+
+    def correct(self, key: Hashable, history: list[Any]) -> News:
         for rooms in self.members, self.typists:
             for room in [room for room, users in rooms.items() if not users]:
                 del rooms[room]
         right = Roster()
         for event in history:
             right.apply(event)
-        old, new = (each.statuses.get(key, Status.OFFLINE) for each in (self, right))
-        rooms_now, typing_now = (
+        old, new = (each.statuses.get(key, OFFLINE) for each in (self, right))
+        member_of, typing_in = (
             [room for room, users in rooms.items() if key in users]
             for rooms in (self.members, self.typists)
         )
-        changed: News = [(StatusChanged(key, new, old), tuple(rooms_now))] * (old is not new)
-        ends = [TypingStopped(room, key) for room in typing_now if room not in right.typists]
-        left = [MemberLeft(room, key) for room in rooms_now if room not in right.members]
-        came = [MemberJoined(r, key, status=new) for r in right.members if r not in rooms_now]
-        began = [TypingStarted(room, key) for room in right.typists if room not in typing_now]
-        return [
-            *((event, (event.room,)) for event in (*ends, *left)),
-            *changed,
-            *((event, (event.room,)) for event in (*came, *began)),
-        ]
-
-    def statuses_in(self, room: Hashable) -> dict[Any, Status]:
-        return {user: self.statuses[user] for user in self.members.get(room, ())}
-
-    def describe(self, topics: tuple[Hashable, ...]) -> Batch[Change]:
-        """Return the events that lead from nothing to a room's state, or with `None`, to all."""
-        (room,) = topics
-        statuses = self.statuses.copy() if room is None else self.statuses_in(room)
-        members, typists = (
-            {name: [*rooms.get(name, ())] for name in (rooms if room is None else [room])}
-            for rooms in (self.members, self.typists)
+        ended = [TypingStopped(room, key) for room in typing_in if room not in right.typists]
+        left = [MemberLeft(room, key) for room in member_of if room not in right.members]
+        changed: list[Any] = [StatusChanged(key, new, old)] * (old is not new)
+        changed += [InfoChanged(key, right.info_of(key))] * (
+            right.info_of(key) != self.info_of(key)
         )
-        count = len(statuses) + sum(map(len, [*members.values(), *typists.values()]))
-        return _as_events(statuses, members, typists), count
+        came = [MemberJoined(r, key, status=new) for r in right.members if r not in member_of]
+        began = [TypingStarted(room, key) for room in right.typists if room not in typing_in]
+        return [
+            *((event, (ALL, event.room)) for event in (*ended, *left)),
+            *((event, of_user(key, member_of)) for event in changed),
+            *((event, (ALL, event.room)) for event in (*came, *began)),
+        ]
 
 
 def _as_events(
     statuses: dict[Any, Status],
+    sightings: list[int],
+    infos: dict[Hashable, str],
     members: dict[Hashable, list[Hashable]],
     typists: dict[Hashable, list[Hashable]],
-) -> Iterator[Change]:
-    for user, status in statuses.items():
-        yield StatusChanged(user, status, Status.OFFLINE)
+    is_of_room: bool,
+) -> Iterator[Any]:
+    for (user, status), seen_ns in zip(statuses.items(), sightings, strict=True):
+        yield status_changed(user, status, OFFLINE, seen_ns)
     for room, users in members.items():
-        yield from (MemberJoined(room, user, status=statuses[user]) for user in users)
+        for user in users:
+            yield MemberJoined(room, user, status=statuses[user])
+            if is_of_room and user in infos:
+                yield InfoChanged(user, json.loads(infos.pop(user)))
+    yield from (InfoChanged(user, json.loads(text)) for user, text in infos.items())
     for room, users in typists.items():
         yield from (TypingStarted(room, user) for user in users)

@@ -1,25 +1,31 @@
 """The rules of presence: one user's state, and how calls and time change it.
 
 Nothing here reads a clock. Timers fire in their own order however late they are looked at, so the
-events don't depend on when the polls came.
+events don't depend on when the polls came. Each call sets its own deadlines, so a process with
+other timers changes no one by looking.
 """
 
-from collections.abc import Hashable, Iterable
+import json
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from .._core.durations import NEVER
-from .._runner import News, Outcome
-from .._runner.protocols import Input
+from .._runner import News
 from ._events import (
-    Change,
+    DeviceTimedOut,
+    InfoChanged,
     MemberJoined,
     MemberLeft,
     Status,
-    StatusChanged,
     TypingStarted,
     TypingStopped,
+    status_changed,
 )
-from ._small import FEW, Few, Timers, minus, plus
+from ._small import NO_HOLDS, NO_TIMERS, Holds, ManyHolds, Names, Timers, minus, plus, rebuilt
+from ._topics import ALL, TIMEOUTS, of_user
+
+ONLINE, AWAY, OFFLINE = Status
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,219 +47,218 @@ class Timing:
 class Person:
     """The device `None` is the unnamed one. As a room's holder, `None` is the user as a whole."""
 
-    status: Status = Status.OFFLINE
-    seen: int = 0
-    active: int = 0
-    left: int = -NEVER  # when the user went offline
-    devices: Timers = field(default_factory=Timers)
-    away: Few = ()  # the devices that say so
-    closing: Few = ()  # those that linger after a disconnect
-    rooms: dict[Hashable, Few] = field(default_factory=dict)  # each with its holders
-    typing: Timers = field(default_factory=Timers)  # of rooms
-    held: dict[Hashable, dict[Hashable, None]] | None = None  # each holder's rooms, if many
+    status: Status = OFFLINE
+    seen: int | None = None  # the last sign of life, unless that has been forgotten
+    until: int = 0  # when the user becomes idle; or if offline, when `seen` is forgotten
+    remember: int = 0  # as the process that last connected a device has it
+    devices: Timers = field(default_factory=lambda: NO_TIMERS)
+    away: Names = ()  # the devices that say so
+    closing: Names = ()  # those that linger after a disconnect
+    holds: Holds = NO_HOLDS
+    typing: Timers = field(default_factory=lambda: NO_TIMERS)  # of rooms
+    info: str = ""  # JSON, or nothing
+    info_until: int = 0  # which counts only while the user is offline
 
-    def refresh(self, device: Hashable, away: bool, now: int, timing: Timing) -> bool:
-        """Take a heartbeat if all it does is put a deadline off, and return whether that was so.
-
-        No timer may be due.
-        """
-        if device in self.devices and (device in self.away) is away and device not in self.closing:
-            self.devices[device] = now + timing.timeout
-            self.seen = now
-            return True
-        return False
-
-    def next_timer(self, timing: Timing) -> int:
-        """Return when time alone next changes this state. Offline, that is when it is forgotten."""
+    def next_timer(self) -> int:
+        """Return when time alone next changes this state, or `NEVER` if nothing is left of it."""
         if not self.devices:
-            return self.left + timing.remember
-        soonest = self.devices.soonest()
+            seen_until = NEVER if self.seen is None else self.until
+            return min(seen_until, self.info_until) if self.info else seen_until
+        soonest = self.devices.first()[0]
         if self.typing:
-            soonest = min(soonest, self.typing.soonest())
-        if self.status is Status.ONLINE and timing.away_after:
-            soonest = min(soonest, self.active + timing.away_after)
-        return soonest
-
-    def rooms_of(self, holder: Hashable) -> list[Hashable]:
-        if self.held is None and len(self.rooms) > FEW:
-            self.held = {}
-            for room, holders in self.rooms.items():
-                for each in holders:
-                    self.held.setdefault(each, {})[room] = None
-        if self.held is not None:
-            return list(self.held.get(holder, ()))
-        return [room for room, holders in self.rooms.items() if holder in holders]
-
-    def history(self, user: Hashable) -> list[Change]:
-        """Return the events that lead from nothing to this state."""
-        if not self.devices:
-            return []
-        return [
-            StatusChanged(user, self.status, Status.OFFLINE),
-            *(MemberJoined(room, user, status=self.status) for room in self.rooms),
-            *(TypingStarted(room, user) for room in self.typing),
-        ]
+            soonest = min(soonest, self.typing.first()[0])
+        return min(soonest, self.until) if self.status is ONLINE else soonest
 
 
 class Transition:
-    """Brings a person up to `now`, takes any calls, and collects the `news`."""
+    """Brings a person up to a time, takes any calls, and collects the `news`.
 
-    __slots__ = ("_now", "_timing", "news", "person", "timed_out", "user")
+    `wall_ns` turns what is kept in `seen` into a wall time. `seen` is the time of the calls, unless
+    the caller has another form for it.
+    """
 
-    def __init__(self, user: Hashable, person: Person, timing: Timing, now: int) -> None:
-        self.user, self.person, self._timing = user, person, timing
+    __slots__ = ("_timing", "_wall_ns", "news", "now", "person", "seen", "timed_out", "user")
+
+    def __init__(
+        self, user: Hashable, person: Person, timing: Timing, wall_ns: Callable[[int], int]
+    ) -> None:
+        self.user, self.person, self._timing, self._wall_ns = user, person, timing, wall_ns
+        self.now = self.seen = 0
         self.news: News = []
         self.timed_out = False  # whether the user went offline without saying so
-        while person.devices and (due := person.next_timer(timing)) <= now:
-            self._now = due
-            self._fire_timers()
-        self._now = now
 
-    def heartbeat(self, device: Hashable, away: bool) -> None:
-        if not self.person.devices:
-            self.person.active = self._now
-        self._connect(device, away)
-        self._update_status()
+    def catch_up(self, now: int) -> None:
+        while (due := self.person.next_timer()) <= now:
+            self.now = due
+            self._fire_timers()
+        self.now = self.seen = now
+
+    # The calls.
+
+    def heartbeat(self, device: Hashable, away: bool, is_idle: bool = False) -> None:
+        person = self.person
+        if not person.devices:
+            person.until = self.now if is_idle else self._idle_at()
+        person.devices = person.devices.start(device, self.now + self._timing.timeout)
+        person.away = (plus if away else minus)(person.away, device)
+        person.closing = minus(person.closing, device)
+        person.remember = self._timing.remember
+        self._note_sign()
 
     def activity(self, device: Hashable) -> None:
-        self.person.active = self._now
+        self.person.until = self._idle_at()
         self.heartbeat(device, away=False)
 
-    def disconnect(self, device: Hashable) -> None:
+    def disconnect(self, device: Hashable, linger: int | None) -> None:
         person = self.person
-        if device in person.devices and device not in person.closing:
-            person.seen = self._now
-            person.closing = plus(person.closing, device)
-            person.devices.start(device, self._now + self._timing.linger)
+        if person.devices.get(device) is not None and device not in person.closing:
+            person.seen, person.closing = (
+                max(person.seen or 0, self.seen),
+                plus(person.closing, device),
+            )
+            linger = self._timing.linger if linger is None else linger
+            person.devices = person.devices.start(device, self.now + linger)
             self._fire_timers()
 
     def join(self, room: Hashable, device: Hashable) -> None:
-        self._act(device)
-        person, is_new = self.person, room not in self.person.rooms
-        person.rooms[room] = plus(person.rooms.get(room, ()), device)
-        if person.held is not None:
-            person.held.setdefault(device, {})[room] = None
+        person = self.person
+        if not person.holds.has_room(room):
+            self.act(device)
+        elif self._is_no_device(device):
+            self._note_sign()
+        else:  # a reconnect, which says nothing of whether anyone is there
+            is_known = person.devices.get(device) is not None
+            self.heartbeat(device, device in person.away if is_known else person.status is AWAY)
+        self.hold(room, device)
+
+    def hold(self, room: Hashable, holder: Hashable) -> None:
+        """Enter a room through a device that is connected, or with `None`, as a user who is."""
+        person, is_new = self.person, not self.person.holds.has_room(room)
+        person.holds = person.holds.add(room, holder)
         if is_new:
-            self.news.append((MemberJoined(room, self.user, status=person.status), (room,)))
+            self.news.append((MemberJoined(room, self.user, status=person.status), (ALL, room)))
+            if person.info:  # the room had no way to hear it
+                self.news.append((InfoChanged(self.user, json.loads(person.info)), (room,)))
 
     def leave(self, room: Hashable, device: Hashable) -> None:
-        self._release(room, [*self.person.rooms.get(room, ())] if device is None else [device])
+        self.release(room, self.person.holds.holders_of(room) if device is None else [device])
+
+    def release(self, room: Hashable, holders: Iterable[Hashable]) -> None:
+        person, was_member = self.person, self.person.holds.has_room(room)
+        for holder in holders:
+            person.holds = person.holds.discard(room, holder)
+        if not person.holds.has_room(room):
+            self.stop_typing(room)
+            if was_member:
+                self.news.append((MemberLeft(room, self.user), (ALL, room)))
 
     def typing(self, room: Hashable, device: Hashable) -> None:
-        self._act(device)
-        if room not in self.person.typing:
-            self.news.append((TypingStarted(room, self.user), (room,)))
-        self.person.typing.start(room, self._now + self._timing.typing_for)
+        self.act(device)
+        person = self.person
+        if person.typing.get(room) is None:
+            self.news.append((TypingStarted(room, self.user), (ALL, room)))
+        person.typing = person.typing.start(room, self.now + self._timing.typing_for)
 
     def stop_typing(self, room: Hashable) -> None:
-        if self.person.typing.pop(room, None) is not None:
-            self.news.append((TypingStopped(room, self.user), (room,)))
+        if self.person.typing.get(room) is not None:
+            self.person.typing.stop(room)
+            self.news.append((TypingStopped(room, self.user), (ALL, room)))
 
-    def _act(self, device: Hashable) -> None:
+    def set_info(self, info: str) -> None:
         person = self.person
-        if device is None and person.devices and None not in person.devices:
-            # An unnamed device would outlast the real ones, as a ghost.
-            person.active = person.seen = self._now
-            self._update_status()
+        person.info_until = self.now + self._timing.remember
+        if _meaning(info) != _meaning(person.info):
+            person.info = info
+            self._tell(InfoChanged(self.user, json.loads(info) if info else None))
+
+    def act(self, device: Hashable) -> None:
+        """Note the activity that a `join` or a `typing` is."""
+        if self._is_no_device(device):
+            self.person.until = self._idle_at()
+            self._note_sign()
         else:
             self.activity(device)
-
-    def _connect(self, device: Hashable, away: bool) -> None:
-        person = self.person
-        person.devices.start(device, self._now + self._timing.timeout)
-        person.seen = self._now
-        person.away = (plus if away else minus)(person.away, device)
-        person.closing = minus(person.closing, device)
-
-    def _fire_timers(self) -> None:
-        person = self.person
-        gone = person.devices.pop_due(self._now)
-        if not person.devices:
-            self._go_offline(timed_out=any(device not in person.closing for device in gone))
-            return
-        for room in person.typing.pop_due(self._now):
-            self.news.append((TypingStopped(room, self.user), (room,)))
-        for device in gone:
-            person.away, person.closing = minus(person.away, device), minus(person.closing, device)
-            for room in [] if device is None else person.rooms_of(device):
-                self._release(room, [device])
-        self._update_status()
-
-    def _release(self, room: Hashable, holders: Iterable[Hashable]) -> None:
-        person, rest = self.person, self.person.rooms.get(room, ())
-        for holder in holders:
-            rest = minus(rest, holder)
-            if person.held and (rooms := person.held.get(holder)):
-                rooms.pop(room, None)
-                if not rooms:
-                    del person.held[holder]
-        if rest:
-            person.rooms[room] = rest
-            return
-        self.stop_typing(room)
-        if person.rooms.pop(room, None) is not None:
-            self.news.append((MemberLeft(room, self.user), (room,)))
-
-    def _go_offline(self, timed_out: bool) -> None:
-        person, rooms = self.person, tuple(self.person.rooms)
-        self.timed_out = timed_out
-        self.news += [(TypingStopped(room, self.user), (room,)) for room in person.typing]
-        self.news += [(MemberLeft(room, self.user), (room,)) for room in rooms]
-        self.news.append((StatusChanged(self.user, Status.OFFLINE, person.status), rooms))
-        person.status, person.left = Status.OFFLINE, self._now
-        person.devices, person.typing, person.rooms, person.held = Timers(), Timers(), {}, None
-        person.away = person.closing = ()
 
     def mend(self) -> None:
         """Make the rest of the person fit the devices, whatever change was cut short."""
         person = self.person
-        devices = person.devices = Timers(person.devices)
-        if not devices:
-            self._go_offline(timed_out=True)
+        person.devices, person.typing = rebuilt(person.devices), rebuilt(person.typing)
+        if not (devices := set(person.devices.names())):
+            self._clear()
             return
-        holders = {*devices, None}
-        rooms = {room: holders.intersection(each) for room, each in person.rooms.items()}
-        person.rooms = {room: each for room, each in rooms.items() if each}
-        person.away, person.closing = devices.keys() & person.away, devices.keys() & person.closing
-        person.typing, person.held = Timers(person.typing), None
+        pairs = [pair for pair in person.holds.pairs() if pair[1] is None or pair[1] in devices]
+        person.holds = ManyHolds(pairs)
+        person.away, person.closing = devices & {*person.away}, devices & {*person.closing}
+        self._note_sign()
+
+    # What they share.
+
+    def _is_no_device(self, device: Hashable) -> bool:
+        """An unnamed device beside named ones would outlast them, as a ghost."""
+        devices = self.person.devices
+        return device is None and bool(devices) and devices.get(None) is None
+
+    def _idle_at(self) -> int:
+        return NEVER if self._timing.away_after is None else self.now + self._timing.away_after
+
+    def _note_sign(self) -> None:
+        self.person.seen = max(self.person.seen or 0, self.seen)
         self._update_status()
 
+    def _tell(self, event: Any) -> None:
+        self.news.append((event, of_user(self.user, self.person.holds.rooms())))
+
+    def _fire_timers(self) -> None:
+        person, now, gone = self.person, self.now, []
+        if not person.devices:
+            person.seen = None if person.until <= now else person.seen
+            if person.info and person.info_until <= now:
+                person.info = ""
+                self._tell(InfoChanged(self.user, None))
+            return
+        while (first := person.devices.first())[0] <= now:
+            person.devices.stop(first[1])
+            gone.append(first[1])
+        silent = [device for device in gone if device not in person.closing]
+        self.news += [(DeviceTimedOut(self.user, device), (TIMEOUTS,)) for device in silent]
+        if not person.devices:
+            self._go_offline(timed_out=bool(silent))
+            return
+        while (first := person.typing.first())[0] <= now:
+            self.stop_typing(first[1])
+        for device in gone:
+            person.away, person.closing = minus(person.away, device), minus(person.closing, device)
+            for room in [] if device is None else person.holds.rooms_of(device):
+                self.release(room, [device])
+        self._update_status()
+
+    def _go_offline(self, timed_out: bool) -> None:
+        person, user, self.timed_out = self.person, self.user, timed_out
+        self.news += [(TypingStopped(room, user), (ALL, room)) for room in person.typing.names()]
+        self.news += [(MemberLeft(room, user), (ALL, room)) for room in person.holds.rooms()]
+        self._set_status(OFFLINE)
+        self._clear()
+
+    def _clear(self) -> None:
+        person = self.person
+        person.status, person.until = OFFLINE, self.now + person.remember
+        person.info_until = max(person.info_until, person.until)
+        person.devices = person.typing = NO_TIMERS
+        person.holds, person.away, person.closing = NO_HOLDS, (), ()
+
     def _update_status(self) -> None:
-        person, away_after = self.person, self._timing.away_after
-        idle = away_after is not None and person.active + away_after <= self._now
-        status = Status.AWAY if idle or len(person.away) == len(person.devices) else Status.ONLINE
+        person = self.person
+        is_away = person.until <= self.now or len(person.away) == person.devices.size()
+        self._set_status(AWAY if is_away else ONLINE)
+
+    def _set_status(self, status: Status) -> None:
+        person = self.person
         if status is not person.status:
-            self.news.append((StatusChanged(self.user, status, person.status), tuple(person.rooms)))
+            seen_ns = self._wall_ns(person.seen or 0)
+            self._tell(status_changed(self.user, status, person.status, seen_ns))
             person.status = status
 
 
-_SIGNS_OF_LIFE = Transition.heartbeat, Transition.activity, Transition.join, Transition.typing
-
-
-class PresenceRule:
-    """The rules as a runner wants them. An input is a method of `Transition`, and its arguments."""
-
-    def __init__(self, timing: Timing) -> None:
-        self._timing, self.shortest, self.longest = timing, timing.shortest, timing.timeout
-
-    def step(
-        self, key: Hashable, state: Person | None, input: Input | None, now: int
-    ) -> Outcome[Person]:
-        change = Transition(key, person := state or Person(), self._timing, now)
-        if input:
-            input[0](change, *input[1:])
-        return Outcome(person, person.next_timer(self._timing), change.news, change.timed_out)
-
-    def refresh(self, state: Person, input: Input, now: int) -> bool:
-        is_heartbeat = input[0] is Transition.heartbeat
-        return is_heartbeat and state.refresh(input[1], input[2], now, self._timing)
-
-    def is_sign_of_life(self, input: Input) -> bool:
-        return input[0] in _SIGNS_OF_LIFE
-
-    def mend(self, key: Hashable, state: Person, now: int) -> list[Change]:
-        # No timer may fire on a person who isn't whole, so the transition begins with a blank one.
-        change = Transition(key, Person(), self._timing, now)
-        change.person = state
-        change.mend()
-        return state.history(key)
+def _meaning(info: str) -> str:
+    """Return the same text for equal JSON. Comparing the objects would take `1` for `true`."""
+    return info and json.dumps(json.loads(info), sort_keys=True)

@@ -1,4 +1,4 @@
-"""One map across processes and hosts, on SQLite or Redis."""
+"""One map across processes and hosts, on SQLite, Redis or PostgreSQL."""
 
 from ._map import SharedTimeoutMap
 

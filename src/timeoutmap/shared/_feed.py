@@ -1,31 +1,25 @@
 """How a shared map's log reaches its subscribers, streams and groups."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 from .._core.durations import MILLISECOND_NS
-from .._core.errors import DataLost, InvalidCall
-from .._core.events import Gap, Joined, Removed, TimeOut
+from .._core.events import Joined, Removed, TimeOut
 from .._core.retry import Retry
-from .._runtime.bus import Callback, Inbox, Listener
+from .._runtime.bus import Inbox, Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import weakly
+from .._sharing.admissions import Admissions
 from .._sharing.groups import Groups
 from .._sharing.reader import LogReader
 from .._sharing.stored import StoredKeys
 from .._stores.codec import UNREADABLE, decode_key, decode_value
-from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, lines
-from .._stores.protocols import Entry
+from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, lines, take_snapshot
+from .._stores.protocols import Entry, Row
 
 KINDS: dict[str, Any] = {JOINED: Joined, TIMED_OUT: TimeOut, REMOVED: Removed}
-
-
-def refuse_gaps(callback: Callable[[Any], object], event: object) -> object:
-    if isinstance(event, Gap):
-        raise DataLost("timeouts may have been missed: the store lost its data, or outran us")
-    return callback(event)
 
 
 def _decode(stored: StoredKeys, line: Line, kinds: Collection[Hashable]) -> list[Any]:
@@ -49,19 +43,29 @@ class MapFeed:
         self._reader = LogReader(stored)
         self._groups = Groups(runtime, stored, lease_seconds, partial(_decode, stored), retry)
         self._unserved: list[Listener] = []  # those who have had a gap, and wait for a snapshot
-        self._held: list[Listener] = []  # those who came on an event loop, and wait to be let in
-        self._group_callbacks: dict[str, Callback] = {}
+        self.admissions = Admissions(runtime, stored, self._groups)
 
     def snapshot(self) -> tuple[int, list[Any]]:
         """Return a place in the log, and a `Joined` for each key that is present there."""
-        snapshot = self._stored.snapshot(self.meanwhile)
-        return snapshot.cursor, self._as_events(snapshot.lines.values(), [Joined])
+        present: dict[str, Line] = {}
 
-    def join_group(self, name: str, callback: Callback) -> None:
-        if (other := self._group_callbacks.get(name)) and other.active:
-            raise InvalidCall(f"the group {name!r} already has a callback in this process")
-        self._let_in(callback, weakly(self._join), name)
-        self._group_callbacks[name] = callback
+        def add(rows: list[Row]) -> None:
+            present.update(
+                {row.key: Line(None, JOINED, row.key, row.seen, row.value) for row in rows}
+            )
+
+        def apply(line: Line) -> None:
+            if line.kind == JOINED:  # the scan's row is the fresher one, if it is of this stay
+                present.setdefault(line.key, line._replace(id=None))
+            else:
+                present.pop(line.key, None)
+
+        cursor = None
+        while cursor is None:
+            present.clear()
+            start = self._stored.sweep_all(self.meanwhile)[1]
+            cursor = take_snapshot(self._stored.keys, start, add, apply, self.meanwhile)
+        return cursor, self._as_events(present.values(), [Joined])
 
     # The `Feed` protocol.
 
@@ -72,7 +76,7 @@ class MapFeed:
         if isinstance(listener, Inbox) and listener.overrun and not self._runtime.closed:
             self._unserved.insert(0, listener)  # its reader may be on an event loop
         else:
-            self._let_in(listener, weakly(self._admit))
+            self.admissions.let_in(listener, partial(weakly(self._admit), listener))
 
     def follow(self, end: int) -> bool:
         return self._reader.follow(end, self._take_in, self._on_gap)
@@ -85,6 +89,12 @@ class MapFeed:
             self._reader.cursor = None
         return self._groups.tend(end, eager)
 
+    def finish_sending(self) -> None:
+        pass
+
+    def has_work(self) -> bool:
+        return False
+
     def meanwhile(self) -> None:
         self._stored.send(is_nested=True)
         self.keep_leases()
@@ -96,34 +106,13 @@ class MapFeed:
         self._groups.release()
 
     def end(self) -> None:
-        for listener in (*self._held, *self._unserved):
+        self.admissions.end()
+        for listener in self._unserved:
             if isinstance(listener, Inbox):
                 listener.end()
 
     def after_fork(self) -> None:
         self._groups.after_fork()
-
-    def _let_in(self, listener: Listener, admit: Callable[..., object], *args: object) -> None:
-        runtime, stored = self._runtime, self._stored
-        if not runtime.driver.on_loop():
-            stored.ask(admit, listener, *args)
-            return
-        # The loop can't wait for the store. Our later writes do, so that the listener hears them.
-        self._held.append(listener)
-        runtime.lock.run(runtime.keep_alive, None, True)
-        stored.outbox.hold_for(partial(weakly(self._admit_held), listener, admit, args))
-        stored.link.wake()
-
-    def _admit_held(
-        self, listener: Listener, admit: Callable[..., object], args: tuple[object, ...]
-    ) -> None:
-        admit(listener, *args)
-        self._held.remove(listener)
-        listened = bool(self._held or any(each.active for each in self._group_callbacks.values()))
-        self._runtime.lock.run(self._runtime.keep_alive, None, listened)
-
-    def _join(self, callback: Callback, name: str) -> None:
-        self._groups.join(name, callback)
 
     def _admit(self, listener: Listener) -> None:
         """Bring everyone to one place in the log, and let a listener in there."""

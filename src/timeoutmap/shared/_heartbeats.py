@@ -2,12 +2,9 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
-from .._core.errors import StoreUnavailable
 from .._sharing.outbox import Request
 from .._sharing.steps import Steps
 from .._stores.protocols import BEAT, FORGET, GET, REMOVE, Detail, Operation, Swept
-
-_TRIES = 3
 
 
 class Beat(NamedTuple):
@@ -71,15 +68,12 @@ class Heartbeats:
             self._look_up([request for request, _ in batch])
             batch.clear()
             return
-        for _ in range(_TRIES):  # a try that is too late has taught the clock
-            operations, slots = self._stamp(batch)
-            applied = self._steps.apply(operations, self._timeout_ms)
-            if applied.answers is not None:
-                break
-        else:
-            raise StoreUnavailable(f"{self._steps.label} is too slow: each write comes too late")
+        slots: list[Any] = []
+        applied = self._steps.until_in_time(
+            lambda: self._steps.apply(self._stamp(batch, slots), self._timeout_ms)
+        )
         requests = [slot for slot, write in batch if write is None]
-        for request, row in zip(requests, applied.answers, strict=True):
+        for request, row in zip(requests, applied.answers or (), strict=True):
             request.answer, request.is_answered = row and (row, applied.now), True
         left = self._left_over(batch, {slots[place] for place in applied.no_room})
         batch[:] = left
@@ -93,8 +87,10 @@ class Heartbeats:
         for request in requests:
             request.answer, request.is_answered = present.get(request.key), True
 
-    def _stamp(self, batch: list[tuple[Any, Any]]) -> tuple[list[Operation], list[Any]]:
-        stamp, operations, slots = self._steps.clock.stamper(), list[Operation](), []
+    def _stamp(self, batch: list[tuple[Any, Any]], slots: list[Any]) -> list[Operation]:
+        """Return a batch's operations, and note in `slots` which each has come from."""
+        stamp, operations = self._steps.clock.stamper(), list[Operation]()
+        slots.clear()
         for slot, write in batch:
             if type(write) is int:
                 operations.append((BEAT, slot, stamp(write), None))
@@ -109,7 +105,7 @@ class Heartbeats:
                     operations.append((BEAT, slot, stamp(made_ns), detail))
                 slots += [slot] * (len(write) - 1)
             slots.append(slot)
-        return operations, slots
+        return operations
 
     def _left_over(self, batch: list[tuple[Any, Any]], refused: set[Any]) -> list[tuple[Any, Any]]:
         """Return the writes that must wait for room, and fail the requests among them."""

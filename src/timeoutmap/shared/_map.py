@@ -19,22 +19,21 @@ from .._core.durations import (
 )
 from .._core.errors import InvalidValue
 from .._core.events import Event, K, TimeOut, V
-from .._core.retry import Retry
+from .._core.retry import DEFAULT_RETRY, Retry, check_retry
 from .._core.stats import Stats
 from .._mapping import KEEP, ExpiringMapping, Unset, beat_in_chunks, in_chunks
 from .._memory.pacer import Pauses
-from .._runtime.bus import Callback, Stream, Subscription
+from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
-from .._sharing.groups import DEFAULT_RETRY, check_retry
 from .._sharing.outbox import Request
 from .._sharing.source import StoreSource
 from .._sharing.steps import milliseconds
 from .._sharing.stored import StoredKeys
-from .._stores.codec import check_name, decode_key, decode_value, encode_key, encode_value
+from .._stores.codec import decode_key, decode_value, encode_key, encode_value
 from .._stores.protocols import BATCH, FORGET, GET, REMOVE, SET, SET_IF_ABSENT, TOUCH, Row, Terms
-from ._feed import KINDS, MapFeed, refuse_gaps
+from ._feed import KINDS, MapFeed
 from ._heartbeats import Beat, Heartbeats
 
 T = TypeVar("T", default=Any)
@@ -258,8 +257,12 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
     def stats(self) -> Stats:
         """Return the store's counts, with this process's `backlog` and `callback_errors`."""
         found, delivery = self._stored.ask(self._stored.keys.summary), self._runtime.delivery
-        keys, joins, timeouts, removals, stalls = found[-6:-1] if found else (0, 0, 0, 0, 0)
-        return Stats(keys, joins, timeouts, removals, delivery.backlog, delivery.errors, stalls)
+        if found is None:
+            return Stats(0, 0, 0, 0, delivery.backlog, delivery.errors, 0)
+        keys, joins, timeouts, removals = found.live, found.joins, found.timeouts, found.removals
+        return Stats(
+            keys, joins, timeouts, removals, delivery.backlog, delivery.errors, found.stalls
+        )
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._stored.name!r} in {self._stored.link.store.label}>"
@@ -304,11 +307,7 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         runtime, listener = self._runtime, Callback(callback, tuple(kinds), initial)
         if group is None:
             return runtime.subscribe(listener)
-        check_name("group", group)
-        if runtime.may_write():
-            self._feed.join_group(group, listener)
-            runtime.start_if_possible()
-        return Subscription(runtime.canceller(listener))
+        return self._feed.admissions.join_group(group, listener)
 
     def events(self, initial: bool = False, max_backlog: int = 10_000) -> Stream[Event[K, V]]:
         """Return every event from now on, as a stream. See `TimeoutMap.events`."""

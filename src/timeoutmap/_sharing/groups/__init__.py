@@ -3,7 +3,7 @@
 import secrets
 from typing import Any
 
-from ..._core.errors import InvalidCall, InvalidType
+from ..._core.errors import InvalidCall
 from ..._core.retry import Retry
 from ..._runtime.bus import Callback
 from ..._runtime.runtime import Runtime
@@ -12,19 +12,7 @@ from .group import Group
 from .lease import Lease, Place, count_parked, group_space, read_place
 from .tasks import Decode, Handler
 
-__all__ = ["DEFAULT_RETRY", "Groups", "check_retry", "count_parked", "group_space", "read_place"]
-
-DEFAULT_RETRY = Retry(attempts=20, delay=1, max_delay=300)
-"""The attempts span about an hour."""
-
-
-def check_retry(retry: object) -> Retry:
-    if not isinstance(retry, Retry):
-        raise InvalidType(
-            f"retry must be a timeoutmap.Retry, not {retry!r}; "
-            "pass Retry(attempts=1) to try each event only once"
-        )
-    return retry
+__all__ = ["Groups", "count_parked", "group_space", "read_place"]
 
 
 class Groups:

@@ -34,12 +34,16 @@ CREATE TABLE IF NOT EXISTS timeoutmap_removal (
 CREATE UNIQUE INDEX IF NOT EXISTS timeoutmap_removal_by_key
     ON timeoutmap_removal (map, {indexed("key")});
 CREATE INDEX IF NOT EXISTS timeoutmap_removal_by_age ON timeoutmap_removal (map, made);
+CREATE TABLE IF NOT EXISTS timeoutmap_tag (map text COLLATE "C", key text COLLATE "C", tag text);
+CREATE UNIQUE INDEX IF NOT EXISTS timeoutmap_tag_by_key ON timeoutmap_tag (map, {indexed("key")});
+CREATE INDEX IF NOT EXISTS timeoutmap_tag_by_tag ON timeoutmap_tag (map, tag, {indexed("key")});
 CREATE TABLE IF NOT EXISTS timeoutmap_log (
     map text COLLATE "C", previous bigint, last bigint, total bigint, text text,
     PRIMARY KEY (map, last));
 -- A database that publishes all its tables refuses to change one that has no primary key.
 ALTER TABLE timeoutmap_key REPLICA IDENTITY FULL;
 ALTER TABLE timeoutmap_removal REPLICA IDENTITY FULL;
+ALTER TABLE timeoutmap_tag REPLICA IDENTITY FULL;
 ALTER TABLE timeoutmap_format REPLICA IDENTITY FULL;
 UPDATE timeoutmap_format SET format = {FORMAT}
 """

@@ -11,10 +11,13 @@ from ..protocols import (
     BEAT,
     Applied,
     Entry,
+    Found,
     Operation,
+    Refresh,
     Revision,
     Row,
     StoreFull,
+    StoreTime,
     Summary,
     Swept,
     Terms,
@@ -67,6 +70,7 @@ class RedisKeys:
     def __init__(self, server: Server, name: str, terms: Terms | None) -> None:
         self._server, self._name, self._terms = server, name, terms or ("", "")
         self._keys = key_names("keys", name, "meta", "due", "seen", "own", "values", "log")
+        self._keys += key_names("keys", name, "marks", "removals", "tags")
         self._writer_pid = self._serial = 0
         self._written_keys: tuple[str, ...] = ()
 
@@ -75,9 +79,7 @@ class RedisKeys:
 
     def _write(self, step: str, flags: str, max_advance_ms: int, *args: object) -> Any:
         if self._writer_pid != os.getpid():  # a forked child numbers its batches by itself
-            own = key_names(
-                "keys", self._name, "marks", "removals", f"writer:{secrets.token_hex(8)}"
-            )
+            own = key_names("keys", self._name, f"writer:{secrets.token_hex(8)}")
             self._writer_pid, self._written_keys = os.getpid(), self._keys + own
         first, args = (step, *self._terms), (max_advance_ms, *args)
         return self._server.run(_WRITES, flags, self._name, self._written_keys, args, first)
@@ -86,8 +88,10 @@ class RedisKeys:
         self._write("probe", SHRINKS, 0)
 
     def summary(self) -> Summary | None:
-        reply = self._read("summary")
-        return Summary(Terms(*reply[:2]), *reply[2:]) if reply else None
+        if not (reply := self._read("summary")):
+            return None
+        reply[-1] = dict(reply[-1])
+        return Summary(Terms(*reply[:2]), *reply[2:])
 
     def get(self, keys: Sequence[str]) -> tuple[int, int, list[Row]]:
         now, wall, text = self._read("get", "\n".join(keys)).split(" ", 2)
@@ -126,7 +130,28 @@ class RedisKeys:
         due, last, wait, clock_us = self._write("sweep", SHRINKS, max_advance_ms)
         return Swept(split_lines(due), last, int(wait) if wait else None, clock_us)
 
+    def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found:
+        *time, text, stamps = self._read("look", "\n".join(keys), "\n".join(removals))
+        rows = {(row := _row(line)).key: row for line in split_lines(text)}
+        pairs = zip(removals, stamps.split(" "), strict=False)
+        return Found(StoreTime(*time), rows, {key: int(float(each)) for key, each in pairs if each})
+
+    def refresh(
+        self, refreshes: Sequence[Refresh], sent_us: int, max_advance_ms: int
+    ) -> tuple[int, set[str] | None]:
+        parts = ["\n".join((f"{made_us}\n{span}", *keys)) for made_us, span, keys in refreshes]
+        clock_us, *missed = self._write("refresh", SHRINKS, max_advance_ms, sent_us, *parts)
+        return clock_us, set(split_lines(missed[0])) if missed else None
+
     def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
-        lines = [f"{r.key}\t{r.old}\t{r.new}\t{r.deadline}\t{r.logged:d}" for r in revisions]
+        lines = []
+        for key, old, new, deadline, line, parts, removals, old_tag, new_tag in revisions:
+            lines.append(f"K{key}\t{old}\t{new}\t{deadline}\t{line}\t{old_tag}\t{new_tag}")
+            lines += [f"P{name}\t{value}\t{until}\t{seen}" for name, value, until, seen in parts]
+            lines += [f"X{name}\t{made_us}" for name, made_us in removals]
         flags = GROWS if any(each.new and not each.old for each in revisions) else SHRINKS
-        return list(map(bool, self._write("revise", flags, max_advance_ms, "\n".join(lines))))
+        reply = self._write("revise", flags, max_advance_ms, "\n".join(lines))
+        return [answer == "1" for answer in reply]
+
+    def tagged(self, tag: str, after: str, limit: int) -> list[str]:
+        return [each.partition(" ")[2] for each in self._read("tagged", tag, after, limit)]

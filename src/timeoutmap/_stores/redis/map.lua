@@ -2,7 +2,7 @@
 -- Lists come and go as lines of tab-separated fields: a client packs one argument far faster than
 -- a thousand. `..` keeps only 14 digits of a number, so every number is written with `int`.
 
-local META, DUE, SEEN, OWN, VALUES, LOG, MARKS, REMOVALS, WRITER = unpack(KEYS)
+local META, DUE, SEEN, OWN, VALUES, LOG, MARKS, REMOVALS, TAGS, WRITER = unpack(KEYS)
 local step, kind, pauses = ARGV[1], ARGV[2], ARGV[3]
 local call, concat, match, format, number = redis.call, table.concat, string.match, string.format, tonumber
 local function int(value) return format('%d', value) end
@@ -58,6 +58,17 @@ local function many(command, name, args)
     for i = 1, type(reply) == 'table' and #reply or 0 do replies[first + i - 1] = reply[i] end
   end
   return replies
+end
+
+-- Return the map's last few pauses, each as its start and its end.
+local function pauses_forgiven()
+  local forgiven = {}
+  for start, finish in string.gmatch(meta.forgiven or '', '(%d+),(%d+)') do
+    forgiven[#forgiven + 1] = {start - back, finish - back}
+  end
+  if has_paused then forgiven[#forgiven + 1] = {meta.horizon, wall} end
+  if #forgiven > PAUSES_KEPT then table.remove(forgiven, 1) end
+  return forgiven
 end
 
 local steps = {}

@@ -27,11 +27,33 @@ local function entries(command, from, to, count, bytes)
   return found
 end
 
+-- TAGS holds "tag key" for each key that has one, so a tag's keys are one range of it.
+local function tag_counts()
+  local counts, from = {}, '-'
+  while true do
+    local tag = match(call('ZRANGEBYLEX', TAGS, from, '+', 'LIMIT', 0, 1)[1] or '', '%S+')
+    if not tag then return counts end
+    from = '(' .. tag .. '!'
+    counts[#counts + 1] = {tag, call('ZLEXCOUNT', TAGS, '(' .. tag .. ' ', from)}
+  end
+end
+
+function steps.tagged(tag, after, limit)
+  return exists and call('ZRANGEBYLEX', TAGS, '(' .. tag .. ' ' .. after, '(' .. tag .. '!', 'LIMIT', 0, limit) or {}
+end
+
+function steps.look(keys, removed)
+  if exists then load({'forgiven'}) end
+  local stamps = exists and many('ZMSCORE', REMOVALS, split(removed)) or {}
+  for i = 1, #stamps do stamps[i] = stamps[i] or '' end
+  return {now, wall, clock_us, pauses_forgiven(), rows(split(keys)), concat(stamps, ' ')}
+end
+
 function steps.summary()
   if not exists then return {} end
   load({'last', 'total', 'joins', 'timeouts', 'removals', 'stalls'})
   return {meta.kind, meta.pauses, wall, now, meta.last, meta.total, call('ZCOUNT', DUE, int(now), '+inf'),
-    meta.joins, meta.timeouts, meta.removals, meta.stalls, clock_us}
+    meta.joins, meta.timeouts, meta.removals, meta.stalls, clock_us, tag_counts()}
 end
 
 function steps.get(keys) return format('%d %d ', now, wall) .. rows(split(keys)) end

@@ -10,6 +10,7 @@ COLUMNS = {
     "timeoutmap_map": "map, meta",
     "timeoutmap_key": "map, key, deadline, seen, timeout, beat, born, valued, timed, value",
     "timeoutmap_removal": "map, key, made",
+    "timeoutmap_tag": "map, key, tag",
     "timeoutmap_log": "map, previous, last, total, text",
 }
 

@@ -6,7 +6,6 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from .. import protocols
-from ..log import CHANGED, as_text
 from ..protocols import (
     BATCH,
     BATCH_BYTES,
@@ -17,7 +16,9 @@ from ..protocols import (
     SET_IF_ABSENT,
     Applied,
     Entry,
+    Found,
     Operation,
+    Refresh,
     Revision,
     Row,
     Summary,
@@ -70,6 +71,8 @@ class _OpenMap:
         db.put("timeoutmap_key", self.name, rows)
         removals = [(name, changes.removals[name]) for name in changes.newly_removed]
         db.put("timeoutmap_removal", self.name, removals)
+        self._delete("timeoutmap_tag", [name for name, tag in changes.tags.items() if not tag])
+        db.put("timeoutmap_tag", self.name, [item for item in changes.tags.items() if item[1]])
         meta.horizon = max(meta.horizon, self.time.wall + max_advance_ms)
         meta.peak = max(meta.peak, meta.size)
         if changes.lines:
@@ -139,7 +142,15 @@ class SqlKeys:
 
         def count(opened: _OpenMap) -> Summary:
             m, time, ((overdue,),) = opened.meta, opened.time, opened.results[0]
-            counts = m.size - overdue, m.joins, m.timeouts, m.removals, m.stalls, time.clock_us
+            counts = (
+                m.size - overdue,
+                m.joins,
+                m.timeouts,
+                m.removals,
+                m.stalls,
+                time.clock_us,
+                m.tags,
+            )
             return Summary(Terms(m.kind, m.pauses), time.wall, time.now, m.last, m.total, *counts)
 
         if (now := self._step(look, Access.READ)) is None:
@@ -228,23 +239,44 @@ class SqlKeys:
             action, Access.WRITE, overdue, Query(_EARLIEST + " AND deadline >= ?", args)
         )
 
+    def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found:
+        def action(opened: _OpenMap) -> Found:
+            rows = {row[0]: Row(*row) for row in opened.results[0]}
+            return Found(opened.time.summary, rows, dict(opened.results[1]))
+
+        queries = self._among(_ROWS, keys), self._among(_REMOVALS, removals)
+        return self._step(action, Access.READ, *queries)
+
+    def refresh(
+        self, refreshes: Sequence[Refresh], sent_us: int, max_advance_ms: int
+    ) -> tuple[int, set[str] | None]:
+        def action(opened: _OpenMap) -> tuple[int, set[str] | None]:
+            if (clock_us := opened.time.clock_us) - sent_us > LATE_MS * 1000:
+                return clock_us, None
+            changes, missed = opened.changes(opened.results[0]), set[str]()
+            for made_us, span, keys in refreshes:
+                missed.update(key for key in keys if not changes.refresh(key, made_us, span))
+            opened.save(changes, max_advance_ms)
+            return clock_us, missed
+
+        keys = {key: None for each in refreshes for key in each.keys}
+        return self._step(action, Access.WRITE, self._among(_KEYS, keys))
+
     def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
         def action(opened: _OpenMap) -> list[bool]:
-            changes, wall, answers = opened.changes(opened.results[0]), opened.time.wall, []
-            for name, old, new, deadline, logged in revisions:
-                stored = key.value if (key := changes.keys.get(name)) else ""
-                answers.append(stored in (old, new))
-                if stored == old:
-                    changes.keys[name] = Key(deadline, wall, 0, 0, 0, 0, 0, new)
-                    changes.changed[name] = None
-                    if not new:
-                        del changes.keys[name]
-                    opened.meta.size += bool(new) - bool(old)
-                    changes.lines += [as_text(CHANGED, name, wall, new)] * logged
+            changes = opened.changes(*opened.results)
+            answers = list(map(changes.revise, revisions))
             opened.save(changes, max_advance_ms)
             return answers
 
-        return self._step(action, Access.WRITE, self._among(_KEYS, (r.key for r in revisions)))
+        keys = [*(r.key for r in revisions), *(part.key for r in revisions for part in r.parts)]
+        removals = self._among(_REMOVALS, (key for r in revisions for key, _ in r.removals))
+        return self._step(action, Access.WRITE, self._among(_KEYS, keys), removals)
+
+    def tagged(self, tag: str, after: str, limit: int) -> list[str]:
+        sql = "SELECT key FROM timeoutmap_tag WHERE map = ? AND tag = ? AND {key} > {given}"
+        query = Query(sql + " ORDER BY {key} LIMIT ?", (self._name, tag, after, limit))
+        return self._step(lambda opened: [key for (key,) in opened.results[0]], Access.READ, query)
 
 
 def _size(key: Key) -> int:

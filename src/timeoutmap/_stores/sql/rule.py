@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..log import JOINED, REMOVED, TIMED_OUT, as_text
+from ..log import CHANGED, JOINED, REMOVED, TIMED_OUT, as_text
 from ..protocols import (
     BEAT,
     FORGET,
@@ -14,7 +14,9 @@ from ..protocols import (
     TOUCH,
     TRANSIT_MS,
     Detail,
+    Revision,
     Row,
+    StoreTime,
 )
 
 _PLAIN = Detail()
@@ -43,6 +45,7 @@ class Meta:
     forgiven: list[list[int]] = field(default_factory=list)  # each pause's start and end
     forgotten: int = 0  # the newest stamp of a removal that is no longer kept
     forget_at: int = 0  # the stamp at which there are more to forget, if any are kept
+    tags: dict[str, int] = field(default_factory=dict)
 
 
 class MapTime:
@@ -66,15 +69,8 @@ class MapTime:
         meta.wall = self.wall
         self.now = self.wall - meta.lost
         self.clock_us = wall_us + meta.skew * 1000
-
-    def since(self, wall: int) -> int:
-        """Return how much of the map's time has passed since a wall time."""
-        passed = self.wall - wall
-        for start, end in reversed(self._meta.forgiven):
-            if end <= wall:
-                break
-            passed -= end - max(start, wall)
-        return passed
+        self.summary = StoreTime(self.now, self.wall, self.clock_us, meta.forgiven)
+        self.since = self.summary.since
 
     def needs_saving(self, max_advance_ms: int) -> bool:
         meta, spare_ms = self._meta, min(max_advance_ms // 2, 200)
@@ -112,6 +108,7 @@ class Changes:
         self.keys, self.removals = keys, removals
         self.changed: dict[str, None] = {}
         self.newly_removed: dict[str, None] = {}
+        self.tags: dict[str, str] = {}  # those that have changed
         self.lines: list[str] = []
         self._meta, self._time = meta, time
 
@@ -131,6 +128,41 @@ class Changes:
         elif kind != GET and kind != (SET_IF_ABSENT if key else TOUCH):
             self._write(kind, name, key, made_us, detail or _PLAIN, timeout)
         return found
+
+    def refresh(self, name: str, made_us: int, span: int) -> bool:
+        """Put a deadline off, and return whether the key was there and not overdue."""
+        key, time = self.keys.get(name), self._time
+        if key is None or key.deadline < time.now:
+            return False
+        seen = min(made_us, time.clock_us) // 1000 - self._meta.skew
+        if (seen >= key.seen or key.seen > time.wall) and (age := time.since(seen)) <= span:
+            key.seen, key.deadline, self.changed[name] = seen, time.now - age + span, None
+        return True
+
+    def revise(self, revision: Revision) -> bool:
+        """Return whether the key now has the new value, as it does if this is a repeat."""
+        name, wall, tags = revision.key, self._time.wall, self._meta.tags
+        if (stored := key.value if (key := self.keys.get(name)) else "") != revision.old:
+            return stored == revision.new
+        if revision.new != revision.old:
+            self._put(name, revision.new, revision.deadline, wall)
+        for part in revision.parts:
+            self._put(*part)
+        for removed, made_us in revision.removals:
+            self._remember(removed, made_us)
+        if revision.new_tag != revision.old_tag:
+            self.tags[name] = revision.new_tag
+            for tag, change in (revision.old_tag, -1), (revision.new_tag, 1):
+                tags |= {tag: tags.get(tag, 0) + change} if tag else {}
+        if revision.line:
+            self.lines.append(as_text(CHANGED, name, wall, revision.line))
+        return True
+
+    def _put(self, name: str, value: str, deadline: int, seen: int) -> None:
+        self._meta.size += bool(value) - (self.keys.pop(name, None) is not None)
+        self.changed[name] = None
+        if value:
+            self.keys[name] = Key(deadline, seen, 0, 0, 0, 0, 0, value)
 
     def time_out(self, name: str) -> None:
         key = self._leave(name, TIMED_OUT)

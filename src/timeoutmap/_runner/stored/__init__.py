@@ -1,0 +1,197 @@
+"""A rule's states in a store: inputs are buffered, and reads come from a local copy."""
+
+from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import suppress
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
+
+from ..._core.arguments import one_of
+from ..._core.durations import SECOND_NS, Duration, nanoseconds
+from ..._core.errors import StoreUnavailable
+from ..._core.retry import Retry, check_retry
+from ..._core.stats import Stats
+from ..._memory.sweeper import check_backlog
+from ..._runtime import process
+from ..._runtime.bus import Listener
+from ..._runtime.runtime import Runtime
+from ..._runtime.waiting import Blocking, Waiter, run_to_end
+from ..._sharing.admissions import Admissions
+from ..._sharing.groups import Groups
+from ..._sharing.source import StoreSource
+from ..._sharing.steps import Steps
+from ..._sharing.stored import StoredKeys
+from ..._stores.codec import UNREADABLE, decode_key, encode_key
+from ..._stores.log import Line
+from ..._stores.protocols import PATIENCE_SECONDS, Found, Terms
+from ..protocols import Input, View
+from .protocols import Change, Known, StoredRule
+from .replica import Replica
+from .writer import Writer
+
+R = TypeVar("R")
+
+
+class Sharing(NamedTuple):
+    """The options that a caller gives with a store."""
+
+    store: object
+    name: str
+    pauses: str
+    lease: Duration
+    retry: Retry
+    frequency: Duration | None
+    max_keys: int
+
+
+class RuleFeed:
+    """The `Feed` of a runner: the replica for this process's listeners, and the groups."""
+
+    def __init__(
+        self,
+        runtime: Runtime[Any],
+        stored: StoredKeys,
+        rule: StoredRule,
+        writer: Writer,
+        lease_seconds: float,
+        retry: Retry,
+    ) -> None:
+        self._runtime, self._stored, self._rule, self._writer = runtime, stored, rule, writer
+        self._replica = replica = writer.replica
+
+        def decode(line: Line, topics: Collection[Hashable]) -> list[Any]:
+            try:
+                note, known = Change.decode(line.value).note, replica.keys.get(line.key)
+                news = rule.news(decode_key(line.key), note, known)[0] if note else []
+            except UNREADABLE as error:
+                stored.report_unreadable(line.id or line.key, error)
+                return []
+            return [event for event, heard in news if any(topic in topics for topic in heard)]
+
+        self._groups = Groups(runtime, stored, lease_seconds, decode, retry)
+        self.admissions = Admissions(runtime, stored, self._groups)
+
+    def open(self) -> None:
+        if not self._replica.exists:
+            self.follow(None)
+
+    def listen(self, listener: Listener) -> None:
+        self._runtime.lock.run(self._replica.admit, listener)
+
+    def follow(self, end: int | None) -> bool:
+        return self._replica.follow(end, self.meanwhile)
+
+    def finish_sending(self) -> None:
+        writer, ends = self._writer, monotonic() + PATIENCE_SECONDS
+        while writer.is_behind:
+            if monotonic() > ends:
+                raise StoreUnavailable("another process keeps changing the same keys first")
+            writer.is_behind = False
+            self._stored.send()
+            if self._stored.full:
+                return
+
+    def tend(self, end: int, eager: bool) -> bool:
+        return self._groups.tend(end, eager)
+
+    def has_work(self) -> bool:
+        return bool(self._replica.to_visit)
+
+    def meanwhile(self) -> None:
+        self._stored.send(is_nested=True)
+        self.keep_leases()
+
+    def keep_leases(self) -> None:
+        self._groups.keep_leases()
+
+    def release(self) -> None:
+        self._groups.release()
+
+    def end(self) -> None:
+        self.admissions.end()
+
+    def after_fork(self) -> None:
+        self._replica.to_visit.clear()
+        self._replica.is_moving = False
+        self._groups.after_fork()
+        self._rule.after_fork()
+
+
+class StoredRunner:
+    def __init__(
+        self,
+        runtime: Runtime[Any],
+        make_rule: Callable[[Steps], StoredRule],
+        view: Callable[[], View],
+        sharing: Sharing,
+        kind: str,
+        key_name: str,
+        shortest_ns: int,
+    ) -> None:
+        def make_writer(steps: Steps) -> Writer:
+            self._rule = make_rule(steps)
+            self._writer = Writer(steps, self._rule)
+            return self._writer
+
+        lease_seconds, retry = nanoseconds("lease", sharing.lease) / SECOND_NS, sharing.retry
+        terms = Terms(kind, one_of("pauses", sharing.pauses, ("forgive", "count")))
+        check_retry(retry)
+        self._runtime, self._key_name = runtime, key_name
+        self._stored = stored = StoredKeys(
+            runtime, sharing.store, sharing.name, terms, shortest_ns, sharing.max_keys, make_writer
+        )
+        self._read_clock = stored.steps.clock.read
+        self._replica = self._writer.replica = Replica(runtime, stored, self._rule, view)
+        feed = RuleFeed(runtime, stored, self._rule, self._writer, lease_seconds, retry)
+        self.join_group = feed.admissions.join_group
+        self._source = StoreSource(runtime, stored, feed, sharing.frequency, lease_seconds / 8)
+        stored.link.start()  # a process that only reads needs a current copy too
+
+    @property
+    def view(self) -> View:
+        return self._replica.announcer.view
+
+    def write(self, key: Hashable, input: Input, begins_something: bool = False) -> None:
+        """Buffer an input, all of whose details must be storable."""
+        text, made_ns = encode_key(key, self._key_name), self._read_clock()
+        if self._runtime.prepare_write():
+            if begins_something:
+                check_backlog(self._runtime, self._stored.max_keys)
+            self._stored.outbox.add(text, (made_ns, input))
+            self._rule.accept(text, input, made_ns)
+
+    def read(self, answer: Callable[[], R]) -> R:
+        """Return the answer to a question about the copy."""
+        runtime, link = self._runtime, self._stored.link
+        process.notice_fork()
+        if not (runtime.closed or link.is_started):  # in a forked child
+            link.start()
+            if runtime.driver_name != "asyncio":  # a loop can't wait, and has the copy in a moment
+                with suppress(StoreUnavailable):
+                    run_to_end(self._source.catch_up(Blocking()))
+        if not self._replica.exists:
+            advice = "; enter `async with` before reading" * (runtime.driver_name == "asyncio")
+            raise StoreUnavailable(f"{link.store.label} has not answered yet{advice}")
+        return runtime.lock.read(answer)
+
+    def read_known(self, key: Hashable, answer: Callable[[Known | None], R]) -> R:
+        text = encode_key(key, self._key_name)
+        return self.read(lambda: answer(self._replica.keys.get(text)))
+
+    async def look(
+        self, keys: list[str], rows_of: Callable[[str, Known | None], Iterable[str]], waiter: Waiter
+    ) -> Found:
+        """Return some keys' rows from the store itself, after this process's buffered writes."""
+
+        def call() -> Found:
+            known = self._replica.keys
+            return self._stored.keys.look([r for k in keys for r in rows_of(k, known.get(k))], [])
+
+        return await self._stored.ask_as(waiter, call)
+
+    def sweep(self) -> int:
+        before = self._replica.announcer.timeouts
+        self._runtime.sweep()
+        return self._replica.announcer.timeouts - before
+
+    def stats(self) -> Stats:
+        return self.read(lambda: self._replica.announcer.stats(stalls=0))

@@ -1,0 +1,129 @@
+"""What a runner on a store needs of a rule, and how a key's state is stored.
+
+A key's state is a *head*, which is one row, and any number of named *parts*, which are a row each.
+So a change writes and logs only the parts that it touches. A part may have a deadline, and putting
+that off is a plain refresh inside the store, which can't conflict with anything. Every other change
+replaces the head by compare-and-set, and is logged, so that each process can keep a copy.
+"""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from ..._stores.protocols import FAR, Row, StoreTime
+from ..protocols import Input, News
+
+# No encoded key, and no JSON, holds any of these characters.
+SEPARATOR = "\x1f"  # between a key and its part's name, and within a name
+_BETWEEN_FIELDS, _BEFORE_VALUE = "\x1e", "\x1d"
+
+
+@dataclass(slots=True)
+class Known:
+    """A key as the log has told of it. That leaves out the parts' deadlines."""
+
+    head: str = ""  # the tokens of its last few changes, a space, and the rule's own text
+    parts: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def state(self) -> str:
+        return self.head.partition(" ")[2]
+
+
+class Change(NamedTuple):
+    """A line of the log. An empty head or value stands for one that is gone."""
+
+    head: str
+    note: str  # the rule's news, and whatever else it wants the other processes to know
+    parts: dict[str, str]
+
+    def encode(self) -> str:
+        parts = (f"{name}{_BEFORE_VALUE}{value}" for name, value in self.parts.items())
+        return _BETWEEN_FIELDS.join((self.head, self.note, *parts))
+
+    @classmethod
+    def decode(cls, text: str) -> "Change":
+        head, note, *parts = text.split(_BETWEEN_FIELDS)
+        return cls(head, note, dict(part.split(_BEFORE_VALUE) for part in parts))
+
+
+class Stamped(NamedTuple):
+    made_us: int
+    input: Input
+
+
+class Case(NamedTuple):
+    """All that a rule is given to decide about one key. Times are the store's milliseconds."""
+
+    key: str
+    known: Known
+    inputs: list[Stamped]
+    rows: dict[str, Row]  # the parts that it asked for, and any that are due, by name
+    removals: dict[str, int]  # the stamps of the removals that it asked for
+    time: StoreTime
+
+
+class NewPart(NamedTuple):
+    value: str = ""
+    deadline: int = FAR
+    seen: int = 0
+    is_logged: bool = True  # if not, no copy knows of it, and a change to it is no news
+
+
+class Update(NamedTuple):
+    state: str  # "" forgets the key
+    deadline: int
+    parts: dict[str, NewPart]
+    removals: dict[str, int]
+    note: str
+
+
+class StoredRule(Protocol):
+    """A pure rule, and its state as text. Apart from `accept`, the link's user calls it."""
+
+    def accept(self, key: str, input: Input, made_ns: int) -> None:
+        """Take note, in the caller, of an input that is on its way to the store."""
+
+    def commutes(self, input: Input) -> bool:
+        """Return whether, in a run of such inputs, a repeat may replace its like."""
+
+    def timers(self, key: str, known: Known | None, input: Input) -> list[tuple[str, int]] | None:
+        """Return the parts whose deadlines an input puts off, each with its span.
+
+        If it commutes and they are all there, it needs nothing more. `None` says that no later
+        input may be taken ahead of this one.
+        """
+
+    def note_refreshed(self, key: str, input: Input) -> None: ...
+
+    def further_inputs(self, key: str, known: Known) -> list[tuple[int, Input]]:
+        """Return any inputs of the rule's own that must come first, each after its `made_ns`."""
+
+    def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
+        """Return the names of the parts and of the removals that `run` needs to see."""
+
+    def run(self, case: Case) -> Update: ...
+
+    def note_stored(self, key: str, head: str) -> None:
+        """Hear that the last `run` for a key stands."""
+
+    def tag(self, state: str) -> str: ...
+
+    def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
+        """Return a change's events, and whether its key has timed out."""
+
+    def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
+        """See a change. Return the news for this process, and whether it has `further_inputs`."""
+
+    def recover(self, before: dict[str, Known]) -> Iterable[str]:
+        """The log had a gap. Return the keys for which there are `further_inputs`."""
+
+    def history(self, key: Hashable, known: Known) -> list[Any]:
+        """Return the events that lead from nothing to a state."""
+
+    def seen_ns(self, known: Known) -> int: ...
+
+    def upgrade(self, text: str) -> Update:
+        """Return what stands for a state of format 1."""
+
+    def after_fork(self) -> None: ...

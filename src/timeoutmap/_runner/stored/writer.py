@@ -1,0 +1,224 @@
+"""Getting buffered inputs, and the timers that are due, into the store."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from ..._core.errors import StoreUnavailable
+from ..._core.logger import log
+from ..._sharing.steps import Steps
+from ..._stores.codec import UNREADABLE
+from ..._stores.protocols import Found, Part, Refresh, Revision, StoreFull, Swept
+from ..protocols import Input
+from .protocols import SEPARATOR, Case, Change, Known, Stamped, StoredRule
+from .replica import Replica
+from .revisions import revision_for, tokens_of
+
+_TRIES = 3
+_PARTS_A_STEP = 5000
+_BYTES_AN_INPUT = 500  # an overestimate, which keeps a step short
+
+
+class Backlog:
+    """One key's inputs, in order. Within an epoch their order doesn't matter, so repeats merge."""
+
+    __slots__ = ("doubts", "epoch", "inputs", "last")
+
+    def __init__(self) -> None:
+        self.inputs: dict[tuple[int, Input], int] = {}  # each with its `made_ns`
+        self.epoch = 0
+        self.last: object = None  # what the latest epoch is a run of
+        self.doubts: dict[str, int] = {}  # the writes whose reply was lost, each with its epoch
+
+    def add(self, made_ns: int, input: Input, commutes: bool) -> None:
+        run: object = True if commutes else input
+        if run != self.last:
+            self.epoch, self.last = self.epoch + 1, run
+        self.inputs.pop((self.epoch, input), None)
+        self.inputs[self.epoch, input] = made_ns
+
+    def doubt(self, token: str) -> None:
+        self.doubts[token], self.last = self.epoch, None
+
+    def after(self, tokens: list[str]) -> list[tuple[int, Input]]:
+        """Return the inputs that are in none of these writes."""
+        done = max((self.doubts.get(token, 0) for token in tokens), default=0)
+        return [(made_ns, input) for (epoch, input), made_ns in self.inputs.items() if epoch > done]
+
+
+Buffered: TypeAlias = tuple[int, Input] | Backlog
+"""The usual write, which is a single input, is only that and its `made_ns`."""
+
+
+class Writer:
+    """The outbox's `Writes` for a rule.
+
+    Most inputs only put deadlines off, so each is first tried as a refresh. For the rest, the rule
+    runs on the replica's state, and the result is stored if the head is still the replica's. A key
+    that keeps losing that race stays in the outbox, and holds up no other.
+    """
+
+    replica: Replica
+
+    def __init__(self, steps: Steps, rule: StoredRule) -> None:
+        self.is_behind = False  # whether a key has been left for a later try
+        self._steps, self._rule = steps, rule
+
+    def merge(self, older: Buffered, newer: Buffered) -> Buffered:
+        if isinstance(older, tuple) and isinstance(newer, tuple) and older[1] == newer[1]:
+            return newer
+        backlog = self._as_backlog(older)
+        for made_ns, input in [newer] if isinstance(newer, tuple) else newer.after([]):
+            backlog.add(made_ns, input, self._rule.commutes(input))
+        return backlog
+
+    def count(self, write: Buffered) -> int:
+        return 1 if isinstance(write, tuple) else max(len(write.inputs), 1)
+
+    def weigh(self, write: Buffered) -> int:
+        return _BYTES_AN_INPUT * self.count(write)
+
+    def deliver(self, batch: list[tuple[str, Buffered]]) -> None:
+        pending = self._steps.until_in_time(lambda: self._refresh(batch))
+        try:
+            self._settle(pending, {})
+        finally:
+            batch[:] = pending.items()
+            self.is_behind |= bool(pending)
+
+    def sweep(self) -> Swept:
+        swept, due = self._steps.sweep(), dict[str, list[str]]()
+        for row_key in swept.due:
+            key, is_part, name = row_key.partition(SEPARATOR)
+            due.setdefault(key, []).extend([name] * bool(is_part))
+        pending = {key: Backlog() for key in (*due, *self.replica.to_visit)}
+        count = len(pending)
+        self._settle(pending, due)
+        if len(pending) == count:
+            return swept._replace(due=[])
+        return self._steps.sweep()._replace(due=swept.due)
+
+    def _as_backlog(self, write: Buffered) -> Backlog:
+        if isinstance(write, Backlog):
+            return write
+        backlog = Backlog()
+        backlog.add(*write, self._rule.commutes(write[1]))
+        return backlog
+
+    def _refresh(self, batch: list[tuple[str, Buffered]]) -> dict[str, Backlog] | None:
+        """Put off what deadlines we can. Return the keys that need more than that."""
+        rule, keys, stamp = self._rule, self.replica.keys, self._steps.clock.stamper()
+        groups: dict[tuple[int, int], Refresh] = {}
+        needy: set[str] = set()
+        for key, write in batch:
+            for made_ns, input in (write,) if isinstance(write, tuple) else write.after([]):
+                timers = rule.timers(key, keys.get(key), input)
+                if timers is None or not rule.commutes(input):
+                    needy.add(key)
+                if timers is None:
+                    break
+                made_us = stamp(made_ns)
+                for name, span in timers:  # the store keeps milliseconds, so those share a stamp
+                    if (group := groups.get(when := (made_us // 1000, span))) is None:
+                        group = groups[when] = Refresh(made_us, span, [])
+                    group.keys.append(key + SEPARATOR + name)
+        missed = self._steps.refresh(list(groups.values())) if groups else set[str]()
+        if missed is None:
+            return None
+        needy.update(row_key.partition(SEPARATOR)[0] for row_key in missed)
+        for key, write in batch:
+            if key not in needy and isinstance(write, tuple):
+                rule.note_refreshed(key, write[1])
+        return {key: self._as_backlog(write) for key, write in batch if key in needy}
+
+    def _settle(self, pending: dict[str, Backlog], due: dict[str, list[str]]) -> None:
+        """Run the rule for some keys, and delete from `pending` those whose result is stored."""
+        replica = self.replica
+        for _ in range(_TRIES):
+            if not pending or replica.is_moving or not replica.exists:
+                return
+            # Our own last changes reach the replica only through the log, like anyone's.
+            while replica.follow(None, _nothing):
+                pass
+            self._try(pending, due)
+
+    def _try(self, pending: dict[str, Backlog], due: dict[str, list[str]]) -> None:
+        rule, token, plans = self._rule, secrets.token_hex(4), {}
+        for key, backlog in pending.items():
+            known = self.replica.keys.get(key) or Known()
+            inputs = [*rule.further_inputs(key, known), *backlog.after(tokens_of(known.head))]
+            parts, removals = rule.wants(known, [input for _, input in inputs], due.get(key, []))
+            plans[key] = known, inputs, parts.union(due.get(key, ())), removals
+        found = self._steps.look(
+            [*plans, *(key + SEPARATOR + name for key in plans for name in plans[key][2])],
+            [key + SEPARATOR + name for key in plans for name in plans[key][3]],
+        )
+        stamp, revisions = self._steps.clock.stamper(), []
+        for key, plan in plans.items():
+            if (found.rows[key].value if key in found.rows else "") == plan[0].head:
+                revisions.append(self._decide(key, *plan, found, stamp, token))
+        for step in _in_steps(revisions):
+            self._store(step, pending, token)
+
+    def _decide(
+        self,
+        key: str,
+        known: Known,
+        inputs: list[tuple[int, Input]],
+        parts: set[str],
+        removals: set[str],
+        found: Found,
+        stamp: Callable[[int], int],
+        token: str,
+    ) -> Revision:
+        prefix, time = key + SEPARATOR, found.time
+        case = Case(
+            key,
+            known,
+            [Stamped(min(stamp(made_ns), time.clock_us), input) for made_ns, input in inputs],
+            {name: row for name in parts if (row := found.rows.get(prefix + name))},
+            {name: made for name in removals if (made := found.removals.get(prefix + name))},
+            time,
+        )
+        try:
+            return revision_for(
+                self._rule, key, known.head, known.state, self._rule.run(case), token
+            )
+        except UNREADABLE:
+            log.exception("the stored state of %s is unreadable, and is dropped", key)
+            gone = [Part(prefix + name) for name in {*known.parts, *parts}]
+            return Revision(key, known.head, "", 0, Change("", "", {}).encode(), gone)
+
+    def _store(self, revisions: list[Revision], pending: dict[str, Backlog], token: str) -> None:
+        changes = [each for each in revisions if each.line or each.parts or each.removals]
+        try:
+            answers = self._steps.revise(changes) if changes else []
+        except StoreFull:  # new keys wait for room, and the others mustn't look silent
+            if len(old := [each for each in revisions if each.old]) < len(revisions):
+                self._store(old, pending, token)
+            raise
+        except StoreUnavailable:
+            for each in changes:
+                pending[each.key].doubt(token)
+            raise
+        lost = {each.key for each, done in zip(changes, answers, strict=True) if not done}
+        for each in revisions:
+            if each.key not in lost:
+                del pending[each.key]
+                self.replica.to_visit.pop(each.key, None)
+                self._rule.note_stored(each.key, each.new)
+
+
+def _in_steps(revisions: list[Revision]) -> Iterator[list[Revision]]:
+    step, parts = list[Revision](), 0
+    for revision in revisions:
+        step.append(revision)
+        if (parts := parts + len(revision.parts)) >= _PARTS_A_STEP:
+            yield step
+            step, parts = [], 0
+    if step:
+        yield step
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,202 @@
+"""The rules of presence, as a runner on a store wants them."""
+
+import json
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import astuple
+from itertools import islice
+from typing import Any
+
+from ..._core.durations import MILLISECOND_NS, to_datetime
+from ..._runner import Input, News
+from ..._runner.stored.protocols import SEPARATOR, Case, Change, Known, Update
+from ..._sharing.steps import Steps, milliseconds
+from ..._stores.codec import decode_key, encode_key
+from ..._stores.protocols import FAR, Found
+from .._events import Contact, DeviceTimedOut, Status, StatusChanged
+from .._rules import Person, Timing, Transition
+from . import layout
+from .healing import Memory
+from .layout import IDLE, INFO, Head, device_name, device_names, hold_name, stored_device_name
+from .visit import Visit, removal_of, sign_of
+
+_BIG = 64  # parts, beyond which a person is kept between runs rather than built afresh
+_MOST_KEPT = 1000
+_DEVICES_ASKED = 8
+_COMMUTING = Transition.heartbeat, Transition.activity, Transition.typing
+
+
+def encode_name(name: Hashable) -> str | None:
+    return None if name is None else encode_key(name, "room or device")
+
+
+class StoredPresence:
+    """An input is a method of `Transition` and its arguments, with rooms and devices encoded."""
+
+    def __init__(self, timing_ns: Timing, steps: Steps) -> None:
+        self._timing = Timing(
+            *(span_ns and milliseconds(span_ns) for span_ns in astuple(timing_ns))
+        )
+        self._clock, self._remember_ns = steps.clock, timing_ns.remember
+        self._memory = Memory(timing_ns.timeout)
+        self.accept = self._memory.note
+        self._kept: dict[str, tuple[str, Person]] = {}  # each with the head that it stands for
+        self._last_run: dict[str, Person] = {}
+
+    def after_fork(self) -> None:
+        self._memory.after_fork()
+
+    def commutes(self, input: Input) -> bool:
+        return input[0] in _COMMUTING
+
+    def timers(self, key: str, known: Known | None, input: Input) -> list[tuple[str, int]] | None:
+        call, timing = input[0], self._timing
+        if call is Transition.heartbeat:
+            return [(device_name(input[1], input[2]), timing.timeout)]
+        if not (sign := sign_of(input)):
+            return [] if call is Transition.set_info else None
+        if call is Transition.join:  # it may be a reconnect, which wakes no one
+            return [(name, timing.timeout) for name in device_names(sign[0])[:2]]
+        timers = [(IDLE, timing.away_after or FAR // 2)]
+        if call is Transition.typing:
+            timers.append((f"t{input[1]}", timing.typing_for))
+            if sign[0] is None and known and not stored_device_name(known, None):
+                return timers  # the user has named devices, and this adds no unnamed one
+        return [*timers, (device_name(sign[0]), timing.timeout)]
+
+    def note_refreshed(self, key: str, input: Input) -> None:
+        self._memory.note_refreshed(key, input[2] if input[0] is Transition.typing else input[1])
+
+    def further_inputs(self, key: str, known: Known) -> list[tuple[int, Input]]:
+        return self._memory.replay(key, self._clock.read())
+
+    def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
+        parts, removals = {IDLE}, set[str]()
+        if IDLE in due:  # for the `last_seen` of the event
+            parts.update(islice(layout.devices_in(known), _DEVICES_ASKED))
+        for input in inputs:
+            call = input[0]
+            if sign := (input[1],) if call is Transition.disconnect else sign_of(input):
+                parts.add(stored_device_name(known, sign[0]) or IDLE)
+                removals.add(device_name(sign[0]))
+            if call in (Transition.join, Transition.hold, Transition.leave):
+                removals |= {hold_name(input[1], input[2]), removal_of(input[1], None)}
+            elif call in (Transition.typing, Transition.stop_typing):
+                parts.add(f"t{input[1]}")
+                removals |= {f"t{input[1]}", removal_of(input[1], None)}
+        return parts, removals
+
+    def run(self, case: Case) -> Update:
+        head, person = self._kept.pop(case.key, ("", None))
+        if person is None or head != case.known.head:
+            person = layout.as_person(case.known)
+        visit = Visit(case, person, self._timing)
+        update = visit.run()
+        for device in visit.dropped:
+            self._memory.note_gone(case.key, device, False, self._clock.read())
+        if len(case.known.parts) > _BIG:
+            self._last_run[case.key] = person
+        else:
+            self._last_run.pop(case.key, None)
+        return update
+
+    def note_stored(self, key: str, head: str) -> None:
+        self._memory.note_healed(key)
+        if person := self._last_run.pop(key, None):
+            if len(self._kept) >= _MOST_KEPT:
+                self._kept.clear()
+            self._kept[key] = head, person
+
+    def tag(self, state: str) -> str:
+        head = Head.decode(state)
+        return "" if head.seen is None else head.status
+
+    def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
+        items, timed_out, _, _ = json.loads(note)
+        return layout.decode_news(key, items, known), timed_out
+
+    def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
+        memory = self._memory
+        if not memory.knows(key):
+            return news, False
+        (items, _, gone, left), now_ns = json.loads(change.note), self._clock.read()
+        for name, made_us in left.items():
+            room, _, holder = name[1:].partition(SEPARATOR)
+            memory.note_left(key, room, holder or None, self._is_before(made_us))
+        if INFO in change.parts:
+            memory.note_info(key, self._is_outdated(change.parts[INFO], now_ns))
+        silent = {item[1] for item in items if item[0] == "D"}
+        alive = {
+            device for device in gone if memory.note_gone(key, device, device in silent, now_ns)
+        }
+        changes = [event for event, _ in news if isinstance(event, StatusChanged)]
+        went = [event for event in changes if event.status is Status.OFFLINE]
+        if not alive:
+            if went:
+                memory.note_offline(key, now_ns)
+            return news, False
+        memory.mark(key, was_away=bool(went) and went[0].previous is Status.AWAY)
+        return [
+            (event, topics)
+            for event, topics in news
+            if not (isinstance(event, DeviceTimedOut) and encode_name(event.device) in alive)
+        ], True
+
+    def recover(self, before: dict[str, Known]) -> Iterable[str]:
+        for key in (keys := self._memory.users()):
+            known = before.get(key) or Known()
+            self._memory.mark(key, was_away=Head.decode(known.state).status == Status.AWAY)
+            if stored_device_name(known, None) or not any(layout.devices_in(known)):
+                self._memory.vouch(key, None)
+        return keys
+
+    def history(self, key: Hashable, known: Known) -> list[Any]:
+        return layout.history(key, known)
+
+    def seen_ns(self, known: Known) -> int:
+        return (Head.decode(known.state).seen or 0) * MILLISECOND_NS
+
+    def upgrade(self, text: str) -> Update:
+        return layout.from_format_1(text, self._timing.away_after, self._timing.remember)
+
+    def _is_before(self, made_us: int) -> Callable[[int], bool]:
+        stamp = self._clock.stamper()
+        return lambda made_ns: stamp(made_ns) < made_us
+
+    def _is_outdated(self, part: str, now_ns: int) -> Callable[[str, int], bool]:
+        stamp, _, info = part.partition(" ")
+        if not part:
+            return lambda _, made_ns: now_ns - made_ns >= self._remember_ns
+        is_before = self._is_before(int(stamp))
+        return lambda own, made_ns: own != info and is_before(made_ns)
+
+
+# Reads.
+
+
+def devices_of(known: Known | None) -> set[Any]:
+    return {
+        decode_key(name[2:]) if name[2:] else None for name in layout.devices_in(known or Known())
+    }
+
+
+def contact_rows(user: str, known: Known | None) -> list[str]:
+    """Return the keys of the rows that `as_contacts` needs."""
+    devices = layout.devices_in(known) if known else ()
+    return [user, *(user + SEPARATOR + name for name in (INFO, IDLE, *devices))]
+
+
+def as_contacts(users: list[str], found: Found) -> list[Contact]:
+    seen: dict[str, int] = {}
+    for key, row in found.rows.items():
+        user, _, name = key.partition(SEPARATOR)
+        if name[:1] in ("d", IDLE):
+            seen[user] = max(seen.get(user, 0), row.seen)
+    contacts = []
+    for user in users:
+        own, info = found.rows.get(user), found.rows.get(user + SEPARATOR + INFO)
+        head = layout.head_in(own.value if own else "")
+        seen_ms = max(seen.get(user, 0), head.seen or 0)
+        last_seen = to_datetime(seen_ms * MILLISECOND_NS) if seen_ms else None
+        text = info.value.partition(" ")[2] if info else ""
+        contacts.append(Contact(Status(head.status), last_seen, json.loads(text) if text else None))
+    return contacts

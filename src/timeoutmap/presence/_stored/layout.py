@@ -1,0 +1,187 @@
+"""A person in a store: the head, the parts, and the news in the log.
+
+Rooms and devices stay encoded throughout. The unnamed device is `None`, and in a name, nothing.
+
+| Part's name | Value | Deadline |
+| `d`, a flag, the device | the stamp of its last change | when it goes |
+| `a` | `1` | when the user becomes idle. It is gone while they are. |
+| `t`, the room | a stamp | when typing stops |
+| `m`, the room, the separator, the holder | the stamp of the `join` | none |
+| `i` | a stamp, a space, the info | none |
+
+A device's flag is in its name, so that a refresh finds only a device that says what it said before.
+"""
+
+import json
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ..._core.durations import MILLISECOND_NS
+from ..._runner import News
+from ..._runner.stored.protocols import SEPARATOR, Known, NewPart, Update
+from ..._stores.codec import decode_key, dumps
+from ..._stores.protocols import FAR
+from .._events import (
+    DeviceTimedOut,
+    InfoChanged,
+    MemberJoined,
+    MemberLeft,
+    Status,
+    StatusChanged,
+    TypingStarted,
+    TypingStopped,
+    status_changed,
+)
+from .._rules import Person
+from .._small import plus
+from .._topics import ALL, TIMEOUTS, of_user
+
+IDLE, INFO = "a", "i"
+FLAGS = "+acb"  # plain; away; closing; both
+
+_ROOMS_LOGGED = 32
+_ROOM_EVENTS = {"L": MemberLeft, "T": TypingStarted, "E": TypingStopped}
+_LETTERS: dict[type, str] = {kind: letter for letter, kind in _ROOM_EVENTS.items()}
+
+
+class Head(NamedTuple):
+    status: str = "offline"
+    seen: int | None = None  # in wall time; a device's row may have a later one
+    until: int = 0  # when `seen` is forgotten, if the user is offline
+    remember: int = 0
+    info_until: int = 0
+    keep_until: int = 0  # a writer that has missed a removal must find the head changed
+
+    @classmethod
+    def decode(cls, state: str) -> "Head":
+        return cls(*json.loads(state)) if state else cls()
+
+
+def head_in(text: str) -> Head:
+    """Return the head in a user's own row, of either format."""
+    if text.startswith("{"):
+        old = json.loads(text)
+        return Head(old["status"], old["seen"])
+    return Head.decode(Known(text).state)
+
+
+def device_name(device: Any, away: bool = False, closing: bool = False) -> str:
+    return f"d{FLAGS[away + 2 * closing]}{device or ''}"
+
+
+def device_names(device: Any) -> list[str]:
+    return [f"d{flag}{device or ''}" for flag in FLAGS]
+
+
+def stored_device_name(known: Known, device: Any) -> str | None:
+    return next((name for name in device_names(device) if name in known.parts), None)
+
+
+def hold_name(room: Any, holder: Any) -> str:
+    return f"m{room}{SEPARATOR}{holder or ''}"
+
+
+def devices_in(known: Known) -> Iterator[str]:
+    return (name for name in known.parts if name[0] == "d")
+
+
+def as_person(known: Known) -> Person:
+    """Return a person none of whose parts' timers will fire, since only the store knows when."""
+    head = Head.decode(known.state)
+    person = Person(Status(head.status), head.seen, head.until, head.remember)
+    person.info_until = head.info_until
+    for name, value in known.parts.items():
+        if name[0] == "m":
+            room, _, holder = name[1:].partition(SEPARATOR)
+            person.holds = person.holds.add(room, holder or None)
+        elif name[0] == "d":
+            device, flag = name[2:] or None, FLAGS.index(name[1])
+            person.devices = person.devices.start(device, FAR)
+            person.away = plus(person.away, device) if flag & 1 else person.away
+            person.closing = plus(person.closing, device) if flag & 2 else person.closing
+        elif name[0] == "t":
+            person.typing = person.typing.start(name[1:], FAR)
+        elif name == INFO:
+            person.info = value.partition(" ")[2]
+    if person.devices:
+        person.until = FAR if IDLE in known.parts else 0
+    return person
+
+
+def history(user: Hashable, known: Known) -> list[Any]:
+    status, events = Status(Head.decode(known.state).status), list[Any]()
+    if status is not Status.OFFLINE:
+        events.append(StatusChanged(user, status, Status.OFFLINE))
+    for name, value in known.parts.items():
+        if name[0] == "m":
+            events.append(MemberJoined(decode_key(name[1:].partition(SEPARATOR)[0]), user))
+        elif name[0] == "t":
+            events.append(TypingStarted(decode_key(name[1:]), user))
+        elif name == INFO and (text := value.partition(" ")[2]):
+            events.append(InfoChanged(user, json.loads(text)))
+    return events
+
+
+def encode_news(news: News) -> list[list[Any]]:
+    items: list[list[Any]] = []
+    for event, topics in news:
+        # The rooms that hear of a user are part of the news, unless they would outweigh it.
+        rooms = topics[2:] if len(topics) <= _ROOMS_LOGGED else None
+        if isinstance(event, StatusChanged):
+            seen_ms = round(event.last_seen.timestamp() * 1000) if event.last_seen else 0
+            items.append(["S", event.status, event.previous, seen_ms, rooms])
+        elif isinstance(event, InfoChanged):
+            items.append(
+                ["I", event.info, rooms] if topics[0] is ALL else ["i", event.info, *topics]
+            )
+        elif isinstance(event, DeviceTimedOut):
+            items.append(["D", event.device])
+        elif isinstance(event, MemberJoined):
+            items.append(["J", event.room, event.status])
+        else:
+            items.append([_LETTERS[type(event)], event.room])
+    return items
+
+
+def decode_news(user: Hashable, items: list[list[Any]], known: Known | None) -> News:
+    def heard_in(rooms: Iterable[str] | None) -> tuple[Hashable, ...]:
+        if rooms is None:
+            held = (
+                n[1:].partition(SEPARATOR)[0] for n in (known.parts if known else ()) if n[0] == "m"
+            )
+            rooms = dict.fromkeys([*held, *(item[1] for item in items if item[0] == "L")])
+        return of_user(user, map(decode_key, rooms))
+
+    news: News = []
+    for kind, first, *rest in items:
+        if kind == "S":
+            event = status_changed(user, Status(first), Status(rest[0]), rest[1] * MILLISECOND_NS)
+            news.append((event, heard_in(rest[2])))
+        elif kind in "Ii":
+            topics = heard_in(rest[0]) if kind == "I" else (decode_key(rest[0]),)
+            news.append((InfoChanged(user, first), topics))
+        elif kind == "D":
+            news.append((DeviceTimedOut(user, first and decode_key(first)), (TIMEOUTS,)))
+        elif kind == "J":
+            room = decode_key(first)
+            news.append((MemberJoined(room, user, status=Status(rest[0])), (ALL, room)))
+        else:
+            room = decode_key(first)
+            news.append((_ROOM_EVENTS[kind](room, user), (ALL, room)))
+    return news
+
+
+def from_format_1(text: str, away_after_ms: int | None, remember_ms: int) -> Update:
+    """Format 1 kept neither of these two timers with a person, so the upgrader's apply."""
+    old, parts = json.loads(text), {}
+    seen, (_, active, left) = old["seen"], old["times"]
+    for device, deadline in old["devices"]:
+        name = device_name(device, device in old["away"], device in old["closing"])
+        parts[name] = NewPart("0", deadline, seen)
+    if parts and not (old["status"] == "away" and len(old["away"]) < len(parts)):
+        parts[IDLE] = NewPart("1", active + away_after_ms if away_after_ms else FAR)
+    parts |= {f"t{room}": NewPart("0", deadline) for room, deadline in old["typing"].items()}
+    for room, holders in old["rooms"].items():
+        parts |= {hold_name(room, holder): NewPart("0") for holder in holders}
+    head = Head(old["status"], seen, 0 if parts else left + remember_ms, remember_ms)
+    return Update(dumps(head), FAR if parts else head.until, parts, {}, "")

@@ -1,0 +1,72 @@
+"""People in a store, as `Presence` talks to them."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from ..._core.stats import Stats
+from ..._runner import Input
+from ..._runner.stored import Sharing, StoredRunner
+from ..._runtime.bus import Callback, Subscription
+from ..._runtime.runtime import Runtime
+from ..._runtime.waiting import Waiter
+from ..._sharing.steps import milliseconds
+from ..._stores.codec import encode_key
+from .._events import Contact, Status
+from .._in_memory import SIGNS_OF_LIFE
+from .._roster import Roster
+from .._rules import Timing, Transition
+from . import StoredPresence, as_contacts, contact_rows, devices_of, encode_name
+
+T = TypeVar("T")
+
+
+class InStore:
+    def __init__(self, runtime: Runtime[Any], timing_ns: Timing, sharing: Sharing) -> None:
+        rule = partial(StoredPresence, timing_ns)
+        self._runner = StoredRunner(
+            runtime, rule, Roster, sharing, "presence", "user", timing_ns.shortest
+        )
+
+    @property
+    def roster(self) -> Roster:
+        return cast(Roster, self._runner.view)
+
+    def heartbeat(self, user: Hashable, device: Hashable, away: bool) -> None:
+        self._runner.write(user, (Transition.heartbeat, encode_name(device), away))
+
+    def write(self, user: Hashable, input: Input) -> None:
+        call, *args = input
+        if call is Transition.disconnect:
+            args = [encode_name(args[0]), args[1] and milliseconds(args[1])]
+        elif call is not Transition.set_info:
+            args = list(map(encode_name, args))
+        begins_something = call in SIGNS_OF_LIFE or call is Transition.set_info
+        self._runner.write(user, (call, *args), begins_something)
+
+    def read(self, users: Callable[[], Iterable[Hashable]] | None, answer: Callable[[], T]) -> T:
+        return self._runner.read(answer)
+
+    def status(self, user: Hashable) -> Status:
+        return self._runner.read(lambda: self.roster.statuses.get(user, Status.OFFLINE))
+
+    def members(self, room: Hashable) -> dict[Any, Status]:
+        return self._runner.read(lambda: self.roster.statuses_in(room))
+
+    def devices(self, user: Hashable) -> set[Any]:
+        return self._runner.read_known(user, devices_of)
+
+    async def contacts(self, users: list[Any], waiter: Waiter) -> list[Contact]:
+        keys = [encode_key(user, "user") for user in users]
+        return (
+            as_contacts(keys, await self._runner.look(keys, contact_rows, waiter)) if keys else []
+        )
+
+    def join_group(self, name: str, callback: Callback) -> Subscription:
+        return self._runner.join_group(name, callback)
+
+    def sweep(self) -> int:
+        return self._runner.sweep()
+
+    def stats(self) -> Stats:
+        return self._runner.stats()
