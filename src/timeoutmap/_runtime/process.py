@@ -9,7 +9,7 @@ import time
 import weakref
 from typing import Any, Protocol
 
-from . import stdlib
+from . import stdlib, uwsgi
 
 # A lock that stays taken for this long is stuck in a user's `__hash__` or finalizer.
 _FORK_PATIENCE_SECONDS = 2
@@ -68,34 +68,24 @@ def is_hooked() -> bool:
 
 def may_fork_unnoticed() -> bool:
     """Return whether this is a uWSGI master, any call in which may be its worker's first."""
-    if "uwsgi" not in sys.builtin_module_names and "uwsgi" not in sys.modules:
-        return False
-    return getattr(__import__("uwsgi"), "worker_id", lambda: None)() == 0
+    return uwsgi.is_master()
 
 
 def start_thread(thread: threading.Thread) -> None:
     """Start a thread of ours, whose every round begins with `keep_clear_of_fork`."""
+    uwsgi.turn_on_fork_hooks()
     thread.start()
-    if _is_about_to_fork():
+    if uwsgi.is_about_to_fork_unsafely():
         time.sleep(_CLEARANCE_SECONDS / 10)  # for it to reach that
 
 
 def keep_clear_of_fork() -> None:
-    """Sleep for a while if uWSGI is about to fork its workers.
+    """Sleep for a while if uWSGI is about to fork, and can't be made to call the hooks.
 
-    It does so straight after importing the program, and waits for no one. A child can do nothing
-    about a lock in SQLite or in the interpreter that one of our threads held at that moment.
+    It forks straight after the import, so this makes a hung worker less likely, and no more.
     """
-    if _is_about_to_fork():
+    if uwsgi.is_about_to_fork_unsafely():
         time.sleep(_CLEARANCE_SECONDS)
-
-
-def _is_about_to_fork() -> bool:
-    if not may_fork_unnoticed():
-        return False
-    uwsgi = __import__("uwsgi")
-    workers = uwsgi.workers() if uwsgi.masterpid() else ()
-    return not (workers and workers[0]["pid"])
 
 
 def is_ending() -> bool:
