@@ -94,3 +94,33 @@ def test_a_program_that_closes_nothing_exits_after_the_events_already_issued(run
         jobs.start()
     """
     assert run(program) == ["Joined"]
+
+
+def test_the_parents_greenlets_neither_poll_nor_complain_in_a_forked_child(run):
+    program = """
+        import os, gevent
+        from timeoutmap._runtime.drivers import pool
+        from timeoutmap.testing import ManualClock
+
+        class PolledClock(ManualClock):
+            manual, polls = False, 0
+
+            def origin(self):
+                self.polls += 1
+                return super().origin()
+
+        pool._IDLE_SECONDS = 0.05
+        online = TimeoutMap(1000, frequency=0.01, clock=(clock := PolledClock()))
+        online.subscribe(print)
+        online.insert_or_update("alf")
+        online.flush()
+        if not os.fork():
+            before = clock.polls
+            gevent.sleep(0.1)  # which outlasts the parent's poller and its idle worker
+            print(clock.polls - before)
+            with online:
+                online.insert_or_update("bea")
+            os._exit(0)
+        os.wait()
+    """
+    assert run(program) == ["Joined('alf')", "0", "Joined('bea')"]

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from . import stdlib, uwsgi
@@ -14,6 +15,7 @@ from . import stdlib, uwsgi
 # A lock that stays taken for this long is stuck in a user's `__hash__` or finalizer.
 _FORK_PATIENCE_SECONDS = 2
 _CLEARANCE_SECONDS = 0.5
+_HOUR_SECONDS = 3600
 
 
 class Resident(Protocol):
@@ -69,6 +71,19 @@ def is_hooked() -> bool:
 def may_fork_unnoticed() -> bool:
     """Return whether this is a uWSGI master, any call in which may be its worker's first."""
     return uwsgi.is_master()
+
+
+def new_thread(name: str, function: Callable[..., object], *args: object) -> threading.Thread:
+    """Make a thread of ours. Under gevent it is a greenlet, and so lives on in a forked child."""
+
+    def run() -> None:
+        me = threading.current_thread()
+        function(*args)
+        # In a child, `threading` has forgotten it, and would print a traceback if it ended.
+        while me not in threading.enumerate():
+            time.sleep(_HOUR_SECONDS)
+
+    return threading.Thread(None, run, f"timeoutmap-{name}", daemon=True)
 
 
 def start_thread(thread: threading.Thread) -> None:

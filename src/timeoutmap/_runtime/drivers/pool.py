@@ -9,6 +9,7 @@ from typing import Any
 
 from ..._core.errors import brief
 from ..._core.logger import log
+from .. import process
 from ..bus.delivery import Delivery
 from ..waiting import Signal
 
@@ -61,7 +62,7 @@ class Pool:
         if len(self._threads) >= self._limit and not self._grow(delivery):
             return _RETRY_SECONDS
         self._progress = None
-        thread = threading.Thread(None, self._serve, "timeoutmap-worker", daemon=True)
+        thread = process.new_thread("worker", self._serve)
         with suppress(RuntimeError):  # no thread is to be had just now
             self._threads = [*self._threads, thread]
             thread.start()

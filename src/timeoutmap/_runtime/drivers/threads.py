@@ -53,7 +53,7 @@ class ThreadDriver:
             requests = self._requests
             # The delivery outlives a dropped map only until the issued events have been handled.
             watched = weakref.ref(delivery, lambda _: requests.put(_POLL))
-            thread = threading.Thread(None, self._run, "timeoutmap-poller", [watched], daemon=True)
+            thread = process.new_thread("poller", self._run, watched)
             # If Ctrl-C hits `start`, no one knows whether the thread runs, so the next call starts
             # another. Whichever comes second finds the place taken, and ends.
             process.start_thread(thread)
@@ -97,21 +97,21 @@ class ThreadDriver:
 
     def _run(self, delivery: "weakref.ref[Delivery[Any]]") -> None:
         me = threading.current_thread()
-        if self._poller.setdefault(None, me) is not me:
-            return
+        self._poller.setdefault(None, me)
         next_poll = 0.0
-        while True:
+        # A greenlet that has come along into a forked child has no place there.
+        while self._poller.get(None) is me:
             process.keep_clear_of_fork()
             if monotonic() >= next_poll:
                 # Heartbeats have ended with the program, so their silence is no news.
                 delay = self._poll(process.is_ending())
                 if delay is None and not getattr(delivery(), "backlog", 0):
-                    break
+                    self._pool.close()
+                    return
                 next_poll = monotonic() + (_WIND_DOWN_SECONDS if delay is None else delay)
             pause = next_poll - monotonic()
             if self._serve(min(pause, self._pool.tend() or pause)):
                 next_poll = 0.0
-        self._pool.close()
 
     def _serve(self, seconds: float) -> bool:
         """Wait for requests, and return whether one was for a poll."""
