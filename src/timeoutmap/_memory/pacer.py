@@ -67,8 +67,10 @@ class Pacer:
         self._polled_at = self._late_ns = 0
 
     def attend(self) -> None:
-        """Call this without the lock if the timeline `is_waiting`, to find out why."""
+        """Find out why all isn't calm. Call this without the lock, at least if time is waiting."""
         process.notice_fork()
+        if not self.timeline.is_waiting:
+            return
         runtime = self._runtime
         # A thread that drops the GIL only for instants, as a loop over a file does, can keep it
         # from the poller for good. Time would then stand still.

@@ -76,6 +76,7 @@ class Sweeper:
 
     def catch_up_now(self) -> None:
         if not self.is_calm():
+            self._pacer.attend()
             run_to_end(self.catch_up(Blocking()))
 
     def check_invariants(self) -> None:
@@ -196,3 +197,5 @@ class Sweeper:
             for key, stamp in deadlines.stamps.items()
             if stamp < own_after or not are_heartbeats
         }
+        if len(deadlines.inherited) < len(deadlines.stamps):  # it has written, unawares
+            self._runtime.start_if_possible()

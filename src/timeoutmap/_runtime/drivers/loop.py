@@ -94,10 +94,10 @@ class LoopDriver:
         self.calls: Calls = self._calls
         # Callbacks see the creator's context, not that of whichever request caused an event.
         self._context = contextvars.copy_context()
-        self._reset()
+        self._reset(_running_loop())
 
-    def _reset(self) -> None:
-        self._loop = _running_loop()  # until `start`, only the likely one
+    def _reset(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._loop = loop  # until `start`, only the likely one
         self._home = threading.get_ident()
         self._delivery: Callable[[], Delivery[Any] | None] | None = None
         self._timer: Callable[[], asyncio.Handle | None] = lambda: None
@@ -149,7 +149,7 @@ class LoopDriver:
         return True
 
     def after_fork(self) -> None:
-        self._reset()
+        self._reset(None)  # asyncio may not have heard of the fork yet, and name the parent's loop
 
     def _soon(self, function: Callable[..., None], *args: object) -> None:
         if self._loop:
