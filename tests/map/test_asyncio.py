@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import gc
+import os
 import threading
 import time
 
@@ -255,4 +256,4 @@ def test_a_loop_that_ends_amid_callbacks_prints_nothing(kind, how):
         m.close()
         print(m.stats().backlog)
     """
-    assert run_python(program, env={"PYTHONWARNINGS": "error"}) == ["0"]
+    assert run_python(program, env={**os.environ, "PYTHONWARNINGS": "error"}) == ["0"]
