@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
-from support import PATIENCE, PolledClock, in_threads, our_threads, wait_until
+from support import PATIENCE, PolledClock, our_threads, wait_until
 
 from timeoutmap import Joined, Removed, TimeOut, TimeoutMap
 
@@ -72,7 +72,12 @@ def test_dropping_an_empty_map_ends_its_streams():
     maps[0].insert_or_update("a")
     maps[0].remove("a")
     heard = []
-    in_threads(lambda: heard.extend(stream), maps.clear)
+    reader = threading.Thread(target=heard.extend, args=[stream], daemon=True)
+    reader.start()
+    wait_until(lambda: not stream.backlog)
+    maps.clear()
+    # Without the GIL, an object is freed by the thread that made it, so this one must not block.
+    wait_until(lambda: not reader.is_alive())
     assert heard == [Joined("a"), Removed("a")]
 
 
