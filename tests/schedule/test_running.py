@@ -273,7 +273,7 @@ def test_a_future_that_a_task_returns_is_its_outcome():
 
 
 @pytest.mark.parametrize(
-    "rest", ["hunter2/x@127.0.0.1/db", "hunter2@127.0.0.1/db?a=b", "a@hunter2@127.0.0.1"]
+    "rest", ["hunter2/x@127.0.0.1/db", "hunter2%@127.0.0.1/db", "a@hunter2@127.0.0.1"]
 )
 def test_a_bad_postgres_url_shows_no_password(rest):
     with pytest.raises(TimeoutMapError, match="percent-encode") as caught:

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from ..._core.errors import InvalidValue, StoreUnavailable
+from ..._core.errors import StoreUnavailable
 from ..._runtime import process
-from .. import has_stray_at, redact
+from .. import bad_url, check_escaping, check_options, redact
 from ..protocols import FORMAT, Terms
 from ..sql.database import Access, Transaction
 from ..sql.keys import SqlKeys
@@ -29,20 +29,28 @@ _PATIENCE_SECONDS = 2  # the least that libpq takes for connecting
 
 
 def from_url(url: str, create: bool) -> "PostgresStore":
-    try:
-        settings = conninfo_to_dict(url)
-    except psycopg.Error:  # its text may quote the password
-        settings = None
-    if settings is None or has_stray_at(url) or "@" in str(settings.get("host")):
-        raise InvalidValue(
-            f"{redact(url)} is not like postgresql://user:password@host/database; "
-            "check its options, and percent-encode the password"
-        )
+    check_escaping(url)
+    address = _parse(url.partition("?")[0])
+    if address is None or "@" in f"{address.get('host')}{address.get('port')}":
+        raise bad_url(url, "has a bad host, or a % @ or space that you must percent-encode")
+    ports = filter(None, address.get("port", "").split(","))
+    if not all(port.isdecimal() and int(port) <= 65535 for port in ports):
+        raise bad_url(url, "has a port that isn't a number up to 65535")
+    check_options(url, lambda option: _parse(f"postgresql://?{option}") is not None)
+    if (settings := _parse(url)) is None:
+        raise bad_url(url, "has an empty option; remove the spare &")
     return PostgresStore(
         {"connect_timeout": _PATIENCE_SECONDS, **settings, "client_encoding": "utf8"},
         redact(url),
         create,
     )
+
+
+def _parse(url: str) -> dict[str, Any] | None:
+    try:
+        return conninfo_to_dict(url)
+    except (psycopg.Error, UnicodeError):
+        return None
 
 
 class _TooSlow(psycopg.OperationalError):

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,8 +11,8 @@ from redis import exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from ..._core.errors import InvalidType, InvalidValue
-from .. import has_stray_at, redact
+from ..._core.errors import InvalidType
+from .. import bad_url, check_escaping, check_options, redact
 from ..protocols import PATIENCE_SECONDS, Terms
 from .keys import RedisKeys
 from .records import RedisRecords
@@ -19,28 +20,59 @@ from .server import Server
 
 
 def from_url(url: str, create: bool) -> "RedisStore":
-    url, label = re.sub("^valkey", "redis", url), redact(url)
+    _check_address(url)
+    address, _, query = url.partition("?")
+    check_options(
+        url, lambda option: "=" in option and _is_usable(f"{address}?{_translate(option)}")
+    )
+    connect = partial(_connect, f"{address}?{'&'.join(map(_translate, query.split('&')))}")
+    return RedisStore(Server(connect(redis.Redis), redact(url), connect, looks_only=not create))
 
-    def connect(kind: Any, **options: Any) -> Any:
-        # redis-py's own defaults can wait for a minute. We retry at a higher level.
-        limits = dict.fromkeys(["socket_timeout", "socket_connect_timeout"], PATIENCE_SECONDS)
-        # Its pool refuses the hundred-and-first thread, where it should grow.
-        options |= {"retry": Retry(NoBackoff(), 0), "max_connections": 1 << 30}
-        return kind.from_url(url, **limits, **options)
 
+def _check_address(url: str) -> None:
+    check_escaping(url)
     try:
         parts = urlsplit(url)
-        if has_stray_at(url) or not (url.startswith("unix") or re.fullmatch(r"/?\d*", parts.path)):
-            raise ValueError
-        client = connect(redis.Redis)
-        client.connection_pool.make_connection()  # fails now for an unknown option
-    except (ValueError, TypeError, exceptions.RedisError):
-        # Their text may quote the password.
-        raise InvalidValue(
-            f"{label} is not like redis://user:password@host:6379/0; "
-            "check its port and options, and percent-encode the password"
-        ) from None
-    return RedisStore(Server(client, label, connect, looks_only=not create))
+    except ValueError:
+        raise bad_url(url, "has a bad host, or a password that you must percent-encode") from None
+    if parts.scheme == "unix":
+        if parts.hostname or not parts.path:
+            raise bad_url(url, "needs the socket's whole path, as in unix:///run/redis.sock")
+        return
+    try:
+        _ = parts.port
+    except ValueError:
+        raise bad_url(url, "has a port that isn't a number up to 65535") from None
+    if not re.fullmatch(r"/?[0-9]*/?", parts.path):
+        raise bad_url(url, "has a database that isn't a number, as in redis://host:6379/0")
+
+
+def _translate(option: str) -> str:
+    """Return an option, which may be in Celery's spelling, as redis-py is to get it."""
+    match option.partition("="):
+        case "virtual_host", _, number:
+            return f"db={number}"
+        case "ssl_cert_reqs", _, level:
+            return f"ssl_cert_reqs={level.lower().removeprefix('ssl.').removeprefix('cert_')}"
+        case "max_connections", _, _:
+            return ""  # the pool would count each of our reconnections, and then refuse for good
+    return option
+
+
+def _is_usable(url: str) -> bool:
+    try:
+        _connect(url, redis.Redis).connection_pool.make_connection()  # which doesn't connect yet
+    except (ValueError, TypeError, AttributeError, exceptions.RedisError):
+        return False
+    return True
+
+
+def _connect(url: str, kind: Any, **options: Any) -> Any:
+    # redis-py's own defaults can wait for a minute. We retry at a higher level.
+    limits = dict.fromkeys(["socket_timeout", "socket_connect_timeout"], PATIENCE_SECONDS)
+    # Its pool refuses the hundred-and-first thread, where it should grow.
+    options |= {"retry": Retry(NoBackoff(), 0), "max_connections": 1 << 30}
+    return kind.from_url(url, **limits, **options)
 
 
 def from_client(client: Any, create: bool) -> "RedisStore":
