@@ -1,9 +1,11 @@
 """PostgreSQL's tables: making them, and upgrading them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import psycopg
 
+from ..._core.errors import StoreUnavailable
 from ..protocols import FORMAT, newer_format
 from ..sql.database import COLUMNS
 
@@ -16,6 +18,7 @@ def indexed(key: str) -> str:
 
 
 _TABLES = [*COLUMNS, "timeoutmap_record"]
+_TO_LOOK, _TO_WRITE = ("SELECT",), ("SELECT", "INSERT", "UPDATE", "DELETE")
 
 _CREATE = f"""
 CREATE TABLE IF NOT EXISTS timeoutmap_format AS SELECT {FORMAT} AS format;
@@ -58,29 +61,63 @@ CREATE TABLE timeoutmap_records (see_timeoutmap_record boolean)
 
 
 def prepare_to_write(db: psycopg.Connection[Any], label: str) -> None:
-    if inspect(db, label) != FORMAT:
+    if (format := inspect(db, label, _TO_WRITE)) == FORMAT:
+        return
+    try:
         with db.transaction():
             db.execute(
                 "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = 1500;"
                 "SELECT pg_advisory_xact_lock(hashtext('timeoutmap'))"
             )
-            format = inspect(db, label)  # another process may have been quicker
+            format = inspect(db, label, _TO_WRITE)  # another process may have been quicker
             if format == 1:
                 db.execute(_FROM_FORMAT_1)
             if format != FORMAT:
                 db.execute(_CREATE)
+    except psycopg.errors.InsufficientPrivilege as error:
+        work = f"upgrade its tables to format {FORMAT}" if format else "make its tables"
+        raise StoreUnavailable(
+            f"{label} can't {work}: {error.diag.message_primary}; open it once as a role that "
+            "has CREATE on the schema, and owns any timeoutmap tables that are there"
+        ) from None
 
 
-def inspect(db: psycopg.Connection[Any], label: str) -> int:
-    """Return the format whose tables are all there, or zero."""
+def inspect(db: psycopg.Connection[Any], label: str, rights: Sequence[str] = _TO_LOOK) -> int:
+    """Return the format whose tables are all there, or zero. Refuse a role that lacks `rights`."""
     # Unlike `to_regclass`, this sees a table that was made while we waited for the lock.
-    sql = "SELECT relname::text FROM pg_class WHERE relname = ANY(%s) AND pg_table_is_visible(oid)"
+    sql = """SELECT relname::text, ARRAY(SELECT privilege FROM unnest(%s::text[]) AS privilege
+            WHERE has_table_privilege(oid, privilege))
+        FROM pg_class WHERE relname = ANY(%s) AND pg_table_is_visible(oid)"""
     wanted = [*_TABLES, "timeoutmap_format", "timeoutmap_records"]
-    found = {name for (name,) in db.execute(sql, [wanted])}
+    found: dict[str, list[str]] = dict(db.execute(sql, [list(rights), wanted]).fetchall())
+    # A schema that the role may not use is skipped in silence, so it would pass for an empty one.
+    if not found and db.execute("SELECT current_schema()").fetchone() == (None,):
+        raise StoreUnavailable(
+            f"{label} has no schema that this role may use; "
+            "grant it USAGE on the schema, or mend its search_path"
+        )
     if "timeoutmap_format" not in found:
         return 0
+    _check_rights(db, label, found, rights)
     ((format,),) = db.execute("SELECT coalesce(max(format), 0) FROM timeoutmap_format")
     if format > FORMAT:
         raise newer_format(label, format)
     needed = _TABLES if format == FORMAT else ["timeoutmap_records"]
-    return format if found.issuperset(needed) else 0
+    return format if found.keys() >= set(needed) else 0
+
+
+def _check_rights(
+    db: psycopg.Connection[Any], label: str, held: dict[str, list[str]], rights: Sequence[str]
+) -> None:
+    # Without this, a role that lacked only DELETE could add keys, and then never time them out.
+    needed = {"timeoutmap_format": _TO_LOOK, **dict.fromkeys(_TABLES, rights)}
+    lacking = {table: set(needed[table]) - set(held[table]) for table in needed if table in held}
+    if tables := ", ".join(table for table in lacking if lacking[table]):
+        missing = ", ".join(r for r in rights if any(r in each for each in lacking.values()))
+        ((role,),) = db.execute("SELECT quote_ident(current_user)")
+        was_upgraded = held.keys() >= {"timeoutmap_records", "timeoutmap_record"}
+        why = f" (the upgrade to format {FORMAT} made new tables, without the old ones' grants)"
+        raise StoreUnavailable(
+            f"{label} refuses this role{why if was_upgraded else ''}; "
+            f"have the tables' owner run: GRANT {missing} ON {tables} TO {role}"
+        )

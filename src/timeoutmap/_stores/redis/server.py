@@ -25,6 +25,25 @@ _CONSTANTS = (
 )
 _NAMES = "timeoutmap:names"
 
+# The commands that a user needs, each with a number of arguments that it takes.
+_TO_READ = (
+    "TIME:0 EXISTS:1 SMEMBERS:1 HGET:2 HMGET:2 HLEN:1 HSCAN:2 ZCARD:1 ZCOUNT:3 ZMSCORE:2 "
+    "XRANGE:3 XREVRANGE:3"
+)
+_TO_WRITE = (
+    "GET:1 SET:2 UNLINK:1 SADD:2 HGETALL:1 HSTRLEN:2 HSET:3 HDEL:2 ZRANGE:3 ZRANGEBYSCORE:3 "
+    "ZADD:3 ZREM:2 ZREMRANGEBYRANK:3 XADD:4 XDEL:2"
+)
+_FIND_REFUSED = """#!lua flags=no-writes
+local refused = {}
+for command, count in string.gmatch(ARGV[1], '(%u+):(%d)') do
+  local args = {(command == 'SADD' or command == 'SMEMBERS') and ARGV[2] or KEYS[1], '0', '0', '0'}
+  if not redis.acl_check_cmd(command, unpack(args, 1, tonumber(count))) then
+    refused[#refused + 1] = '+' .. string.lower(command)
+  end
+end
+return table.concat(refused, ' ')"""
+
 
 def key_names(kind: str, name: str, *parts: str) -> tuple[str, ...]:
     return tuple(f"timeoutmap:{kind}:{{{quote(name, safe=':')}}}:{part}" for part in parts)
@@ -114,6 +133,7 @@ class Server:
         self._constants = " ".join(
             f"local {c} = {getattr(protocols, c)}" for c in _CONSTANTS.split()
         )
+        self._is_permitted = False
         self._births: dict[str, object] = {}
 
     def names(self) -> list[str]:
@@ -136,6 +156,8 @@ class Server:
         first_args: tuple[str, ...] = (),
     ) -> Any:
         """Run a script. `first_args` come before `args`, and are the same from call to call."""
+        if not self._is_permitted:
+            self._check_permissions(keys[0])
         source, digest = _script(script, flags, self._constants)
         usual = len(keys), *keys, *first_args
         try:
@@ -158,6 +180,16 @@ class Server:
                 return answer  # the step itself is done, and the next one tries again
             self._births[keys[0]] = born
         return answer
+
+    def _check_permissions(self, key: str) -> None:
+        # A script that is refused a command keeps its earlier writes, and Redis 7.0 doesn't say
+        # which command it was. So ask before the first script, and again after any refusal.
+        needed = _TO_READ if self._suffix else f"{_TO_READ} {_TO_WRITE}"
+        if refused := self._ask(("EVAL" + self._suffix, _FIND_REFUSED, 1, key), (needed, _NAMES)):
+            raise StoreUnavailable(
+                f"{self.label} refuses this user; its ACL needs {refused} on ~timeoutmap:*"
+            )
+        self._is_permitted = True
 
     def _look_for_cluster(self, node: _Node, connect: Callable[..., Any]) -> None:
         try:
@@ -185,6 +217,8 @@ class Server:
         except exceptions.OutOfMemoryError as error:
             raise StoreFull(f"{self.label} is full; raise its maxmemory") from error
         except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
+            if type(error) in (exceptions.ResponseError, exceptions.NoPermissionError):
+                self._is_permitted = False
             if "WRONGTYPE" in str(error):
                 problem = "holds other data under timeoutmap's keys; choose another name"
             elif "Error compiling script" in str(error):
