@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,17 +30,19 @@ _DIALECT = {
     "size": "length",
 }
 
+_WAL_BYTES = 4_000_000  # about where SQLite would checkpoint by itself
+
 _never_closed: list[object] = []
 
 
 def from_url(url: str, create: bool) -> "SQLiteStore":
-    path, has_options, options = url.removeprefix("sqlite:///").partition("?")
+    path, _, options = url.removeprefix("sqlite:///").partition("?")
     if not url.startswith("sqlite:///") or path in ("", ":memory:"):
         raise InvalidValue(
             "a SQLite store is a file, as in sqlite:///relative.db or sqlite:////absolute.db, "
             f"not {redact(url)!r}"
         )
-    if has_options:
+    if options:
         names = ", ".join(repr(option.partition("=")[0]) for option in options.split("&"))
         raise InvalidValue(f"a SQLite store takes no options; remove {names} from its URL")
     return SQLiteStore(Path(path).expanduser().absolute(), create)
@@ -84,12 +86,15 @@ class SQLiteStore:
         needed = path.parent if create else path
         if not needed.exists():
             raise InvalidValue(f"{self.label} can't be opened: {needed} does not exist")
+        if path.is_dir():
+            raise InvalidValue(f"{self.label} is a folder; name a file in it")
         self.owed_since: float | None = None
         self._path, self._create = path, create
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         self._closer: weakref.finalize[[], SQLiteStore] | None = None
         self._inode: int | None = None
+        self._wal_path = ""
         self._syncs: bool | None = None  # whether the connection waits for the disk at each commit
         self._is_outdated = False  # whether we are looking at an older format
         process.register(self)
@@ -166,19 +171,41 @@ class SQLiteStore:
         if (syncs := access is Access.DURABLE_WRITE) != self._syncs:
             db.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
             self._syncs = syncs
+        if self._measure_wal() > _WAL_BYTES:
+            self._checkpoint(db)
         db.execute("BEGIN IMMEDIATE")  # one that reads and then writes would fail, not wait
+
+    def _checkpoint(self, db: sqlite3.Connection) -> None:
+        # Before 3.51.3, a commit that resets the WAL just as another connection starts a checkpoint
+        # can corrupt the file: https://sqlite.org/wal.html#walresetbug. So automatic checkpoints
+        # are off, and ours hold the write lock. That takes a second connection, since one can't
+        # checkpoint in a transaction, and the modes that take the lock go on without it if busy.
+        with db, closing(self._open()) as second:
+            db.execute("BEGIN IMMEDIATE")
+            second.execute("PRAGMA wal_checkpoint(PASSIVE)")
+
+    def _measure_wal(self) -> int:
+        with suppress(OSError):
+            return os.stat(self._wal_path).st_size
+        return 0
+
+    def _open(self) -> sqlite3.Connection:
+        uri = f"{self._path.as_uri()}?mode={'rwc' if self._create else 'rw'}"
+        return sqlite3.connect(
+            uri, timeout=0, isolation_level=None, check_same_thread=False, uri=True
+        )
 
     def _connect(self) -> sqlite3.Connection:
         # If the file was deleted, we would go on writing to one that no other process can see.
         if self._db is None or self._find_inode() != self._inode:
             self.close()
-            uri = f"{self._path.as_uri()}?mode={'rwc' if self._create else 'rw'}"
-            db = sqlite3.connect(
-                uri, timeout=0, isolation_level=None, check_same_thread=False, uri=True
-            )
+            db, self._wal_path = self._open(), f"{os.path.realpath(self._path)}-wal"
             closer = self._closer = weakref.finalize(self, db.close)
             closer.atexit = False  # the last heartbeats are sent at exit
             if self._create:
+                db.execute("PRAGMA wal_autocheckpoint = 0")
+                # A reset cuts the WAL back to this, so that a bigger one needs a checkpoint.
+                db.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
                 sqlite_schema.prepare_to_write(db, self.label)
             else:
                 self._is_outdated = sqlite_schema.prepare_to_look(db, self.label)
