@@ -2,7 +2,9 @@
 
 import textwrap
 
+import pytest
 from mypy import api
+from support import run_python
 
 
 def test_types_are_inferred(tmp_path):
@@ -34,3 +36,48 @@ def test_types_are_inferred(tmp_path):
     options = ["--strict", "--config-file=", f"--cache-dir={tmp_path}"]
     report, _, status = api.run([*options, "-c", textwrap.dedent(program)])
     assert status == 0, report
+
+
+@pytest.mark.parametrize("has_redis", [True, False])
+def test_a_wrong_store_or_option_is_refused(tmp_path, has_redis):
+    # A strict checker fails on a needless `ignore`, so each of these lines must be an error.
+    program = """
+        from timeoutmap import Presence
+        from timeoutmap.schedule import Scheduler, every
+        from timeoutmap.shared import SharedTimeoutMap
+        from timeoutmap.viewer import StoreView
+        from timeoutmap.web import create_app
+
+        SharedTimeoutMap(5, store=12345, name="m", pauses="count")  # type: ignore[arg-type]
+        Presence(store=12345)  # type: ignore[arg-type]
+        Scheduler(store=12345)  # type: ignore[arg-type]
+        StoreView(12345)  # type: ignore[arg-type]
+        create_app(12345)  # type: ignore[arg-type]
+
+        jobs = Scheduler(store="sqlite:///a.db")
+        jobs.update("r", every(5), grace=5, params={"a": 1}, retry=None)
+        jobs.update("r", grase=5)  # type: ignore[call-arg]
+        jobs.update("r", catch_up="some")  # type: ignore[arg-type]
+    """
+    with_clients = """
+        import redis
+
+        SharedTimeoutMap[str](5, store=redis.Redis(), name="m", pauses="count")
+        Presence(store=redis.RedisCluster())
+    """
+    # To the checker, a package that it skips is the same as one that is missing.
+    config = tmp_path / "mypy.ini"
+    config.write_text("[mypy]\n" + "[mypy-redis.*]\nfollow_imports = skip\n" * (not has_redis))
+    options = ["--strict", f"--config-file={config}", f"--cache-dir={tmp_path}"]
+    report, _, status = api.run(
+        [*options, "-c", textwrap.dedent(program + with_clients * has_redis)]
+    )
+    assert status == 0, report
+
+
+def test_the_types_import_no_driver():
+    program = """
+        import sys, timeoutmap, timeoutmap.schedule, timeoutmap.shared, timeoutmap.viewer
+        print({"redis", "psycopg"} & set(sys.modules))
+    """
+    assert run_python(program) == ["set()"]

@@ -14,7 +14,7 @@ from ._core.logger import log
 from ._core.stats import Stats
 from ._runner.stored.protocols import SEPARATOR, Change
 from ._sharing.groups import count_parked, group_space, read_place
-from ._stores import open_store
+from ._stores import StoreAddress, open_store
 from ._stores.codec import UNREADABLE, check_name, decode_key, encode_key
 from ._stores.log import JOINED, REMOVED, TIMED_OUT, ignore, lines
 from ._stores.protocols import BATCH, Keys, Row, Summary
@@ -92,7 +92,7 @@ class StoreView:
     Each call takes a few short round trips, and raises `StoreUnavailable` in an outage.
     """
 
-    def __init__(self, store: object) -> None:
+    def __init__(self, store: StoreAddress) -> None:
         self._store = open_store(store, create=False)
         self.label = self._store.label
         """Names the store, without any password."""

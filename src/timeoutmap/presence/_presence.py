@@ -22,6 +22,7 @@ from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime
 from .._runtime.service import Service
 from .._runtime.waiting import Awaiting, Blocking, run_to_end
+from .._stores import StoreAddress
 from .._stores.codec import encode_value
 from ._events import Contact, DeviceTimedOut, PresenceEvent, R, Status, U
 from ._places import InMemory, Place
@@ -66,7 +67,7 @@ class Presence(Service, Generic[U, R]):
         typing_for: Duration = 6,
         linger: Duration = 5,
         remember: Duration = timedelta(days=1),
-        store: object = None,
+        store: StoreAddress | None = None,
         name: str = "default",
         lease: Duration = 10,
         retry: Retry = DEFAULT_RETRY,

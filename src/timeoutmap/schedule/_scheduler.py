@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from datetime import UTC, tzinfo
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
 from .._core.clock import Clock, SystemClock, check_clock
 from .._core.durations import Duration
@@ -17,6 +17,7 @@ from .._runtime.drivers.pool import MOST_WORKERS
 from .._runtime.runtime import ErrorHandler, Runtime
 from .._runtime.service import Service
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
+from .._stores import StoreAddress
 from .._stores.codec import check_name
 from ._dispatcher import Dispatcher
 from ._in_memory import MemoryJobs
@@ -31,6 +32,18 @@ from ._timetable import Timetable
 from ._walltime import find_zone, local_zone, span_us
 
 F = TypeVar("F", bound=Callable[..., object])
+
+
+class JobOptions(TypedDict, total=False):
+    """The options of `Scheduler.add` that `Scheduler.update` can change."""
+
+    params: Mapping[str, Any] | None
+    headers: Mapping[str, Any] | None
+    catch_up: Literal["latest", "all"]
+    grace: Duration | None
+    overlap: bool
+    retry: Retry | None
+    max_duration: Duration | None
 
 
 class Scheduler(Service):
@@ -51,7 +64,7 @@ class Scheduler(Service):
         self,
         *,
         tz: str | tzinfo | None = None,
-        store: object = None,
+        store: StoreAddress | None = None,
         name: str = "default",
         lease: Duration = 30,
         driver: DriverName = "thread",
@@ -167,16 +180,18 @@ class Scheduler(Service):
         self._dispatcher.note_added(stored)
         return job
 
-    def update(self, id: str, schedule: Schedule | None = None, **options: Any) -> Job:
+    def update(
+        self, id: str, schedule: Schedule | None = None, **options: Unpack[JobOptions]
+    ) -> Job:
         """Change a job's schedule, or any option of `add` but `singleton`.
 
         The change outlives restarts for as long as the program's own `add` stays the same.
         """
-        options |= {} if schedule is None else {"schedule": schedule}
+        changes = {**options} if schedule is None else {**options, "schedule": schedule}
         stored = self._source_of(id) is not self._memory
 
         def edit(state: State, now_us: int) -> None:
-            spec = state.spec.changed(options)
+            spec = state.spec.changed(changes)
             # A new schedule that names no zone keeps the job's, whatever this process's is.
             rules = state.spec.timetable.rules
             had_zone = any(rule.zone or rule.needs_zone for rule in rules)

@@ -31,6 +31,7 @@ from .._sharing.outbox import Request
 from .._sharing.source import StoreSource
 from .._sharing.steps import milliseconds
 from .._sharing.stored import StoredKeys
+from .._stores import StoreAddress
 from .._stores.codec import decode_key, decode_value, encode_key, encode_value
 from .._stores.protocols import BATCH, FORGET, GET, REMOVE, SET, SET_IF_ABSENT, TOUCH, Row, Terms
 from ._feed import KINDS, MapFeed
@@ -72,7 +73,7 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         self,
         timeout: Duration,
         *,
-        store: object,
+        store: StoreAddress,
         name: str,
         pauses: Pauses,
         lease: Duration = 10,

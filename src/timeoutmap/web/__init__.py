@@ -10,6 +10,7 @@ from typing import Any
 from .._core.errors import IncompatibleStore, InvalidValue, TimeoutMapError
 from .._core.extras import needs_extra
 from .._display import as_json, job_data, printable, relative, roughly, states
+from .._stores import StoreAddress
 from ..schedule import Job
 from ..viewer import StoreView
 
@@ -48,7 +49,7 @@ _templates.filters.update(printable=printable, relative=relative, roughly=roughl
 Fetch = Callable[[StoreView, Request], Any]
 
 
-def create_app(store: object, *, allowed_hosts: Sequence[str] = LOOPBACK) -> Starlette:
+def create_app(store: StoreAddress, *, allowed_hosts: Sequence[str] = LOOPBACK) -> Starlette:
     """Return the page as an ASGI app, to serve or to mount. It has no login of its own.
 
     It answers only requests whose `Host` is one of `allowed_hosts`, so that no other site can read
