@@ -1,7 +1,8 @@
 """Sessions that end when they have been idle.
 
-`touch` refreshes a session only if it is still there, so a late request can't revive one.
+`get(touch=True)` refreshes a session only if it is still there, so a late request can't revive one.
 `pauses="count"` lets a session run out even while this machine is suspended.
+For sessions that several workers share, see web_sessions.py.
 """
 
 import secrets
@@ -24,7 +25,7 @@ def log_in(user):
 
 
 def request(token):
-    user = sessions.get(token) if sessions.touch(token) else None
+    user = sessions.get(token, touch=True)
     return f"200 hello, {user}" if user else "401 please log in"
 
 
