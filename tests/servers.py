@@ -112,11 +112,37 @@ class PostgresServer:
 
     killed = RedisServer.killed
 
+    @contextlib.contextmanager
+    def frozen(self):
+        """Stop the server and then its children, since each connection has a process."""
+        self.process.send_signal(signal.SIGSTOP)
+        children = _children_of(self.process.pid)
+        try:
+            _signal_all(children, signal.SIGSTOP)
+            yield
+        finally:
+            _signal_all([*children, self.process.pid], signal.SIGCONT)
+
     def wipe(self):
         import psycopg
 
         with psycopg.connect(self.url) as db:
             db.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+
+
+def _children_of(pid):
+    children = []
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):  # it has ended
+            if f"\nPPid:\t{pid}\n" in path.read_text(errors="replace"):
+                children.append(int(path.parent.name))
+    return children
+
+
+def _signal_all(pids, number):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 class LossyProxy:

@@ -1,4 +1,4 @@
-"""Mixed load on memory, SQLite and Redis, with random kills, freezes and restarts.
+"""Mixed load on memory, SQLite, Redis and PostgreSQL, with random kills, freezes and restarts.
 
     python tests/soak.py [SECONDS]
 
@@ -22,7 +22,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from servers import RedisServer
+from servers import PostgresServer, RedisServer
 
 from timeoutmap import StoreUnavailable, TimeoutMap
 from timeoutmap.schedule import Scheduler, current_run, every
@@ -68,9 +68,12 @@ def work(folder, store):
     with m, jobs:
         while not (folder / "stop").exists():
             m.insert_or_update_many(HEALTHY)
-            for _ in range(5):
-                m[int(dice.paretovariate(0.3)) % 50_000] = "x" * dice.randrange(200)
+            for _ in range(4):
+                m.insert_or_update(*random_item(dice))
+            # These wait for the store, and raise in an outage.
             with contextlib.suppress(StoreUnavailable):
+                key, value = random_item(dice)
+                m[key] = value
                 dice.choice([m.touch, m.remove, m.get, int, int, int])(dice.randrange(300))
             if time.monotonic() > next_sample:
                 next_sample = time.monotonic() + 1
@@ -84,6 +87,10 @@ def work(folder, store):
         patiently(m.flush)
         stats = patiently(m.stats)
         note("total", stats.joins + stats.timeouts + stats.removals)
+
+
+def random_item(dice):
+    return int(dice.paretovariate(0.3)) % 50_000, "x" * dice.randrange(200)
 
 
 def patiently(call):
@@ -163,11 +170,15 @@ def check(folder, steady, faults):
 def main(seconds=600):
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
         root = Path(scratch)
-        with RedisServer(root, "--appendonly", "yes", "--appendfsync", "always") as server:
+        with (
+            RedisServer(root, "--appendonly", "yes", "--appendfsync", "always") as redis,
+            PostgresServer() as postgres,
+        ):
             runs = [
                 pool.submit(torment, root / "memory", "", seconds),
                 pool.submit(torment, root / "sqlite", f"sqlite:///{root}/soak.db", seconds),
-                pool.submit(torment, root / "redis", server.url, seconds, server),
+                pool.submit(torment, root / "redis", redis.url, seconds, redis),
+                pool.submit(torment, root / "postgres", postgres.url, seconds, postgres),
             ]
             for run in runs:
                 print(repr(run.exception()) if run.exception() else run.result(), flush=True)
