@@ -98,7 +98,7 @@ async def listen(socket, chat, room, user):
                     chat.activity(user, device=device)
                     chat.stop_typing(room, user)
                     said = {"type": "Message", "user": user, "text": text[:LONGEST_MESSAGE]}
-                    socket.state.messages[room, uuid.uuid4().hex] = said
+                    socket.state.messages.insert_or_update((room, uuid.uuid4().hex), said)
     except WebSocketDisconnect:
         chat.disconnect(user, device=device)
         raise
