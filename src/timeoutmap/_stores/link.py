@@ -189,25 +189,25 @@ class StoreLink:
 
     def _hire(self) -> None:
         if not self._thread:
-            thread = threading.Thread(None, self._run, "timeoutmap-store", daemon=True)
+            thread = process.new_thread("store", self._run, self._thread)
             process.start_thread(thread)
             self._hired = [*filter(threading.Thread.is_alive, self._hired), thread]
 
-    def _run(self) -> None:
+    def _run(self, place: dict[None, threading.Thread]) -> None:
         me = threading.current_thread()
         # A call that comes while the thread is giving up its place starts none, so look again.
         while self._calls or self.is_started or self.outage.probe_at:
-            if self._thread.setdefault(None, me) is not me:
+            if place is not self._thread or place.setdefault(None, me) is not me:
                 return
             try:
-                self._serve()
+                self._serve(place)
             finally:
-                del self._thread[None]
+                del place[None]
 
-    def _serve(self) -> None:
+    def _serve(self, place: object) -> None:
         self._round_at = self._not_before = 0.0
         idle_until = monotonic() + _LINGER_SECONDS
-        while True:
+        while place is self._thread:  # under gevent, this lives on in a forked child
             process.keep_clear_of_fork()
             if self._routine() is None and not self._stopped:
                 self.stop()

@@ -55,7 +55,7 @@ class Lease:
     ) -> None:
         self.group = group
         self.progress = Progress(start)  # as last seen, which stands in if the store has no record
-        self._records = stored.link.store.records(group_space(stored.name))
+        self._records = stored.link.store.records(group_space(stored.name), durable=False)
         self._seconds = seconds
         self._clock_offset_ms = 0.0
         self.reset(holder)

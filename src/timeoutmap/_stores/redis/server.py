@@ -28,7 +28,7 @@ _NAMES = "timeoutmap:names"
 # The commands that a user needs, each with a number of arguments that it takes.
 _TO_READ = (
     "TIME:0 EXISTS:1 SMEMBERS:1 HGET:2 HMGET:2 HLEN:1 HSCAN:2 ZCARD:1 ZCOUNT:3 ZMSCORE:2 "
-    "XRANGE:3 XREVRANGE:3"
+    "ZRANGEBYLEX:3 ZLEXCOUNT:3 XRANGE:3 XREVRANGE:3"
 )
 _TO_WRITE = (
     "GET:1 SET:2 UNLINK:1 SADD:2 HGETALL:1 HSTRLEN:2 HSET:3 HDEL:2 ZRANGE:3 ZRANGEBYSCORE:3 "
