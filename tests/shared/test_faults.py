@@ -261,7 +261,8 @@ def test_exit_does_not_wait_long_for_a_frozen_store(own_redis):
 def test_presence_rebuilds_its_copy(store, lose_data, stack):
     chat, mirror = stack.enter_context(Presence(store=store)), Mirror()
     chat.subscribe(mirror.events.append, initial=True)
-    chat.join("x", "lost")
+    with Presence(store=store) as other:
+        other.join("x", "lost")
     chat.flush()
     lose_data(store)
     chat.join("x", "ann")

@@ -17,8 +17,8 @@ READER = "%R~timeoutmap:* +@read +eval_ro +evalsha_ro +time"
 WRITER = "~timeoutmap:* +@read +@write -@dangerous +eval +evalsha +time"
 SMALLEST_WRITER = (
     "~timeoutmap:* +eval +evalsha +time +exists +get +set +unlink +sadd +smembers +hget +hmget "
-    "+hgetall +hlen +hscan +hstrlen +hset +hdel +zcard +zcount +zmscore +zrangebylex +zlexcount +zrange +zrangebyscore "
-    "+zadd +zrem +zremrangebyrank +xrange +xrevrange +xadd +xdel"
+    "+hgetall +hlen +hscan +hstrlen +hset +hdel +zcard +zcount +zmscore +zrange +zrangebyscore "
+    "+zadd +zrem +zremrangebyrank +xrange +xrevrange +xadd +xdel +zrangebylex +zlexcount"
 )
 IN_A_CLUSTER = "+cluster|slots +command"
 

@@ -28,7 +28,7 @@ def turn_into_format_1(db):
         INSERT INTO log SELECT * FROM timeoutmap_log;
         INSERT INTO records SELECT * FROM timeoutmap_record;
         DROP TABLE timeoutmap_map; DROP TABLE timeoutmap_key; DROP TABLE timeoutmap_log;
-        DROP TABLE timeoutmap_record; DROP TABLE timeoutmap_removal;
+        DROP TABLE timeoutmap_record; DROP TABLE timeoutmap_removal; DROP TABLE timeoutmap_tag;
         CREATE INDEX keys_by_deadline ON keys (map, deadline);
         CREATE INDEX records_by_wake ON records (space, wake, task) WHERE wake IS NOT NULL;
         PRAGMA user_version = 1""")

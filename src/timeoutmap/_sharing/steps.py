@@ -22,6 +22,7 @@ from .._stores.protocols import (
 R = TypeVar("R")
 
 _TRIES = 3
+_FEW = 100
 _TRIPS_BETWEEN_SWEEPS = 6
 
 
@@ -65,6 +66,8 @@ class Steps:
         if applied.answers is None:
             self.clock.note(asked_ns, applied.clock_us)
             return None
+        if len(operations) < _FEW:  # a big batch is slow for other reasons
+            self.clock.note_trip(asked_ns)
         return applied
 
     def refresh(self, refreshes: Sequence[Refresh]) -> set[str] | None:

@@ -26,7 +26,7 @@ class StoreClock:
         self._offset_us = 0
         self._before = 0, 0  # the offset before it was last lowered, and the stamp at that time
         self._noted_ns: int | None = None
-        self._trips_ns: deque[int] = deque([0], maxlen=2)
+        self._trips_ns: deque[int] = deque(maxlen=2)
 
     @property
     def is_known(self) -> bool:
@@ -35,7 +35,7 @@ class StoreClock:
     @property
     def trip_ms(self) -> int:
         """The quicker of the last two steps, so that one freeze doesn't count."""
-        return min(self._trips_ns) // MILLISECOND_NS
+        return min(self._trips_ns, default=0) // MILLISECOND_NS
 
     def note(self, asked_ns: int, clock_us: int) -> None:
         """Learn from an answer that has just come."""
@@ -46,10 +46,11 @@ class StoreClock:
             self._offset_us, self._before = most, (most, 0)
         elif most < self._offset_us - _WORTH_A_CHANGE_US:
             self._offset_us, self._before = most, (self._offset_us, clock_us)
-        if self._noted_ns is None:
-            self._trips_ns.clear()
         self._noted_ns = answered_ns
-        self._trips_ns.append(answered_ns - asked_ns)
+        self.note_trip(asked_ns)
+
+    def note_trip(self, asked_ns: int) -> None:
+        self._trips_ns.append(self.read() - asked_ns)
 
     def stamper(self) -> Callable[[int], int]:
         """Return a function from readings to stamps, which keeps the order of all our writes."""

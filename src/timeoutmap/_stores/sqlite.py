@@ -27,6 +27,7 @@ _DIALECT = {
     "key": "key",
     "given": "?",
     "among": "key IN (SELECT value FROM json_each(?))",
+    "lost": "json_extract(meta, '$.lost')",
     "size": "length",
 }
 

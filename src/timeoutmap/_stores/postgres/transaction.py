@@ -28,6 +28,7 @@ _DIALECT = {
     "given": f"(SELECT {schema.indexed('k')} FROM (VALUES (?)) AS given (k))",
     "among": f"{schema.indexed('key')} = ANY(ARRAY("
     f"SELECT {schema.indexed('k')} FROM json_array_elements_text(?) AS k))",
+    "lost": "(meta::json ->> 'lost')::bigint",
     "size": "octet_length",
 }
 _UNIQUE = {"timeoutmap_map": "map", "timeoutmap_log": "map, last"}

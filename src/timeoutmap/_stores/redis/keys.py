@@ -24,7 +24,11 @@ from ..protocols import (
 )
 from .server import GROWS, READS, SHRINKS, Server, key_names, split_lines
 
-_READS, _WRITES = ("map", "map_reads"), ("map", "map_writes")
+_READS = "map", "map_reads"
+_WRITES = {
+    **dict.fromkeys(["probe", "apply", "sweep"], ("map", "map_saving", "map_writes")),
+    **dict.fromkeys(["refresh", "revise"], ("map", "map_saving", "state_writes")),
+}
 _BURST_KEYS, _BURST_US = 16, 250
 
 
@@ -82,7 +86,7 @@ class RedisKeys:
             own = key_names("keys", self._name, f"writer:{secrets.token_hex(8)}")
             self._writer_pid, self._written_keys = os.getpid(), self._keys + own
         first, args = (step, *self._terms), (max_advance_ms, *args)
-        return self._server.run(_WRITES, flags, self._name, self._written_keys, args, first)
+        return self._server.run(_WRITES[step], flags, self._name, self._written_keys, args, first)
 
     def probe(self) -> None:
         self._write("probe", SHRINKS, 0)

@@ -1,82 +1,11 @@
--- The steps of a map that write. This follows map.lua. The rule is that of sql/rule.py, which
--- explains it. A key's field in SEEN is "newest beat seen", where `newest` is the later of the
+-- The steps of a map that write. This follows map_saving.lua. The rule is that of
+-- sql/rule.py, which explains it.
+-- A key's field in SEEN is "newest beat seen", where `newest` is the later of the
 -- other two, as a stamp; format 1 had only `seen`. Its field in MARKS is "born valued timed".
-
-local max_advance_ms = number(ARGV[4])
-local COUNTS = {'total', 'trimmed', 'bytes', 'peak', 'joins', 'timeouts', 'removals', 'stalls', 'forgotten', 'forget_at'}
-if exists then
-  load({'last', 'born', 'forgiven', unpack(COUNTS)})
-else
-  call('UNLINK', DUE, SEEN, OWN, VALUES, LOG, MARKS, REMOVALS, TAGS)
-  meta.last, meta.born = wall_us, wall_us
-end
-for _, name in ipairs(COUNTS) do meta[name] = meta[name] or 0 end
-local is_current = meta.format == FORMAT
-if is_current then stored.format, stored.kind, stored.pauses, stored.shape = FORMAT, kind, pauses, meta.shape end
-
-local forgiven, lines = pauses_forgiven(), {}
-
-local function since(moment)
-  local passed = wall - moment
-  for i = #forgiven, 1, -1 do
-    if forgiven[i][2] <= moment then break end
-    passed = passed - (forgiven[i][2] - math.max(forgiven[i][1], moment))
-  end
-  return passed
-end
-
-local function log(event, name, seen, value)
-  lines[#lines + 1] = event .. '\t' .. name .. '\t' .. seen .. '\t' .. value
-end
-
-local function append()
-  local previous, text = meta.last, concat(lines, '\n')
-  meta.last, meta.total = math.max(previous, wall * 1000) + #lines, meta.total + #lines
-  meta.bytes = meta.bytes + #text
-  call('XADD', LOG, int(meta.last) .. '-0', 'previous', int(previous), 'total', int(meta.total), 'text', text)
-  while true do
-    local long = meta.total - meta.trimmed > math.max(LOG_EVENTS, 4 * meta.peak) + 2 * BATCH
-    local before = long and '+' or meta.bytes > LOG_BYTES and int((wall - LOG_GRACE_MS) * 1000)
-    local oldest = before and call('XRANGE', LOG, '-', before, 'COUNT', 1)[1]
-    if not oldest then break end
-    meta.trimmed, meta.bytes = number(oldest[2][4]), meta.bytes - #oldest[2][6]
-    call('XDEL', LOG, oldest[1])
-  end
-end
-
-local function must_forget() return meta.forget_at > 0 and meta.forget_at <= clock_us end
-
-local function forget_removals()
-  local due = math.min(call('ZCOUNT', REMOVALS, '-inf', int(clock_us - REMEMBERED_MS * 1000)), BATCH)
-  if due > 0 then
-    meta.forgotten = math.max(meta.forgotten, call('ZRANGE', REMOVALS, due - 1, due - 1, 'WITHSCORES')[2])
-    call('ZREMRANGEBYRANK', REMOVALS, 0, due - 1)
-  end
-  local oldest = call('ZRANGE', REMOVALS, 0, 0, 'WITHSCORES')[2]
-  meta.forget_at = oldest and oldest + REMEMBERED_MS * 1000 + 1000000 or 0
-end
-
-local function save()
-  local size, texts, args = call('ZCARD', DUE), {}, {}
-  if has_paused and size > 0 then meta.stalls = meta.stalls + 1 end
-  for i, pause in ipairs(forgiven) do texts[i] = format('%d,%d', pause[1], pause[2]) end
-  meta.format, meta.wall, meta.forgiven = FORMAT, wall, concat(texts, ' ')
-  meta.horizon = math.max(meta.horizon, wall + max_advance_ms)
-  meta.peak, meta.shape = math.max(meta.peak, size), shape()
-  if #lines > 0 then append() end
-  if must_forget() then forget_removals() end
-  for name, value in pairs(meta) do
-    if value ~= stored[name] then
-      args[#args + 1] = name
-      args[#args + 1] = type(value) == 'number' and int(value) or value
-    end
-  end
-  many('HSET', META, args)
-end
 
 -- The keys that a step is about, by name, or false for an absent one. Writing a number out costs
 -- more than all else that a heartbeat needs, so a key's numbers stay text.
-local keys, removals, changed = {}, {}, {}
+local keys, changed = {}, {}
 
 local function sparse(command, name, names) return call('EXISTS', name) == 1 and many(command, name, names) or {} end
 
@@ -99,12 +28,6 @@ local function marks(name, key)
   end
   return key
 end
-
--- Most of a batch falls in a few milliseconds, so its times are written out once each.
-local as_text = setmetatable({}, {__index = function(known, value)
-  known[value] = int(value)
-  return known[value]
-end})
 
 local function as_heard(beat, seen)
   local seen_us = (seen + meta.skew) * 1000
@@ -129,19 +52,6 @@ local function store()
   many('HSET', SEEN, heard)
   many('HSET', MARKS, marked)
   keys, changed = {}, {}
-end
-
-local function delete(names)
-  many('ZREM', DUE, names)
-  for _, hash in ipairs({SEEN, OWN, VALUES, MARKS}) do many('HDEL', hash, names) end
-end
-
-local function remember(name, made_us)
-  if made_us > math.max(removals[name] or 0, meta.forgotten) then
-    removals[name] = made_us
-    call('ZADD', REMOVALS, int(made_us), name)
-    if meta.forget_at == 0 then meta.forget_at = made_us + REMEMBERED_MS * 1000 end
-  end
 end
 
 local function leave(event, names)
@@ -310,69 +220,4 @@ function steps.sweep()
   return {concat(due, '\n'), meta.last, earliest and int(earliest + 1 - now) or '', clock_us}
 end
 
--- Each part is a stamp, a span and keys, a line each. The reply is the clock, and the keys that
--- were absent or overdue; or if the batch is too late, the clock alone.
-function steps.refresh(sent_us, ...)
-  if clock_us - sent_us > LATE_MS * 1000 then return {clock_us} end
-  local missed, has_overdue = {}, call('ZCOUNT', DUE, '-inf', '(' .. int(now)) > 0
-  for _, part in ipairs({...}) do
-    local names = split(part)
-    local made_us, span = table.remove(names, 1), number(table.remove(names, 1))
-    local seen = math.floor(math.min(made_us, clock_us) / 1000) - meta.skew
-    local age, seen_text, wall_text = since(seen), int(seen), int(wall)
-    local deadline, heard = int(now - age + span), many('HMGET', SEEN, names)
-    local old, deadlines, hearing, count = has_overdue and many('ZMSCORE', DUE, names) or {}, {}, {}, 0
-    for i = 1, #names do
-      local name, before = names[i], heard[i]
-      if not before or old[i] and number(old[i]) < now then
-        missed[#missed + 1] = name
-      elseif age <= span and (before <= seen_text or before > wall_text) then
-        count = count + 2
-        deadlines[count - 1], deadlines[count], hearing[count - 1], hearing[count] = deadline, name, name, seen_text
-      end
-    end
-    many('ZADD', DUE, deadlines)
-    many('HSET', SEEN, hearing)
-  end
-  save()
-  return {clock_us, concat(missed, '\n')}
-end
-
--- A revision is a line that begins with "K". Its parts ("P") and its removals ("X") follow it.
-function steps.revise(text)
-  local fits, gone, deadlines, seens, values = false, {}, {}, {}, {}
-  local function put(name, value, deadline, seen)
-    if value == '' then gone[#gone + 1] = name return end
-    local n = #values
-    deadlines[n + 1], deadlines[n + 2], seens[n + 1], seens[n + 2] = deadline, name, name, seen
-    values[n + 1], values[n + 2] = name, value
-  end
-  for letter, name, rest in string.gmatch(text, '(%u)([^\t]+)\t([^\n]*)') do
-    if letter == 'K' then
-      local old, new, deadline, line, old_tag, new_tag = match(rest, '(.-)\t(.-)\t(.-)\t(.-)\t(.-)\t(.*)')
-      local found = call('HGET', VALUES, name) or ''
-      fits = found == old
-      answers[#answers + 1] = (fits or found == new) and '1' or '0'
-      if fits and new ~= old then put(name, new, deadline, as_text[wall]) end
-      if fits and line ~= '' then log('C', name, as_text[wall], line) end
-      if fits and old_tag ~= new_tag then
-        if old_tag ~= '' then call('ZREM', TAGS, old_tag .. ' ' .. name) end
-        if new_tag ~= '' then call('ZADD', TAGS, 0, new_tag .. ' ' .. name) end
-      end
-    elseif fits and letter == 'P' then
-      put(name, match(rest, '(.-)\t(.-)\t(.*)'))
-    elseif fits then
-      removals[name] = number(call('ZSCORE', REMOVALS, name))
-      remember(name, number(rest))
-    end
-  end
-  delete(gone)
-  many('ZADD', DUE, deadlines)
-  many('HSET', SEEN, seens)
-  many('HSET', VALUES, values)
-  save()
-  return concat(answers)
-end
-
-local answer = steps[step](unpack(ARGV, 5))
-return {'ok', answer, meta.format and int(meta.born) or ''}
+return finish()

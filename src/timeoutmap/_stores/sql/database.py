@@ -26,7 +26,7 @@ class Query(NamedTuple):
 
     `{clock}` is the wall time in microseconds. `{key}` is the key as it is indexed, and `{given}`
     an argument in the same form. `{among}` says that the key is in a list, given as JSON. `{size}`
-    is the function that gives the length of a text.
+    is the function that gives the length of a text, and `{lost}` is that field of a map's `meta`.
     """
 
     sql: str

@@ -37,6 +37,9 @@ _ROWS = "SELECT key, deadline, seen, value FROM timeoutmap_key WHERE map = ? "
 _ENTRIES = "SELECT previous, last, total, text FROM timeoutmap_log WHERE map = ? "
 _REMOVALS = "SELECT key, made FROM timeoutmap_removal WHERE map = ? "
 _EARLIEST = "SELECT min(deadline) FROM timeoutmap_key WHERE map = ?"
+# The map's time, unless a pause has begun since the last write.
+_NOW_AT_MOST = "(SELECT {clock} / 1000 - {lost} FROM timeoutmap_map WHERE map = ?)"
+_SLOW_ADVANCE_MS = 1000
 _EDITS = {SET, SET_IF_ABSENT, REMOVE}
 
 _fields_of = attrgetter(*_KEY_COLUMNS.split(", ")[1:])
@@ -207,37 +210,34 @@ class SqlKeys:
         return self._step(action, access, keys, keys._replace(sql=_REMOVALS + "AND {among}"))
 
     def sweep(self, max_advance_ms: int) -> Swept:
-        def glance(opened: _OpenMap) -> Swept | int:
+        def glance(opened: _OpenMap) -> Swept | None:
             time, ((earliest,),) = opened.time, opened.results[0]
             is_due = earliest is not None and earliest < time.now
             if is_due or not opened.exists or time.needs_saving(max_advance_ms):
-                return time.now
+                return None
             return Swept([], opened.meta.last, opened.wait(earliest), time.clock_us)
 
         def action(opened: _OpenMap) -> Swept:
-            changes, ((later,),) = opened.changes(opened.results[0]), opened.results[1]
-            due = [name for name, key in changes.keys.items() if key.deadline < opened.time.now]
-            is_cut_short = (
-                len(due) == BATCH or sum(map(_size, changes.keys.values())) >= BATCH_BYTES
-            )
-            earliest = changes.keys[due[-1]].deadline if due and is_cut_short else later
+            changes, ((later,),) = opened.changes(opened.results[1]), opened.results[0]
+            found, now = changes.keys, opened.time.now
+            due = [name for name, key in found.items() if key.deadline < now]
+            earliest = min((k.deadline for k in found.values() if k.deadline >= now), default=later)
+            if due and (len(due) == BATCH or sum(map(_size, found.values())) >= BATCH_BYTES):
+                earliest = found[due[-1]].deadline  # there may be more where these came from
             if opened.meta.kind == "map":
                 for name in due:
                     changes.time_out(name)
             opened.save(changes, max_advance_ms)
             return Swept(due, opened.meta.last, opened.wait(earliest), opened.time.clock_us)
 
-        # Most polls find nothing to do, and so needn't queue for the one writer's place.
-        found = self._step(glance, Access.READ, Query(_EARLIEST, [self._name]))
-        if isinstance(found, Swept):
-            return found
-        args = self._name, found
-        overdue = Query(
-            f"{_KEYS} AND deadline < ? ORDER BY deadline LIMIT {BATCH}", args, BATCH_BYTES
-        )
-        return self._step(
-            action, Access.WRITE, overdue, Query(_EARLIEST + " AND deadline >= ?", args)
-        )
+        # Most polls find nothing to do, and so needn't queue for the one writer's place. But on a
+        # slow link each has to move the map's time on, and the glance would only cost a round trip.
+        name, is_quick = self._name, max_advance_ms < _SLOW_ADVANCE_MS
+        if is_quick and (swept := self._step(glance, Access.READ, Query(_EARLIEST, [name]))):
+            return swept
+        overdue = f"{_KEYS} AND deadline < {_NOW_AT_MOST} ORDER BY deadline LIMIT {BATCH}"
+        later = Query(f"{_EARLIEST} AND deadline >= {_NOW_AT_MOST}", [name, name])
+        return self._step(action, Access.WRITE, later, Query(overdue, [name, name], BATCH_BYTES))
 
     def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found:
         def action(opened: _OpenMap) -> Found:
