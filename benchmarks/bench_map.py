@@ -143,15 +143,15 @@ def bench_new_key(timed, who):
 
 
 @pytest.mark.parametrize("who", [US, "cachebox"])
-def bench_new_keys_in_a_batch(timed, who):
-    keys, setup = names(200_000), lambda: TimeoutMap(TTL).insert_or_update_many
-    setup = setup if who == US else boxed
+def bench_new_keys_in_a_batch(timed, keep, who):
+    keys = names(200_000)
+    setup = (lambda: keep(TimeoutMap(TTL)).insert_or_update_many) if who == US else boxed
     timed("New keys in a batch, per key", who, lambda beat: beat(keys), len(keys), setup, rounds=5)
 
 
 @pytest.mark.parametrize("who", [US, "cachebox", "cachebox update"])
-def bench_batch(timed, who):
-    keys, m, cache = names(1000), TimeoutMap(TTL), cachebox.TTLCache(0, TTL)
+def bench_batch(timed, keep, who):
+    keys, m, cache = names(1000), keep(TimeoutMap(TTL)), cachebox.TTLCache(0, TTL)
     beat = {
         US: m.insert_or_update_many,
         "cachebox": boxed(),

@@ -48,8 +48,7 @@ def bench_help(benchmark, record, who):
 
 @pytest.mark.parametrize("size", [MILLION, 1000])
 @pytest.mark.parametrize("engine", ["Redis", "SQLite"])
-def bench_page(benchmark, record, request, engine, size):
-    url = request.getfixturevalue(f"{engine.lower()}_url")
+def bench_page(benchmark, record, engine, url, size):
     with SharedTimeoutMap(TTL, store=url, name="m", pauses="count") as m:
         m.insert_or_update_many(names(size))
     with running([COMMAND, "web", "--port", "0", "--store", url], stdout=subprocess.PIPE) as server:

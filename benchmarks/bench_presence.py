@@ -1,11 +1,19 @@
-"""The asyncio driver beside `call_later`, and `Presence` by size and under load."""
+"""The asyncio driver beside `call_later`, and `Presence` in memory and on each store."""
 
 import asyncio
+import contextlib
+import json
+import random
+import statistics
 import time
+from collections import defaultdict
 
+import by_hand
+import cachetools
 import pytest
 import uvloop
-from bench_map import TTL, ignore, locked_cachetools, names, shuffled
+import workers
+from bench_map import TTL, ignore, locked_cachetools, loop_of, names, shuffled
 from measuring import bytes_held, label, percentile
 from report import US
 
@@ -13,10 +21,12 @@ from timeoutmap import Presence, TimeoutMap
 
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
 USERS = 100_000
+BEATING = LISTS = 10_000
+FRIENDS = 200
 
 
-def on_the_map():
-    m = TimeoutMap(TTL, driver="asyncio", on_timeout=ignore)
+def on_the_map(keep):
+    m = keep(TimeoutMap(TTL, driver="asyncio", on_timeout=ignore))
 
     async def beat(keys):
         for key in keys:
@@ -25,7 +35,7 @@ def on_the_map():
     return beat
 
 
-def on_timers():
+def on_timers(_):
     timers = {}
 
     async def beat(keys):
@@ -43,8 +53,8 @@ CONTENDERS = {US: on_the_map, "call_later": on_timers}
 
 @pytest.mark.parametrize("who", CONTENDERS)
 @pytest.mark.parametrize("loop", LOOPS)
-def bench_heartbeat(timed, loop, who):
-    keys, beat = shuffled(names(10_000), 1), CONTENDERS[who]()
+def bench_heartbeat(timed, keep, loop, who):
+    keys, beat = shuffled(names(10_000), 1), CONTENDERS[who](keep)
     with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
         runner.run(beat(keys))
         measure = f"Heartbeat on {loop}, 10k keys"
@@ -53,24 +63,42 @@ def bench_heartbeat(timed, loop, who):
 
 @pytest.mark.parametrize("who", CONTENDERS)
 @pytest.mark.parametrize("loop", LOOPS)
-def bench_memory(record, loop, who):
-    keys, beat = names(USERS), CONTENDERS[who]()
+def bench_memory(record, keep, loop, who):
+    keys, beat = names(USERS), CONTENDERS[who](keep)
     with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
         held = bytes_held(lambda: runner.run(beat(keys)))
     record(f"Memory per key on {loop}", who, held / USERS, "B")
 
 
-@pytest.mark.parametrize("who", [US, "a cachetools write"])
-def bench_presence_heartbeat(timed, who):
-    chat = Presence(TTL)
+def record_in_turns(record, measure, runs, count, rounds=9):
+    """Time the contenders in turns, so that a busy moment of the machine costs them all alike."""
+    costs = defaultdict(list)
+    for _ in range(rounds):
+        for who, run in runs.items():
+            began = time.perf_counter()
+            run()
+            costs[who].append((time.perf_counter() - began) / count * 1e9)
+    for who in runs:
+        record(measure, who, statistics.median(costs[who]), "ns")
 
-    def heartbeats(users):
-        for user in users:
-            chat.heartbeat(user, device="phone")
 
-    beat, order = heartbeats if who == US else locked_cachetools(), shuffled(names(1000))
-    beat(order)
-    timed("`Presence.heartbeat`, 1k users", who, lambda: beat(order), len(order))
+CALLS = {
+    "`Presence.heartbeat`": "m.heartbeat(key, device='phone')",
+    "`status`": "m.status(key)",
+    "`members` of a room of 10": "m.members(7)",
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def bench_call(record, call):
+    users, peer = names(1000), locked_cachetools()
+    order = shuffled(users, 50_000)
+    with Presence(TTL) as chat:
+        populate(chat, users).flush()
+        peer(users)
+        ours = loop_of(CALLS[call], chat)
+        runs = {US: lambda: ours(order), "a cachetools write": lambda: peer(order)}
+        record_in_turns(record, f"{call}, 1k users", runs, len(order))
 
 
 def populate(chat, users):
@@ -84,8 +112,8 @@ def populate(chat, users):
 
 @pytest.mark.parametrize("size", [USERS, 1000])
 @pytest.mark.parametrize("what", ["`members`", "Typing starts and stops, delivered"])
-def bench_a_room(timed, what, size):
-    chat = populate(Presence(TTL, driver="manual"), names(size))
+def bench_a_room(timed, keep, what, size):
+    chat = populate(keep(Presence(TTL, driver="manual")), names(size))
     chat.flush()
 
     def run():
@@ -101,15 +129,24 @@ def bench_a_room(timed, what, size):
     timed(f"{what}, a room of 10 among 100k users", who, run, 2000)
 
 
-def bench_memory_per_user(record):
-    users = names(USERS)
+def bench_memory_per_user(record, keep):
+    users, measure = names(USERS), "Memory per user, with a device and a room"
 
-    def build():
-        chat = populate(Presence(TTL, driver="manual"), users)
-        chat.flush()
+    def ours():
+        chat = keep(Presence(TTL, driver="manual"))
+        for number, user in enumerate(users):
+            chat.join(number // 10, user, device="phone")
         return chat
 
-    record("Memory per user, with a device and a room", US, bytes_held(build) / USERS, "B")
+    def theirs():
+        people, rooms = cachetools.TTLCache(USERS, TTL), defaultdict(set)
+        for number, user in enumerate(users):
+            people[user] = {"phone": time.time()}, {number // 10}
+            rooms[number // 10].add(user)
+        return people, rooms
+
+    record(measure, US, bytes_held(ours) / USERS, "B")
+    record(measure, "cachetools and sets", bytes_held(theirs) / USERS, "B")
 
 
 def bench_load(record):
@@ -131,3 +168,112 @@ def bench_load(record):
     share, holds = asyncio.run(main())
     record("Under load: share of one core", US, share * 100, "%")
     record("Under load: the loop is held, p99", US, percentile(holds, 99) * 1e3, "ms")
+
+
+# On a store.
+
+
+def bench_heartbeats_on_redis(record, redis_url):
+    users = names(BEATING)
+    with contextlib.ExitStack() as stack:
+
+        def start(work, processes, database):
+            url = f"{redis_url.removesuffix('/0')}/{database}"
+            shares = [(url, users[first::processes]) for first in range(processes)]
+            return stack.enter_context(workers.in_processes(work, shares))
+
+        one, four = start(workers.heartbeats, 1, 0), start(workers.heartbeats, 4, 1)
+        peer = "ZADD, pipelined"
+        runs = {US: one, peer: start(workers.zadds, 1, 2)}
+        measure = f"Heartbeat on Redis, {label(BEATING)} users in five rooms each"
+        record_in_turns(record, measure, runs, BEATING, rounds=15)
+        runs = {US: four, "one process": one, peer: start(workers.zadds, 4, 3)}
+        record_in_turns(record, "The same from four processes, in total", runs, BEATING, rounds=15)
+
+
+def bench_joining(record, engine, url, keep):
+    """One process brings the users in. Then a new one starts, and has to learn of them all."""
+    users, peer = names(USERS), keep(by_hand.connect(url))
+    with Presence(TTL, store=url) as chat:
+        began = time.perf_counter()
+        for number, user in enumerate(users):
+            chat.join(number // 10, user, device="phone")
+        chat.flush()
+        cost = (time.perf_counter() - began) / USERS * 1e9
+    record(f"A new user's `join` on {engine}, {label(USERS)} of them", US, cost, "ns")
+
+    measure = f"A process starts among {label(USERS)} users on {engine}"
+    began = time.perf_counter()
+    with Presence(TTL, store=url) as chat:
+        record(measure, US, time.perf_counter() - began, "s")
+        assert chat.stats().keys == USERS
+
+    state = {"status": "online", "seen": time.time(), "devices": ["phone"]}
+    peer.save((user, json.dumps({**state, "rooms": [n // 10]})) for n, user in enumerate(users))
+    began, rooms = time.perf_counter(), defaultdict(dict)
+    for user, text in peer.rows():
+        person = json.loads(text)
+        for room in person["rooms"]:
+            rooms[room][user] = person
+    record(measure, f"{peer.reading} of JSON", time.perf_counter() - began, "s")
+
+
+@contextlib.asynccontextmanager
+async def our_lists(url, lists, note):
+    async def read(stream):
+        async for event in stream:
+            note(event.info)
+
+    async with asyncio.TaskGroup() as tasks, Presence(TTL, store=url, driver="asyncio") as chat:
+        for friends in lists:
+            tasks.create_task(read(chat.events(users=friends)))
+        await chat.aflush()
+        yield
+
+
+@contextlib.asynccontextmanager
+async def lists_by_hand(url, lists, note):
+    async def read(queue):
+        while True:
+            note(await queue.get())
+
+    def hear(user, info):
+        for queue in watchers[user]:
+            queue.put_nowait(info)
+
+    watchers, ready = defaultdict(list), asyncio.Event()
+    with contextlib.closing(by_hand.connect(url)) as store:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(store.listen(hear, ready))]
+            for friends in lists:
+                tasks.append(group.create_task(read(queue := asyncio.Queue())))
+                for friend in friends:
+                    watchers[friend].append(queue)
+            await ready.wait()
+            yield
+            for task in tasks:
+                task.cancel()
+
+
+def bench_contact_lists(record, engine, url, keep):
+    users, dice = names(LISTS), random.Random(1)
+    lists, changed = [dice.sample(users, FRIENDS) for _ in users], set(users[: workers.CHANGES])
+    expected = sum(len(changed.intersection(friends)) for friends in lists)
+
+    async def delays_of(open_lists, work):
+        delays = []
+        with workers.in_processes(work, [(url, users)]) as change:
+            async with open_lists(url, lists, lambda made: delays.append(time.time() - made)):
+                await asyncio.sleep(1)  # so that every reader is waiting
+                await asyncio.to_thread(change)
+                await asyncio.sleep(1)
+        assert len(delays) == expected
+        return delays
+
+    peer = keep(by_hand.connect(url)).spreading
+    contenders = {US: (our_lists, workers.changes), peer: (lists_by_hand, workers.changes_by_hand)}
+    measure = f"A change reaches another process's lists on {engine}"
+    for who, parts in contenders.items():
+        delays = asyncio.run(delays_of(*parts))
+        for rank in 50, 99:
+            record(f"{measure}, p{rank}", who, percentile(delays, rank) * 1e3, "ms")

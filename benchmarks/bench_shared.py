@@ -22,14 +22,8 @@ KEYS = names(100_000)
 FRESH = map(str, itertools.count())
 
 
-@pytest.fixture(params=["Redis", "SQLite", "PostgreSQL"])
-def engine(request):
-    return request.param
-
-
 @pytest.fixture
-def connect(engine, request):
-    url = request.getfixturevalue(f"{engine.lower()}_url")
+def connect(url):
     with contextlib.ExitStack() as stack:
         yield lambda timeout=TTL, pauses="count", **options: stack.enter_context(
             SharedTimeoutMap(timeout, store=url, name=next(FRESH), pauses=pauses, **options)
@@ -116,10 +110,9 @@ def bench_awaited_sessions_by_hand(timed, redis_url):
 
 
 @pytest.mark.parametrize("rate", [100, 1000])
-def bench_remembered_removals(record, engine, request, monkeypatch, rate):
+def bench_remembered_removals(record, engine, url, monkeypatch, rate):
     """Sessions come and go for three times as long as removals are remembered, here 3 s."""
     monkeypatch.setattr(protocols, "REMEMBERED_MS", 3000)
-    url = request.getfixturevalue(f"{engine.lower()}_url")
     with SharedTimeoutMap(TTL, store=url, name="churn", pauses="count") as m:
 
         async def churn():

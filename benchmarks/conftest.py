@@ -1,5 +1,6 @@
 """Collects each benchmark's figures, and hands them to `report` when the run ends."""
 
+import contextlib
 from collections import defaultdict
 
 import pytest
@@ -38,6 +39,23 @@ def pytest_terminal_summary(terminalreporter, exitstatus, config):
         terminalreporter.write_line("\n" + report.table(figures))
         if exitstatus == 0 and not config.option.keyword:
             report.publish(section, figures)
+
+
+@pytest.fixture
+def keep():
+    """Keep an object until the benchmark ends, and then close it. This doesn't enter it."""
+    with contextlib.ExitStack() as stack:
+        yield lambda thing: stack.enter_context(contextlib.closing(thing))
+
+
+@pytest.fixture(params=["Redis", "SQLite", "PostgreSQL"])
+def engine(request):
+    return request.param
+
+
+@pytest.fixture
+def url(engine, request):
+    return request.getfixturevalue(f"{engine.lower()}_url")
 
 
 @pytest.fixture
