@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import random
 import statistics
@@ -203,10 +204,14 @@ def bench_joining(record, engine, url, keep):
     record(f"A new user's `join` on {engine}, {label(USERS)} of them", US, cost, "ns")
 
     measure = f"A process starts among {label(USERS)} users on {engine}"
+    del chat  # or each collection of garbage would walk its copy too
+    gc.collect()
     began = time.perf_counter()
     with Presence(TTL, store=url) as chat:
         record(measure, US, time.perf_counter() - began, "s")
         assert chat.stats().keys == USERS
+    del chat
+    gc.collect()
 
     state = {"status": "online", "seen": time.time(), "devices": ["phone"]}
     peer.save((user, json.dumps({**state, "rooms": [n // 10]})) for n, user in enumerate(users))
