@@ -16,6 +16,7 @@ from bench_map import TTL, ignore, names
 from report import US
 
 from timeoutmap._stores import protocols
+from timeoutmap._stores.sql import rule
 from timeoutmap.shared import SharedTimeoutMap
 
 KEYS = names(100_000)
@@ -112,7 +113,8 @@ def bench_awaited_sessions_by_hand(timed, redis_url):
 @pytest.mark.parametrize("rate", [100, 1000])
 def bench_remembered_removals(record, engine, url, monkeypatch, rate):
     """Sessions come and go for three times as long as removals are remembered, here 3 s."""
-    monkeypatch.setattr(protocols, "REMEMBERED_MS", 3000)
+    for module in protocols, rule:
+        monkeypatch.setattr(module, "REMEMBERED_MS", 3000)
     with SharedTimeoutMap(TTL, store=url, name="churn", pauses="count") as m:
 
         async def churn():
