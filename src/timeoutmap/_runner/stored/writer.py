@@ -20,12 +20,16 @@ _BYTES_AN_INPUT = 500  # an overestimate, which keeps a step short
 
 
 class Backlog:
-    """One key's inputs, in order. Within an epoch their order doesn't matter, so repeats merge."""
+    """One key's inputs, in order. An epoch is a run of inputs that commute, or of equal ones.
+
+    Within an epoch, repeats merge into the last of them. If other inputs have come in between, the
+    first is kept too, since what those do may depend on whether it has made the key live.
+    """
 
     __slots__ = ("doubts", "epoch", "inputs", "last")
 
     def __init__(self) -> None:
-        self.inputs: dict[tuple[int, Input], int] = {}  # each with its `made_ns`
+        self.inputs: dict[tuple[int, Input, bool], int] = {}  # `made_ns` by epoch, input, is_repeat
         self.epoch = 0
         self.last: object = None  # what the latest epoch is a run of
         self.doubts: dict[str, int] = {}  # the writes whose reply was lost, each with its epoch
@@ -34,8 +38,10 @@ class Backlog:
         run: object = True if commutes else input
         if run != self.last:
             self.epoch, self.last = self.epoch + 1, run
-        self.inputs.pop((self.epoch, input), None)
-        self.inputs[self.epoch, input] = made_ns
+        first = self.epoch, input, False
+        is_repeat = first in self.inputs and first != next(reversed(self.inputs))
+        self.inputs.pop(slot := (self.epoch, input, is_repeat), None)
+        self.inputs[slot] = made_ns
 
     def doubt(self, token: str) -> None:
         self.doubts[token], self.last = self.epoch, None
@@ -43,7 +49,7 @@ class Backlog:
     def after(self, tokens: list[str]) -> list[tuple[int, Input]]:
         """Return the inputs that are in none of these writes."""
         done = max((self.doubts.get(token, 0) for token in tokens), default=0)
-        return [(made_ns, input) for (epoch, input), made_ns in self.inputs.items() if epoch > done]
+        return [(ns, input) for (epoch, input, _), ns in self.inputs.items() if epoch > done]
 
 
 Buffered: TypeAlias = tuple[int, Input] | Backlog
