@@ -48,8 +48,15 @@ class StatusChanged(_Sighting, Generic[U_co]):
     status: Status
     previous: Status
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A dataclass copies and pickles only its fields, which would lose `last_seen`.
+        seen_ns = getattr(self, "_seen_ns", None)
+        return status_changed, (self.user, self.status, self.previous, seen_ns)
 
-def status_changed(user: U, status: Status, previous: Status, seen_ns: int) -> StatusChanged[U]:
+
+def status_changed(
+    user: U, status: Status, previous: Status, seen_ns: int | None
+) -> StatusChanged[U]:
     event = StatusChanged(user, status, previous)
     object.__setattr__(event, "_seen_ns", seen_ns)
     return event
