@@ -77,7 +77,17 @@ class Transition:
     the caller has another form for it.
     """
 
-    __slots__ = ("_timing", "_wall_ns", "news", "now", "person", "seen", "timed_out", "user")
+    __slots__ = (
+        "_timing",
+        "_wall_ns",
+        "gone",
+        "news",
+        "now",
+        "person",
+        "seen",
+        "timed_out",
+        "user",
+    )
 
     def __init__(
         self, user: Hashable, person: Person, timing: Timing, wall_ns: Callable[[int], int]
@@ -85,6 +95,7 @@ class Transition:
         self.user, self.person, self._timing, self._wall_ns = user, person, timing, wall_ns
         self.now = self.seen = 0
         self.news: News = []
+        self.gone: list[Hashable] = []  # the devices whose timers have fired
         self.timed_out = False  # whether the user went offline without saying so
 
     def catch_up(self, now: int) -> None:
@@ -219,6 +230,7 @@ class Transition:
         while (first := person.devices.first())[0] <= now:
             person.devices.stop(first[1])
             gone.append(first[1])
+        self.gone += gone
         silent = [device for device in gone if device not in person.closing]
         self.news += [(DeviceTimedOut(self.user, device), (TIMEOUTS,)) for device in silent]
         if not person.devices:

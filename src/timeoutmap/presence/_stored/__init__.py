@@ -1,23 +1,36 @@
 """The rules of presence, as a runner on a store wants them."""
 
 import json
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import astuple
 from itertools import islice
 from typing import Any
 
 from ..._core.durations import MILLISECOND_NS, to_datetime
 from ..._runner import Input, News
-from ..._runner.stored.protocols import SEPARATOR, Case, Change, Known, Update
+from ..._runner.stored.protocols import SEPARATOR, Case, Change, Known, Stamped, Update
 from ..._sharing.steps import Steps, milliseconds
 from ..._stores.codec import decode_key, encode_key
 from ..._stores.protocols import FAR, Found
-from .._events import Contact, DeviceTimedOut, Status, StatusChanged
+from .._events import Contact, DeviceTimedOut, Status
 from .._rules import Person, Timing, Transition
 from . import layout
+from .calls import REPLAY, sign_of, unwrapped
+from .edits import Edits
 from .healing import Memory
-from .layout import IDLE, INFO, Head, device_name, device_names, hold_name, stored_device_name
-from .visit import Visit, removal_of, sign_of
+from .layout import (
+    IDLE,
+    INFO,
+    Head,
+    Note,
+    device_name,
+    device_names,
+    hold_name,
+    removal_of,
+    stored_device_name,
+    typing_name,
+)
+from .visit import Visit
 
 _BIG = 64  # parts, beyond which a person is kept between runs rather than built afresh
 _MOST_KEPT = 1000
@@ -36,9 +49,9 @@ class StoredPresence:
         self._timing = Timing(
             *(span_ns and milliseconds(span_ns) for span_ns in astuple(timing_ns))
         )
-        self._clock, self._remember_ns = steps.clock, timing_ns.remember
+        self._clock = steps.clock
         self._memory = Memory(timing_ns.timeout)
-        self.accept = self._memory.note
+        self.accept = self._memory.note_call
         self._kept: dict[str, tuple[str, Person]] = {}  # each with the head that it stands for
         self._last_run: dict[str, Person] = {}
 
@@ -58,7 +71,7 @@ class StoredPresence:
             return [(name, timing.timeout) for name in device_names(sign[0])[:2]]
         timers = [(IDLE, timing.away_after or FAR // 2)]
         if call is Transition.typing:
-            timers.append((f"t{input[1]}", timing.typing_for))
+            timers.append((typing_name(input[1]), timing.typing_for))
             if sign[0] is None and known and not stored_device_name(known, None):
                 return timers  # the user has named devices, and this adds no unnamed one
         return [*timers, (device_name(sign[0]), timing.timeout)]
@@ -73,7 +86,7 @@ class StoredPresence:
         parts, removals = {IDLE}, set[str]()
         if IDLE in due:  # for the `last_seen` of the event
             parts.update(islice(layout.devices_in(known), _DEVICES_ASKED))
-        for input in inputs:
+        for input in map(unwrapped, inputs):
             call = input[0]
             if sign := (input[1],) if call is Transition.disconnect else sign_of(input):
                 parts.add(stored_device_name(known, sign[0]) or IDLE)
@@ -81,18 +94,21 @@ class StoredPresence:
             if call in (Transition.join, Transition.hold, Transition.leave):
                 removals |= {hold_name(input[1], input[2]), removal_of(input[1], None)}
             elif call in (Transition.typing, Transition.stop_typing):
-                parts.add(f"t{input[1]}")
-                removals |= {f"t{input[1]}", removal_of(input[1], None)}
+                parts.add(typing_name(input[1]))
+                removals |= {typing_name(input[1]), removal_of(input[1], None)}
         return parts, removals
 
     def run(self, case: Case) -> Update:
         head, person = self._kept.pop(case.key, ("", None))
         if person is None or head != case.known.head:
             person = layout.as_person(case.known)
-        visit = Visit(case, person, self._timing)
-        update = visit.run()
-        for device in visit.dropped:
-            self._memory.note_gone(case.key, device, False, self._clock.read())
+        inputs = [
+            Stamped(*each.input[1:]) if each.input[0] is REPLAY else each for each in case.inputs
+        ]
+        visit = Visit(case := case._replace(inputs=inputs), person, self._timing)
+        visit.run()
+        update = Edits(case, visit.change, visit.ledger).as_update()
+        self._memory.note_visit(case, visit.change, visit.ledger, self._clock.read())
         if len(case.known.parts) > _BIG:
             self._last_run[case.key] = person
         else:
@@ -111,43 +127,23 @@ class StoredPresence:
         return "" if head.seen is None else head.status
 
     def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
-        items, timed_out, _, _ = json.loads(note)
-        return layout.decode_news(key, items, known), timed_out
+        decoded = Note.decode(note)
+        return layout.decode_news(key, decoded.items, known), decoded.timed_out
 
     def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
-        memory = self._memory
-        if not memory.knows(key):
+        if not self._memory.knows(key):
             return news, False
-        (items, _, gone, left), now_ns = json.loads(change.note), self._clock.read()
-        for name, made_us in left.items():
-            room, _, holder = name[1:].partition(SEPARATOR)
-            memory.note_left(key, room, holder or None, self._is_before(made_us))
-        if INFO in change.parts:
-            memory.note_info(key, self._is_outdated(change.parts[INFO], now_ns))
-        silent = {item[1] for item in items if item[0] == "D"}
-        alive = {
-            device for device in gone if memory.note_gone(key, device, device in silent, now_ns)
-        }
-        changes = [event for event, _ in news if isinstance(event, StatusChanged)]
-        went = [event for event in changes if event.status is Status.OFFLINE]
-        if not alive:
-            if went:
-                memory.note_offline(key, now_ns)
+        note, now_ns = Note.decode(change.note), self._clock.read()
+        if not (wronged := self._memory.note_line(key, change.parts, note, now_ns)):
             return news, False
-        memory.mark(key, was_away=bool(went) and went[0].previous is Status.AWAY)
         return [
             (event, topics)
             for event, topics in news
-            if not (isinstance(event, DeviceTimedOut) and encode_name(event.device) in alive)
+            if not (isinstance(event, DeviceTimedOut) and encode_name(event.device) in wronged)
         ], True
 
     def recover(self, before: dict[str, Known]) -> Iterable[str]:
-        for key in (keys := self._memory.users()):
-            known = before.get(key) or Known()
-            self._memory.mark(key, was_away=Head.decode(known.state).status == Status.AWAY)
-            if stored_device_name(known, None) or not any(layout.devices_in(known)):
-                self._memory.vouch(key, None)
-        return keys
+        return self._memory.note_gap(before)
 
     def history(self, key: Hashable, known: Known) -> list[Any]:
         return layout.history(key, known)
@@ -158,24 +154,14 @@ class StoredPresence:
     def upgrade(self, text: str) -> Update:
         return layout.from_format_1(text, self._timing.away_after, self._timing.remember)
 
-    def _is_before(self, made_us: int) -> Callable[[int], bool]:
-        stamp = self._clock.stamper()
-        return lambda made_ns: stamp(made_ns) < made_us
-
-    def _is_outdated(self, part: str, now_ns: int) -> Callable[[str, int], bool]:
-        stamp, _, info = part.partition(" ")
-        if not part:
-            return lambda _, made_ns: now_ns - made_ns >= self._remember_ns
-        is_before = self._is_before(int(stamp))
-        return lambda own, made_ns: own != info and is_before(made_ns)
-
 
 # Reads.
 
 
 def devices_of(known: Known | None) -> set[Any]:
     return {
-        decode_key(name[2:]) if name[2:] else None for name in layout.devices_in(known or Known())
+        device and decode_key(device)
+        for device in map(layout.device_of, layout.devices_in(known or Known()))
     }
 
 
@@ -197,6 +183,6 @@ def as_contacts(users: list[str], found: Found) -> list[Contact]:
         head = layout.head_in(own.value if own else "")
         seen_ms = max(seen.get(user, 0), head.seen or 0)
         last_seen = to_datetime(seen_ms * MILLISECOND_NS) if seen_ms else None
-        text = info.value.partition(" ")[2] if info else ""
+        text = layout.split_value(info.value)[1] if info else ""
         contacts.append(Contact(Status(head.status), last_seen, json.loads(text) if text else None))
     return contacts

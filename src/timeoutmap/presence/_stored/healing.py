@@ -1,43 +1,81 @@
-"""What this process has been told itself, so that it can put back what the store drops."""
+"""What this process knows of the users whom it hears, so that it can put back what the store drops.
+
+A device that the store times out while we go on hearing it was cut off from the store, not from us.
+Its user is then *marked*, as is everyone after a gap in the log. A marked user's next visit begins
+with a replay: the devices are connected again, and the joins, leaves and info are repeated with the
+stamps that they had. So the usual order of stamps lets any later `leave` or `set_info` win.
+
+Only signs of life are noted when they are made. A join or info is noted once a visit has taken it,
+and forgotten when the log says that it has ended. Until that visit it waits in the outbox, where it
+needs no healing. So we never have to ask whether a line of the log is older than one of our calls.
+"""
 
 import threading
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._core.durations import MILLISECOND_NS
+from ..._core.durations import MICROSECOND_NS
 from ..._runner import Input
+from ..._runner.stored.protocols import Case, Known
 from ..._stores.protocols import REMEMBERED_MS
+from .._events import Status
 from .._rules import Transition
-from .._small import NO_HOLDS, Holds
+from . import layout
+from .calls import RECONNECT, REPLAY, sign_of
+from .layout import INFO, Head, Note, device_names, hold_name, split_value
+from .ledger import Ledger
 
 
 @dataclass(slots=True)
-class Heard:
+class HeardDevice:
     last_ns: int
-    since_ns: int  # when it was first heard, or heard again after a silence
     away: bool = False
     was_silent: bool = False  # for its whole timeout, so that the store may be right to drop it
     is_closing: bool = False
-    is_certain: bool = False  # a `join` or a `typing` without a device may have connected none
 
 
 @dataclass(slots=True)
-class Told:
-    devices: dict[Any, Heard] = field(default_factory=dict)
-    holds: Holds = NO_HOLDS
-    joined_ns: dict[tuple[Any, Any], int] = field(default_factory=dict)
-    left_ns: dict[tuple[Any, Any], int] | None = None  # the latest, in case of a rollback
-    info: tuple[str, int] | None = None
-    was_away: bool | None = None  # set while the user needs healing
+class HeardUser:
+    devices: dict[Any, HeardDevice] = field(default_factory=dict)
+    joins: dict[Any, dict[Any, int]] = field(default_factory=dict)  # stamps, by room and holder
+    leaves: dict[tuple[Any, Any], int] | None = None  # the recent ones, in case of a rollback
+    info: tuple[int, str] | None = None  # with its stamp, if this process set it
+    is_marked: bool = False
+    was_away: bool = False  # when they were marked
+
+    def mark(self, was_away: bool) -> None:
+        self.is_marked, self.was_away = True, self.was_away or was_away
+
+    def list_joins(self) -> list[tuple[Any, Any]]:
+        return [(room, holder) for room, holders in self.joins.items() for holder in holders]
+
+    def note_join(self, room: Any, holder: Any, made_us: int) -> None:
+        holders = self.joins.setdefault(room, {})
+        holders[holder] = max(made_us, holders.get(holder, 0))
+
+    def forget_join(self, room: Any, holder: Any) -> None:
+        if holders := self.joins.get(room):
+            holders.pop(holder, None)
+            if not holders:
+                del self.joins[room]
+
+    def note_leaves(self, removals: dict[str, int]) -> None:
+        for name, made_us in removals.items():
+            room, holder = layout.hold_of(name)
+            holders = self.joins.get(room, {})
+            for each in list(holders) if holder is None else [holder]:
+                if holders.get(each, made_us) < made_us:
+                    self.forget_join(room, each)
+            leaves = self.leaves = self.leaves or {}
+            leaves[room, holder] = max(made_us, leaves.pop((room, holder), 0))
+            while leaves[oldest := next(iter(leaves))] < made_us - REMEMBERED_MS * 1000:
+                del leaves[oldest]
 
 
 class Memory:
-    """The devices that this process hears, their joins, and the info that it has set.
+    """Any thread may `note_call`. The link's user calls the rest.
 
-    A device that the store times out while we go on hearing it was cut off from the store, not
-    from us. So it is connected again, and its joins and the info are replayed with their first
-    stamps, which lets any later `leave` or `set_info` win. The same goes for everyone after a gap
-    in the log. What is ended anywhere is forgotten here, as soon as the log says so.
+    A user is kept while we hear one of their devices, or while info that we set stands.
     """
 
     def __init__(self, timeout_ns: int) -> None:
@@ -46,147 +84,180 @@ class Memory:
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        self._users: dict[str, Told] = {}
+        self._users: dict[str, HeardUser] = {}
 
-    def note(self, user: str, input: Input, made_ns: int) -> None:
-        with self._lock:
-            call, told = input[0], self._users.get(user)
-            if call is Transition.heartbeat:
-                self._hear(told or self._add(user), input[1], made_ns, True).away = input[2]
-            elif call is Transition.activity:
-                self._hear(told or self._add(user), input[1], made_ns, True).away = False
-            elif call is Transition.typing or call is Transition.join:
-                told, (_, room, device) = told or self._add(user), input
-                self._hear(told, device, made_ns, device is not None)
-                if call is Transition.join:
-                    told.holds, told.joined_ns[room, device] = told.holds.add(room, device), made_ns
-            elif call is Transition.set_info:
-                (told or self._add(user)).info = input[1], made_ns
-            elif told and call is Transition.leave:
-                self._note_leave(told, input[1], input[2], made_ns)
-            elif told and call is Transition.disconnect and input[1] in told.devices:
-                told.devices[input[1]].is_closing = True
-
-    def note_refreshed(self, user: str, device: Any) -> None:
-        if (told := self._users.get(user)) and (heard := told.devices.get(device)):
-            heard.was_silent = False  # the store has forgiven it
-
-    def knows(self, user: str) -> bool:
-        return user in self._users
-
-    def note_gone(self, user: str, device: Any, timed_out: bool, now_ns: int) -> bool:
-        """Hear that the store has dropped a device. Return whether it was wrong to."""
-        with self._lock:
-            if not (told := self._users.get(user)) or not (heard := told.devices.get(device)):
-                return False
-            is_alive = self._is_alive(heard, now_ns)
-            if is_alive and timed_out and not heard.was_silent:
-                heard.is_certain = True
-                return True
-            if device is not None:
-                self._forget_joins(told, device, heard.since_ns if is_alive else now_ns)
-            heard.was_silent = False
-            if not is_alive:
-                del told.devices[device]
-            self._prune(user, told)
-            return False
-
-    def note_offline(self, user: str, now_ns: int) -> None:
-        """Hear that a user has gone offline, and rightly so."""
-        with self._lock:
-            if told := self._users.get(user):
-                told.devices = {d: h for d, h in told.devices.items() if self._is_alive(h, now_ns)}
-                since_ns = min((heard.since_ns for heard in told.devices.values()), default=now_ns)
-                self._forget_joins(told, None, since_ns)
-                self._prune(user, told)
-
-    def note_left(self, user: str, room: Any, holder: Any, is_before: Any) -> None:
-        """Hear of a `leave`. `is_before` tells whether a reading of our clock came before it."""
-        with self._lock:
-            if told := self._users.get(user):
-                for each in told.holds.holders_of(room) if holder is None else [holder]:
-                    if (room, each) in told.joined_ns and is_before(told.joined_ns[room, each]):
-                        self._forget_join(told, room, each)
-
-    def note_info(self, user: str, is_outdated: Any) -> None:
-        with self._lock:
-            if (told := self._users.get(user)) and told.info and is_outdated(*told.info):
-                told.info = None
-                self._prune(user, told)
-
-    def mark(self, user: str, was_away: bool) -> None:
-        with self._lock:
-            if told := self._users.get(user):
-                told.was_away = was_away
+    def knows(self, key: str) -> bool:
+        return key in self._users
 
     def users(self) -> list[str]:
         with self._lock:
             return list(self._users)
 
-    def replay(self, user: str, now_ns: int) -> list[tuple[int, Input]]:
-        """Return the inputs that heal a user, if one is marked, each after its first time."""
+    # What this process is told.
+
+    def note_call(self, key: str, input: Input, made_ns: int) -> None:
         with self._lock:
-            if not (told := self._users.get(user)) or told.was_away is None:
+            call = input[0]
+            if call is Transition.heartbeat:
+                self._hear(key, input[1], made_ns).away = input[2]
+            elif call is Transition.activity:
+                self._hear(key, input[1], made_ns).away = False
+            elif call is Transition.join or call is Transition.typing:
+                # Without a device, these connect none if the user has named ones. A visit tells.
+                if input[2] is not None or self._find(key, None):
+                    self._hear(key, input[2], made_ns)
+            elif call is Transition.disconnect and (heard := self._find(key, input[1])):
+                heard.is_closing = True
+
+    def note_refreshed(self, key: str, device: Any) -> None:
+        if heard := self._find(key, device):
+            heard.was_silent = False  # the store has forgiven it
+
+    def note_visit(self, case: Case, change: Transition, ledger: Ledger, now_ns: int) -> None:
+        """Note what our own calls came to. If that isn't stored, another visit will follow."""
+        if not (case.inputs or self.knows(case.key)):
+            return
+        with self._lock:
+            user, person = self._user(case.key), change.person
+            self._note_signs(user, case, change, now_ns)
+            for _, input in case.inputs:
+                if input[0] is Transition.join and person.holds.has(*input[1:]):
+                    user.note_join(input[1], input[2], ledger.set_at(hold_name(*input[1:])))
+                elif input[0] is Transition.join:
+                    user.forget_join(*input[1:])
+            user.note_leaves(layout.leaves_in(ledger.removals))
+            if INFO in ledger.stamps:
+                user.info = ledger.stamps[INFO], person.info
+            if user.is_marked:
+                # No line of the log will tell of the end of what the replay hasn't brought back.
+                for pair in user.list_joins():
+                    if not person.holds.has(*pair):
+                        user.forget_join(*pair)
+                for device, heard in list(user.devices.items()):
+                    if person.devices.get(device) is None and not self._is_alive(heard, now_ns):
+                        del user.devices[device]
+            self._prune(case.key)
+
+    def _note_signs(self, user: HeardUser, case: Case, change: Transition, now_ns: int) -> None:
+        person, gone = change.person, set(change.gone)
+        latest = {sign[0]: made_us for made_us, input in case.inputs if (sign := sign_of(input))}
+        # A device that went in this visit is dealt with when the log says so, as for any visit.
+        for device, made_us in latest.items():
+            if person.devices.get(device) is not None:
+                last_ns = now_ns - (case.time.clock_us - made_us) * MICROSECOND_NS
+                heard = user.devices.setdefault(device, HeardDevice(last_ns))
+                heard.away, heard.is_closing = device in person.away, device in person.closing
+                heard.was_silent &= device in gone
+            elif device not in gone:  # its calls came too late, or connected nothing
+                user.devices.pop(device, None)
+
+    # What the store says.
+
+    def note_line(self, key: str, parts: dict[str, str], note: Note, now_ns: int) -> set[Any]:
+        """Follow a change in the log. Return the devices that it was wrong to time out."""
+        with self._lock:
+            user, wronged = self._user(key), set()
+            silent = note.silent_devices()
+            for device in user.devices.keys() & note.gone:
+                if device in silent and self._is_steady(user.devices[device], now_ns):
+                    wronged.add(device)
+                elif any(map(parts.get, device_names(device))):  # it came back in the same change
+                    user.devices[device].was_silent = False
+                else:
+                    del user.devices[device]
+            if wronged or user.is_marked:
+                user.mark(note.went_offline_from() == Status.AWAY)
+            kept = self._steady_holders(user, now_ns) if user.is_marked else set()
+            for name, value in parts.items():
+                self._note_part(user, name, value, kept)
+            user.note_leaves(note.leaves)
+            self._prune(key)
+            return wronged
+
+    def _note_part(self, user: HeardUser, name: str, value: str, kept: set[Any]) -> None:
+        """`kept` has the holders whose joins are to be replayed, and so outlast their parts."""
+        if name[0] == "m":
+            room, holder = layout.hold_of(name)
+            if value:
+                user.note_join(room, holder, int(value))
+            elif holder not in kept:
+                user.forget_join(room, holder)
+        elif name[0] == "d" and value:
+            device = layout.device_of(name)
+            if device in user.devices and name not in device_names(device)[:2]:
+                user.devices[device].is_closing = True  # perhaps another process has closed it
+        elif name == INFO and user.info:
+            if not value:
+                user.info = user.info if user.is_marked else None
+            elif (stored := split_value(value))[0] > user.info[0]:
+                user.info = stored if stored[1] == user.info[1] else None
+
+    def note_gap(self, before: dict[str, Known]) -> list[str]:
+        """Mark everyone, and return them. `before` is our copy of the store as it was."""
+        with self._lock:
+            for key, user in list(self._users.items()):
+                known = before.get(key) or Known()
+                user.mark(Head.decode(known.state).status == Status.AWAY)
+                # Another process may have made these joins. It can't put them back unless it
+                # hears the user too, since it doesn't know when they are connected again.
+                for pair in layout.holds_in(known.parts):
+                    user.note_join(*pair, int(known.parts[hold_name(*pair)]))
+            return list(self._users)
+
+    # Healing.
+
+    def replay(self, key: str, now_ns: int) -> list[tuple[int, Input]]:
+        """Return the inputs that heal a user, if they are marked, each after its `made_ns`."""
+        with self._lock:
+            if not (user := self._users.get(key)) or not user.is_marked:
                 return []
-            inputs: list[tuple[int, Input]] = [
-                (heard.last_ns, (RECONNECT, device, heard.away, told.was_away and not heard.away))
-                for device, heard in told.devices.items()
-                if heard.is_certain and self._is_alive(heard, now_ns)
+            reconnects: list[tuple[int, Input]] = [
+                (heard.last_ns, (RECONNECT, device, heard.away, user.was_away and not heard.away))
+                for device, heard in user.devices.items()
+                if self._is_alive(heard, now_ns)
             ]
-            if told.info:
-                inputs.append((told.info[1], (Transition.set_info, told.info[0])))
-            inputs += [(ns, (Transition.leave, *pair)) for pair, ns in (told.left_ns or {}).items()]
-            return inputs + [(ns, (Transition.hold, *pair)) for pair, ns in told.joined_ns.items()]
+            steady = self._steady_holders(user, now_ns)
+            calls: list[tuple[int, Input]] = []
+            if user.info:
+                calls.append((user.info[0], (Transition.set_info, user.info[1])))
+            for pair, made_us in (user.leaves or {}).items():
+                calls.append((made_us, (Transition.leave, *pair)))
+            for room, holder in user.list_joins():
+                if holder in steady:
+                    calls.append((user.joins[room][holder], (Transition.hold, room, holder)))
+            return reconnects + [(now_ns, (REPLAY, *call)) for call in calls]
 
-    def note_healed(self, user: str) -> None:
-        if told := self._users.get(user):
-            told.was_away = None
+    def note_healed(self, key: str) -> None:
+        if user := self._users.get(key):
+            user.is_marked = user.was_away = False
 
-    def vouch(self, user: str, device: Any) -> None:
-        """Hear that a device was really there."""
-        if (told := self._users.get(user)) and (heard := told.devices.get(device)):
-            heard.is_certain = True
-
-    def _add(self, user: str) -> Told:
-        told = self._users[user] = Told()
-        return told
-
-    def _hear(self, told: Told, device: Any, made_ns: int, is_certain: bool) -> Heard:
-        if (heard := told.devices.get(device)) is None:
-            heard = told.devices[device] = Heard(made_ns, made_ns)
-        elif made_ns - heard.last_ns >= self._timeout_ns:
-            heard.since_ns, heard.was_silent = made_ns, True
-        elif heard.is_closing:  # its `linger` may have run out
-            heard.since_ns = made_ns
-        heard.last_ns, heard.is_closing = made_ns, False
-        heard.is_certain |= is_certain
-        return heard
-
-    def _is_alive(self, heard: Heard, now_ns: int) -> bool:
+    def _is_alive(self, heard: HeardDevice, now_ns: int) -> bool:
         return not heard.is_closing and now_ns - heard.last_ns < self._timeout_ns
 
-    def _note_leave(self, told: Told, room: Any, holder: Any, made_ns: int) -> None:
-        for each in told.holds.holders_of(room) if holder is None else [holder]:
-            self._forget_join(told, room, each)
-        left = told.left_ns = told.left_ns or {}
-        left.pop((room, holder), None)
-        left[room, holder] = made_ns
-        while left[oldest := next(iter(left))] < made_ns - REMEMBERED_MS * MILLISECOND_NS:
-            del left[oldest]
+    def _is_steady(self, heard: HeardDevice, now_ns: int) -> bool:
+        """Return whether we have heard a device all along, so that it has a right to its rooms."""
+        return self._is_alive(heard, now_ns) and not heard.was_silent
 
-    def _forget_joins(self, told: Told, holder: Any, before_ns: int) -> None:
-        for room in told.holds.rooms_of(holder):
-            if told.joined_ns[room, holder] < before_ns:
-                self._forget_join(told, room, holder)
+    def _steady_holders(self, user: HeardUser, now_ns: int) -> set[Any]:
+        """The holder `None` is the user as a whole, who is steady if any device is."""
+        steady = {each for each, heard in user.devices.items() if self._is_steady(heard, now_ns)}
+        return steady and steady | {None}
 
-    def _forget_join(self, told: Told, room: Any, holder: Any) -> None:
-        told.holds = told.holds.discard(room, holder)
-        told.joined_ns.pop((room, holder), None)
+    def _user(self, key: str) -> HeardUser:
+        return self._users.get(key) or self._users.setdefault(key, HeardUser())
 
-    def _prune(self, user: str, told: Told) -> None:
-        if not (told.devices or told.info or told.joined_ns):
-            del self._users[user]
+    def _find(self, key: str, device: Any) -> HeardDevice | None:
+        return user.devices.get(device) if (user := self._users.get(key)) else None
 
+    def _hear(self, key: str, device: Any, made_ns: int) -> HeardDevice:
+        devices = self._user(key).devices
+        if (heard := devices.get(device)) is None:
+            heard = devices[device] = HeardDevice(made_ns)
+        elif made_ns - heard.last_ns >= self._timeout_ns:
+            heard.was_silent = True
+        heard.last_ns, heard.is_closing = made_ns, False
+        return heard
 
-RECONNECT = "reconnect"
-"""An input that connects a device unless it is there: the device, `away` and `is_idle`."""
+    def _prune(self, key: str) -> None:
+        if not ((user := self._users[key]).devices or user.info):
+            del self._users[key]

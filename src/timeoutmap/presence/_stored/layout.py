@@ -57,6 +57,26 @@ class Head(NamedTuple):
         return cls(*json.loads(state)) if state else cls()
 
 
+class Note(NamedTuple):
+    """What a line of the log says beside the head and the parts."""
+
+    items: list[list[Any]]  # the news
+    timed_out: bool
+    gone: list[Any]  # the devices that went, even if they came back in the same change
+    leaves: dict[str, int]  # the removals of memberships, with their stamps
+
+    @classmethod
+    def decode(cls, text: str) -> "Note":
+        return cls(*json.loads(text))
+
+    def silent_devices(self) -> set[Any]:
+        return {item[1] for item in self.items if item[0] == "D"}
+
+    def went_offline_from(self) -> str | None:
+        """Return the status that the user had before this change took them offline, if it did."""
+        return next((item[2] for item in self.items if item[:2] == ["S", Status.OFFLINE]), None)
+
+
 def head_in(text: str) -> Head:
     """Return the head in a user's own row, of either format."""
     if text.startswith("{"):
@@ -77,8 +97,41 @@ def stored_device_name(known: Known, device: Any) -> str | None:
     return next((name for name in device_names(device) if name in known.parts), None)
 
 
+def device_of(name: str) -> Any:
+    return name[2:] or None
+
+
+def typing_name(room: Any) -> str:
+    return f"t{room}"
+
+
 def hold_name(room: Any, holder: Any) -> str:
     return f"m{room}{SEPARATOR}{holder or ''}"
+
+
+def removal_of(room: Any, holder: Any) -> str:
+    """Return the name under which a `leave` is remembered. Without a holder, it ends all holds."""
+    return f"l{room}" if holder is None else hold_name(room, holder)
+
+
+def hold_of(name: str) -> tuple[Any, Any]:
+    """Return the room and the holder in the name of a hold, or of its removal."""
+    room, _, holder = name[1:].partition(SEPARATOR)
+    return room, holder or None
+
+
+def holds_in(names: Iterable[str]) -> Iterator[tuple[Any, Any]]:
+    return (hold_of(name) for name in names if name[0] == "m")
+
+
+def leaves_in(removals: dict[str, int]) -> dict[str, int]:
+    return {name: made_us for name, made_us in removals.items() if name[0] in "lm"}
+
+
+def split_value(value: str) -> tuple[int, str]:
+    """Return a part's stamp, and any info that follows it."""
+    stamp, _, info = value.partition(" ")
+    return int(stamp), info
 
 
 def devices_in(known: Known) -> Iterator[str]:
@@ -92,17 +145,16 @@ def as_person(known: Known) -> Person:
     person.info_until = head.info_until
     for name, value in known.parts.items():
         if name[0] == "m":
-            room, _, holder = name[1:].partition(SEPARATOR)
-            person.holds = person.holds.add(room, holder or None)
+            person.holds = person.holds.add(*hold_of(name))
         elif name[0] == "d":
-            device, flag = name[2:] or None, FLAGS.index(name[1])
+            device, flag = device_of(name), FLAGS.index(name[1])
             person.devices = person.devices.start(device, FAR)
             person.away = plus(person.away, device) if flag & 1 else person.away
             person.closing = plus(person.closing, device) if flag & 2 else person.closing
         elif name[0] == "t":
             person.typing = person.typing.start(name[1:], FAR)
         elif name == INFO:
-            person.info = value.partition(" ")[2]
+            person.info = split_value(value)[1]
     if person.devices:
         person.until = FAR if IDLE in known.parts else 0
     return person
@@ -114,26 +166,37 @@ def history(user: Hashable, known: Known) -> list[Any]:
         events.append(StatusChanged(user, status, Status.OFFLINE))
     for name, value in known.parts.items():
         if name[0] == "m":
-            events.append(MemberJoined(decode_key(name[1:].partition(SEPARATOR)[0]), user))
+            events.append(MemberJoined(decode_key(hold_of(name)[0]), user))
         elif name[0] == "t":
             events.append(TypingStarted(decode_key(name[1:]), user))
-        elif name == INFO and (text := value.partition(" ")[2]):
+        elif name == INFO and (text := split_value(value)[1]):
             events.append(InfoChanged(user, json.loads(text)))
     return events
 
 
-def encode_news(news: News) -> list[list[Any]]:
+def encode_news(news: News, person: Person) -> list[list[Any]]:
+    """`person` is as the news has left them."""
+
+    def heard_in(topics: tuple[Hashable, ...]) -> Any:
+        # The rooms that hear of a user are part of the news, unless they would outweigh it. Then
+        # the log has only how they differ from the rooms of the person, which each copy knows.
+        if len(topics) <= _ROOMS_LOGGED:
+            return topics[2:]
+        rooms = set(topics[2:])
+        return {
+            "with": [room for room in topics[2:] if not person.holds.has_room(room)],
+            "without": [room for room in person.holds.rooms() if room not in rooms],
+        }
+
     items: list[list[Any]] = []
     for event, topics in news:
-        # The rooms that hear of a user are part of the news, unless they would outweigh it.
-        rooms = topics[2:] if len(topics) <= _ROOMS_LOGGED else None
         if isinstance(event, StatusChanged):
             seen_ms = round(event.last_seen.timestamp() * 1000) if event.last_seen else 0
-            items.append(["S", event.status, event.previous, seen_ms, rooms])
-        elif isinstance(event, InfoChanged):
-            items.append(
-                ["I", event.info, rooms] if topics[0] is ALL else ["i", event.info, *topics]
-            )
+            items.append(["S", event.status, event.previous, seen_ms, heard_in(topics)])
+        elif isinstance(event, InfoChanged) and topics[0] is ALL:
+            items.append(["I", event.info, heard_in(topics)])
+        elif isinstance(event, InfoChanged):  # only for a room that the user has just joined
+            items.append(["i", event.info, *topics])
         elif isinstance(event, DeviceTimedOut):
             items.append(["D", event.device])
         elif isinstance(event, MemberJoined):
@@ -144,12 +207,11 @@ def encode_news(news: News) -> list[list[Any]]:
 
 
 def decode_news(user: Hashable, items: list[list[Any]], known: Known | None) -> News:
-    def heard_in(rooms: Iterable[str] | None) -> tuple[Hashable, ...]:
-        if rooms is None:
-            held = (
-                n[1:].partition(SEPARATOR)[0] for n in (known.parts if known else ()) if n[0] == "m"
-            )
-            rooms = dict.fromkeys([*held, *(item[1] for item in items if item[0] == "L")])
+    def heard_in(rooms: Any) -> tuple[Hashable, ...]:
+        if isinstance(rooms, dict):
+            held = [room for room, _ in holds_in(known.parts if known else ())]
+            without = set(rooms["without"])
+            rooms = dict.fromkeys(room for room in held + rooms["with"] if room not in without)
         return of_user(user, map(decode_key, rooms))
 
     news: News = []
@@ -180,7 +242,7 @@ def from_format_1(text: str, away_after_ms: int | None, remember_ms: int) -> Upd
         parts[name] = NewPart("0", deadline, seen)
     if parts and not (old["status"] == "away" and len(old["away"]) < len(parts)):
         parts[IDLE] = NewPart("1", active + away_after_ms if away_after_ms else FAR)
-    parts |= {f"t{room}": NewPart("0", deadline) for room, deadline in old["typing"].items()}
+    parts |= {typing_name(room): NewPart("0", due) for room, due in old["typing"].items()}
     for room, holders in old["rooms"].items():
         parts |= {hold_name(room, holder): NewPart("0") for holder in holders}
     head = Head(old["status"], seen, 0 if parts else left + remember_ms, remember_ms)
