@@ -58,7 +58,9 @@ class Edits:
                 Head(person.status, seen, until, person.remember, person.info_until, keep_until)
             )
         note = Note(items, self._change.timed_out, self._change.gone, leaves_in(ledger.removals))
-        is_news = note.items or note.gone or ledger.removals or INFO in parts
+        # Healing follows only the lines that have a note, so what it needs counts as news too.
+        flag_changed = any(name[0] == "d" and not part.value for name, part in parts.items())
+        is_news = note.items or note.gone or ledger.removals or INFO in parts or flag_changed
         text = dumps(note) if is_news else ""
         return Update(state, min(deadline, FAR), parts, ledger.removals, text)
 

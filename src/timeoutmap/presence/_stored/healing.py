@@ -183,9 +183,9 @@ class Memory:
             elif holder not in kept:
                 user.forget_join(room, holder)
         elif name[0] == "d" and value:
-            device = layout.device_of(name)
-            if device in user.devices and name not in device_names(device)[:2]:
-                user.devices[device].is_closing = True  # perhaps another process has closed it
+            # Another process may hear the device too, and have later word of it.
+            if heard := user.devices.get(layout.device_of(name)):
+                heard.away, heard.is_closing = layout.flags_of(name)
         elif name == INFO and user.info:
             if not value:
                 user.info = user.info if user.is_marked else None

@@ -101,6 +101,12 @@ def device_of(name: str) -> Any:
     return name[2:] or None
 
 
+def flags_of(name: str) -> tuple[bool, bool]:
+    """Return whether a device's name says that it is away, and whether it is closing."""
+    closing, away = divmod(FLAGS.index(name[1]), 2)
+    return bool(away), bool(closing)
+
+
 def typing_name(room: Any) -> str:
     return f"t{room}"
 
@@ -147,10 +153,10 @@ def as_person(known: Known) -> Person:
         if name[0] == "m":
             person.holds = person.holds.add(*hold_of(name))
         elif name[0] == "d":
-            device, flag = device_of(name), FLAGS.index(name[1])
+            device, (away, closing) = device_of(name), flags_of(name)
             person.devices = person.devices.start(device, FAR)
-            person.away = plus(person.away, device) if flag & 1 else person.away
-            person.closing = plus(person.closing, device) if flag & 2 else person.closing
+            person.away = plus(person.away, device) if away else person.away
+            person.closing = plus(person.closing, device) if closing else person.closing
         elif name[0] == "t":
             person.typing = person.typing.start(name[1:], FAR)
         elif name == INFO:
