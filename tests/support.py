@@ -19,6 +19,7 @@ import pytest
 
 from timeoutmap import (
     Gap,
+    InfoChanged,
     Joined,
     MemberJoined,
     MemberLeft,
@@ -175,25 +176,50 @@ class World:
 
 
 class Mirror:
-    """Rebuilds a `Presence`, or one of its rooms, from events that must all be real changes."""
+    """Rebuilds a `Presence`, a room or a contact list from events that must all be real changes."""
 
-    def __init__(self, room=None):
-        self.room, self.events = room, []
+    def __init__(self, room=None, users=None):
+        self.room, self.users, self.events = room, users, []
 
     def check(self, chat, rooms):
-        statuses, members, typists = {}, set(), set()
+        statuses, infos, members, typists = self._rebuild()
+        if self.users is not None:
+            assert {*statuses, *infos} <= {*self.users}
+            assert not members | typists
+            users = self.users
+        else:
+            for room in [self.room] if self.room else rooms:
+                assert chat.members(room) == {u: statuses[u] for r, u in members if r == room}
+                assert chat.typists(room) == {u for r, u in typists if r == room}
+            assert self.room or chat.users() == {
+                user: status for user, status in statuses.items() if status != "offline"
+            }
+            users = chat.members(self.room) if self.room else {*statuses, *infos}
+        for user, contact in chat.contacts(users).items():
+            assert (contact.status, contact.info) == (
+                statuses.get(user, "offline"),
+                infos.get(user),
+            )
+
+    def _rebuild(self):
+        statuses, infos, members, typists = {}, {}, set(), set()
         for event in self.events:
             match event:
                 case Gap():
-                    statuses, members, typists = {}, set(), set()
+                    statuses, infos, members, typists = {}, {}, set(), set()
                 case StatusChanged(user, status, previous):
                     assert status != previous
                     assert self.room or statuses.get(user, "offline") == previous
                     statuses[user] = status
+                case InfoChanged(user, info):
+                    assert repr(info) != repr(infos.get(user))
+                    infos[user] = info
                 case MemberJoined(room, user):
                     assert (room, user) not in members
                     members.add((room, user))
                     statuses[user] = event.status
+                    if self.room:  # it has heard nothing since they left, and is told afresh
+                        infos.pop(user, None)
                 case MemberLeft(room, user):
                     members.remove((room, user))
                 case TypingStarted(room, user):
@@ -201,10 +227,21 @@ class Mirror:
                     typists.add((room, user))
                 case TypingStopped(room, user):
                     typists.remove((room, user))
-        for room in [self.room] if self.room else rooms:
-            assert chat.members(room) == {u: statuses[u] for r, u in members if r == room}
-            assert chat.typists(room) == {u for r, u in typists if r == room}
-        assert self.room or chat.users() == {u: s for u, s in statuses.items() if s != "offline"}
+                case _:
+                    raise AssertionError(f"a subscriber must not get {event}")
+        return statuses, infos, members, typists
+
+
+def listening(chat, settle, **options):
+    """Subscribe, and return a function that gives the events since its last call."""
+    heard = []
+    chat.subscribe(heard.append, **options)
+
+    def news():
+        settle()
+        return [heard.pop(0) for _ in range(len(heard))]
+
+    return news
 
 
 def program(name, *folders):

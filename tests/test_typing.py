@@ -32,6 +32,34 @@ def test_types_are_inferred(tmp_path):
                         assert_type((key, value), tuple[str, int])
                     case Gap():
                         pass
+
+        from datetime import datetime
+        from timeoutmap import Contact, DeviceTimedOut, MemberJoined, Presence, PresenceEvent
+        from timeoutmap import Status, StatusChanged
+
+        assert_type(Presence(), Presence[Any, Any])
+        assert_type(Presence[int](), Presence[int, Any])
+        with Presence[int, str]() as chat:
+            assert_type(chat.members("x"), dict[int, Status])
+            assert_type(chat.typists("x"), set[int])
+            assert_type(chat.contacts([1]), dict[int, Contact])
+            chat.join(1, "x")  # type: ignore[arg-type]
+            chat.events(users=["ann"])  # type: ignore[list-item]
+
+            @chat.on_timeout(group="g")
+            def close(event: DeviceTimedOut[int]) -> str:
+                return ""
+
+            def of_others(event: PresenceEvent[str, str]) -> None: ...
+
+            assert_type(close(DeviceTimedOut(1, None)), str)
+            chat.subscribe(of_others)  # type: ignore[arg-type]
+            for news in chat.events():
+                match news:
+                    case MemberJoined(room, user):
+                        assert_type((room, user), tuple[str, int])
+                    case StatusChanged():
+                        assert_type(news.last_seen, datetime | None)
     """
     options = ["--strict", "--config-file=", f"--cache-dir={tmp_path}"]
     report, _, status = api.run([*options, "-c", textwrap.dedent(program)])

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from collections import Counter
 
 import pytest
 from hypothesis import settings
@@ -14,7 +15,7 @@ from timeoutmap.testing import ManualClock
 
 USERS, ROOMS = ["ann", "bob"], ["x", "y"]
 users, rooms, devices = map(st.sampled_from, (USERS, ROOMS, [None, "phone", "tab"]))
-TIMEOUT, AWAY_AFTER, TYPING_FOR = 6, 8, 3
+TIMEOUT, AWAY_AFTER, TYPING_FOR, REMEMBER = 6, 8, 3, 7
 
 
 class Machine(RuleBasedStateMachine):
@@ -22,12 +23,15 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.clock, self.now, self.linger = ManualClock(), 0, linger
         timers = {"away_after": AWAY_AFTER, "typing_for": TYPING_FOR, "linger": linger}
-        self.chat = Presence(TIMEOUT, **timers, index=index, clock=self.clock)
+        self.chat = Presence(TIMEOUT, **timers, remember=REMEMBER, index=index, clock=self.clock)
         self.mirrors = []
         self.devices = {}  # (user, device): (deadline, "away", "closing" or "here")
         self.active = {}
         self.holds = set()  # (room, user, device)
         self.typing = {}  # (room, user): deadline
+        self.infos, self.info_until = {}, dict.fromkeys(USERS, 0)
+        self.timeouts, self.silent = [], []  # what `on_timeout` has heard, and what it should
+        self.chat.on_timeout(lambda event: self.timeouts.append((event.user, event.device)))
         self.subscribe(None)
 
     def devices_of(self, user):
@@ -49,7 +53,15 @@ class Machine(RuleBasedStateMachine):
             self.typing.pop(ended, None)
 
     def expire(self):
-        self.devices = {key: entry for key, entry in self.devices.items() if entry[0] > self.now}
+        for key in [key for key, entry in self.devices.items() if entry[0] <= self.now]:
+            if "closing" not in self.devices.pop(key)[1]:
+                self.silent.append(key)
+            self.info_until[key[0]] = self.now + REMEMBER
+        self.infos = {
+            user: info
+            for user, info in self.infos.items()
+            if self.devices_of(user) or self.info_until[user] > self.now
+        }
         self.drop_holds(
             {
                 (room, user, device)
@@ -81,11 +93,17 @@ class Machine(RuleBasedStateMachine):
         self.chat.activity(user, device=device)
         self.act(user, device, always_connects=True)
 
-    @rule(user=users, device=devices)
-    def disconnect(self, user, device):
-        self.chat.disconnect(user, device=device)
+    @rule(user=users, info=st.sampled_from([None, 0, False, {"mood": "busy"}]))
+    def set_info(self, user, info):
+        self.chat.set_info(user, info)
+        self.infos[user], self.info_until[user] = info, self.now + REMEMBER
+
+    @rule(user=users, device=devices, linger=st.sampled_from([None, None, 0, 9]))
+    def disconnect(self, user, device, linger):
+        self.chat.disconnect(user, device=device, linger=linger)
+        linger = self.linger if linger is None else linger
         if (entry := self.devices.get((user, device))) and "closing" not in entry[1]:
-            self.devices[user, device] = self.now + self.linger, entry[1] + " closing"
+            self.devices[user, device] = self.now + linger, entry[1] + " closing"
             self.expire()
 
     @rule(room=rooms, user=users, device=devices)
@@ -129,6 +147,11 @@ class Machine(RuleBasedStateMachine):
         self.mirrors.append(mirror := Mirror(room))
         self.chat.subscribe(mirror.events.append, room=room, initial=True)
 
+    @rule(friends=st.lists(users))
+    def watch(self, friends):
+        self.mirrors.append(mirror := Mirror(users=friends))
+        self.chat.subscribe(mirror.events.append, users=friends, initial=True)
+
     @rule(room=rooms, user=users)
     def read(self, room, user):
         members = {who: self.status(who) for where, who in self.members() if where == room}
@@ -136,11 +159,13 @@ class Machine(RuleBasedStateMachine):
         assert self.chat.typists(room) == {who for where, who in self.typing if where == room}
         assert self.chat.devices(user) == self.devices_of(user)
         assert self.chat.status(user) == self.status(user)
+        assert repr(self.chat.contacts([user])[user].info) == repr(self.infos.get(user))
 
     @rule()
     def read_all(self):
         assert self.chat.users() == {user: self.status(user) for user, _ in self.devices}
         self.chat.flush()
+        assert Counter(self.timeouts) == Counter(self.silent)
         for mirror in self.mirrors:
             mirror.check(self.chat, ROOMS)
 

@@ -1,7 +1,9 @@
 """`Presence` under every driver, with its default timers."""
 
+from functools import partial
+
 import pytest
-from support import at
+from support import at, listening
 
 from timeoutmap import (
     Closed,
@@ -29,19 +31,7 @@ def chat(world):
 
 @pytest.fixture
 def listen(world, chat):
-    """Subscribes, and returns a function that gives the events since its last call."""
-
-    def listen(**options):
-        heard = []
-        chat.subscribe(heard.append, **options)
-
-        def news():
-            world.settle()
-            return [heard.pop(0) for _ in range(len(heard))]
-
-        return news
-
-    return listen
+    return partial(listening, chat, world.settle)
 
 
 def test_silence_takes_a_user_offline(world, chat, listen):
