@@ -1,5 +1,6 @@
 import pytest
 
+from timeoutmap import Presence
 from timeoutmap.shared import SharedTimeoutMap
 
 
@@ -13,3 +14,11 @@ def connect(stack):
         return m
 
     return connect
+
+
+@pytest.fixture
+def open_chat(stack):
+    """Makes a `Presence` on a store, and closes it afterwards."""
+    return lambda store, **options: stack.enter_context(
+        Presence(store=store, name="chat", **options)
+    )
