@@ -2,122 +2,243 @@
 
 With `--store URL --workers 4` it runs on several processes.
 
-It trusts the name that a client gives. A real chat takes the user from its login.
+It trusts the name that a client gives, limits no one's rate, and makes everyone a contact. A real
+chat takes the user from its login, and the contacts from its database.
 """
 
 import argparse
 import asyncio
 import contextlib
-import dataclasses
 import json
 import os
+import re
+import time
+import unicodedata
 import uuid
-from collections import defaultdict
+from datetime import datetime, timedelta
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import uvicorn
 from starlette.applications import Starlette
 from starlette.routing import Mount, WebSocketRoute
 from starlette.staticfiles import StaticFiles
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from starlette.status import WS_1012_SERVICE_RESTART
+from starlette.websockets import WebSocketDisconnect
 
-from timeoutmap import Joined, Presence, Status, StatusChanged, TimeoutMap
+from timeoutmap import (
+    Gap,
+    InfoChanged,
+    Joined,
+    MemberJoined,
+    MemberLeft,
+    Presence,
+    StatusChanged,
+    StoreUnavailable,
+    TimeOut,
+    TimeoutMap,
+    TypingStarted,
+    TypingStopped,
+)
 from timeoutmap.shared import SharedTimeoutMap
 
 ROOMS = ["lobby", "python", "random"]
 TIMEOUT = float(os.environ.get("CHAT_TIMEOUT", 15))
-LINGER = float(os.environ.get("CHAT_LINGER", 3))
-LONGEST_NAME, LONGEST_MESSAGE = 30, 1000
+AWAY_AFTER = float(os.environ.get("CHAT_AWAY_AFTER", 60))
+LINGER = float(os.environ.get("CHAT_LINGER", 3))  # enough for a reload
+RESTART_LINGER = 30  # enough for a page to find another worker
+REMEMBER, HISTORY = timedelta(days=1), timedelta(minutes=10)
+LONGEST_NAME, LONGEST_MOOD, LONGEST_MESSAGE = 30, 60, 1000
+BAD_NAME, BAD_ROOM = 4000, 4001  # close codes, after which the page doesn't try again
 
-
-outboxes = defaultdict(set)  # each room's connections to this worker
+silences = {}  # for each device on this worker, an event that is set when it times out
 
 
 @contextlib.asynccontextmanager
 async def lifespan(app):
-    options = {"driver": "asyncio"}
-    if store := os.environ.get("CHAT_STORE"):
-        options |= {"store": store, "name": "chat"}
-        # A message is a key that lives for a moment, so the store's log takes it to every worker.
-        messages = SharedTimeoutMap(1, **options | {"name": "messages"}, pauses="count")
-    else:
-        messages = TimeoutMap(1, **options)
-    async with Presence(TIMEOUT, away_after=60, linger=LINGER, **options) as chat, messages:
-        relay = asyncio.create_task(fan_out(messages.events()))
-        yield {"chat": chat, "messages": messages}
-    await relay
+    store = os.environ.get("CHAT_STORE")
+
+    def new_map(name, timeout):
+        if not store:
+            return TimeoutMap(timeout, driver="asyncio")
+        return SharedTimeoutMap(timeout, store=store, name=name, pauses="count", driver="asyncio")
+
+    timers = {"away_after": AWAY_AFTER, "linger": LINGER, "remember": REMEMBER}
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        chat = await enter(Presence(TIMEOUT, **timers, store=store, name="chat", driver="asyncio"))
+
+        @chat.on_timeout
+        def close_silent_socket(event):
+            if silence := silences.get(event.device):  # otherwise it is another worker's
+                silence.set()
+
+        yield {
+            "chat": chat,
+            "visitors": await enter(new_map("visitors", REMEMBER)),
+            # A message is a key, so every worker hears it, and one that is sent twice shows once.
+            "messages": {room: await enter(new_map(f"said-{room}", HISTORY)) for room in ROOMS},
+        }
 
 
-async def relay_presence(socket, chat, room):
-    """Send the room as it stands, and then each change. The page needs nothing else."""
-    async with chat.events(room=room, initial=True) as events:
-        async for event in events:
-            news = {"type": type(event).__name__, **dataclasses.asdict(event)}
-            if isinstance(event, StatusChanged) and event.status is Status.OFFLINE:
-                seen = await asyncio.to_thread(chat.last_seen, event.user)
-                news["last_seen"] = seen and seen.isoformat()
-            await socket.send_json(news)
+class Connection:
+    """One page's socket. Each is a device of its own, so one tab can't evict another."""
 
+    def __init__(self, socket, user, room):
+        self.socket, self.user, self.room, self.device = socket, user, room, uuid.uuid4().hex
+        self.chat, self.visitors = socket.state.chat, socket.state.visitors
+        self.messages = socket.state.messages[room]
 
-async def relay_messages(socket, room):
-    outboxes[room].add(outbox := asyncio.Queue(100))
-    try:
-        while True:
-            await socket.send_json(await outbox.get())
-    finally:
-        outboxes[room].remove(outbox)
+    async def serve(self):
+        linger = LINGER
+        silence = silences[self.device] = asyncio.Event()
+        try:
+            await self.visitors.aset(self.user, None)  # in an outage this raises, before any Hello
+            self.chat.join(self.room, self.user, device=self.device)
+            if replaced := self.socket.query_params.get("replaces"):
+                # The page is back, so its last connection need hold its place no longer.
+                self.chat.disconnect(self.user, device=replaced[:32], linger=LINGER)
+            await self.send(
+                "Hello", user=self.user, device=self.device, rooms=ROOMS, timeout=TIMEOUT
+            )
+            async with asyncio.TaskGroup() as tasks:
+                for job in self.listen, self.ping, self.relay_room, self.relay_messages:
+                    tasks.create_task(job())
+                tasks.create_task(self.watch_visitors(tasks))
+                await silence.wait()
+                raise TimeoutError  # its room went with the device, so the page must connect anew
+        except* WebSocketDisconnect as closed:
+            if closed.exceptions[0].code == WS_1012_SERVICE_RESTART:
+                linger = RESTART_LINGER
+        except* StoreUnavailable:
+            linger = RESTART_LINGER  # the page keeps what it hasn't seen arrive, and tries again
+        except* (TimeoutError, json.JSONDecodeError):
+            pass
+        finally:
+            del silences[self.device]
+            self.chat.disconnect(self.user, device=self.device, linger=linger)
 
+    async def send(self, kind, **fields):
+        text = json.dumps({"type": kind, **fields}, default=datetime.isoformat)
+        # A closed socket raises either of these. `listen` ends it, since it alone learns why.
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+            await self.socket.send_text(text)
 
-async def fan_out(events):
-    async for event in events:
-        match event:
-            case Joined((room, _), said):
-                for outbox in outboxes[room]:
-                    with contextlib.suppress(asyncio.QueueFull):  # a stalled client misses some
-                        outbox.put_nowait(said)
-
-
-async def listen(socket, chat, room, user):
-    device = uuid.uuid4().hex  # each connection is a device, so one tab can't evict another
-    try:
-        chat.join(room, user, device=device)
-        while True:
-            # A client that has been silent for this long is offline. It must connect anew.
-            async with asyncio.timeout(TIMEOUT):
-                message = await socket.receive_json()
-            match message:
+    async def listen(self):
+        chat, room, user, device = self.chat, self.room, self.user, self.device
+        while (frame := await self.socket.receive())["type"] == "websocket.receive":
+            match json.loads(frame.get("text") or ""):
                 case {"type": "heartbeat", "away": bool(away)}:
                     chat.heartbeat(user, device=device, away=away)
+                    self.visitors.insert_or_update(user)
                 case {"type": "activity"}:
                     chat.activity(user, device=device)
                 case {"type": "typing"}:
                     chat.typing(room, user, device=device)
                 case {"type": "stop_typing"}:
                     chat.stop_typing(room, user)
-                case {"type": "say", "text": str(text)}:
-                    chat.activity(user, device=device)
+                case {"type": "mood", "text": str(text)}:
+                    chat.set_info(user, {"mood": clip(text, LONGEST_MOOD)})
+                case {"type": "say", "id": str(id), "text": str(text)}:
                     chat.stop_typing(room, user)
-                    said = {"type": "Message", "user": user, "text": text[:LONGEST_MESSAGE]}
-                    socket.state.messages.insert_or_update((room, uuid.uuid4().hex), said)
-    except WebSocketDisconnect:
-        chat.disconnect(user, device=device)
-        raise
+                    said = {"text": clip(text, LONGEST_MESSAGE), "at": time.time() * 1000}
+                    await self.messages.aset((user, clip(id, 32)), said)
+        raise WebSocketDisconnect(frame["code"])
+
+    async def ping(self):
+        """Ask for each heartbeat: a hidden tab's timers may run just once a minute."""
+        while True:
+            await self.send("Ping")
+            await asyncio.sleep(TIMEOUT / 3)
+
+    async def relay_messages(self):
+        # The snapshot is what the page missed while it was cut off, or fell behind.
+        async with self.messages.events(initial=True) as events:
+            async for event in events:
+                match event:
+                    case Joined((user, id), said):
+                        await self.send("Message", user=user, id=id, **said)
+
+    async def relay_room(self):
+        """Send the whole, then each change. The stream opens first, so nothing falls between."""
+
+        async def send_all():
+            members, typists = self.chat.members(self.room), self.chat.typists(self.room)
+            await self.send("Room", members=[*members], typists=[*typists])
+
+        async with self.chat.events(room=self.room) as events:
+            await send_all()
+            async for event in events:
+                match event:
+                    case MemberJoined() | MemberLeft() | TypingStarted() | TypingStopped():
+                        await self.send(type(event).__name__, user=event.user)
+                    case Gap():
+                        await send_all()
+
+    async def relay_contacts(self, users):
+        """The same for a contact list, whichever rooms its people are in."""
+
+        async def send_all():
+            contacts = [
+                {"user": user, "status": each.status, "seen": each.last_seen, "info": each.info}
+                for user, each in (await self.chat.acontacts(users)).items()
+            ]
+            await self.send("Contacts", contacts=contacts)
+
+        async with self.chat.events(users=users) as events:
+            await send_all()
+            async for event in events:
+                match event:
+                    case StatusChanged(user, status):
+                        await self.send("Contact", user=user, status=status, seen=event.last_seen)
+                    case InfoChanged(user, info):
+                        await self.send("Contact", user=user, info=info)
+                    case Gap():
+                        await send_all()
+
+    async def watch_visitors(self, tasks):
+        """Relay the contacts anew whenever the list changes, as after a friend request."""
+        users, relay = set(), None
+        async with self.visitors.events(initial=True) as events:
+            async for event in events:
+                match event:
+                    case Joined(user):
+                        users.add(user)
+                    case TimeOut(user):
+                        users.discard(user)
+                if relay:
+                    relay.cancel()
+                relay = tasks.create_task(self.relay_contacts(users))
 
 
-async def connect(socket: WebSocket):
-    room, user = socket.query_params.get("room"), socket.query_params.get("name", "").strip()
-    if room not in ROOMS or not 0 < len(user) <= LONGEST_NAME:
-        await socket.close(reason="unknown room, or a bad name")
+def clip(text, length):
+    """JSON can carry half an emoji, which UTF-8 can't."""
+    return text[:length].encode(errors="replace").decode()
+
+
+def is_readable(name):
+    # Persian and emoji need the two joiners. Hangul's fillers count as letters, but are blank.
+    shown = re.sub("[\u200c\u200d\u115f\u1160\u3164\uffa0]", "", name)
+    return shown.isprintable() and any(map(str.isalnum, shown))
+
+
+async def connect(socket):
+    # A browser lets any site open a socket to this one, with the user's cookies.
+    origin = socket.headers.get("origin")
+    if origin and urlsplit(origin).netloc != socket.headers.get("host"):
+        await socket.close()
         return
-    await socket.accept()
-    try:
-        await socket.send_json({"type": "Hello", "rooms": ROOMS, "period": TIMEOUT / 3})
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(listen(socket, socket.state.chat, room, user))
-            tasks.create_task(relay_presence(socket, socket.state.chat, room))
-            tasks.create_task(relay_messages(socket, room))
-    except* (WebSocketDisconnect, TimeoutError, json.JSONDecodeError):
-        pass
+    await socket.accept()  # even to refuse, or the page couldn't read the reason
+    room, name = socket.query_params.get("room"), socket.query_params.get("name", "")
+    user = unicodedata.normalize("NFC", " ".join(name.split()))
+    if room not in ROOMS:
+        await socket.close(BAD_ROOM, f"There is no such room. The rooms are {', '.join(ROOMS)}.")
+    elif len(user) > LONGEST_NAME:
+        await socket.close(BAD_NAME, f"A name has at most {LONGEST_NAME} characters.")
+    elif not is_readable(user):
+        await socket.close(BAD_NAME, "A name needs a letter or a digit, and no hidden characters.")
+    else:
+        await Connection(socket, user, room).serve()
 
 
 app = Starlette(

@@ -1,20 +1,25 @@
-// Names and messages reach the page only through `textContent`, so they stay text.
+// What people write reaches the page only as text nodes, so it stays text. Each piece has an
+// element with a direction of its own, so right-to-left text can't reorder what stands beside it.
+
+import { openLink } from "./link.js";
 
 const $ = (id) => document.getElementById(id);
 const query = new URLSearchParams(location.search);
-const me = query.get("name")?.trim();
-const room = query.get("room") ?? "lobby";
+const room = query.get("room") || "lobby";
+let me = query.get("name");
 
-const people = new Map(); // name -> {status, member, lastSeen}
-const typists = new Set();
-let socket, heartbeats;
+let contacts = new Map(); // name -> {user, status, seen, info}
+let members = new Set(), typists = new Set();
+const shown = new Set(); // each connection repeats the recent messages
+const unsent = new Map(); // id -> {text, item}, until the server sends it back
+let unsentMood = null;
+let hasArrived = false;
+let send;
 
-function element(tag, text, properties = {}) {
-  return Object.assign(document.createElement(tag), { textContent: text }, properties);
-}
-
-function send(type, fields = {}) {
-  if (socket.readyState === WebSocket.OPEN) socket.send(JSON.stringify({ type, ...fields }));
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
 }
 
 function atMostEvery(milliseconds, action) {
@@ -27,71 +32,111 @@ function atMostEvery(milliseconds, action) {
   return Object.assign(limited, { reset: () => (last = -Infinity) });
 }
 
-const clockTime = (date) => date.toLocaleTimeString([], { timeStyle: "short" });
-const update = (user, fields) => people.set(user, { ...people.get(user), ...fields });
+const bdi = (text, className = "") => element("bdi", { className }, text);
+const clockTime = new Intl.DateTimeFormat([], { timeStyle: "short" });
+const dateAndTime = new Intl.DateTimeFormat([], {
+  month: "short", day: "numeric", hour: "numeric", minute: "2-digit",
+});
 const heartbeat = () => send("heartbeat", { away: document.hidden });
 
 const handlers = {
-  Hello({ rooms, period }) {
-    handlers.Gap();
-    heartbeats = setInterval(heartbeat, period * 1000);
-    $("me").textContent = `Signed in as ${me}`;
-    $("rooms").replaceChildren(...rooms.map((name) => element("a", `# ${name}`, {
+  Hello({ user, rooms }) {
+    me = user;
+    $("chat").classList.remove("cut-off");
+    $("me").replaceChildren("Signed in as ", bdi(me));
+    for (const [id, { text }] of unsent) send("say", { id, text });
+    if (unsentMood !== null) send("mood", { text: unsentMood });
+    if (hasArrived) return; // opening the page is something a person did; reconnecting is not
+    hasArrived = true;
+    if (!document.hidden) send("activity");
+    $("rooms").replaceChildren(...rooms.map((name) => element("a", {
       href: `?${new URLSearchParams({ name: me, room: name })}`,
       ariaCurrent: name === room ? "page" : null,
-    })));
+    }, `# ${name}`)));
   },
-  Gap() { // a fresh snapshot follows
-    people.clear();
-    typists.clear();
+  Ping: heartbeat,
+  Room(news) {
+    members = new Set(news.members);
+    typists = new Set(news.typists);
   },
-  StatusChanged: ({ user, status, last_seen }) => update(user, { status, lastSeen: last_seen }),
-  MemberJoined: ({ user, status }) => update(user, { status, member: true }),
-  MemberLeft: ({ user }) => update(user, { member: false }),
+  MemberJoined: ({ user }) => members.add(user),
+  MemberLeft: ({ user }) => members.delete(user),
   TypingStarted: ({ user }) => typists.add(user),
   TypingStopped: ({ user }) => typists.delete(user),
-  Message({ user, text }) {
-    const item = element("li", "");
-    item.append(element("b", user), element("small", clockTime(new Date())), element("p", text));
-    $("messages").append(item);
-    item.scrollIntoView();
+  Contacts: (news) => (contacts = new Map(news.contacts.map((each) => [each.user, each]))),
+  Contact: (news) => contacts.set(news.user, { ...contacts.get(news.user), ...news }),
+  Message({ user, id, text, at }) {
+    if (shown.has(`${user}\n${id}`)) return;
+    shown.add(`${user}\n${id}`);
+    const log = $("log"), wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 20;
+    unsent.get(id)?.item.remove();
+    unsent.delete(id);
+    let next = null, previous = $("messages").lastChild; // a snapshot comes in any order
+    while (previous?.at > at) [next, previous] = [previous, previous.previousSibling];
+    const item = Object.assign(messageItem(user, clockTime.format(at), text), { at });
+    $("messages").insertBefore(item, next);
+    if (wasAtEnd) log.scrollTop = log.scrollHeight;
   },
 };
 
-function render() {
-  const order = ["online", "away", "offline"];
-  const shown = [...people]
-    .filter(([, { member, status }]) => member || status === "offline")
-    .sort(([a, x], [b, y]) => order.indexOf(x.status) - order.indexOf(y.status) || a.localeCompare(b));
-  $("people").replaceChildren(...shown.map(([name, { status, lastSeen }]) => {
-    const item = element("li", "", { className: status });
-    const note = status === "offline" && lastSeen ? `last seen ${clockTime(new Date(lastSeen))}` : status;
-    item.append(element("span", name), element("small", note));
-    return item;
-  }));
-  const others = [...typists].filter((name) => name !== me);
-  $("typing").textContent = others.length
-    ? `${new Intl.ListFormat("en").format(others)} ${others.length > 1 ? "are" : "is"} typing…`
-    : "";
+function messageItem(user, note, text) {
+  const body = element("p", { dir: "auto" }, text);
+  return element("li", {}, bdi(user, "name"), element("small", {}, note), body);
 }
 
-function connect() {
-  const address = new URL(`socket?${new URLSearchParams({ name: me, room })}`, location.href);
-  socket = new WebSocket(address.href.replace(/^http/, "ws"));
-  socket.onmessage = ({ data }) => {
-    const news = JSON.parse(data);
-    handlers[news.type](news);
-    render();
-  };
-  socket.onclose = () => {
-    clearInterval(heartbeats);
-    $("me").textContent = "Reconnecting…";
-    setTimeout(connect, 1000);
-  };
+function personItem({ user, status, seen, info }) {
+  const note = status === "offline" ? `last seen ${dateAndTime.format(new Date(seen))}` : status;
+  const mood = info?.mood ? [bdi(info.mood, "mood")] : [];
+  return element("li", { className: status }, bdi(user), ...mood, element("small", {}, note));
+}
+
+function render() {
+  const rank = ({ status }) => ["online", "away", "offline"].indexOf(status);
+  const people = [...contacts.values()]
+    .filter(({ status, seen }) => status !== "offline" || seen)
+    .sort((a, b) => rank(a) - rank(b) || a.user.localeCompare(b.user));
+  const isHere = ({ user, status }) => members.has(user) && status !== "offline";
+  $("here").replaceChildren(...people.filter(isHere).map(personItem));
+  $("elsewhere").replaceChildren(...people.filter((each) => !isHere(each)).map(personItem));
+
+  const others = [...typists].filter((name) => name !== me);
+  const names = new Intl.ListFormat("en").formatToParts(others).map(({ value }) => bdi(value));
+  const verb = others.length > 1 ? " are typing…" : " is typing…";
+  $("typing").replaceChildren(...names, others.length ? verb : "");
+
+  const mood = contacts.get(me)?.info?.mood ?? "";
+  if (mood === unsentMood) unsentMood = null;
+  if (document.activeElement !== $("mood")) $("mood").value = unsentMood ?? mood;
+}
+
+function say(text) {
+  const id = crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+  unsent.set(id, { text, item: $("unsent").appendChild(messageItem(me, "not sent yet", text)) });
+  $("log").scrollTop = $("log").scrollHeight;
+  send("activity");
+  send("say", { id, text });
+}
+
+function showDoor(reason = "", isBadRoom = false) {
+  $("chat").hidden = true;
+  $("door").hidden = false;
+  $("reason").textContent = reason;
+  $("door").elements.name.value = me ?? "";
+  $("door").elements.room.value = isBadRoom ? "lobby" : room;
 }
 
 function start() {
+  $("chat").hidden = false;
   $("title").textContent = `# ${room}`;
+  send = openLink({ name: me, room }, {
+    onNews(news) {
+      handlers[news.type]?.(news); // after a deploy the server may be newer than this page
+      if (news.type !== "Ping" && news.type !== "Message") render();
+    },
+    onCutOff: () => $("chat").classList.add("cut-off"),
+    onRefused: showDoor,
+  });
+
   const typing = atMostEvery(2000, () => send("typing"));
   $("text").oninput = () => {
     if ($("text").value) return typing();
@@ -100,14 +145,25 @@ function start() {
   };
   $("compose").onsubmit = (event) => {
     event.preventDefault();
-    if ($("text").value.trim()) send("say", { text: $("text").value });
+    if ($("text").value.trim()) say($("text").value);
     $("text").value = "";
     typing.reset();
   };
-  document.onpointermove = document.onkeydown = atMostEvery(5000, () => send("activity"));
-  document.onvisibilitychange = () => setTimeout(heartbeat, 500); // not for a tab that is closing
-  connect();
+  $("mood").onchange = () => {
+    unsentMood = $("mood").value.trim().toWellFormed();
+    send("mood", { text: unsentMood });
+  };
+
+  const activity = atMostEvery(5000, () => send("activity"));
+  for (const type of ["pointerdown", "pointermove", "wheel", "keydown"]) {
+    addEventListener(type, activity, { passive: true });
+  }
+  // A tab that is closing is hidden first. The delay spares everyone that moment of "away".
+  document.onvisibilitychange = () => document.hidden ? setTimeout(heartbeat, 500) : send("activity");
+  onbeforeunload = (event) => {
+    if (unsent.size) event.preventDefault();
+  };
 }
 
-$(me ? "chat" : "door").hidden = false;
 if (me) start();
+else showDoor();
