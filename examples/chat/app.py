@@ -93,7 +93,7 @@ class Connection:
         linger = LINGER
         silence = silences[self.device] = asyncio.Event()
         try:
-            await self.visitors.aset(self.user, None)  # in an outage this raises, before any Hello
+            self.visitors.insert_or_update(self.user)
             self.chat.join(self.room, self.user, device=self.device)
             if replaced := self.socket.query_params.get("replaces"):
                 # The page is back, so its last connection need hold its place no longer.
@@ -110,8 +110,6 @@ class Connection:
         except* WebSocketDisconnect as closed:
             if closed.exceptions[0].code == WS_1012_SERVICE_RESTART:
                 linger = RESTART_LINGER
-        except* StoreUnavailable:
-            linger = RESTART_LINGER  # the page keeps what it hasn't seen arrive, and tries again
         except* (TimeoutError, json.JSONDecodeError):
             pass
         finally:
@@ -142,7 +140,7 @@ class Connection:
                 case {"type": "say", "id": str(id), "text": str(text)}:
                     chat.stop_typing(room, user)
                     said = {"text": clip(text, LONGEST_MESSAGE), "at": time.time() * 1000}
-                    await self.messages.aset((user, clip(id, 32)), said)
+                    self.messages.insert_or_update((user, clip(id, 32)), said)
         raise WebSocketDisconnect(frame["code"])
 
     async def ping(self):
@@ -181,7 +179,7 @@ class Connection:
         async def send_all():
             contacts = [
                 {"user": user, "status": each.status, "seen": each.last_seen, "info": each.info}
-                for user, each in (await self.chat.acontacts(users)).items()
+                for user, each in (await self.look_up(users)).items()
             ]
             await self.send("Contacts", contacts=contacts)
 
@@ -195,6 +193,13 @@ class Connection:
                         await self.send("Contact", user=user, info=info)
                     case Gap():
                         await send_all()
+
+    async def look_up(self, users):
+        """Only this needs the store to be up. Every write is buffered through an outage."""
+        while True:
+            with contextlib.suppress(StoreUnavailable):
+                return await self.chat.acontacts(users)
+            await asyncio.sleep(1)
 
     async def watch_visitors(self, tasks):
         """Relay the contacts anew whenever the list changes, as after a friend request."""

@@ -63,7 +63,7 @@ def test_several_workers_share_one_port(serve, enter, sqlite_url):
         expect(each.page.locator("#here .online")).to_have_count(3)
 
 
-def test_redis_restarts_empty_under_two_workers(serve, enter, stack, tmp_path):
+def test_redis_restarts_empty_under_two_workers(serve, visit, enter, stack, tmp_path):
     redis = stack.enter_context(RedisServer(tmp_path))
     one, two = (serve(store=redis.url, timeout=3, logs=[redis.url]) for _ in range(2))
     ann, bob, cyd = enter(one, "ann"), enter(two, "bob"), enter(two, "cyd")
@@ -71,10 +71,12 @@ def test_redis_restarts_empty_under_two_workers(serve, enter, stack, tmp_path):
     expect(ann.sees("bob")).to_contain_text("busy")
     with redis.killed():
         cyd.say("during the outage")
-        expect(cyd.banner).to_be_visible()
+        expect(cyd.unsent).to_contain_text("not sent yet")
+        dee = visit(one, {"name": "dee"})
+        expect(dee.page.get_by_text("Signed in")).to_be_visible()
 
-    # A newcomer knows only what the new Redis holds.
-    for each in enter(one, "dee"), ann, bob, cyd:
+    # Dee can know only what the new Redis holds.
+    for each in dee, ann, bob, cyd:
         expect(each.page.locator("#here li")).to_have_text(
             ["annonline", "bobbusyonline", "cydonline", "deeonline"]
         )

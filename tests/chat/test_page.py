@@ -135,7 +135,7 @@ def test_half_an_emoji_drops_no_socket(serve, enter, sqlite_url):
 
 
 def test_long_and_right_to_left_text_fits_a_phone(serve, enter):
-    server, wide, persian = serve(), "W" * 30, "علی\u200cرضا"
+    server, wide, persian = serve(), "W" * 30, "علی\u200cنقی"
     ann, bob = enter(server, wide, **PHONE), enter(server, persian)
     ann.set_mood("W" * 60)
     ann.say("W" * 200)

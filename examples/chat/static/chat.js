@@ -44,8 +44,6 @@ const handlers = {
     me = user;
     $("chat").classList.remove("cut-off");
     $("me").replaceChildren("Signed in as ", bdi(me));
-    for (const [id, { text }] of unsent) send("say", { id, text });
-    if (unsentMood !== null) send("mood", { text: unsentMood });
     if (hasArrived) return; // opening the page is something a person did; reconnecting is not
     hasArrived = true;
     if (!document.hidden) send("activity");
@@ -54,7 +52,11 @@ const handlers = {
       ariaCurrent: name === room ? "page" : null,
     }, `# ${name}`)));
   },
-  Ping: heartbeat,
+  Ping() {
+    heartbeat();
+    for (const [id, { text }] of unsent) send("say", { id, text }); // a repeat does no harm
+    if (unsentMood !== null) send("mood", { text: unsentMood });
+  },
   Room(news) {
     members = new Set(news.members);
     typists = new Set(news.typists);
@@ -152,6 +154,7 @@ function start() {
   $("mood").onchange = () => {
     unsentMood = $("mood").value.trim().toWellFormed();
     send("mood", { text: unsentMood });
+    render(); // a mood that is no change gets no answer
   };
 
   const activity = atMostEvery(5000, () => send("activity"));
