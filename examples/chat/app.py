@@ -97,7 +97,7 @@ class Connection:
             self.chat.join(self.room, self.user, device=self.device)
             if replaced := self.socket.query_params.get("replaces"):
                 # The page is back, so its last connection need hold its place no longer.
-                self.chat.disconnect(self.user, device=replaced[:32], linger=LINGER)
+                self.chat.leave(self.room, self.user, device=replaced[:32])
             await self.send(
                 "Hello", user=self.user, device=self.device, rooms=ROOMS, timeout=TIMEOUT
             )

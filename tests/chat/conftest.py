@@ -20,7 +20,7 @@ def serve(stack):
         env = os.environ | {f"CHAT_{name.upper()}": str(to) for name, to in settings.items()}
         server = stack.enter_context(running(command, env=env, stderr=subprocess.PIPE))
         stack.callback(check_quiet, server, logs)
-        wait_until(lambda: is_listening(port))
+        wait_until(lambda: is_listening(port) or server.poll())
         server.port, server.url = port, f"http://127.0.0.1:{port}"
         return server
 

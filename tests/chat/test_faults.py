@@ -117,4 +117,4 @@ def test_a_rolling_deploy_shows_nobody_a_flicker(serve, enter, stack, redis_url)
 
     # The old worker's device is not left to hold Bob's place for the rest of its long linger.
     bob.page.close()
-    expect(ann.sees("bob")).to_have_class("offline", timeout=10_000)
+    expect(ann.sees("bob", "#elsewhere")).to_be_visible(timeout=10_000)
