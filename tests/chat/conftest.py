@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from urllib.parse import urlencode
@@ -12,9 +13,9 @@ expect.set_options(timeout=PATIENCE * 1000)
 
 @pytest.fixture
 def serve(stack):
-    """Starts servers, which must print no error but the lines that hold `logs`."""
+    """Starts servers, which must print no error but what the pattern `logs` matches."""
 
-    def serve(*args, logs=(), **settings):
+    def serve(*args, logs="", **settings):
         port = free_port()
         command = [sys.executable, ROOT / "examples/chat/app.py", "--port", str(port), *args]
         env = os.environ | {f"CHAT_{name.upper()}": str(to) for name, to in settings.items()}
@@ -29,8 +30,8 @@ def serve(stack):
 
 def check_quiet(server, logs):
     server.terminate()
-    lines = server.communicate(timeout=PATIENCE)[1].splitlines()
-    assert [line for line in lines if not any(each in line for each in logs)] == []
+    printed = server.communicate(timeout=PATIENCE)[1]
+    assert re.sub(logs, "", printed) == "", printed
 
 
 class Visitor:
@@ -39,7 +40,7 @@ class Visitor:
     def __init__(self, page):
         self.page, self.heard, self.sockets = page, [], []
         self.messages, self.unsent = page.locator("#messages p"), page.locator("#unsent li")
-        self.banner = page.get_by_text("Cut off")
+        self.banner = page.locator("#cut-off")
         page.on("websocket", self._record)
 
     def _record(self, socket):

@@ -58,7 +58,7 @@ def open_tab(stack, tmp_path):
 
 
 def test_a_hidden_tab_stays_away(serve, enter, open_tab):
-    timeout = 2
+    timeout = 1.5
     server = serve(timeout=timeout)
     ann, bob = enter(server, "ann"), open_tab(f"{server.url}/?name=bob")
     expect(ann.sees("bob", "#here")).to_have_class("online")

@@ -8,7 +8,7 @@ from servers import RedisServer
 
 
 def test_a_silent_link_shows_and_loses_no_message(serve, enter, stack):
-    server = serve(timeout=2)
+    server = serve(timeout=1.5)
     link = stack.enter_context(Relay(server.url))
     ann, bob = enter(server, "ann"), enter(link, "bob")
     with link.held("replies"):
@@ -65,7 +65,8 @@ def test_several_workers_share_one_port(serve, enter, sqlite_url):
 
 def test_redis_restarts_empty_under_two_workers(serve, visit, enter, stack, tmp_path):
     redis = stack.enter_context(RedisServer(tmp_path))
-    one, two = (serve(store=redis.url, timeout=3, logs=[redis.url]) for _ in range(2))
+    outage_or_loss = rf".*:{redis.port}.*\n|.* Gap .*\nTraceback.*\n( .*\n)+.*DataLost.*\n"
+    one, two = (serve(store=redis.url, timeout=3, logs=outage_or_loss) for _ in range(2))
     ann, bob, cyd = enter(one, "ann"), enter(two, "bob"), enter(two, "cyd")
     bob.set_mood("busy")
     expect(ann.sees("bob")).to_contain_text("busy")
@@ -103,10 +104,10 @@ def test_a_rolling_deploy_shows_nobody_a_flicker(serve, enter, stack, redis_url)
         }""")
 
     for server, balancer, visitor in zip(old, balancers, [ann, bob], strict=True):
+        new = worker()
         server.terminate()
-        server.wait()
         expect(visitor.banner).to_be_visible()  # so the usual linger is long past
-        balancer._target = "127.0.0.1", worker().port
+        balancer._target = "127.0.0.1", new.port
         expect(visitor.banner).to_be_hidden()
         visitor.until(lambda visitor=visitor: any("Contacts" in each for each in visitor.heard))
 

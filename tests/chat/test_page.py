@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect
@@ -14,7 +15,7 @@ PHONE = {"viewport": {"width": 320, "height": 600}, "has_touch": True}
 
 
 def socket_to(server, name, **options):
-    url = f"ws://127.0.0.1:{server.port}/socket?room=lobby&name={name}"
+    url = f"ws://127.0.0.1:{server.port}/socket?room=lobby&name={quote(name)}"
     return connect(url, proxy=None, max_queue=None, **options)
 
 
@@ -90,8 +91,6 @@ def test_a_refusal_gives_its_reason_and_a_link_leads_to_its_room(serve, visit):
         ("ann", "Python", "no such room", "lobby"),
         ("W" * 31, "python", "at most 30", "python"),
         ("\u200b", "python", "hidden characters", "python"),
-        ("\u3164", "python", "needs a letter", "python"),
-        ("ann\u202e", "python", "hidden characters", "python"),
         ("", "random", "", "random"),
     ]:
         ann = visit(server, {"name": name, "room": room})
@@ -100,6 +99,13 @@ def test_a_refusal_gives_its_reason_and_a_link_leads_to_its_room(serve, visit):
         ann.page.get_by_role("button", name="Enter").click()
         expect(ann.page.locator("[aria-current]")).to_have_text(f"# {then}")
         ann.page.close()
+
+
+def test_a_name_that_is_blank_or_turns_the_line_round_is_refused(serve):
+    server = serve()
+    for name in "\u3164", "\u200d", "ann\u202e", "a\u200bnn", "a\0":
+        with socket_to(server, name) as socket, pytest.raises(ConnectionClosed, match="A name"):
+            socket.recv(PATIENCE)
 
 
 def test_a_burst_arrives_whole_and_leaves_a_reader_in_place(serve, enter, sqlite_url):
