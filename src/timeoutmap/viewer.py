@@ -12,7 +12,7 @@ from ._core.durations import MILLISECOND_NS, to_datetime
 from ._core.errors import DataLost, InvalidValue
 from ._core.logger import log
 from ._core.stats import Stats
-from ._runner.stored.protocols import SEPARATOR, Change
+from ._runner.stored.protocols import SEPARATOR, Change, Known
 from ._sharing.groups import count_parked, group_space, read_place
 from ._stores import StoreAddress, open_store
 from ._stores.codec import UNREADABLE, check_name, decode_key, encode_key
@@ -21,6 +21,7 @@ from ._stores.protocols import BATCH, Keys, Row, Summary
 from .presence._stored.layout import head_in
 from .schedule import Job
 from .schedule._stored import SPACE, StoredJobs, decode
+from .watchdog._stored import layout as watchdog_layout
 
 __all__ = ["EventInfo", "GroupInfo", "KeyInfo", "KeyPage", "MapInfo", "StoreView"]
 
@@ -209,8 +210,10 @@ class StoreView:
 def _statuses_logged(text: str) -> list[str]:
     if text.startswith("{"):
         return [head_in(text).status]
-    items = json.loads(Change.decode(text).note or "[[]]")[0]
-    return [item[1] for item in reversed(items) if item[0] == "S"]
+    note = json.loads(Change.decode(text).note or "[]")
+    if note and isinstance(note[0], dict):  # a watchdog's
+        return [item["event"].lower() for item in reversed(note) if item["group"] is None]
+    return [item[1] for item in reversed(note[0] if note else []) if item[0] == "S"]
 
 
 def _searched(key: str) -> str:
@@ -225,6 +228,10 @@ def _key_info(row: Row, summary: Summary) -> KeyInfo | None:
         if summary.terms.kind == "map":
             left = (row.deadline - summary.now) / 1000
             return KeyInfo(key, to_datetime(row.seen * MILLISECOND_NS), left)
+        if summary.terms.kind == "watchdog":
+            watch, _ = watchdog_layout.decode(Known(row.value).state)
+            seen = to_datetime(watch.seen or watch.since)
+            return None if key is None else KeyInfo(key, seen, None, watch.health)
         head = head_in(row.value)
         if head.seen is not None:
             return KeyInfo(key, to_datetime(head.seen * MILLISECOND_NS), None, head.status)

@@ -17,7 +17,16 @@ _ERAS_KEPT = 1024
 
 
 class Timeline:
-    __slots__ = ("_clock", "_eras", "horizon", "is_waiting", "lost_ns", "read", "stalls")
+    __slots__ = (
+        "_clock",
+        "_eras",
+        "horizon",
+        "is_waiting",
+        "lost_ns",
+        "paused_at",
+        "read",
+        "stalls",
+    )
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -25,6 +34,7 @@ class Timeline:
         self.horizon = NEVER
         self.is_waiting = False  # whether someone has found time at the horizon
         self.lost_ns = 0
+        self.paused_at = -NEVER  # the time of the last pause that was forgiven
         self.stalls = 0
         # (start, offset): from `start` on, wall time is this time plus `offset`. A pause or a
         # step of the wall clock begins a new era, so that it changes no earlier `last_seen`.
@@ -42,7 +52,7 @@ class Timeline:
         stalled = reading > self.horizon
         if stalled:
             self.lost_ns += reading - self.horizon
-            self.stalls += 1
+            self.paused_at, self.stalls = reading - self.lost_ns, self.stalls + 1
         self.horizon, self.is_waiting = reading + max_advance_ns, False
         self._align(reading - self.lost_ns, stalled)
 

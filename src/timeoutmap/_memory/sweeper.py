@@ -131,9 +131,9 @@ class Sweeper:
 
     def repair(self) -> None:
         self._deadlines.repair()
+        self._runtime.keep_alive(owes=self._table.population() > 0)
         self._table.repair()
         self._pacer.update()
-        self._runtime.keep_alive(owes=self._table.population() > 0)
         self._runtime.driver.wake()
 
     def after_fork(self) -> None:

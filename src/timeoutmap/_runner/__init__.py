@@ -1,4 +1,4 @@
-"""Runs a pure rule for each key, in memory or on a store. `Presence` is one such rule."""
+"""Runs a pure rule for each key, in memory or on a store. `Presence` and `Watchdog` use it."""
 
 from .protocols import Input, News, Outcome, Rule, View
 

@@ -18,6 +18,7 @@ class Announcer:
 
     def announce(self, news: News, timed_out: bool, silently: bool = False) -> None:
         view, bus = self.view, self._runtime.bus
+        self.timeouts += timed_out and not silently
         for event, topics in news:
             before = len(view)
             view.apply(event)
@@ -26,7 +27,6 @@ class Announcer:
             if (grown := len(view) - before) > 0:
                 self._joins += 1
             elif grown:
-                self.timeouts += timed_out
                 self._removals += not timed_out
             if bus.audiences and topics:
                 bus.publish_one(event, topics)

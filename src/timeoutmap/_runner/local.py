@@ -9,6 +9,7 @@ from .._core.deadlines import Deadlines
 from .._core.durations import Duration
 from .._core.index import INDEXES, IndexName
 from .._core.stats import Stats
+from .._core.timeline import Timeline
 from .._memory.pacer import Pacer, Pauses
 from .._memory.sweeper import Sweeper, check_backlog, check_room
 from .._runtime.bus import Batch
@@ -37,6 +38,7 @@ class StateTable(Generic[S]):
         self.deadlines, self.pacer = deadlines, pacer
         self._runtime, self._rule, self._max_keys = runtime, rule, max_keys
         self._announcer, self._view = announcer, announcer.view
+        self.always_owes = False  # whether an event may come even if no key is live
         self._changing: tuple[Hashable] | None = None  # the key to mend if the step is cut short
 
     def write(self, key: Hashable, input: Input) -> None:
@@ -69,11 +71,14 @@ class StateTable(Generic[S]):
     def _step(self, key: Hashable, input: Input | None, now: int) -> None:
         deadlines, self._changing = self.deadlines, (key,)
         silently, was_empty = key in deadlines.inherited, not self._view
-        state, due, news, timed_out = self._rule.step(key, deadlines.values.get(key), input, now)
+        rule, paced_for_ns = self._rule, self._rule.shortest_ns
+        state, due, news, timed_out, affected = rule.step(
+            key, deadlines.values.get(key), input, now
+        )
         if state is not None:
             deadlines.values[key] = state
             deadlines.set(key, due, now)
-            if due - now < self._rule.shortest_ns:  # then the poller may not be in time for it
+            if due - now < paced_for_ns:  # then the poller may not be in time for it
                 self.pacer.hasten(due, now)
             else:
                 self.pacer.note_deadline(due)
@@ -82,9 +87,16 @@ class StateTable(Generic[S]):
         self._announcer.announce(news, timed_out, silently)
         if silently and not self._view.is_live(key):
             deadlines.inherited.discard(key)
-        if was_empty == bool(self._view):
+        if was_empty == bool(self._view) and not self.always_owes:
             self._runtime.keep_alive(owes=was_empty)
         self._changing = None
+        for other in affected:
+            self._step(other, None, now)
+
+    def begin_with(self, key: Hashable) -> None:
+        self.always_owes = True
+        self._step(key, None, self.pacer.timeline.now())
+        self._runtime.keep_alive(owes=True)
 
     # The `Table` protocol.
 
@@ -106,8 +118,11 @@ class StateTable(Generic[S]):
             (key,), now = self._changing, self.pacer.timeline.now()
             state = self.deadlines.values.get(key)
             history = [] if state is None else self._rule.mend(key, state, now)
-            self._announcer.announce(self._view.correct(key, history), timed_out=True)
+            has_gone = state is None or not history
+            news = self._view.correct(key, history)
+            self._announcer.announce(news, timed_out=has_gone and self._view.is_live(key))
             self._step(key, None, now)
+        self._runtime.keep_alive(owes=self.always_owes or bool(self._view))
 
 
 class LocalRunner(Generic[S]):
@@ -128,7 +143,7 @@ class LocalRunner(Generic[S]):
     def __init__(
         self,
         runtime: Runtime[Any],
-        make_rule: Callable[[Callable[[int], int]], Rule[S]],
+        make_rule: Callable[[Timeline], Rule[S]],
         view: View,
         *,
         frequency: Duration | None,
@@ -141,15 +156,27 @@ class LocalRunner(Generic[S]):
         self._runtime, self._lock = runtime, runtime.lock
         self._announcer = Announcer(runtime, view)
         deadlines = Deadlines[Hashable, S](INDEXES[one_of("index", index, INDEXES)]())
-        self._pacer = Pacer(runtime, deadlines, lambda: timers, frequency, pauses, clock)
+
+        def timers() -> tuple[int, int]:
+            return rule.shortest_ns, rule.longest_ns
+
+        self._pacer = Pacer(runtime, deadlines, timers, frequency, pauses, clock)
         self.wall_ns = self._pacer.timeline.wall
-        rule = make_rule(self.wall_ns)
-        timers = rule.shortest_ns, rule.longest_ns
+        rule = make_rule(self._pacer.timeline)
         self._deadlines, self._refresh = deadlines, rule.refresh
         max_keys = whole_number("max_keys", max_keys)
         self._table = StateTable(runtime, rule, self._announcer, deadlines, self._pacer, max_keys)
         self._sweeper = Sweeper(runtime, self._table, clock)
         self.is_calm = self._sweeper.is_calm
+
+    @property
+    def states(self) -> dict[Hashable, S]:
+        """Only an answer that is given to `read` may look at these."""
+        return self._deadlines.values
+
+    def begin_with(self, key: Hashable) -> None:
+        """Give a key of the rule's own its first timer. Unlike a write, this starts nothing."""
+        self._lock.run(self._table.begin_with, key)
 
     def heartbeat(self, key: Hashable, first: Any, second: Any) -> None:
         """Take a heartbeat, which most often only puts a deadline off."""

@@ -1,6 +1,6 @@
 """What a runner needs of a rule."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from .._runtime.bus import Batch
@@ -18,7 +18,8 @@ class Outcome(NamedTuple, Generic[S]):
     state: S | None  # `None` if nothing is left to keep
     due: int  # when time alone next changes the state
     news: News
-    timed_out: bool  # whether the key has stopped being live because it fell silent
+    timed_out: bool  # whether the key has timed out
+    affected: Sequence[Hashable] = ()  # other keys that must now be brought up to date
 
 
 class Rule(Protocol[S]):
@@ -26,7 +27,7 @@ class Rule(Protocol[S]):
 
     shortest_ns: int
     longest_ns: int
-    """The range of its usual timers, which sets the pace of the polls."""
+    """The range of its usual timers, which sets the pace of the polls. A step may widen it."""
 
     def step(self, key: Hashable, state: S | None, input: Input | None, now: int) -> Outcome[S]:
         """Bring a key up to `now`, and then take any input. This may change `state` in place."""

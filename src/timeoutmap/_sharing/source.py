@@ -174,7 +174,7 @@ class StoreSource:
 
     def _poll_store(self) -> float:
         """Return the seconds until the next poll."""
-        period, forgives = self._period_seconds, self._stored.terms.pauses == "forgive"
+        period, forgives = self._period_seconds, self._stored.terms.pauses != "count"
         if forgives and self._runtime.loop_watch.ping() > period / 2:
             # A blocked loop can't hear heartbeats, so this process mustn't move the map's time.
             self._feed.keep_leases()

@@ -48,7 +48,10 @@ class Terms(NamedTuple):
     """What all users of a map must agree on."""
 
     kind: str  # "map", or the name of a rule
-    pauses: str
+    pauses: str  # "" accepts what is stored, and a new map then forgives
+
+    def accepts(self, stored: "Terms") -> bool:
+        return self.kind == stored.kind and self.pauses in ("", stored.pauses)
 
 
 class Detail(NamedTuple):

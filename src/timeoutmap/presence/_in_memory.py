@@ -1,10 +1,11 @@
 """The rules of presence, as a runner in memory wants them."""
 
 import json
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from .._core.durations import NEVER
+from .._core.timeline import Timeline
 from .._runner import Input, Outcome
 from ._events import InfoChanged, MemberJoined, Status, StatusChanged, TypingStarted
 from ._rules import Person, Timing, Transition
@@ -18,8 +19,8 @@ class PresenceRule:
 
     __slots__ = ("_timeout_ns", "_timing", "_wall_ns", "longest_ns", "shortest_ns")
 
-    def __init__(self, timing_ns: Timing, wall_ns: Callable[[int], int]) -> None:
-        self._timing, self._timeout_ns, self._wall_ns = timing_ns, timing_ns.timeout, wall_ns
+    def __init__(self, timing_ns: Timing, timeline: Timeline) -> None:
+        self._timing, self._timeout_ns, self._wall_ns = timing_ns, timing_ns.timeout, timeline.wall
         self.shortest_ns, self.longest_ns = timing_ns.shortest, timing_ns.timeout
 
     def step(

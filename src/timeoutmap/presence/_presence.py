@@ -107,7 +107,7 @@ class Presence(Service, Generic[U, R]):
             from .._runner.stored import Sharing
             from ._stored.place import InStore
 
-            sharing = Sharing(store, name, pauses, lease, retry, frequency, max_keys)
+            sharing = Sharing(store, name, "forgive", lease, retry, frequency, max_keys)
             self._place = InStore(runtime, timing, sharing)
         self._heartbeat = self._place.heartbeat
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from ..._core.arguments import one_of
 from ..._core.durations import SECOND_NS, Duration, nanoseconds
 from ..._core.errors import StoreUnavailable
 from ..._core.retry import Retry, check_retry
@@ -22,7 +21,7 @@ from ..._sharing.steps import Steps
 from ..._sharing.stored import StoredKeys
 from ..._stores.codec import UNREADABLE, decode_key, encode_key
 from ..._stores.log import Line
-from ..._stores.protocols import PATIENCE_SECONDS, Found, Terms
+from ..._stores.protocols import PATIENCE_SECONDS, Found, Keys, Terms
 from ..protocols import Input, View
 from .protocols import Change, Known, StoredRule
 from .replica import Replica
@@ -126,6 +125,7 @@ class StoredRunner:
         kind: str,
         key_name: str,
         shortest_ns: int,
+        first_write: tuple[str, Input] | None = None,
     ) -> None:
         def make_writer(steps: Steps) -> Writer:
             self._rule = make_rule(steps)
@@ -133,7 +133,7 @@ class StoredRunner:
             return self._writer
 
         lease_seconds, retry = nanoseconds("lease", sharing.lease) / SECOND_NS, sharing.retry
-        terms = Terms(kind, one_of("pauses", sharing.pauses, ("forgive", "count")))
+        terms = Terms(kind, sharing.pauses)
         check_retry(retry)
         self._runtime, self._key_name = runtime, key_name
         self._stored = stored = StoredKeys(
@@ -141,9 +141,13 @@ class StoredRunner:
         )
         self._read_clock = stored.steps.clock.read
         self._replica = self._writer.replica = Replica(runtime, stored, self._rule, view)
-        feed = RuleFeed(runtime, stored, self._rule, self._writer, lease_seconds, retry)
+        self._feed = feed = RuleFeed(
+            runtime, stored, self._rule, self._writer, lease_seconds, retry
+        )
         self.join_group = feed.admissions.join_group
         self._source = StoreSource(runtime, stored, feed, sharing.frequency, lease_seconds / 8)
+        if first_write:
+            self.write_unstarted(*first_write)
         stored.link.start()  # a process that only reads needs a current copy too
 
     @property
@@ -152,7 +156,16 @@ class StoredRunner:
 
     def write(self, key: Hashable, input: Input, begins_something: bool = False) -> None:
         """Buffer an input, all of whose details must be storable."""
-        text, made_ns = encode_key(key, self._key_name), self._read_clock()
+        self.write_encoded(encode_key(key, self._key_name), input, begins_something)
+
+    def write_unstarted(self, text: str, input: Input) -> None:
+        """Buffer an input of the rule's own. This starts nothing, so it needs no event loop."""
+        if not self._runtime.closed:
+            self._stored.outbox.add(text, (made_ns := self._read_clock(), input))
+            self._rule.accept(text, input, made_ns)
+
+    def write_encoded(self, text: str, input: Input, begins_something: bool = False) -> None:
+        made_ns = self._read_clock()
         if self._runtime.prepare_write():
             if begins_something:
                 check_backlog(self._runtime, self._stored.max_keys)
@@ -187,6 +200,20 @@ class StoredRunner:
             return self._stored.keys.look([r for k in keys for r in rows_of(k, known.get(k))], [])
 
         return await self._stored.ask_as(waiter, call)
+
+    async def ask(self, question: Callable[[Keys, dict[str, Known]], R], waiter: Waiter) -> R:
+        """Put a question to the store itself, after our buffered writes. It also gets the copy."""
+
+        def call() -> R:
+            self._feed.finish_sending()
+            return question(self._stored.keys, self._replica.keys)
+
+        return await self._stored.ask_as(waiter, call)
+
+    async def catch_up(self, waiter: Waiter) -> None:
+        """Fire the timers that are due, and bring the copy up to date."""
+        process.notice_fork()
+        await self._source.catch_up(waiter)
 
     def sweep(self) -> int:
         before = self._replica.announcer.timeouts

@@ -61,6 +61,7 @@ class Case(NamedTuple):
     rows: dict[str, Row]  # the parts that it asked for, and any that are due, by name
     removals: dict[str, int]  # the stamps of the removals that it asked for
     time: StoreTime
+    shared: dict[str, Row]  # among these are the head and the parts of the rule's `shared_key`
 
 
 class NewPart(NamedTuple):
@@ -80,6 +81,9 @@ class Update(NamedTuple):
 
 class StoredRule(Protocol):
     """A pure rule, and its state as text. Apart from `accept`, the link's user calls it."""
+
+    shared_key: str
+    """A key on whose state every other key's depends, or "" if there is none."""
 
     def accept(self, key: str, input: Input, made_ns: int) -> None:
         """Take note, in the caller, of an input that is on its way to the store."""
@@ -114,6 +118,9 @@ class StoredRule(Protocol):
 
     def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
         """See a change. Return the news for this process, and whether it has `further_inputs`."""
+
+    def affected(self, keys: dict[str, Known]) -> Iterable[str]:
+        """The shared key may have changed. Return the keys that need a run for that."""
 
     def recover(self, before: dict[str, Known]) -> Iterable[str]:
         """The log had a gap. Return the keys for which there are `further_inputs`."""

@@ -53,7 +53,7 @@ class Replica:
     ) -> None:
         self.announcer = Announcer(runtime, view())
         self.keys: dict[str, Known] = {}
-        self.to_visit: dict[str, None] = {}  # the keys for which the rule has inputs of its own
+        self.to_visit: dict[str, None] = {}  # the keys that the rule has asked to run for
         self.is_moving = False
         self._runtime, self._stored, self._rule, self._new_view = runtime, stored, rule, view
         self._reader = LogReader(stored)
@@ -103,6 +103,8 @@ class Replica:
             self.announcer.announce(news, timed_out)
             if has_inputs:
                 self.to_visit[key] = None
+        if key == self._rule.shared_key:
+            self.to_visit |= dict.fromkeys(self._rule.affected(self.keys))
 
     def _rebuild(self, meanwhile: Callable[[], object]) -> bool:
         cursor, keys = self._snapshot(meanwhile)
@@ -123,6 +125,7 @@ class Replica:
                 self.to_visit |= dict.fromkeys(self._rule.recover(self.keys))
             waiting = self._runtime.bus.announce_gap() if self.exists else self._early
             self.announcer.view, self.keys, self._reader.cursor = view, keys, cursor
+            self.to_visit |= dict.fromkeys(self._rule.affected(keys))
             self._early = []
             for listener in waiting:
                 self.admit(listener)

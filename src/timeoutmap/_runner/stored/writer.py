@@ -2,13 +2,14 @@
 
 import secrets
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import TypeAlias
 
 from ..._core.errors import StoreUnavailable
 from ..._core.logger import log
 from ..._sharing.steps import Steps
 from ..._stores.codec import UNREADABLE
-from ..._stores.protocols import Found, Part, Refresh, Revision, StoreFull, Swept
+from ..._stores.protocols import BATCH, Found, Part, Refresh, Revision, StoreFull, Swept
 from ..protocols import Input
 from .protocols import SEPARATOR, Case, Change, Known, Stamped, StoredRule
 from .replica import Replica
@@ -97,7 +98,7 @@ class Writer:
         for row_key in swept.due:
             key, is_part, name = row_key.partition(SEPARATOR)
             due.setdefault(key, []).extend([name] * bool(is_part))
-        pending = {key: Backlog() for key in (*due, *self.replica.to_visit)}
+        pending = {key: Backlog() for key in (*due, *islice(self.replica.to_visit, BATCH))}
         count = len(pending)
         self._settle(pending, due)
         if len(pending) == count:
@@ -155,13 +156,18 @@ class Writer:
             inputs = [*rule.further_inputs(key, known), *backlog.after(tokens_of(known.head))]
             parts, removals = rule.wants(known, [input for _, input in inputs], due.get(key, []))
             plans[key] = known, inputs, parts.union(due.get(key, ())), removals
+        shared = self.replica.keys.get(rule.shared_key) or Known()
+        rows = [*plans, *(key + SEPARATOR + name for key in plans for name in plans[key][2])]
+        if rule.shared_key:
+            names = rule.wants(shared, [], [])[0]
+            rows += rule.shared_key, *(rule.shared_key + SEPARATOR + name for name in names)
         found = self._steps.look(
-            [*plans, *(key + SEPARATOR + name for key in plans for name in plans[key][2])],
+            list(dict.fromkeys(rows)),
             [key + SEPARATOR + name for key in plans for name in plans[key][3]],
         )
         stamp, revisions = self._steps.clock.stamper(), []
-        for key, plan in plans.items():
-            if (found.rows[key].value if key in found.rows else "") == plan[0].head:
+        for key, plan in plans.items() if _head_in(found, rule.shared_key) == shared.head else ():
+            if _head_in(found, key) == plan[0].head:
                 revisions.append(self._decide(key, *plan, found, stamp, token))
         for step in _in_steps(revisions):
             self._store(step, pending, token)
@@ -185,6 +191,7 @@ class Writer:
             {name: row for name in parts if (row := found.rows.get(prefix + name))},
             {name: made for name in removals if (made := found.removals.get(prefix + name))},
             time,
+            found.rows,
         )
         try:
             return revision_for(
@@ -213,6 +220,10 @@ class Writer:
                 del pending[each.key]
                 self.replica.to_visit.pop(each.key, None)
                 self._rule.note_stored(each.key, each.new)
+
+
+def _head_in(found: Found, key: str) -> str:
+    return found.rows[key].value if key in found.rows else ""
 
 
 def _in_steps(revisions: list[Revision]) -> Iterator[list[Revision]]:

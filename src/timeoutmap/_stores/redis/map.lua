@@ -15,6 +15,7 @@ local head = call('HMGET', META, 'format', 'kind', 'pauses', 'shape', 'wall', 'h
 local meta = {format = number(head[1]), kind = head[2], pauses = head[3], shape = head[4],
   wall = number(head[5]), horizon = number(head[6]), lost = number(head[7]), skew = number(head[8])}
 if meta.format and meta.format > FORMAT then return {'format', meta.format} end
+if pauses == '' then pauses = meta.pauses or 'forgive' end
 if meta.format and kind ~= '' and (meta.kind ~= kind or meta.pauses ~= pauses) then
   return {'terms', meta.kind, meta.pauses}
 end

@@ -53,10 +53,10 @@ class _OpenMap:
         head = Query("SELECT {clock}, (SELECT meta FROM timeoutmap_map WHERE map = ?)", [name])
         ((wall_us, text),), *self.results = db.fetch(head, *queries)
         self.exists, wall = bool(text), wall_us // 1000
-        self.meta = (
-            Meta(**json.loads(text)) if text else Meta(*terms or ("", ""), wall, wall, wall * 1000)
-        )
-        if terms and terms != (stored := Terms(self.meta.kind, self.meta.pauses)):
+        kind, pauses = terms or ("", "")
+        fresh = kind, pauses or "forgive", wall, wall, wall * 1000
+        self.meta = Meta(**json.loads(text)) if text else Meta(*fresh)
+        if terms and not terms.accepts(stored := Terms(self.meta.kind, self.meta.pauses)):
             raise other_terms(name, stored, terms)
         self.time = MapTime(self.meta, wall_us)
 

@@ -45,6 +45,8 @@ def encode_name(name: Hashable) -> str | None:
 class StoredPresence:
     """An input is a method of `Transition` and its arguments, with rooms and devices encoded."""
 
+    shared_key = ""
+
     def __init__(self, timing_ns: Timing, steps: Steps) -> None:
         self._timing = Timing(
             *(span_ns and milliseconds(span_ns) for span_ns in astuple(timing_ns))
@@ -141,6 +143,9 @@ class StoredPresence:
             for event, topics in news
             if not (isinstance(event, DeviceTimedOut) and encode_name(event.device) in wronged)
         ], True
+
+    def affected(self, keys: dict[str, Known]) -> Iterable[str]:
+        return ()
 
     def recover(self, before: dict[str, Known]) -> Iterable[str]:
         return self._memory.note_gap(before)

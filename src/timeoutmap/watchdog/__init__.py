@@ -1,0 +1,16 @@
+"""The keys that ought to be there: which are down, and since when."""
+
+from ._events import Down, FeedLost, FeedRestored, Health, Late, Recovered, WatchdogEvent, Watched
+from ._watchdog import Watchdog
+
+__all__ = [
+    "Down",
+    "FeedLost",
+    "FeedRestored",
+    "Health",
+    "Late",
+    "Recovered",
+    "Watchdog",
+    "WatchdogEvent",
+    "Watched",
+]

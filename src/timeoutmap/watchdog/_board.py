@@ -1,0 +1,84 @@
+"""The view of a watchdog: its keys by health, and the events that stand."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from .._runner import News
+from .._runtime.bus import Batch
+from ._events import Down, FeedLost, Health
+from ._feed import FEED, of_feed
+from ._rules import standing_event
+from ._state import Watch
+
+# The topics. A group that is new is also told, on a topic of its own, of the alarms that stand.
+ALL, ALARMS, GREETING = "all", "alarms", "greeting"
+
+
+class Standing(NamedTuple):
+    """How a key now stands. This is news for the board alone, and no listener hears it."""
+
+    key: Hashable
+    health: Health | None = None  # `None` once it is forgotten
+    event: Any = None
+
+
+def standing_of(key: Hashable, watch: Watch | None) -> Standing:
+    if watch is None:
+        return Standing(key)
+    event = standing_event(key, watch)
+    if key is FEED:
+        return Standing(key, None, of_feed(event) if isinstance(event, Down) else None)
+    return Standing(key, watch.health, event)
+
+
+def as_news(events: list[Any]) -> News:
+    return [
+        (each, (ALL, ALARMS) if isinstance(each, Down | FeedLost) else (ALL,)) for each in events
+    ]
+
+
+def went_down(events: list[Any]) -> bool:
+    return any(isinstance(event, Down) and not event.reminder for event in events)
+
+
+class Board:
+    """A key is in exactly one of `by_health`, so listing a few costs the same among many."""
+
+    def __init__(self) -> None:
+        self.by_health: dict[Health, dict[Hashable, None]] = {health: {} for health in Health}
+        self._standing: dict[Hashable, Any] = {}
+
+    def keys(self, health: Health | None) -> list[Hashable]:
+        chosen = [self.by_health[health]] if health else self.by_health.values()
+        return [key for keys in chosen for key in keys]
+
+    def apply(self, event: Any) -> None:
+        if type(event) is Standing:
+            key = event.key
+            for health, keys in self.by_health.items():
+                if health is event.health:
+                    keys[key] = None
+                elif key in keys:
+                    del keys[key]
+                    if not keys:  # an emptied dict keeps its table, which a listing would walk
+                        keys.clear()
+            if event.event is None:
+                self._standing.pop(key, None)
+            else:
+                self._standing[key] = event.event
+
+    def is_live(self, key: Hashable) -> bool:
+        return any(key in keys for keys in self.by_health.values())
+
+    def __len__(self) -> int:
+        return sum(map(len, self.by_health.values()))
+
+    def describe(
+        self, topics: tuple[Hashable, ...], seen_ns: Callable[[Hashable], int]
+    ) -> Batch[Any]:
+        return iter([*self._standing.values()]), len(self._standing)
+
+    def correct(self, key: Hashable, history: list[Any]) -> News:
+        standing = history[0] if history else Standing(key)
+        is_untold = standing.event is not None and standing.event != self._standing.get(key)
+        return [*as_news([standing.event] * is_untold), (standing, ())]

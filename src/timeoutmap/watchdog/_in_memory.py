@@ -1,0 +1,142 @@
+"""A watchdog's keys in memory."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from .._core.durations import LONGEST_NS, MILLISECOND_NS
+from .._core.errors import InvalidValue
+from .._core.timeline import Timeline
+from .._runner import Input, Outcome
+from .._runner.local import LocalRunner
+from .._runtime.bus import Callback, Subscription
+from .._runtime.runtime import Runtime
+from .._runtime.waiting import Waiter
+from ._board import Board, as_news, standing_of, went_down
+from ._events import Health, Watched
+from ._feed import FEED, new_feed, step_feed
+from ._rules import Transition
+from ._settings import Options
+from ._state import LEARNING, UNDATED, Watch
+
+_BEGINNINGS = Transition.heartbeat, Transition.expect, Transition.fail
+
+_SHORTEST_PACED_NS = 100 * MILLISECOND_NS  # a learnt timeout mustn't make the poller spin
+
+
+class WatchdogRule:
+    """An input is a call of `Transition`, and its arguments. The feed's watch is a key's too."""
+
+    def __init__(self, options: Options, timeline: Timeline) -> None:
+        self.shortest_ns, self.longest_ns = options.shortest, options.timeout
+        self._options, self._timeline = options, timeline
+        self._timeout, self._feed_timeout = options.timeout, options.feed_timeout
+        self._late_share = options.late_after / options.timeout or 1.0
+        now = timeline.now()
+        self._feed = new_feed(now, timeline.wall(now))
+        self._restored_at = self._feed.restored_at
+        self._held: set[Hashable] = set()
+
+    def step(
+        self, key: Hashable, state: Watch | None, input: Input | None, now: int
+    ) -> Outcome[Watch]:
+        if key is FEED:
+            events = step_feed(self._feed, self._options, self._timeline, now, [])
+            return self._outcome(key, self._feed.watch, events, now)
+        feed_events, visit = list[Any](), list[Hashable]()
+        if input and input[0] is Transition.heartbeat and self._feed_timeout:
+            feed_events, visit = self._hear_feed(now)
+        change = self._transition(key, state, now)
+        if input:
+            change.take(input, now, self._timeline.wall(now))
+        change.finish()
+        if change.is_watched and change.watch.is_held:
+            self._held.add(key)
+        else:
+            self._held.discard(key)
+        timeout, late_after = change.spans()
+        self.shortest_ns = min(self.shortest_ns, max(late_after or timeout, _SHORTEST_PACED_NS))
+        watch = change.watch if change.is_watched else None
+        return self._outcome(key, watch, feed_events + change.events, now, visit)
+
+    def refresh(self, state: Watch, seen_at: int | None, _: None, now: int) -> bool:
+        if not (kind := state.heartbeat_kind) or seen_at is not None:
+            return False
+        if self._feed_timeout:
+            feed = self._feed.watch
+            if now >= feed.heard + self._feed_timeout:
+                return False
+            feed.heard, feed.seen = now, UNDATED
+        heard, state.heard, state.seen = state.heard, now, UNDATED
+        if kind == LEARNING and (gaps := state.gaps):
+            if self._timeline.paused_at < heard >= self._restored_at:
+                gaps.learn(now - heard, self._timeout)
+            # A timeout that has shrunk may end before the runner would look at the key again.
+            return not gaps.learnt or now + gaps.learnt * self._late_share > state.due
+        return True
+
+    def heartbeat(self, seen_at: int | None, _: None) -> Input:
+        return Transition.heartbeat, seen_at
+
+    def seen_ns(self, state: Watch) -> int:
+        return self._timeline.wall(state.heard)
+
+    def is_sign_of_life(self, input: Input) -> bool:
+        return input[0] in _BEGINNINGS
+
+    def begins_something(self, input: Input) -> bool:
+        return input[0] in _BEGINNINGS
+
+    def mend(self, key: Hashable, state: Watch, now: int) -> list[Any]:
+        return [standing_of(key, self._transition(key, state, now).watch)]
+
+    def describe(self, key: Hashable, state: Watch) -> Watched[Any]:
+        return self._transition(key, state, self._timeline.now()).describe()
+
+    def _transition(self, key: Hashable, state: Watch | None, now: int) -> Transition:
+        return Transition(key, state, self._options, self._feed, self._timeline, now)
+
+    def _hear_feed(self, now: int) -> tuple[list[Any], list[Hashable]]:
+        """Return the feed's events, and the keys that have to be looked at for them."""
+        heard = [(now, self._timeline.wall(now))]
+        events = step_feed(self._feed, self._options, self._timeline, now, heard)
+        self._restored_at = self._feed.restored_at
+        return events, [FEED, *self._held] if events else []
+
+    def _outcome(
+        self,
+        key: Hashable,
+        watch: Watch | None,
+        events: list[Any],
+        now: int,
+        visit: list[Hashable] | None = None,
+    ) -> Outcome[Watch]:
+        news = [*as_news(events), (standing_of(key, watch), ())]
+        due = min(watch.due, now + LONGEST_NS) if watch else 0
+        return Outcome(watch, due, news, went_down(events), visit or ())
+
+
+class InMemory:
+    def __init__(self, runtime: Runtime[Any], options: Options, **others: Any) -> None:
+        def make_rule(timeline: Timeline) -> WatchdogRule:
+            self._rule = WatchdogRule(options, timeline)
+            return self._rule
+
+        self.options, self._board = options, Board()
+        self._runner = runner = LocalRunner(runtime, make_rule, self._board, **others)
+        self.heartbeat, self.write = runner.heartbeat, runner.write
+        self.sweep, self.stats = runner.sweep, runner.stats
+        if options.feed_timeout:
+            runner.begin_with(FEED)
+
+    async def get(self, key: Hashable, waiter: Waiter) -> Watched[Any] | None:
+        return self._runner.read(lambda: [key], lambda: self._describe([key]).get(key))
+
+    async def watched(self, health: Health | None, waiter: Waiter) -> dict[Any, Watched[Any]]:
+        return self._runner.read(None, lambda: self._describe(self._board.keys(health)))
+
+    def join_group(self, name: str, callback: Callback) -> Subscription:
+        raise InvalidValue("a group is for several processes, and so needs a store; pass store=")
+
+    def _describe(self, keys: list[Hashable]) -> dict[Any, Watched[Any]]:
+        states, describe = self._runner.states, self._rule.describe
+        return {key: describe(key, states[key]) for key in keys if key in states}

@@ -1,0 +1,46 @@
+"""Joining a stored watchdog without changing its options, as commands and the ping server do."""
+
+from contextlib import closing
+from typing import Any
+
+from .._core.durations import Duration
+from .._core.errors import InvalidValue
+from .._stores import StoreAddress, open_store
+from .._stores.codec import check_name
+from .._stores.protocols import Store, Terms, other_terms
+from ._stored import KIND
+from ._watchdog import Watchdog, is_joining
+
+_STAND_IN_SECONDS = 3600  # as the timeout, it counts only if the stored options are missing
+
+
+def open_stored(
+    store: StoreAddress, name: str, *, create_with: Duration | None = None, **options: Any
+) -> Watchdog[Any]:
+    """Return the watchdog of that name. If there is none, `create_with` is a new one's timeout.
+
+    Raises:
+        InvalidValue: There is none, and nothing was created.
+        IncompatibleStore: The name belongs to something else.
+        StoreUnavailable: The store is down.
+    """
+    with closing(open_store(store, create=create_with is not None)) as opened:
+        summary = opened.keys(check_name("name", name), None).summary()
+        if summary and summary.terms.kind != KIND:
+            raise other_terms(name, summary.terms, Terms(KIND, ""))
+        if not summary and create_with is None:
+            others = ", ".join(map(repr, _names(opened)[:10])) or "none"
+            raise InvalidValue(f"{opened.label} has no watchdog {name!r}; it has {others}")
+    # No process of a watchdog that commands look after need be running, so its time mustn't stop.
+    pauses: Any = summary.terms.pauses if summary else "count"
+    token = is_joining.set(True)
+    try:
+        timeout = _STAND_IN_SECONDS if create_with is None else create_with
+        return Watchdog(timeout, store=store, name=name, pauses=pauses, **options)
+    finally:
+        is_joining.reset(token)
+
+
+def _names(store: Store) -> list[str]:
+    summaries = {name: store.keys(name, None).summary() for name in store.names()[0]}
+    return [name for name, each in summaries.items() if each and each.terms.kind == KIND]

@@ -1,0 +1,262 @@
+"""What time and each call do to a key. This reads no clock, and does no I/O."""
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from .._core.durations import MICROSECOND_NS, NEVER, SECOND_NS, to_datetime
+from ._events import Down, Health, Late, Recovered, Watched
+from ._gaps import Gaps
+from ._settings import Options, Settings
+from ._state import CAREFUL, LEARNING, PLAIN, UNDATED, Feed, Times, Watch
+
+NEW, UP, LATE, DOWN = Health
+
+
+class Transition:
+    """Changes one key's `watch` in place, and collects the events.
+
+    A call may have waited in a buffer, so it is taken `at` the moment when it was made, and the
+    key is brought up to `now` afterwards. The feed has no `feed` of its own.
+    """
+
+    def __init__(
+        self,
+        key: Any,
+        watch: Watch | None,
+        options: Options,
+        feed: Feed | None,
+        times: Times,
+        now: int,
+    ) -> None:
+        self.key, self.is_watched = key, watch is not None
+        self.watch = watch = watch or Watch(0, 0, 0)
+        self.events: list[Any] = []
+        self._options, self._feed, self._times, self._now = options, feed, times, now
+        self._feed_lost_at = feed.lost_at(options.feed_timeout) if feed else NEVER
+        self._at, self._at_wall = now, 0
+        if watch.seen == UNDATED:
+            watch.seen = times.wall(watch.heard)
+
+    def take(self, input: tuple[Any, ...], at: int, at_wall: int) -> None:
+        """Take one of the calls below, with its arguments."""
+        self._at, self._at_wall = at, at_wall
+        self._catch_up(at)
+        input[0](self, *input[1:])
+
+    def finish(self) -> None:
+        """Bring the key up to now, and say in its watch what comes next."""
+        self._catch_up(self._now)
+        watch = self.watch
+        watch.is_held, watch.heartbeat_kind = False, self._heartbeat_kind()
+        watch.due = self._next_timer()
+
+    # The calls.
+
+    def heartbeat(self, seen_at: int | None) -> None:
+        self._begin()
+        watch, at, seen = self.watch, self._at, self._at_wall
+        if seen_at is not None and seen_at < seen:
+            at, seen = min(self._times.moment(seen_at, self._now), at), seen_at
+        if at < watch.failed or (watch.seen is not None and at < watch.heard):
+            return
+        timeout, late_after = self.spans()
+        silence = self._now - self._silent_from(at, seen)
+        if silence >= timeout and (watch.health is DOWN or (seen_at and watch.seen is None)):
+            return
+        self._learn(at)
+        silent_since = watch.began if watch.seen is None else watch.seen
+        watch.heard, watch.seen, watch.reason = at, seen, None
+        if not (watch.health is LATE and 0 < late_after <= silence):
+            self._come_up(silent_since)
+
+    def expect(self, settings: Settings) -> None:
+        self._begin()
+        self.watch.settings = settings
+
+    def fail(self, reason: str) -> None:
+        self._begin()
+        watch, at = self.watch, self._at
+        if at < watch.failed:
+            return
+        watch.reason, watch.failed = reason, at
+        if watch.health is not DOWN and watch.snoozed <= at:
+            self._go_down(at)
+        if watch.seen is not None and at < watch.heard:  # another process's heartbeat overtook it
+            watch.reason = None
+            self._come_up(watch.seen)
+
+    def snooze(self, span: int) -> None:
+        if span or self.watch.snoozed > self._at:
+            self.watch.snoozed = self._at + span
+
+    def forget(self) -> None:
+        self.is_watched = False
+
+    # Questions.
+
+    def spans(self) -> tuple[int, int]:
+        """Return the timeout in force, and the silence that makes the key late, or zero."""
+        options, watch = self._options, self.watch
+        timeout = watch.settings.timeout or options.timeout
+        if watch.gaps and watch.gaps.learnt and self._learns():
+            timeout = min(timeout, watch.gaps.learnt)
+        late_after = watch.settings.late_after or options.late_after * timeout // options.timeout
+        return timeout, late_after if late_after < timeout else 0
+
+    def describe(self) -> Watched[Any]:
+        watch, timeout = self.watch, self.spans()[0]
+        start = NEVER if watch.health is DOWN else self._start(timeout)
+        return Watched(
+            self.key,
+            watch.health,
+            to_datetime(watch.since),
+            last_seen(watch),
+            timeout / SECOND_NS,
+            None if start == NEVER else self._date(start + timeout),
+            self._date(watch.snoozed) if watch.snoozed > self._now else None,
+            reason=watch.reason,
+        )
+
+    # Time passing.
+
+    def _catch_up(self, until: int) -> None:
+        watch, every = self.watch, self._options.remind_every
+        if not self.is_watched or until < watch.snoozed:
+            return
+        if watch.health is not DOWN and watch.reason is not None:
+            self._go_down(watch.snoozed)
+        if watch.health is not DOWN:
+            late_at, down_at = self._alarm_times()
+            latest = min(until, self._feed_lost_at - 1)
+            if late_at <= latest:
+                self._become(LATE, late_at)
+            if down_at <= latest:
+                self._go_down(down_at)
+        elif every and (first := self._reminder_time()) <= until:
+            watch.alarmed = until - (until - first) % every  # those that were missed give one
+            watch.reminder += 1
+            self.events.append(standing_event(self.key, watch))
+
+    def _next_timer(self) -> int:
+        watch, now = self.watch, self._now
+        if watch.health is DOWN:
+            return self._reminder_time() if self._options.remind_every else NEVER
+        if watch.reason is not None:
+            return watch.snoozed
+        (timeout, late_after), due = self.spans(), min(self._alarm_times())
+        span = late_after or timeout
+        if due <= now:
+            # Whenever the feed comes back, its grace lasts at least this long. A key that has had
+            # its grace already is visited at that time.
+            watch.is_held = True
+            return now + span
+        if watch.settings.slots and due < NEVER:
+            # A pause or a step of the wall clock brings a slot nearer in our own time. If we look
+            # once in each span, we can't sleep past the alarm.
+            return min(due, now + max(span, SECOND_NS))
+        return due
+
+    def _alarm_times(self) -> tuple[int, int]:
+        """Return the moments at which silence is to make the key late, and down."""
+        watch, (timeout, late_after) = self.watch, self.spans()
+        if (start := self._start(timeout)) == NEVER:
+            return NEVER, NEVER
+        late_at, down_at = (
+            max(start + late_after, watch.snoozed),
+            max(start + timeout, watch.snoozed),
+        )
+        gets_late = late_after and watch.health is not LATE and late_at < down_at
+        return late_at if gets_late else NEVER, down_at
+
+    def _reminder_time(self) -> int:
+        """A key that was found down late is reminded of no sooner than the next regular time."""
+        return max(self.watch.alarmed + self._options.remind_every, self.watch.snoozed)
+
+    def _start(self, timeout: int) -> int:
+        """Return the moment from which the present silence counts."""
+        watch = self.watch
+        start = self._silent_from(watch.heard, watch.seen)
+        # Only the first outage gives grace, or a feed that keeps failing would hide a dead key.
+        for lost, restored in self._feed.outages_after(start) if self._feed else ():
+            if max(start + timeout, watch.snoozed) < lost:
+                break
+            if watch.seen is None or watch.heard <= lost:
+                return restored
+        return start
+
+    def _silent_from(self, heard: int, seen: int | None) -> int:
+        if (slots := self.watch.settings.slots) is None:
+            return heard
+        if (slot := slots.awaited(seen, self.watch.began)) is None:
+            return NEVER
+        ahead = slot - self._times.wall(self._now)
+        return self._now + ahead if ahead > 0 else self._times.moment(slot, self._now)
+
+    # Changes.
+
+    def _begin(self) -> None:
+        if not self.is_watched:
+            self.watch, self.is_watched = Watch(self._at_wall, self._at_wall, self._at), True
+
+    def _become(self, health: Health, at: int) -> None:
+        watch = self.watch
+        watch.health, watch.since = health, max(self._times.wall(at), watch.since)
+        self.events.append(standing_event(self.key, watch))
+
+    def _go_down(self, at: int) -> None:
+        watch, every = self.watch, self._options.remind_every
+        # If it is found down long afterwards, the alarm stands for the reminders that were missed.
+        watch.alarmed, watch.reminder = self._now - (self._now - at) % every if every else at, 0
+        self._become(DOWN, at)
+
+    def _come_up(self, silent_since: int) -> None:
+        watch, previous, seen = self.watch, self.watch.health, self.watch.seen or 0
+        if previous is not UP:
+            watch.health, watch.since = UP, seen
+        if previous is LATE or previous is DOWN:
+            silence = timedelta(microseconds=max(seen - silent_since, 0) // MICROSECOND_NS)
+            self.events.append(
+                Recovered(
+                    self.key, last_seen=last_seen(watch), previous=previous, silent_for=silence
+                )
+            )
+
+    # Learning.
+
+    def _learns(self) -> bool:
+        settings = self.watch.settings
+        return self._options.learn and not (settings.timeout or settings.slots)
+
+    def _learn(self, at: int) -> None:
+        watch = self.watch
+        if self._learns():
+            watch.gaps = watch.gaps or Gaps()
+            is_undisturbed = (
+                self._times.paused_at < watch.heard >= watch.snoozed
+                and at < self._feed_lost_at
+                and not (self._feed and self._feed.restored_at > watch.heard)
+            )
+            if watch.seen is not None and is_undisturbed:
+                watch.gaps.learn(at - watch.heard, self._options.timeout)
+
+    def _heartbeat_kind(self) -> int:
+        watch = self.watch
+        if watch.health is not UP or watch.settings.slots or watch.reason is not None:
+            return CAREFUL
+        if not self._learns():
+            return PLAIN
+        return LEARNING if watch.gaps and watch.snoozed <= watch.heard else CAREFUL
+
+    def _date(self, moment: int) -> datetime:
+        return to_datetime(self._times.wall(self._now) + moment - self._now)
+
+
+def last_seen(watch: Watch) -> datetime | None:
+    return None if watch.seen is None else to_datetime(watch.seen)
+
+
+def standing_event(key: Any, watch: Watch) -> Late[Any] | Down[Any] | None:
+    """Return the event that says what is wrong with a key, if anything is."""
+    if watch.health is DOWN:
+        return Down(key, last_seen=last_seen(watch), reason=watch.reason, reminder=watch.reminder)
+    return Late(key, last_seen=last_seen(watch)) if watch.health is LATE else None

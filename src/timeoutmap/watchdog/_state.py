@@ -1,0 +1,85 @@
+"""What is kept of a key, and of the feed.
+
+All times are nanoseconds. A *moment* is in the watchdog's own time, which leaves out the pauses
+that it has forgiven. Silence is measured in moments, and people are shown wall times.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Protocol
+
+from .._core.durations import NEVER
+from ._events import Health
+from ._gaps import Gaps
+from ._settings import USUAL, Settings
+
+LONG_AGO = -NEVER
+
+UNDATED = -1
+"""As `seen`, it stands for the wall time of `heard`, which a plain heartbeat doesn't work out."""
+
+# What the next heartbeat has to do: all that the rule says, only note the moment, or also learn.
+CAREFUL, PLAIN, LEARNING = range(3)
+
+_OUTAGES_KEPT = 64
+
+
+class Times(Protocol):
+    """Turns the past's moments into wall times, and back."""
+
+    @property
+    def paused_at(self) -> int:
+        """The moment of the last forgiven pause."""
+
+    def wall(self, moment: int) -> int: ...
+
+    def moment(self, wall: int, now: int) -> int: ...
+
+
+@dataclass(slots=True)
+class Watch:
+    """One key. Its health is what has been announced, so a snooze or a lost feed holds it still."""
+
+    began: int  # the wall time from which it has been watched
+    since: int  # the wall time at which it came to have this health
+    heard: int  # the moment of its last heartbeat, or else of its beginning
+    seen: int | None = None  # the wall time of its last heartbeat
+    health: Health = Health.NEW
+    settings: Settings = USUAL
+    gaps: Gaps | None = None
+    reason: str | None = None  # on a key that isn't down, a failure that waits for a snooze's end
+    failed: int = LONG_AGO  # the moment of the last `fail`
+    snoozed: int = LONG_AGO  # the moment at which the last snooze ends
+    alarmed: int = LONG_AGO  # the moment of the last `Down`
+    reminder: int = 0
+    is_held: bool = False  # whether an alarm waits for the feed to come back
+    heartbeat_kind: int = CAREFUL
+    due: int = 0  # the moment at which the runner is to look at it again
+
+
+@dataclass(slots=True)
+class Feed:
+    """The feed is watched as a key that every heartbeat is for."""
+
+    watch: Watch
+    outages: list[tuple[int, int]] = field(default_factory=list)  # each from a moment to a moment
+
+    def lost_at(self, feed_timeout: int) -> int:
+        """Return the moment at which it was lost, or will be, whether or not that is announced."""
+        watch = self.watch
+        if not feed_timeout:
+            return NEVER
+        deadline = watch.heard + feed_timeout
+        return min(deadline, watch.alarmed) if watch.health is Health.DOWN else deadline
+
+    @property
+    def restored_at(self) -> int:
+        return self.outages[-1][1] if self.outages else LONG_AGO
+
+    def add_outage(self, lost: int, restored: int) -> None:
+        self.outages = [*self.outages, (lost, restored)][-_OUTAGES_KEPT:]
+
+    def outages_after(self, moment: int) -> list[tuple[int, int]]:
+        """Return those that ended after a moment."""
+        return self.outages[bisect_right(self.outages, moment, key=itemgetter(1)) :]

@@ -1,0 +1,101 @@
+"""A watchdog's keys in a store."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any, cast
+
+from ..._runner import Input
+from ..._runner.stored import Sharing, StoredRunner
+from ..._runner.stored.protocols import SEPARATOR, Known
+from ..._runtime.bus import Callback, Subscription
+from ..._runtime.runtime import Runtime
+from ..._runtime.waiting import Waiter
+from ..._stores.codec import encode_key
+from ..._stores.protocols import BATCH, Keys
+from .._board import GREETING, Board
+from .._events import Health, Watched
+from .._feed import HEARTBEAT
+from .._rules import Transition
+from .._settings import Options
+from . import layout
+from .layout import FEED_KEY, StoreTimes
+from .rule import StoredWatchdog
+from .visit import DECLARE, DECLARE_IF_ABSENT, GREET
+
+KIND = "watchdog"
+
+
+class InStore:
+    """Unless it `declares` them, its options count only if the store has none."""
+
+    def __init__(
+        self, runtime: Runtime[Any], options: Options, sharing: Sharing, declares: bool
+    ) -> None:
+        self._rule = rule = StoredWatchdog(options)
+        first = FEED_KEY, ((DECLARE, options) if declares else (DECLARE_IF_ABSENT, None))
+        self._runner = runner = StoredRunner(
+            runtime, lambda _: rule, Board, sharing, KIND, "key", options.shortest, first
+        )
+        self._declared = options if declares else None
+        self._has_own_feed = bool(options.feed_timeout)
+        self.sweep, self.stats = runner.sweep, runner.stats
+
+    @property
+    def options(self) -> Options:
+        return self._declared or self._rule.options
+
+    def heartbeat(self, key: Hashable, seen_at: int | None, _: None) -> None:
+        runner, text = self._runner, encode_key(key)
+        if self._has_own_feed or self._rule.options.feed_timeout:
+            runner.write_encoded(FEED_KEY, HEARTBEAT)
+        runner.write_encoded(
+            text, HEARTBEAT if seen_at is None else (Transition.heartbeat, seen_at)
+        )
+
+    def write(self, key: Hashable, input: Input) -> None:
+        self._runner.write(key, input, begins_something=input[0] is Transition.fail)
+
+    async def get(self, key: Hashable, waiter: Waiter) -> Watched[Any] | None:
+        return (await self._describe([key], waiter)).get(key)
+
+    async def watched(self, health: Health | None, waiter: Waiter) -> dict[Any, Watched[Any]]:
+        runner, found = self._runner, dict[Any, Watched[Any]]()
+        await runner.catch_up(waiter)
+        keys = runner.read(lambda: cast(Board, runner.view).keys(health))
+        for start in range(0, len(keys), BATCH):
+            found |= await self._describe(keys[start : start + BATCH], waiter)
+        return {key: each for key, each in found.items() if health in (None, each.health)}
+
+    def join_group(self, name: str, callback: Callback) -> Subscription:
+        subscription = self._runner.join_group(name, callback)
+        if (GREETING, name) in callback.topics:
+            self._runner.write_unstarted(FEED_KEY, (GREET, name))
+        return subscription
+
+    async def _describe(self, keys: list[Hashable], waiter: Waiter) -> dict[Any, Watched[Any]]:
+        texts = {encode_key(key): key for key in keys}
+        return await self._runner.ask(partial(read_watched, self._rule, texts), waiter)
+
+
+def read_watched(
+    rule: StoredWatchdog, wanted: dict[str, Any], store: Keys, guesses: dict[str, Known]
+) -> dict[Any, Watched[Any]]:
+    """Return how some keys, given by their stored text, stand at this moment. Change nothing."""
+    heads = {text: each.head for text in (FEED_KEY, *wanted) if (each := guesses.get(text))}
+    described: dict[Any, Watched[Any]] = {}
+    while wanted:  # a part's name is in its head, so a wrong guess of the head costs another look
+        parts = {t: t + SEPARATOR + layout.part_name(heads.get(t, "")) for t in (FEED_KEY, *wanted)}
+        time, rows, _ = store.look([*parts, *parts.values()], [])
+        heads, times = {text: rows[text].value for text in parts if text in rows}, StoreTimes(time)
+        missed = {t for t in heads if parts[t] != t + SEPARATOR + layout.part_name(heads[t])}
+        if FEED_KEY in missed:
+            continue
+        common = rule.common_in(rows, times)
+        for text, key in wanted.items():
+            if text in heads and (row := rows.get(parts[text])):
+                watch, _ = layout.decode(Known(heads[text]).state, row)
+                change = Transition(key, watch, common.options, common.feed, times, times.now)
+                change.finish()
+                described[key] = change.describe()
+        wanted = {text: key for text, key in wanted.items() if text in missed}
+    return described

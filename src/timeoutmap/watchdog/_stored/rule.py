@@ -1,0 +1,138 @@
+"""The watchdog's rule, as a runner on a store wants it."""
+
+import json
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from ..._core.clock import SystemClock
+from ..._runner import Input, News
+from ..._runner.stored.protocols import SEPARATOR, Case, Change, Known, Update
+from ..._stores.protocols import Row
+from .._board import GREETING, as_news, standing_of, went_down
+from .._feed import new_feed
+from .._rules import Transition
+from .._settings import Options
+from . import layout
+from .layout import FEED_KEY, Common, StoreTimes
+from .visit import FORGOTTEN, GREET, visit_feed, visit_key
+
+
+class StoredWatchdog:
+    """An input is a call of `Transition` and its arguments, or one of the feed's own.
+
+    This also remembers what the process has declared, so that it can do so again if the store
+    loses its data. Otherwise a key that never reports would be forgotten without a word.
+    """
+
+    shared_key = FEED_KEY
+
+    def __init__(self, options: Options) -> None:
+        self.options = options  # the store's, once we have seen them
+        self._common: Common | None = None  # as of the last change that we have seen
+        self._expected: dict[str, Input] = {}
+        self._greetings: list[Input] = []
+        self._to_heal: set[str] = set()
+        self._read_clock = SystemClock().read
+
+    def accept(self, key: str, input: Input, made_ns: int) -> None:
+        if (call := input[0]) is Transition.expect:
+            self._expected[key] = input
+        elif call is Transition.forget:
+            self._expected.pop(key, None)
+        elif call == GREET and input not in self._greetings:
+            self._greetings.append(input)
+
+    def commutes(self, input: Input) -> bool:
+        return input[0] is Transition.heartbeat
+
+    def timers(self, key: str, known: Known | None, input: Input) -> list[tuple[str, int]] | None:
+        if known and input[0] is Transition.heartbeat and input[1] is None:
+            name = layout.part_name(known.head)
+            if span_ms := layout.span_ms(name):
+                return [(name, span_ms)]
+        return None
+
+    def note_refreshed(self, key: str, input: Input) -> None:
+        pass
+
+    def further_inputs(self, key: str, known: Known) -> list[tuple[int, Input]]:
+        if key not in self._to_heal:
+            return []
+        if key == FEED_KEY:
+            inputs = self._greetings
+        else:
+            inputs = [self._expected[key]] if key in self._expected and not known.head else []
+        return [(self._read_clock(), input) for input in inputs]
+
+    def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
+        return {layout.part_name(known.head)}, {FORGOTTEN} if inputs else set()
+
+    def run(self, case: Case) -> Update:
+        if case.key == FEED_KEY:
+            return visit_feed(case, self.options)
+        return visit_key(case, self.common_in(case.shared, StoreTimes(case.time)))
+
+    def common_in(self, rows: dict[str, Row], times: StoreTimes) -> Common:
+        """Return what the keys share, from some rows of the store."""
+        if head := rows.get(FEED_KEY):
+            part = rows.get(FEED_KEY + SEPARATOR + layout.part_name(head.value))
+            return layout.decode_common(Known(head.value).state, part)
+        return Common(self.options, 0, new_feed(times.now, times.wall_now))
+
+    def note_stored(self, key: str, head: str) -> None:
+        self._to_heal.discard(key)
+
+    def tag(self, state: str) -> str:
+        watch, extras = layout.decode(state)
+        return "" if "options" in extras else watch.health
+
+    def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
+        news: News = []
+        events = []
+        for item in json.loads(note):
+            event, group = layout.decode_event(key, item)
+            if group is None:
+                events.append(event)
+            news += as_news([event]) if group is None else [(event, ((GREETING, group),))]
+        standing = standing_of(key, layout.decode(known.state)[0] if known else None)
+        return [*news, (standing, ())], went_down(events)
+
+    def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
+        if not change.head:
+            self._expected.pop(key, None)
+        # It was held by a process that had yet to hear that the feed is back.
+        return news, layout.HELD in change.head and not self._is_feed_lost()
+
+    def affected(self, keys: dict[str, Known]) -> Iterable[str]:
+        if (known := keys.get(FEED_KEY)) is None:
+            return ()
+        before, self._common = self._common, layout.decode_common(known.state)
+        self.options = self._common.options
+        if before and before.options != self.options:
+            return keys
+        told, is_lost = f'"told":{len(self._common.groups)}}}', self._is_feed_lost()
+        return [
+            key
+            for key, each in keys.items()
+            if ('"told":' in each.head and not each.head.endswith(told))
+            or (layout.HELD in each.head and not is_lost)
+        ]
+
+    def recover(self, before: dict[str, Known]) -> Iterable[str]:
+        self._to_heal = {FEED_KEY, *self._expected.copy()}
+        return list(self._to_heal)
+
+    def history(self, key: Hashable, known: Known) -> list[Any]:
+        return [standing_of(key, layout.decode(known.state)[0])]
+
+    def seen_ns(self, known: Known) -> int:
+        return layout.decode(known.state)[0].seen or 0
+
+    def upgrade(self, text: str) -> Update:
+        raise ValueError("format 1 had no watchdogs")
+
+    def after_fork(self) -> None:
+        self._to_heal.clear()
+
+    def _is_feed_lost(self) -> bool:
+        return bool(self._common and standing_of(None, self._common.feed.watch).event)

@@ -1,0 +1,281 @@
+"""`Watchdog` as its users see it."""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import Executor
+from contextvars import ContextVar
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, overload
+
+from typing_extensions import TypeVar
+
+from .._core.arguments import one_of
+from .._core.clock import Clock, check_clock
+from .._core.durations import Duration, nanoseconds, timestamp
+from .._core.errors import InvalidType, InvalidValue, brief
+from .._core.events import K
+from .._core.index import IndexName
+from .._core.retry import DEFAULT_RETRY, Retry
+from .._core.stats import Stats
+from .._memory.pacer import Pauses
+from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
+from .._runtime.drivers import DriverName
+from .._runtime.runtime import ErrorHandler, Runtime
+from .._runtime.service import Service
+from .._runtime.waiting import Awaiting, Blocking, run_to_end
+from .._stores import StoreAddress
+from ..schedule import Schedule
+from ._board import ALARMS, ALL, GREETING
+from ._events import Down, FeedLost, Health, WatchdogEvent, Watched
+from ._in_memory import InMemory
+from ._rules import Transition
+from ._settings import check_options, check_settings
+
+if TYPE_CHECKING:
+    from ._stored import InStore
+
+T = TypeVar("T", default=Any)
+OnAlarm = Callable[[Down[K] | FeedLost], T]
+
+LONGEST_REASON = 4096
+
+is_joining = ContextVar("is_joining", default=False)
+"""While this is set, a new watchdog leaves the stored options as they are. Commands need that."""
+
+_NOT_GIVEN: Any = ...
+
+
+class Watchdog(Service, Generic[K]):
+    """Watches keys that ought to be there, and keeps those that fall silent.
+
+        fleet = Watchdog[str](timeout=3600)
+        fleet.on_alarm(page)                  # it gets Down("pump")
+        fleet.expect("pump", timeout=180)     # an alarm comes even if it never reports
+        fleet.heartbeat("pump")
+        fleet.watched(Health.DOWN)
+
+    A key is any hashable value but `None`.
+
+    Args:
+        timeout: A key is down after this much silence.
+        late_after: A key is late after this much. With another timeout, it is at the same share.
+        learn: Give each key without a timeout or schedule a shorter timeout, from its own gaps.
+        remind_every: Repeat `Down` and `FeedLost` this often while they last.
+        feed_timeout: If no key at all is heard for this long, blame the feed and not the keys.
+        pauses: As on `TimeoutMap`. By default it is what the store has, or else "forgive".
+        store, name: Share it between processes, and let it outlive them. Writes are then
+            buffered, and the options of the watchdog that was made last stand for all.
+        lease, retry: For groups, as on `SharedTimeoutMap`.
+
+    The other options are those of `TimeoutMap`.
+    """
+
+    def __init__(
+        self,
+        timeout: Duration,
+        *,
+        late_after: Duration | None = None,
+        learn: bool = False,
+        remind_every: Duration | None = None,
+        feed_timeout: Duration | None = None,
+        pauses: Pauses | None = None,
+        store: StoreAddress | None = None,
+        name: str = "default",
+        lease: Duration = 10,
+        retry: Retry = DEFAULT_RETRY,
+        frequency: Duration | None = None,
+        index: IndexName = "sorted",
+        driver: DriverName = "thread",
+        executor: Executor | None = None,
+        max_keys: int = 10_000_000,
+        on_error: ErrorHandler | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        options = check_options(timeout, late_after, learn, remind_every, feed_timeout)
+        check_clock(clock)
+        self._runtime = runtime = Runtime[Any](
+            self,
+            _lane_of,
+            driver=driver,
+            executor=executor,
+            on_error=on_error,
+            by_clock=bool(clock and clock.manual),
+        )
+        self._is_stored, self._has_feed = store is not None, feed_timeout is not None
+        self._place: InMemory | InStore
+        if store is None:
+            others = {"frequency": frequency, "index": index, "max_keys": max_keys, "clock": clock}
+            self._place = InMemory(
+                runtime, options, pauses="forgive" if pauses is None else pauses, **others
+            )
+        elif clock is not None:
+            raise InvalidValue("with a store, its clock decides; leave out clock=")
+        else:
+            # A program that has no store shouldn't pay for importing these.
+            from .._runner.stored import Sharing
+            from . import _stored
+
+            chosen = "" if pauses is None else one_of("pauses", pauses, ("forgive", "count"))
+            sharing = Sharing(store, name, chosen, lease, retry, frequency, max_keys)
+            self._place = _stored.InStore(runtime, options, sharing, not is_joining.get())
+        self._heartbeat = self._place.heartbeat
+
+    # Writes. Those that may add a key raise `MapFull` at `max_keys`.
+
+    def heartbeat(self, key: K, seen_at: datetime | None = None) -> None:
+        """Note that a key is up. One that is unknown is watched from now on.
+
+        `seen_at` dates a heartbeat that was queued. It revives nothing if it is before the key's
+        last heartbeat or failure, or so old that the key would be down again.
+        """
+        if key is None:
+            _check(key)
+        heartbeat = self._heartbeat
+        heartbeat(key, None if seen_at is None else timestamp("seen_at", seen_at), None)
+
+    def expect(
+        self,
+        key: K,
+        *,
+        timeout: Duration | None = None,
+        late_after: Duration | None = None,
+        schedule: Schedule | None = None,
+    ) -> None:
+        """Watch a key, so that an alarm comes even if it never reports.
+
+        With a `schedule`, silence counts from the first slot after the last heartbeat, so that
+        `timeout` is the grace. Calling this again replaces the settings, and revives nothing.
+
+        Raises:
+            InvalidValue: `late_after` isn't below the timeout, or a stored schedule has no zone.
+        """
+        place = self._place
+        settings = check_settings(timeout, late_after, schedule, place.options, self._is_stored)
+        place.write(_check(key), (Transition.expect, settings))
+
+    def fail(self, key: K, reason: str) -> None:
+        """Take a key down at once, or if it is down, change its reason.
+
+        The first 4,096 characters of the reason are kept.
+        """
+        if not isinstance(reason, str):
+            raise InvalidType(f"reason must be a str, not {brief(reason)}")
+        self._place.write(_check(key), (Transition.fail, reason[:LONGEST_REASON]))
+
+    def snooze(self, key: K, duration: Duration) -> None:
+        """Hold back a watched key's alarms for a while, after which any that is due comes.
+
+        Heartbeats don't end a snooze. A `duration` of zero does.
+        """
+        span = nanoseconds("duration", duration, zero=True)
+        self._place.write(_check(key), (Transition.snooze, span))
+
+    def forget(self, key: K) -> None:
+        """Stop watching a key, with no event. Its next heartbeat would begin anew."""
+        self._place.write(_check(key), (Transition.forget,))
+
+    # Reads. With a store they come after our own writes, and raise `StoreUnavailable` in an outage.
+
+    def get(self, key: K) -> Watched[K] | None:
+        """Return how a key stands, or `None` if it isn't watched. A store costs a round trip."""
+        return run_to_end(self._place.get(_check(key), Blocking()))
+
+    async def aget(self, key: K) -> Watched[K] | None:
+        """Do what `get` does, without blocking the event loop."""
+        return await self._place.get(_check(key), Awaiting())
+
+    def watched(self, health: Health | str | None = None) -> dict[K, Watched[K]]:
+        """Return the keys that have some health, or all. A store costs a few round trips."""
+        return run_to_end(self._place.watched(_health(health), Blocking()))
+
+    async def awatched(self, health: Health | str | None = None) -> dict[K, Watched[K]]:
+        """Do what `watched` does, without blocking the event loop."""
+        return await self._place.watched(_health(health), Awaiting())
+
+    def stats(self) -> Stats:
+        """Return the counts as of now. `timeouts` is how often a key has gone down."""
+        return self._place.stats()
+
+    def sweep(self) -> int:
+        """Issue the events that are due, and return how many keys that took down."""
+        return self._place.sweep()
+
+    # Events.
+
+    @overload
+    def on_alarm(self, callback: OnAlarm[K, T], *, group: str | None = ...) -> OnAlarm[K, T]: ...
+    @overload
+    def on_alarm(self, *, group: str | None = ...) -> Callable[[OnAlarm[K, T]], OnAlarm[K, T]]: ...
+    def on_alarm(self, callback: Any = _NOT_GIVEN, *, group: str | None = _NOT_GIVEN) -> Any:
+        """Add a callback for `Down` and `FeedLost`, and return it. It is a decorator too.
+
+        With a store, `group` is required. One process of a named group handles each alarm, at
+        least once, and a new group first gets the alarms that stand. With `group=None`, this
+        process hears them all.
+        """
+        if callback is _NOT_GIVEN:
+            return partial(self.on_alarm, group=group)
+        function = partial(refuse_gaps, self._runtime.accept("callback", callback))
+        group = self._check_group(group)
+        self._add(Callback(function, (ALARMS, (GREETING, group)) if group else (ALARMS,)), group)
+        return callback
+
+    def subscribe(
+        self,
+        callback: Callable[[WatchdogEvent[K]], object],
+        initial: bool = False,
+        *,
+        group: str | None = _NOT_GIVEN,
+    ) -> Subscription:
+        """Add a callback for all events. With a store, `group` is required, as for `on_alarm`.
+
+        With `initial`, it first gets each `Late`, `Down` and `FeedLost` that stands.
+        """
+        if (group := self._check_group(group)) is not None and initial:
+            raise InvalidValue("a group resumes where it stopped, so initial=True needs group=None")
+        return self._add(
+            Callback(self._runtime.accept("callback", callback), (ALL,), initial), group
+        )
+
+    def events(self, initial: bool = False, max_backlog: int = 10_000) -> Stream[WatchdogEvent[K]]:
+        """Return what `subscribe` would give, as a stream for `for` or `async for`.
+
+        A reader that falls more than `max_backlog` events behind loses them. It gets `Gap()`,
+        then a fresh snapshot if `initial`, and then the events from that moment on.
+        """
+        stream = self._runtime.stream((ALL,), initial, max_backlog)
+        self._mind_the_feed()
+        return stream
+
+    def _add(self, callback: Callback, group: str | None) -> Subscription:
+        if group is not None:
+            return self._place.join_group(group, callback)
+        subscription = self._runtime.subscribe(callback)
+        self._mind_the_feed()
+        return subscription
+
+    def _mind_the_feed(self) -> None:
+        if self._has_feed:  # it may never come up, and then no write would start us
+            self._runtime.start_if_possible()
+
+    def _check_group(self, group: str | None) -> str | None:
+        if group is _NOT_GIVEN and self._is_stored:
+            raise InvalidType(
+                'with a store, pass group="a name" to have one process handle each event, '
+                "or group=None to hear them all in this one"
+            )
+        return None if group is _NOT_GIVEN else group
+
+
+def _check(key: Hashable) -> Hashable:
+    if key is None:
+        raise InvalidValue("a watchdog's key can't be None, which stands for the feed in events")
+    return key
+
+
+def _health(health: Health | str | None) -> Health | None:
+    return None if health is None else Health(one_of("health", health, [h.value for h in Health]))
+
+
+def _lane_of(event: object) -> Hashable:
+    return getattr(event, "key", None)
