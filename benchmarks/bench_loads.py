@@ -5,6 +5,7 @@ import csv
 import os
 import random
 import time
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,19 @@ def bench_mixed_timeouts(record):
             m.insert_or_update(key, timeout=60 + number % 1000)
         run = loop_of("m.insert_or_update(key)", m)
         compare(record, "Heartbeat, mixed timeouts", run, shuffled(keys), locked_cachetools())
+
+
+def bench_changing_timeouts(record):
+    dice = random.Random(1)
+    timeouts = cycle([dice.uniform(TTL / 2, TTL * 2) for _ in range(100_003)])
+    with TimeoutMap(TTL) as m:
+
+        def run(keys):
+            for key, timeout in zip(keys, timeouts, strict=False):
+                m.insert_or_update(key, timeout=timeout)
+
+        measure = "Heartbeat with another timeout each time"
+        compare(record, measure, run, shuffled(names(1000), SAMPLE), locked_cachetools())
 
 
 def bench_churn_with_a_subscriber(record):

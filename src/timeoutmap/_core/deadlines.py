@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Generic
 
+from .durations import NEVER
 from .events import K, V
 from .index import NOWHERE, Bucket, Index
 
@@ -28,6 +29,7 @@ class Deadlines(Generic[K, V]):
     """
 
     __slots__ = (
+        "_filed_by",
         "_in_hand",
         "_magnitudes",
         "_peak",
@@ -56,8 +58,10 @@ class Deadlines(Generic[K, V]):
         self.arrivals: Bucket[K] = NOWHERE
         self.vacancies = 0
         self.departures = 0
+        # For the keys whose timeout has changed: a time by which their entry is sure to come up.
+        self._filed_by: dict[K, int] = {}
         self._in_hand: dict[K, int] = {}  # the keys that `pop_due` took out of the index
-        self._magnitudes = Counter[int]()  # how many of `timeouts` have each bit length
+        self._magnitudes = dict[int, int]()  # how many of `timeouts` have each bit length
         self._peak = 0
         self._stale = 0  # the index's entries beyond one for each key
 
@@ -80,12 +84,22 @@ class Deadlines(Generic[K, V]):
             bucket = self.index.file(key, stamp + timeout_ns, now)
             self._stale += 1
         if timeout_ns != usual:
+            if old is not None:
+                self._filed_by[key] = stamp + timeout_ns if bucket is not None else old + usual
             self._set_timeout(key, timeout_ns)
         self.stamps[key] = stamp
         if self._stale > len(self.stamps) + self.spare_entries:
             self._reindex()
             return None
         return bucket
+
+    def retime(self, key: K, now: int, timeout_ns: int) -> bool:
+        """Stamp a key and change its timeout, if the index needn't know. Return whether so."""
+        if self._filed_by.get(key, NEVER) > now + timeout_ns:
+            return False
+        self.stamps[key] = now
+        self._set_timeout(key, timeout_ns)
+        return True
 
     def add_many(self, stamps: dict[K, int], now: int) -> None:
         """Add at least one new key, each with the stamp `now` and the usual timeout."""
@@ -105,6 +119,8 @@ class Deadlines(Generic[K, V]):
                 self._stale += 1
             if self.timeouts:
                 self._set_timeout(key, self.timeout_ns)
+            if self._filed_by:
+                self._filed_by.pop(key, None)
             values.append(self.values.pop(key, None) if self.values else None)
         if self._stale > len(self.stamps) + self.spare_entries:
             self._reindex()
@@ -121,7 +137,10 @@ class Deadlines(Generic[K, V]):
         file = self.index.file
         due = self._in_hand = {}
         self.arrivals, self.vacancies = NOWHERE, 0
-        for key in self.index.take(now, self.stamps, limit):
+        taken = self.index.take(now, self.stamps, limit)
+        for key in taken if self._filed_by else ():
+            self._filed_by.pop(key, None)
+        for key in taken:
             if (stamp := stamp_of(key)) is None:
                 self._stale -= 1
             elif (deadline := stamp + (own.get(key, usual) if own else usual)) <= now:
@@ -143,27 +162,36 @@ class Deadlines(Generic[K, V]):
         self.values = {key: value for key, value in self.values.items() if key in stamps}
         self.timeouts = {key: span for key, span in self.timeouts.items() if key in stamps}
         self.inherited = {key for key in self.inherited if key in stamps}
-        self._magnitudes = Counter(span.bit_length() for span in self.timeouts.values())
+        self._filed_by = {}
+        self._magnitudes = dict(Counter(span.bit_length() for span in self.timeouts.values()))
         self._reindex()
 
     def check_invariants(self) -> None:
         """Raise `AssertionError` unless all that the class's account says is true."""
         assert not self._in_hand
-        assert self.stamps.keys() >= {*self.values, *self.timeouts, *self.inherited}
+        assert self.stamps.keys() >= {
+            *self.values,
+            *self.timeouts,
+            *self.inherited,
+            *self._filed_by,
+        }
         assert self.timeout_ns not in self.timeouts.values()
         assert self._magnitudes == Counter(span.bit_length() for span in self.timeouts.values())
         comes_up = self.index.times(self.stamps)
         for key, stamp in self.stamps.items():
             assert self.index.earliest <= comes_up[key] <= stamp + self.timeout_of(key), key
+            assert comes_up[key] <= self._filed_by.get(key, NEVER), key
 
     def _set_timeout(self, key: K, timeout_ns: int) -> None:
+        magnitudes = self._magnitudes
         if old := self.timeouts.get(key):
-            self._magnitudes[bits := old.bit_length()] -= 1
-            if not self._magnitudes[bits]:
-                del self._magnitudes[bits]
+            magnitudes[bits := old.bit_length()] -= 1
+            if not magnitudes[bits]:
+                del magnitudes[bits]
         if timeout_ns != self.timeout_ns:
             self.timeouts[key] = _shared(timeout_ns)
-            self._magnitudes[timeout_ns.bit_length()] += 1
+            bits = timeout_ns.bit_length()
+            magnitudes[bits] = magnitudes.get(bits, 0) + 1
         elif old:
             del self.timeouts[key]
 
@@ -178,4 +206,5 @@ class Deadlines(Generic[K, V]):
         # A dict keeps its largest table for good, while a copy has one that fits.
         self.stamps, self.values = dict(self.stamps), dict(self.values)
         self.timeouts, self.inherited = dict(self.timeouts), {*self.inherited}
+        self._filed_by = dict(self._filed_by)
         self._peak = len(self.stamps)

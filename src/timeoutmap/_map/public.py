@@ -124,7 +124,14 @@ class TimeoutMap(ExpiringMapping[K, V]):
                 if pacer.timeline.lost_ns:
                     now -= pacer.timeline.lost_ns
                 if key in deadlines.stamps:
-                    if timeout_ns is None or timeout_ns == deadlines.timeout_of(key):
+                    if (
+                        timeout_ns is None
+                        or timeout_ns == deadlines.timeout_of(key)
+                        or (
+                            timeout_ns >= pacer.paced_for_ns
+                            and deadlines.retime(key, now, timeout_ns)
+                        )
+                    ):
                         deadlines.stamps[key] = now
                         if value is not KEEP:
                             _released_on_return = deadlines.values.get(key)

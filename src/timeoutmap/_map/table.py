@@ -107,9 +107,9 @@ class KeyTable(Generic[K, V]):
             self._runtime.lock.release_later(deadlines.values.get(key))
             deadlines.values[key] = value
         bucket = deadlines.set(key, seen, now, span_ns)
-        if span_ns < usual_ns or seen_at is not None:
+        if (span_ns < usual_ns and span_ns < pacer.paced_for_ns) or seen_at is not None:
             pacer.hasten(seen + span_ns, now)
-        elif not left_ns:
+        elif span_ns < usual_ns or not left_ns:
             pacer.note_deadline(seen + span_ns)
         if pacer.calm_until <= now < deadlines.index.earliest:
             pacer.update()
