@@ -65,7 +65,7 @@ def test_several_workers_share_one_port(serve, enter, sqlite_url):
 
 def test_redis_restarts_empty_under_two_workers(serve, visit, enter, stack, tmp_path):
     redis = stack.enter_context(RedisServer(tmp_path))
-    outage_or_loss = rf".*:{redis.port}.*\n|.* Gap .*\nTraceback.*\n( .*\n)+.*DataLost.*\n"
+    outage_or_loss = rf".*:{redis.port}.*\n|.*timeouts may have been missed.*\n"
     one, two = (serve(store=redis.url, timeout=3, logs=outage_or_loss) for _ in range(2))
     ann, bob, cyd = enter(one, "ann"), enter(two, "bob"), enter(two, "cyd")
     bob.set_mood("busy")

@@ -72,6 +72,9 @@ class Runtime(Generic[E]):
     has listeners and owes them an event, `process.kept_alive` holds it.
     """
 
+    is_finalizing = staticmethod(sys.is_finalizing)
+    """A finalizer can still reach this once the interpreter has cleared our modules' names."""
+
     def __init__(
         self,
         owner: object,

@@ -47,7 +47,8 @@ class Service:
         Raises:
             TimeoutError: It took longer than `timeout`. Closing goes on in the background.
         """
-        run_to_end(self._runtime.close(Blocking(timeout)))
+        if not self._runtime.is_finalizing():
+            run_to_end(self._runtime.close(Blocking(timeout)))
 
     async def aclose(self: HasRuntime) -> None:
         """Stop, deliver what is already due, and end all threads, without blocking the loop."""

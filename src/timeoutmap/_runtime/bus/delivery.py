@@ -7,6 +7,8 @@ from itertools import chain
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic
 
+from ..._core.errors import DataLost
+from ..._core.events import Gap
 from ..._core.logger import log
 from ..lock import StateLock
 from ..waiting import Blocking, Signal
@@ -183,7 +185,10 @@ class Delivery(Generic[E]):
         # The log names the event's kind and lane. Not its value, which may be a session's secrets.
         about = type(event).__name__, self._lane_of(event)
         if self._on_error is None:
-            log.error("error while handling %s for %r", *about, exc_info=error)
+            if isinstance(event, Gap) and isinstance(error, DataLost) and not error.__cause__:
+                log.error("%s", error)  # we raised it, so a traceback would say nothing
+            else:
+                log.error("error while handling %s for %r", *about, exc_info=error)
             return
         try:
             await self.settle(self._on_error(error, event))
