@@ -7,7 +7,17 @@ import os
 import pytest
 from support import ROOT, run_python
 
-MODULES = ["", ".testing", ".presence", ".shared", ".schedule", ".viewer", ".metrics", ".web"]
+MODULES = [
+    "",
+    ".testing",
+    ".presence",
+    ".watchdog",
+    ".shared",
+    ".schedule",
+    ".viewer",
+    ".metrics",
+    ".web",
+]
 
 
 @pytest.mark.parametrize("name", MODULES)

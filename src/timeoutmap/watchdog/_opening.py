@@ -4,10 +4,10 @@ from contextlib import closing
 from typing import Any
 
 from .._core.durations import Duration
-from .._core.errors import InvalidValue
+from .._core.errors import IncompatibleStore, InvalidValue
 from .._stores import StoreAddress, open_store
 from .._stores.codec import check_name
-from .._stores.protocols import Store, Terms, other_terms
+from .._stores.protocols import Store
 from ._stored import KIND
 from ._watchdog import Watchdog, is_joining
 
@@ -27,7 +27,7 @@ def open_stored(
     with closing(open_store(store, create=create_with is not None)) as opened:
         summary = opened.keys(check_name("name", name), None).summary()
         if summary and summary.terms.kind != KIND:
-            raise other_terms(name, summary.terms, Terms(KIND, ""))
+            raise IncompatibleStore(f"{name!r} is stored as a {summary.terms.kind}, not a {KIND}")
         if not summary and create_with is None:
             others = ", ".join(map(repr, _names(opened)[:10])) or "none"
             raise InvalidValue(f"{opened.label} has no watchdog {name!r}; it has {others}")

@@ -84,7 +84,7 @@ class StoredWatchdog:
 
     def tag(self, state: str) -> str:
         watch, extras = layout.decode(state)
-        return "" if "options" in extras else watch.health
+        return "" if "options" in extras else watch.health.value
 
     def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
         news: News = []
