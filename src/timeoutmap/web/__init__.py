@@ -1,4 +1,4 @@
-"""A read-only status page for a store. This needs the extra `web`."""
+"""A read-only status page for a store, and a watchdog's ping server. This needs the extra `web`."""
 
 import json
 from collections import Counter
@@ -13,6 +13,7 @@ from .._display import as_json, job_data, printable, relative, roughly, states
 from .._stores import StoreAddress
 from ..schedule import Job
 from ..viewer import StoreView
+from ._ping import create_ping_app
 
 with needs_extra("web"):
     import jinja2
@@ -29,7 +30,7 @@ with needs_extra("web"):
 
     from ..metrics import StatsCollector
 
-__all__ = ["LOOPBACK", "create_app"]
+__all__ = ["LOOPBACK", "create_app", "create_ping_app"]
 
 LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 
