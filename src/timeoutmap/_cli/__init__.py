@@ -12,6 +12,7 @@ from .common import complain, store_option
 from .keys import keys
 from .schedule import schedule
 from .watch import watch
+from .watchdog import watchdog
 from .web import web
 
 
@@ -27,12 +28,14 @@ class _Root(click.Group):
 
 
 @click.group(
-    cls=_Root, commands=[watch, keys, schedule, web], context_settings={"max_content_width": 100}
+    cls=_Root,
+    commands=[watch, keys, watchdog, schedule, web],
+    context_settings={"max_content_width": 100},
 )
 @click.version_option(package_name="timeoutmap")
 @store_option
 def root() -> None:
-    """Notice silence, and operate shared maps and schedules.
+    """Notice silence, and operate shared maps, watchdogs and schedules.
 
     \b
     Example:

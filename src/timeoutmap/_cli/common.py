@@ -60,6 +60,20 @@ def store_url() -> str:
     return str(url)
 
 
+def refuse_blank(keys: Iterable[str]) -> None:
+    if not all(key.strip() for key in keys):
+        raise click.UsageError("a key can't be blank")
+
+
+def readings(key: str) -> list[object]:
+    """Return the keys that an argument may mean. A listing shows 7 as it does "7"."""
+    return [key, int(key)] if re.fullmatch(r"-?[0-9]{1,100}", key) else [key]
+
+
+def no_such_keys(name: str, keys: Iterable[object]) -> click.ClickException:
+    return click.ClickException(f"{name!r} has no key {', '.join(map(repr, keys))}")
+
+
 def complain(message: str) -> None:
     for given in sys.argv[1:]:  # a URL in the wrong place gets quoted back
         if re.search(r":.*@|password=", given, re.DOTALL):

@@ -1,6 +1,5 @@
 """`timeoutmap keys`: a shared map from a shell script."""
 
-import re
 from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -15,18 +14,37 @@ from .lines import feed_lines
 
 if TYPE_CHECKING:
     from ..shared import SharedTimeoutMap
+    from ..viewer import MapInfo
+
+_ADVICE = {
+    "watchdog": "use `timeoutmap watchdog`",
+    "presence": "`timeoutmap keys list` shows its users",
+}
+
+
+def find_map(name: str, may_be_new: bool) -> "MapInfo | None":
+    """Return what is stored under a name. Unless it `may_be_new`, there must be something."""
+    from ..viewer import StoreView
+
+    with suppress(*[InvalidValue] * may_be_new), StoreView(common.store_url()) as view:
+        if (stored := view.map(name)) is None and not may_be_new:
+            view.keys(name, limit=1)  # raises, and says which maps there are
+        return stored
+    return None
+
+
+def _check_kind(stored: "MapInfo | None", *kinds: str) -> None:
+    if stored and stored.kind not in kinds:
+        advice = _ADVICE.get(stored.kind, "a newer version may have made it")
+        raise click.ClickException(f"{stored.name!r} is a {stored.kind}, not a map; {advice}")
 
 
 def open_map(name: str, timeout: timedelta | None, pauses: str | None) -> "SharedTimeoutMap[Any]":
     """Join a map on its own terms. Only a writer, who has a `timeout`, may create it."""
     from ..shared import SharedTimeoutMap
-    from ..viewer import StoreView
 
-    url, stored = common.store_url(), None
-    with suppress(*[InvalidValue] * bool(timeout)), StoreView(url) as view:
-        if not timeout:
-            view.keys(name, limit=1)  # says which maps there are, if this is none of them
-        stored = view.map(name)
+    url, stored = common.store_url(), find_map(name, may_be_new=bool(timeout))
+    _check_kind(stored, "map")
     terms: Any = pauses or (stored.pauses if stored else "count")
     return SharedTimeoutMap(timeout or 30, store=url, name=name, pauses=terms)
 
@@ -55,8 +73,7 @@ def beat(given: tuple[str, ...], timeout: timedelta, name: str, pauses: str | No
     Example:
       timeoutmap keys beat pump boiler --timeout 5m --name devices
     """
-    if not all(key.strip() for key in given):
-        raise click.UsageError("a key can't be blank")
+    common.refuse_blank(given)
     with open_map(name, timeout, pauses) as shared:
         for key in given:
             shared.insert_or_update(key, timeout=timeout)
@@ -83,6 +100,7 @@ def list_keys(name: str, in_json: bool) -> None:
     found: dict[object, Any] = {}
     position = None
     with StoreView(common.store_url()) as view:
+        _check_kind(view.map(name), "map", "presence")
         while position != "":
             page = view.keys(name, position=position or "", limit=1000)
             found |= {each.key: each for each in page.keys}
@@ -107,10 +125,5 @@ def remove(given: tuple[str, ...], name: str) -> None:
       timeoutmap keys remove pump --name devices
     """
     with open_map(name, None, None) as shared:
-        if absent := [key for key in given if not any(map(shared.remove, _readings(key)))]:
-            raise click.ClickException(f"{name!r} has no key {', '.join(map(repr, absent))}")
-
-
-def _readings(key: str) -> list[object]:
-    """A listing shows the integer 7 as it does the string."""
-    return [key, int(key)] if re.fullmatch(r"-?[0-9]{1,100}", key) else [key]
+        if absent := [key for key in given if not any(map(shared.remove, common.readings(key)))]:
+            raise common.no_such_keys(name, absent)

@@ -1,4 +1,4 @@
-"""`timeoutmap watch`: heartbeats in, joins and timeouts out."""
+"""`timeoutmap watch`: heartbeats in, joins and timeouts out; or a watchdog's events."""
 
 import json
 import logging
@@ -19,18 +19,31 @@ from typing import Any
 import click
 
 from .._core.errors import StoreUnavailable
-from .._core.events import Event, Gap, Joined, Removed, TimeOut
+from .._core.events import Event, Gap, Joined, TimeOut
 from .._core.logger import log
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
 from .._runtime.bus import Stream
 from . import common
 from .common import DurationType, json_option, pauses_option, store_option
-from .keys import open_map
+from .keys import find_map, open_map
 from .lines import feed_lines
+from .watchdog import open_watchdog
 
-_WORDS = {Joined: "joined", TimeOut: "timeout", Removed: "removed"}
+# By the class's name, so that only a command that needs the watchdog has to import it.
+_WORDS = {
+    "Joined": "joined",
+    "TimeOut": "timeout",
+    "Removed": "removed",
+    "Late": "late",
+    "Down": "down",
+    "Recovered": "recovered",
+    "FeedLost": "feed_lost",
+    "FeedRestored": "feed_restored",
+}
 _BACKLOG = 10_000_000
+
+_encode = json.JSONEncoder(default=as_json).encode
 
 
 class _CommandFailed(Exception):
@@ -40,9 +53,11 @@ class _CommandFailed(Exception):
 @click.command()
 @click.option("--timeout", type=DurationType(), help="Such as 30s, 5m or 1h30m.")
 @json_option
-@click.option("--exec", "command", metavar="CMD", help="A shell command to run on each timeout.")
+@click.option(
+    "--exec", "command", metavar="CMD", help="A shell command to run on each timeout or alarm."
+)
 @store_option
-@click.option("--name", help="Follow this shared map.")
+@click.option("--name", help="Follow this shared map or watchdog.")
 @click.option(
     "--group",
     help="Run CMD in one watcher of this group, retry it if it fails, and resume after a restart.",
@@ -64,6 +79,9 @@ def watch(
     With --store or --name it follows a shared map, and needs --timeout only to read input.
     With --group, a CMD that fails is tried 20 times in about an hour, even across restarts.
 
+    On a watchdog it prints each event, beginning with those that stand. CMD runs on each alarm,
+    and also gets $TIMEOUTMAP_EVENT (down or feed_lost) and $TIMEOUTMAP_REASON.
+
     \b
     Examples:
       tail -f app.log | stdbuf -oL cut -d' ' -f1 | timeoutmap watch --timeout 30s
@@ -73,33 +91,43 @@ def watch(
     if not (shared or timeout):
         raise click.UsageError("pass --timeout, such as --timeout 30s, or --name for a shared map")
     if group is not None and not (shared and command):
-        raise click.UsageError("--group needs --exec and a shared map")
-    keys: Any = (
-        open_map("default" if name is None else name, timeout, pauses)
-        if shared
-        else TimeoutMap(timeout or 1)
-    )
+        raise click.UsageError("--group needs --exec, and a shared map or a watchdog")
+    name = "default" if name is None else name
+    stored = find_map(name, may_be_new=bool(timeout)) if shared else None
+    keys: Any
+    if is_watchdog := stored is not None and stored.kind == "watchdog":
+        if timeout or pauses:
+            raise click.UsageError(
+                f"{name!r} is a watchdog, which takes no --timeout or --pauses; "
+                "send its heartbeats with `timeoutmap watchdog beat`"
+            )
+        keys = open_watchdog(name)
+    else:
+        keys = open_map(name, timeout, pauses) if shared else TimeoutMap(timeout or 1)
     failures: list[Exception] = []
     try:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the terminal is restored
         if command:
             # Its output would break the table, or the lines of JSON.
             execute = partial(_execute, command, in_json or sys.stdout.isatty())
+            on_alarm = keys.on_alarm if is_watchdog else keys.on_timeout
             if group is None:
-                keys.on_timeout(execute, **{"group": None} if shared else {})
+                on_alarm(execute, **{"group": None} if shared else {})
             else:
                 log.addFilter(_is_news)
-                keys.on_timeout(partial(_insist, execute), group=group)
+                on_alarm(partial(_insist, execute), group=group)
         events = keys.events(initial=True, max_backlog=_BACKLOG)
         common.show_warnings()
         if timeout:
             threading.Thread(
                 target=_read, args=(keys, timeout if shared else None, failures), daemon=True
             ).start()
-        if sys.stdout.isatty() and not in_json:
+        if is_watchdog:
+            _print_lines(events, _alarm_as_json if in_json else _alarm_as_text)
+        elif sys.stdout.isatty() and not in_json:
             _show_table(events, keys)
         else:
-            _print_lines(events, in_json)
+            _print_lines(events, _as_json if in_json else _as_text)
     except BaseException:
         with suppress(TimeoutError):
             keys.close(0.5)
@@ -131,7 +159,7 @@ def _is_present(keys: Any, key: str | None) -> bool:
         return True
 
 
-def _insist(execute: Callable[[TimeOut], bool], event: TimeOut) -> None:
+def _insist(execute: Callable[[Any], bool], event: object) -> None:
     if not execute(event):
         raise _CommandFailed
 
@@ -140,11 +168,19 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], _CommandFailed))
 
 
-def _execute(command: str, to_stderr: bool, event: TimeOut) -> bool:
+def _execute(command: str, to_stderr: bool, event: Any) -> bool:
     """Run the command, and return whether it succeeded."""
     key = event.key if isinstance(event.key, str) else repr(event.key)
+    word, reason = _word(event), getattr(event, "reason", None) or ""
+    subject = "the lost feed" if word == "feed_lost" else repr(key)
+    environment = {
+        **os.environ,
+        "TIMEOUTMAP_KEY": "" if word == "feed_lost" else key,
+        "TIMEOUTMAP_EVENT": word,
+        # No variable can hold a NUL or half a surrogate pair, and the alarm must still go out.
+        "TIMEOUTMAP_REASON": reason.replace("\0", "?").encode(errors="replace").decode(),
+    }
     try:
-        environment = {**os.environ, "TIMEOUTMAP_KEY": key}
         done = subprocess.run(
             command,
             shell=True,
@@ -154,27 +190,47 @@ def _execute(command: str, to_stderr: bool, event: TimeOut) -> bool:
             errors="replace",
         )
     except (OSError, ValueError) as error:
-        common.complain(f"--exec could not run for {key!r}: {error}")
+        common.complain(f"--exec could not run for {subject}: {error}")
         return False
     for line in (done.stdout or "").splitlines():
         print(printable(line), file=sys.stderr)
     if done.returncode not in (0, -signal.SIGINT):
-        common.complain(f"--exec ended with status {done.returncode} for {key!r}")
+        common.complain(f"--exec ended with status {done.returncode} for {subject}")
     return done.returncode == 0
 
 
-def _print_lines(events: Stream[Event], in_json: bool) -> None:
-    encode = json.JSONEncoder(default=as_json).encode
+def _word(event: object) -> str:
+    return _WORDS[type(event).__name__]
+
+
+def _as_text(event: Any) -> str:
+    return f"{_word(event)} {printable(event.key)}"
+
+
+def _as_json(event: Any) -> str:
+    seen = event.last_seen.isoformat()
+    return _encode({"event": _word(event), "key": event.key, "last_seen": seen})
+
+
+def _alarm_as_text(event: Any) -> str:
+    line = _word(event) if event.key is None else _as_text(event)
+    if reminder := getattr(event, "reminder", 0):
+        line += f" (reminder {reminder})"
+    reason = getattr(event, "reason", None)
+    return f"{line}: {printable(reason)}" if reason else line
+
+
+def _alarm_as_json(event: Any) -> str:
+    names = "key", "last_seen", "reason", "reminder"
+    return _encode({"event": _word(event), **{name: getattr(event, name, None) for name in names}})
+
+
+def _print_lines(events: Stream[Event], as_line: Callable[[Any], str]) -> None:
     for event in events:
         if isinstance(event, Gap):
-            common.complain("events were missed; the keys that are present follow")
+            common.complain("events were missed; what stands now follows")
             continue
-        word = _WORDS[type(event)]
-        if in_json:
-            seen = event.last_seen.isoformat()
-            sys.stdout.write(encode({"event": word, "key": event.key, "last_seen": seen}) + "\n")
-        else:
-            sys.stdout.write(f"{word} {printable(event.key)}\n")
+        sys.stdout.write(as_line(event) + "\n")
         if not events.backlog:
             sys.stdout.flush()
 

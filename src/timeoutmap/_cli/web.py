@@ -1,16 +1,21 @@
 """`timeoutmap web`: serve the status page."""
 
 import socket
+from typing import Any
 
 import click
 
 from .._core.extras import needs_extra
 from . import common
 
+host_option = click.option(
+    "--host", default="127.0.0.1", show_default=True, help="The address to bind to."
+)
+
 
 @click.command()
 @click.option("--port", type=click.IntRange(0, 65_535), default=8080, show_default=True)
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to bind to.")
+@host_option
 @click.option(
     "--allow-host", multiple=True, metavar="NAME", help="Another Host header to accept; * is any."
 )
@@ -22,17 +27,26 @@ def web(port: int, host: str, allow_host: tuple[str, ...]) -> None:
     Example:
       timeoutmap web --port 8080 --store redis://localhost/0
     """
+    from ..web import LOOPBACK, create_app
+
+    app = create_app(common.store_url(), allowed_hosts=[*LOOPBACK, _in_url(host), *allow_host])
+    serve(app, host, port, "The status page is at")
+
+
+def serve(app: Any, host: str, port: int, greeting: str) -> None:
+    """Print the greeting and the address once it takes connections, and serve until a signal."""
     with needs_extra("web"):
         import uvicorn
 
-    from ..web import LOOPBACK, create_app
-
-    name = f"[{host}]" if ":" in host else host
-    app = create_app(common.store_url(), allowed_hosts=[*LOOPBACK, name, *allow_host])
+    name = _in_url(host)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise click.ClickException(f"can't listen on {name}:{port}: {error.strerror}") from None
-    print(f"The status page is at http://{name}:{listener.getsockname()[1]}", flush=True)
+    print(f"{greeting} http://{name}:{listener.getsockname()[1]}", flush=True)
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+
+
+def _in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

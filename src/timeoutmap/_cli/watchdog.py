@@ -1,0 +1,237 @@
+"""`timeoutmap watchdog`: the keys that ought to be there, from a shell script."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .._core.errors import StoreUnavailable
+from .._display import relative, roughly
+from .._stores.codec import encode_key
+from . import common
+from .common import DurationType, json_option, name_option, store_option
+from .web import host_option, serve
+
+if TYPE_CHECKING:
+    from ..watchdog import Watchdog, Watched
+
+_keys_argument = click.argument("given", metavar="KEY...", nargs=-1, required=True)
+
+
+class _DurationOrZero(DurationType):
+    def convert(self, value: Any, param: Any, ctx: Any) -> timedelta:
+        if re.fullmatch(r"\s*0+\s*[smhd]?\s*", value):
+            return timedelta(0)
+        return super().convert(value, param, ctx)
+
+
+def open_watchdog(name: str, create_with: timedelta | None = None) -> "Watchdog[Any]":
+    from ..watchdog._opening import open_stored
+
+    return open_stored(common.store_url(), name, create_with=create_with)
+
+
+@contextmanager
+def _writing(
+    name: str,
+    given: tuple[str, ...],
+    must_exist: bool = False,
+    create_with: timedelta | None = None,
+) -> Iterator[tuple["Watchdog[Any]", list[Any]]]:
+    """Yield the watchdog and the keys that are meant. The block ends once the store has it all."""
+    common.refuse_blank(given)
+    for text in given:
+        encode_key(text)  # so that a key that is too long changes and creates nothing
+    with open_watchdog(name, create_with) as dog:
+        keys = [_key_meant(dog, text) for text in given]
+        if must_exist and (absent := [key for key in keys if dog.get(key) is None]):
+            raise common.no_such_keys(name, absent)
+        yield dog, keys
+        dog.flush()  # `close` alone would only log a failure
+
+
+def _key_meant(dog: "Watchdog[Any]", text: str) -> object:
+    readings = common.readings(text)
+    watched = (key for key in readings if len(readings) == 1 or dog.get(key) is not None)
+    return next(watched, text)
+
+
+@click.group()
+@store_option
+def watchdog() -> None:
+    """Expect keys, report for them, and list what is down. `watch` follows the alarms.
+
+    \b
+    Example:
+      timeoutmap watchdog list --name jobs --store sqlite:///app.db
+    """
+
+
+@watchdog.command()
+@_keys_argument
+@click.option(
+    "--timeout",
+    type=DurationType(),
+    required=True,
+    help="The silence after which a key is down; with --cron, the grace after a slot.",
+)
+@click.option("--cron", metavar="EXPR", help="When it reports, such as '0 2 * * *' or @daily.")
+@click.option("--tz", metavar="ZONE", help="The zone of --cron, such as Europe/Berlin.")
+@store_option
+@name_option
+def expect(
+    given: tuple[str, ...], timeout: timedelta, cron: str | None, tz: str | None, name: str
+) -> None:
+    """Watch each KEY, so that an alarm comes even if it never reports.
+
+    For a key that is watched, this replaces its settings. If there is no such watchdog, this
+    creates one that counts pauses, with --timeout as its default.
+
+    \b
+    Example:
+      timeoutmap watchdog expect backup --cron '0 2 * * *' --tz UTC --timeout 1h --name jobs
+    """
+    from .. import schedule
+    from ..schedule._schedule import timetable_of
+
+    plan = None if cron is None else schedule.cron(cron)
+    if tz is not None:
+        if plan is None:
+            raise click.UsageError("--tz needs --cron")
+        plan = plan.in_zone(tz)
+    if plan is not None and timetable_of(plan).needs_zone:  # found out before anything is created
+        raise click.UsageError(
+            "--cron needs a zone, since hosts may differ: pass --tz, such as UTC"
+        )
+    with _writing(name, given, create_with=timeout) as (dog, keys):
+        for key in keys:
+            dog.expect(key, timeout=timeout, schedule=plan)
+
+
+@watchdog.command()
+@_keys_argument
+@store_option
+@name_option
+def beat(given: tuple[str, ...], name: str) -> None:
+    """Send a heartbeat for each KEY. One that is unknown is watched from now on.
+
+    \b
+    Example:
+      backup.sh && timeoutmap watchdog beat backup --name jobs
+    """
+    with _writing(name, given) as (dog, keys):
+        for key in keys:
+            dog.heartbeat(key)
+
+
+@watchdog.command()
+@click.argument("given", metavar="KEY")
+@click.option("--reason", metavar="TEXT", required=True, help="What the alarm is to say.")
+@store_option
+@name_option
+def fail(given: str, reason: str, name: str) -> None:
+    """Report that KEY is down, without waiting for its timeout.
+
+    \b
+    Example:
+      backup.sh || timeoutmap watchdog fail backup --reason "status $?" --name jobs
+    """
+    with _writing(name, (given,)) as (dog, [key]):
+        dog.fail(key, reason)
+
+
+@watchdog.command()
+@click.argument("given", metavar="KEY")
+@click.option(
+    "--for", "duration", type=_DurationOrZero(), required=True, help="Such as 1h; 0 ends a snooze."
+)
+@store_option
+@name_option
+def snooze(given: str, duration: timedelta, name: str) -> None:
+    """Hold back the alarms for KEY. One that is still due at the end comes then.
+
+    \b
+    Example:
+      timeoutmap watchdog snooze pump --for 2h --name fleet
+    """
+    with _writing(name, (given,), must_exist=True) as (dog, [key]):
+        dog.snooze(key, duration)
+
+
+@watchdog.command()
+@_keys_argument
+@store_option
+@name_option
+def forget(given: tuple[str, ...], name: str) -> None:
+    """Stop watching each KEY. If one isn't watched, none is forgotten.
+
+    \b
+    Example:
+      timeoutmap watchdog forget pump --name fleet
+    """
+    with _writing(name, given, must_exist=True) as (dog, keys):
+        for key in keys:
+            dog.forget(key)
+
+
+@watchdog.command("list")
+@store_option
+@name_option
+@json_option
+def list_watched(name: str, in_json: bool) -> None:
+    """List the watched keys and their health.
+
+    \b
+    Example:
+      timeoutmap watchdog list --name fleet --json
+    """
+    with open_watchdog(name) as dog:
+        ordered = sorted(dog.watched().values(), key=lambda each: str(each.key))
+    if in_json:
+        common.print_json(ordered)
+    else:
+        headings = ["Key", "Health", "Since", "Last seen", "Timeout", "Deadline", "Snooze ends"]
+        common.print_rows(headings, map(_row, ordered))
+
+
+def _row(each: "Watched[Any]") -> list[object]:
+    return [
+        each.key,
+        each.health.value,
+        relative(each.since),
+        relative(each.last_seen),
+        roughly(each.timeout),
+        relative(each.deadline),
+        relative(each.snoozed_until),
+    ]
+
+
+@watchdog.command()
+@click.option("--port", type=click.IntRange(0, 65_535), required=True)
+@host_option
+@store_option
+@name_option
+def listen(port: int, host: str, name: str) -> None:
+    """Take GET or POST on /ping/KEY and /fail/KEY, for hosts that have only curl.
+
+    Each request must carry $TIMEOUTMAP_TOKEN as `Authorization: Bearer`. The body of a failure
+    is its reason. A key is 500 bytes at most, and a body 10,000.
+
+    \b
+    Example:
+      timeoutmap watchdog listen --port 8081 --name jobs
+      curl -fsS -H "Authorization: Bearer $TIMEOUTMAP_TOKEN" http://localhost:8081/ping/backup
+    """
+    if not (token := os.environ.get("TIMEOUTMAP_TOKEN", "").strip()):
+        raise click.UsageError("set TIMEOUTMAP_TOKEN to the secret that each ping must carry")
+    from ..web import create_ping_app
+
+    app = create_ping_app(common.store_url(), name, token=token)
+    with suppress(StoreUnavailable):  # an outage will pass, but a wrong name won't
+        open_watchdog(name).close()
+    common.show_warnings()
+    serve(app, host, port, "Taking pings at")

@@ -1,0 +1,146 @@
+"""The `watchdog` commands, and `watch` on a watchdog, as processes."""
+
+import json
+from datetime import datetime
+
+import pytest
+from relay import WriteLock
+from support import free_port, wait_until
+
+from timeoutmap import Presence
+from timeoutmap.shared import SharedTimeoutMap
+from timeoutmap.viewer import StoreView
+from timeoutmap.watchdog import Health, Watchdog
+
+NASTY = "<b>[red]$(touch owned)\x1b[2J\nup"
+ESCAPED = r"<b>[red]$(touch owned)\x1b[2J\nup"
+
+
+@pytest.fixture
+def dog(cli, sqlite_url):
+    cli.use(sqlite_url)
+    with Watchdog(1000, store=sqlite_url, name="default") as dog:
+        yield dog
+
+
+def listed(cli):
+    return {each["key"]: each for each in json.loads(cli("watchdog", "list", "--json"))}
+
+
+def test_each_command_reaches_the_store(cli, store):
+    cli.use(store)
+    cli("watchdog", "expect", "a", "b", "c", "d", "--timeout", "1h")
+    cli("watchdog", "beat", "b", "unknown")
+    cli("watchdog", "fail", "c", "--reason", "disk full")
+    cli("watchdog", "forget", "d")
+    keys = listed(cli)
+    healths = {key: each["health"] for key, each in keys.items()}
+    assert healths == {"a": "new", "b": "up", "c": "down", "unknown": "up"}
+    assert keys["unknown"]["timeout"] == 3600
+    with StoreView(store) as view:
+        assert view.map("default").pauses == "count"
+
+
+def test_expect_takes_a_schedule_and_leaves_the_options_alone(cli, dog):
+    cli("watchdog", "expect", "a", "--timeout", "1h", "--cron", "0 2 * * *", "--tz", "Asia/Tokyo")
+    cli("watchdog", "beat", "b")
+    keys = listed(cli)
+    assert f"{datetime.fromisoformat(keys['a']['deadline']):%H:%M %Z}" == "18:00 UTC"
+    assert keys["b"]["timeout"] == 1000
+
+
+def test_a_snooze_begins_and_ends_and_a_number_finds_an_integer_key(cli, dog):
+    dog.heartbeat(7)
+    dog.flush()
+    cli("watchdog", "snooze", "7", "--for", "3h")
+    [row] = cli("watchdog", "list").splitlines()
+    assert row.startswith("7\tup\t")
+    assert row.endswith("\tin 3 h")
+    cli("watchdog", "snooze", "7", "--for", "0")
+    assert dog.get(7).snoozed_until is None
+
+
+def test_a_write_that_the_store_lacks_is_a_failure(cli, dog, sqlite_url):
+    with WriteLock(sqlite_url) as lock, lock.held():
+        status, _, errors = cli.run("watchdog", "beat", "a")
+    assert (status, errors.count("\n"), dog.get("a")) == (1, 1, None)
+
+
+def test_watch_prints_what_stands_and_what_follows_as_text(cli, dog):
+    dog.fail(NASTY, NASTY)
+    dog.flush()
+    watcher = cli.start("watch", "--name", "default")
+    assert watcher.stdout.readline() == f"down {ESCAPED}: {ESCAPED}\n"
+    assert cli("watchdog", "list").startswith(f"{ESCAPED}\tdown\t")
+    dog.heartbeat(NASTY)
+    assert watcher.stdout.readline() == f"recovered {ESCAPED}\n"
+    dog.expect("b", timeout=0.2, late_after=0.05)
+    assert [watcher.stdout.readline() for _ in range(2)] == ["late b\n", "down b\n"]
+
+
+def test_a_group_gets_the_standing_alarm_as_text_and_retries(cli, dog, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    dog.fail(NASTY, f"{NASTY}\0")
+    dog.flush()
+    say = 'printf "%s|" "$TIMEOUTMAP_EVENT" "$TIMEOUTMAP_KEY" "$TIMEOUTMAP_REASON"'
+    command = f"test -e up && {say} > part && mv part got"
+    watcher = cli.start("watch", "--name", "default", "--json", "--group", "g", "--exec", command)
+    assert json.loads(watcher.stdout.readline()) == {
+        "event": "down",
+        "key": NASTY,
+        "last_seen": None,
+        "reason": f"{NASTY}\0",
+        "reminder": 0,
+    }
+    assert "--exec ended with status 1" in watcher.stderr.readline()
+    (tmp_path / "up").touch()
+    wait_until((tmp_path / "got").exists)
+    assert (tmp_path / "got").read_text() == f"down|{NASTY}|{NASTY}?|"
+    assert not (tmp_path / "owned").exists()
+
+
+def test_exec_runs_on_a_lost_feed_and_not_on_a_recovery(cli, sqlite_url):
+    cli.use(sqlite_url)
+    with Watchdog(1000, feed_timeout=0.3, store=sqlite_url, name="w") as dog:
+        dog.heartbeat("a")
+        dog.flush()
+        command = 'echo "$TIMEOUTMAP_EVENT [$TIMEOUTMAP_KEY]" >&2'
+        watcher = cli.start("watch", "--name", "w", "--exec", command, "--group", "g")
+        assert watcher.stdout.readline() == "feed_lost\n"
+        assert watcher.stderr.readline() == "feed_lost []\n"
+        dog.heartbeat("a")
+        assert watcher.stdout.readline() == "feed_restored\n"
+        assert watcher.stderr.readline() == "feed_lost []\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("watchdog beat a --name typo", "'default'"),
+        ("watchdog list --name m", "'m'"),
+        ("watchdog list --store {store}x", "store.dbx"),
+        ("watchdog expect a --timeout 1 --cron @daily --store {store}x", "--tz"),
+        ("watchdog expect a --timeout 1 --tz UTC", "--cron"),
+        ("watchdog expect {long} --timeout 1 --store {store}x", "4,096"),
+        ("watchdog beat |", "blank"),
+        ("watchdog snooze nope --for 1h", "no key 'nope'"),
+        ("watchdog forget a nope", "no key 'nope'"),
+        ("watchdog beat a --store redis://:hunter2@127.0.0.1:{port}", "127.0.0.1"),
+        ("watch --name default --timeout 1", "watchdog beat"),
+        ("watch --name p", "is a presence"),
+        ("keys list", "is a watchdog"),
+        ("keys beat a --timeout 1", "is a watchdog"),
+        ("keys remove a --name p", "is a presence"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_changes_nothing(cli, dog, sqlite_url, tmp_path, line, named):
+    dog.expect("a")
+    dog.flush()
+    Presence(store=sqlite_url, name="p").close()
+    SharedTimeoutMap(1, store=sqlite_url, name="m", pauses="count").close()
+    args = line.format(store=sqlite_url, port=free_port(), long="x" * 5000).split()
+    status, output, errors = cli.run(*(each.replace("|", " ") for each in args))
+    assert (status > 0, output, errors.count("\n")) == (True, "", 1)
+    assert (named in errors, "hunter2" in errors) == (True, False)
+    assert dog.get("a").health is Health.NEW
+    assert not (tmp_path / "store.dbx").exists()
