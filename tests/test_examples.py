@@ -6,7 +6,17 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, program, run_python, run_quietly, running
+from support import (
+    ROOT,
+    free_port,
+    is_listening,
+    outlast,
+    program,
+    run_python,
+    run_quietly,
+    running,
+    wait_until,
+)
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
@@ -31,10 +41,40 @@ def test_contact_list():
     assert "\033" not in "".join(lines)
 
 
-def test_watchdog():
-    alarm, rest = run_example("watchdog.py")
-    assert re.fullmatch(r"pump has been silent since [\d:]+ UTC, at 4.1 bar", alarm)
-    assert rest == "still reporting: {'boiler': '61 °C'}"
+def test_mqtt_fleet(sqlite_url, stack, tmp_path):
+    publish = pytest.importorskip("paho.mqtt.publish")
+    port, lines, said = free_port(), [], tmp_path / "said"
+    (settings := tmp_path / "mosquitto.conf").write_text(
+        f"listener {port} 127.0.0.1\nallow_anonymous true\nlog_dest none\n"
+    )
+
+    def start_broker():
+        broker = stack.enter_context(running([program("mosquitto", "/usr/sbin"), "-c", settings]))
+        wait_until(lambda: is_listening(port))
+        return broker
+
+    def send(*devices, retain=False):
+        if messages := [(f"devices/{device}/state", "on", 0, retain) for device in devices]:
+            publish.multiple(messages, "127.0.0.1", port)
+
+    def expect_line(line, *sending):
+        lines.append(line)
+        wait_until(lambda: (send(*sending), said.read_text().count("\n") >= len(lines))[1])
+        assert re.sub(r"[\d:]{8} UTC", "lately", said.read_text()).splitlines() == lines
+
+    broker = start_broker()
+    send("ghost", retain=True)
+    options = f"--broker 127.0.0.1 --port {port} --timeout 2 --feed-timeout 1 --store {sqlite_url}"
+    output = stack.enter_context(said.open("w"))
+    stack.enter_context(running(example("mqtt_fleet.py", "ghost", *options.split()), stdout=output))
+    expect_line("'ghost' is down; last heard: never", "pump", "fan", "boiler")
+    expect_line("'fan' is down; last heard: lately", "pump", "boiler")
+    expect_line("'fan' is back", "pump", "boiler", "fan")
+    broker.kill()
+    expect_line("no device is heard; check the broker")
+    outlast(1.5)  # by now each device's own timeout is over
+    start_broker()
+    expect_line("devices are heard again", "pump", "boiler", "fan")
 
 
 def test_sessions():
@@ -50,15 +90,6 @@ def test_heartbeat_client():
         "Joined('alf')",
         "TimeOut('alf') after 5 heartbeats",
     ]
-
-
-def test_dead_mans_switch(sqlite_url):
-    with running(
-        example("dead_mans_switch.py", sqlite_url, "watch"), stdout=subprocess.PIPE
-    ) as pager:
-        assert pager.stdout.readline() == "watching\n"
-        run_example("dead_mans_switch.py", sqlite_url, "done", "--cron=@every 1s", "--grace=0.1")
-        assert pager.stdout.read().startswith("no database backup since")
 
 
 def test_report_once():
