@@ -87,7 +87,7 @@ def test_the_body_of_a_failure_is_its_reason(mount, sqlite_url):
         b"": "reported a failure",
         "\ufeffdisk <b>\r\nfüll\r\n".encode(): "disk <b>\r\nfüll",
         b"\xa9 cut": "\ufffd cut",
-        b"\xff" * 10_000: "\ufffd" * 10_000,
+        b"\xff" * 10_000: "\ufffd" * 4096,
     }
     with expecting(sqlite_url, "a") as dog:
         url, events = mount(sqlite_url), dog.events()

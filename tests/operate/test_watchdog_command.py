@@ -4,13 +4,12 @@ import json
 from datetime import datetime
 
 import pytest
-from relay import WriteLock
 from support import free_port, wait_until
 
 from timeoutmap import Presence
 from timeoutmap.shared import SharedTimeoutMap
 from timeoutmap.viewer import StoreView
-from timeoutmap.watchdog import Health, Watchdog
+from timeoutmap.watchdog import FeedLost, Health, Watchdog
 
 NASTY = "<b>[red]$(touch owned)\x1b[2J\nup"
 ESCAPED = r"<b>[red]$(touch owned)\x1b[2J\nup"
@@ -55,15 +54,17 @@ def test_a_snooze_begins_and_ends_and_a_number_finds_an_integer_key(cli, dog):
     cli("watchdog", "snooze", "7", "--for", "3h")
     [row] = cli("watchdog", "list").splitlines()
     assert row.startswith("7\tup\t")
-    assert row.endswith("\tin 3 h")
+    assert row.endswith("\tin 3 h\t")
     cli("watchdog", "snooze", "7", "--for", "0")
     assert dog.get(7).snoozed_until is None
 
 
-def test_a_write_that_the_store_lacks_is_a_failure(cli, dog, sqlite_url):
-    with WriteLock(sqlite_url) as lock, lock.held():
-        status, _, errors = cli.run("watchdog", "beat", "a")
-    assert (status, errors.count("\n"), dog.get("a")) == (1, 1, None)
+def test_a_write_that_the_store_refuses_is_a_failure(cli, own_redis):
+    cli.use(own_redis.url)
+    cli("watchdog", "expect", "a", "--timeout", "1h")
+    own_redis.command("CONFIG", "SET", "maxmemory", "1")
+    status, _, errors = cli.run("watchdog", "beat", "b")
+    assert (status, errors.count("\n"), list(listed(cli))) == (1, 1, ["a"])
 
 
 def test_watch_prints_what_stands_and_what_follows_as_text(cli, dog):
@@ -71,7 +72,8 @@ def test_watch_prints_what_stands_and_what_follows_as_text(cli, dog):
     dog.flush()
     watcher = cli.start("watch", "--name", "default")
     assert watcher.stdout.readline() == f"down {ESCAPED}: {ESCAPED}\n"
-    assert cli("watchdog", "list").startswith(f"{ESCAPED}\tdown\t")
+    key, health, *_, reason = cli("watchdog", "list").split("\t")
+    assert (key, health, reason) == (ESCAPED, "down", f"{ESCAPED}\n")
     dog.heartbeat(NASTY)
     assert watcher.stdout.readline() == f"recovered {ESCAPED}\n"
     dog.expect("b", timeout=0.2, late_after=0.05)
@@ -99,13 +101,12 @@ def test_a_group_gets_the_standing_alarm_as_text_and_retries(cli, dog, tmp_path,
     assert not (tmp_path / "owned").exists()
 
 
-def test_exec_runs_on_a_lost_feed_and_not_on_a_recovery(cli, sqlite_url):
+def test_exec_runs_on_a_standing_or_new_lost_feed_and_not_on_a_recovery(cli, sqlite_url):
     cli.use(sqlite_url)
     with Watchdog(1000, feed_timeout=0.3, store=sqlite_url, name="w") as dog:
-        dog.heartbeat("a")
-        dog.flush()
+        assert next(dog.events(initial=True)) == FeedLost()
         command = 'echo "$TIMEOUTMAP_EVENT [$TIMEOUTMAP_KEY]" >&2'
-        watcher = cli.start("watch", "--name", "w", "--exec", command, "--group", "g")
+        watcher = cli.start("watch", "--name", "w", "--exec", command)
         assert watcher.stdout.readline() == "feed_lost\n"
         assert watcher.stderr.readline() == "feed_lost []\n"
         dog.heartbeat("a")

@@ -110,12 +110,15 @@ def watch(
         if command:
             # Its output would break the table, or the lines of JSON.
             execute = partial(_execute, command, in_json or sys.stdout.isatty())
-            on_alarm = keys.on_alarm if is_watchdog else keys.on_timeout
-            if group is None:
-                on_alarm(execute, **{"group": None} if shared else {})
-            else:
+            if group is not None:
                 log.addFilter(_is_news)
+                on_alarm = keys.on_alarm if is_watchdog else keys.on_timeout
                 on_alarm(partial(_insist, execute), group=group)
+            elif is_watchdog:
+                # Opening it polls, so an overdue key may be down before any callback is added.
+                keys.subscribe(partial(_if_alarm, execute), initial=True, group=None)
+            else:
+                keys.on_timeout(execute, **{"group": None} if shared else {})
         events = keys.events(initial=True, max_backlog=_BACKLOG)
         common.show_warnings()
         if timeout:
@@ -162,6 +165,11 @@ def _is_present(keys: Any, key: str | None) -> bool:
 def _insist(execute: Callable[[Any], bool], event: object) -> None:
     if not execute(event):
         raise _CommandFailed
+
+
+def _if_alarm(execute: Callable[[Any], bool], event: object) -> None:
+    if not isinstance(event, Gap) and _word(event) in ("down", "feed_lost"):
+        execute(event)
 
 
 def _is_news(record: logging.LogRecord) -> bool:

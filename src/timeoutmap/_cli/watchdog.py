@@ -194,7 +194,7 @@ def list_watched(name: str, in_json: bool) -> None:
     if in_json:
         common.print_json(ordered)
     else:
-        headings = ["Key", "Health", "Since", "Last seen", "Timeout", "Deadline", "Snooze ends"]
+        headings = ["Key", "Health", "Last seen", "Timeout", "Deadline", "Snooze ends", "Reason"]
         common.print_rows(headings, map(_row, ordered))
 
 
@@ -202,11 +202,11 @@ def _row(each: "Watched[Any]") -> list[object]:
     return [
         each.key,
         each.health.value,
-        relative(each.since),
         relative(each.last_seen),
         roughly(each.timeout),
         relative(each.deadline),
         relative(each.snoozed_until),
+        each.reason or "",
     ]
 
 

@@ -40,7 +40,7 @@ def create_ping_app(store: StoreAddress, name: str, *, token: str) -> Starlette:
     if not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token.strip())):
         raise InvalidValue("the token must be ASCII text without spaces, and can't be empty")
     wanted = _digest(token)
-    open_store(store, create=False).close()  # this refuses a bad URL, and connects to nothing
+    open_store(store).close()  # this refuses a bad URL, but doesn't connect or create anything
     recorder = _Recorder(store, check_name("name", name))
 
     @asynccontextmanager
