@@ -14,10 +14,15 @@ from timeoutmap.shared import SharedTimeoutMap
 
 COMMAND = Path(sys.executable).with_name("timeoutmap")
 BARE_LOOP = """
-import sys, timeoutmap
+import sys, time, timeoutmap
 m = timeoutmap.TimeoutMap(0.1)
+m.on_timeout(lambda event: print("timeout", event.key))
 for line in sys.stdin:
-    m.insert_or_update(line.strip())
+    if m.insert_or_update(key := line.strip()):
+        print("joined", key)
+while m:
+    time.sleep(0.02)
+m.close()
 """
 
 

@@ -214,13 +214,15 @@ class TimeoutMap(ExpiringMapping[K, V]):
         return item[1] if (item := self._take(key)) else default
 
     def _take(self, key: K) -> tuple[object, V] | tuple[()]:
-        table = self._table
+        table, lock = self._table, self._lock
+        if not lock.busy and (item := lock.run(table.take_if_calm, key)) is not None:
+            return item
         if (item := self._write(table.take, key)) is not None:
             return item
         # The step was deferred, or ignored. Answer as it would, and let no one else have the key.
         if (found := table.peek(key)) and not self._runtime.closed:
             table.promised.add(key)
-            self._lock.defer(table.promised.discard, key)
+            lock.defer(table.promised.discard, key)
         return found
 
     def popitem(self) -> tuple[K, V]:

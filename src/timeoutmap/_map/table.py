@@ -126,6 +126,8 @@ class KeyTable(Generic[K, V]):
 
     def beat_many(self, keys: list[K]) -> tuple[int, list[K]]:
         """Take the heartbeats that are alike. Return how many joined, and those still to take."""
+        if joined := self._join_many(keys):
+            return joined, []
         others = self._refresh_many(keys)
         joined = self._join_many(others) if others else 0
         return joined, [] if joined else others
@@ -172,8 +174,9 @@ class KeyTable(Generic[K, V]):
         deadlines, now = self.deadlines, self._timeline.now()
         room = self._max_keys - max(len(deadlines.stamps), self._runtime.delivery.backlog)
         try:
-            new = dict.fromkeys(keys, now)
-            if len(new) > room or not deadlines.stamps.keys().isdisjoint(new):
+            if not deadlines.stamps.keys().isdisjoint(keys):
+                return 0
+            if not 0 < len(new := dict.fromkeys(keys, now)) <= room:
                 return 0
         except (TypeError, ValueError):
             return 0
@@ -188,8 +191,15 @@ class KeyTable(Generic[K, V]):
     # Leaving.
 
     def take(self, key: K) -> tuple[K, V] | tuple[()]:
-        if not self._left_ns(key, self._timeline.now()):
-            return ()
+        return self._take(key) if self._left_ns(key, self._timeline.now()) else ()
+
+    def take_if_calm(self, key: K) -> tuple[K, V] | tuple[()] | None:
+        """Do what `take` does if all is calm, since the map is then open and no key is overdue."""
+        if self.pacer.read() >= self.pacer.calm_until:
+            return None
+        return self._take(key) if key in self.deadlines.stamps else ()
+
+    def _take(self, key: K) -> tuple[K, V] | tuple[()]:
         value: Any = self.deadlines.values.get(key)
         self._removals += self._leave(Removed, [key])
         # A finalizer may have cut in above, and been told that the key was its own to take.
