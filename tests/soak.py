@@ -1,9 +1,11 @@
-"""Mixed load on memory, SQLite, Redis and PostgreSQL, with random kills, freezes and restarts.
+"""Mixed load on memory, SQLite, Redis and PostgreSQL, with random faults.
 
     python tests/soak.py [SECONDS]
 
-Workers record what they see. Then the record is checked: no event lost or early, each key
-alternating, each slot finished, and memory and threads flat.
+Workers use a map, a presence, a watchdog and a scheduler, and record what they see. They are
+killed and frozen, their links are cut and slowed, and the servers are frozen and restarted. Then
+the record is checked: no event or alarm lost or early, each key's events in order, each slot
+finished, and memory and threads flat.
 """
 
 import collections
@@ -22,11 +24,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from relay import Relay
 from servers import PostgresServer, RedisServer
 
-from timeoutmap import StoreUnavailable, TimeoutMap
+from timeoutmap import Presence, StoreUnavailable, TimeoutMap
+from timeoutmap.presence import StatusChanged
 from timeoutmap.schedule import Scheduler, current_run, every
 from timeoutmap.shared import SharedTimeoutMap
+from timeoutmap.watchdog import Down, Health, Watchdog
 
 TIMEOUT, PERIOD, LEASE = 2, 0.5, 2
 HEALTHY = [f"healthy-{number}" for number in range(50)]
@@ -51,6 +56,17 @@ def work(folder, store):
         if not run.cancelled:
             note("slot", round(run.slot.timestamp() / PERIOD), run.attempt)
 
+    def see_status(event):
+        if isinstance(event, StatusChanged):
+            note("status", os.getpid(), time.time(), event.user, event.previous, event.status)
+
+    def see_health(event):
+        seen = event.last_seen.timestamp()
+        note("health", os.getpid(), time.time(), event.key, isinstance(event, Down), seen)
+
+    def page(event):
+        note("paged", event.key, event.last_seen.timestamp())
+
     def problem(error, event):
         if not isinstance(error, StoreUnavailable):
             note("error", repr(error), repr(event))
@@ -62,14 +78,26 @@ def work(folder, store):
     else:
         m = TimeoutMap(TIMEOUT, on_error=problem)
         m.subscribe(handle)
-    jobs = Scheduler(store=store or None, lease=LEASE, on_error=problem)
+    shared = {"store": store or None, "lease": LEASE, "on_error": problem}
+    chat = Presence(TIMEOUT, away_after=None, linger=0, remember=TIMEOUT, name="chat", **shared)
+    chat.subscribe(see_status, initial=True)
+    fleet = Watchdog(TIMEOUT, name="fleet", **shared)
+    fleet.subscribe(see_health, initial=True, group=None)
+    patiently(lambda: fleet.on_alarm(page, group="pager" if store else None))
+    jobs = Scheduler(**shared)
     patiently(lambda: jobs.add("job", every(PERIOD), job, catch_up="all"))
     dice, next_sample = random.Random(), 0
-    with m, jobs:
+    with m, chat, fleet, jobs:
         while not (folder / "stop").exists():
             m.insert_or_update_many(HEALTHY)
             for _ in range(4):
                 m.insert_or_update(*random_item(dice))
+            for key in *HEALTHY[:5], dice.randrange(100):
+                fleet.heartbeat(key)
+                chat.heartbeat(key, device=os.getpid())
+            user, room = dice.randrange(100), dice.randrange(5)
+            dice.choice([chat.join, chat.leave, chat.typing])(room, user, device=os.getpid())
+            chat.disconnect(dice.randrange(1000), device=os.getpid())
             # These wait for the store, and raise in an outage.
             with contextlib.suppress(StoreUnavailable):
                 key, value = random_item(dice)
@@ -81,10 +109,12 @@ def work(folder, store):
                 note("sample", os.getpid(), peak, threading.active_count())
             time.sleep(0.02)
         note("stopping", time.monotonic_ns() if not store else time.time() * 1e6)
-        while patiently(lambda: len(m)):
+        note("quiet", time.time())
+        while patiently(lambda: len(m) or chat.users() or fleet.watched(Health.UP)):
             time.sleep(0.1)
         time.sleep(LEASE)  # whoever holds the group by now hears the last events
-        patiently(m.flush)
+        for each in m, chat, fleet:
+            patiently(each.flush)
         stats = patiently(m.stats)
         note("total", stats.joins + stats.timeouts + stats.removals)
 
@@ -103,24 +133,35 @@ def patiently(call):
 def torment(folder, store, seconds, server=None):
     """Run workers and hurt them. The first is only ever frozen, so that a leak can show."""
 
-    def start():
-        return subprocess.Popen([sys.executable, __file__, "work", folder, store])
+    def start(number):
+        url = links[number].url if server else store
+        return subprocess.Popen([sys.executable, __file__, "work", folder, url])
 
     folder.mkdir()
     dice, faults, ends = random.Random(), collections.Counter(), time.monotonic() + seconds
-    workers = [start() for _ in range(3 if store else 1)]
+    stack = contextlib.ExitStack()
+    links = [stack.enter_context(Relay(store)) for _ in range(3 if server else 0)]
+    workers = [start(number) for number in range(3 if store else 1)]
     try:
         while time.sleep(dice.uniform(3, 8)) or time.monotonic() < ends:
-            kinds = ["freeze"] + ["kill"] * bool(store) + ["frozen", "killed"] * bool(server)
+            kinds = ["freeze"] + ["kill"] * bool(store)
+            kinds += ["frozen", "killed", "partition", "slow"] * bool(server)
             faults[fault := dice.choice(kinds)] += 1
             if fault == "freeze":
                 (victim := dice.choice(workers)).send_signal(signal.SIGSTOP)
                 time.sleep(dice.uniform(0.5, 2 * TIMEOUT))
                 victim.send_signal(signal.SIGCONT)
             elif fault == "kill":
-                (victim := workers.pop(dice.choice([1, 2]))).kill()
-                victim.wait()
-                workers.append(start())
+                workers[number := dice.choice([1, 2])].kill()
+                workers[number].wait()
+                workers[number] = start(number)
+            elif fault == "partition":
+                with dice.choice(links).held(dice.choice(["requests", "replies"])):
+                    time.sleep(dice.uniform(0.5, 2 * TIMEOUT))
+            elif fault == "slow":
+                (link := dice.choice(links)).latency = dice.uniform(0.01, 0.1)
+                time.sleep(2 * TIMEOUT)
+                link.latency = 0
             else:
                 with getattr(server, fault)():
                     time.sleep(dice.uniform(0.5, 2 * TIMEOUT))
@@ -129,6 +170,7 @@ def torment(folder, store, seconds, server=None):
     finally:
         for worker in workers:
             worker.kill()
+        stack.close()
     return check(folder, workers[0].pid, faults)
 
 
@@ -148,6 +190,8 @@ def check(folder, steady, faults):
             assert key not in HEALTHY or id > min(record["stopping"])[0], f"{key} timed out"
     assert not present, "keys never left"
 
+    statuses, alarms = check_presence(record, steady), check_watchdog(record, steady)
+
     slots = collections.Counter(slot for slot, _ in record["slot"])
     assert len(slots) == max(slots) - min(slots) + 1, "a slot never finished"
     assert len(set(map(tuple, record["slot"]))) == slots.total(), "an attempt was claimed twice"
@@ -162,9 +206,37 @@ def check(folder, steady, faults):
     assert sorted(count for _, count in samples[-20:])[10] < 50, "threads pile up"
     return (
         f"{folder.name}: {len(events):,} events ({len(record['event']) - len(events)} repeats), "
+        f"{statuses:,} changes of status, {alarms:,} alarms, "
         f"{len(slots):,} slots ({repeats} repeats), faults {dict(faults)}, "
         f"peak memory {late / early - 1:+.1%}, {threads} threads at most"
     )
+
+
+def check_presence(record, steady):
+    """Follow what the steady worker heard, and return how many changes that was."""
+    changes, statuses = [rest for pid, *rest in record["status"] if pid == steady], {}
+    for heard_at, user, previous, status in changes:
+        assert previous == statuses.get(user, "offline"), f"{user} skipped a status"
+        statuses[user] = status
+        if user in HEALTHY and status == "offline":
+            assert heard_at > min(record["quiet"])[0], f"{user} went offline"
+    assert set(statuses.values()) == {"offline"}, "users never left"
+    return len(changes)
+
+
+def check_watchdog(record, steady):
+    """Follow what the steady worker heard, and return how many alarms that was."""
+    alarms, down = set(), {}
+    for heard_at, key, is_down, seen in (rest for pid, *rest in record["health"] if pid == steady):
+        assert is_down != down.get(key, False), f"{key} doesn't alternate"
+        down[key] = is_down
+        if is_down:
+            alarms.add((key, seen))
+            assert heard_at - seen >= TIMEOUT, f"{key} went down early"
+            assert key not in HEALTHY or heard_at > min(record["quiet"])[0], f"{key} went down"
+    assert all(down.values()), "keys never went down"
+    assert alarms == set(map(tuple, record["paged"])), "the pager heard other alarms"
+    return len(alarms)
 
 
 def main(seconds=600):
