@@ -12,6 +12,7 @@ from ._core.errors import (
     TimeoutMapError,
 )
 from ._core.events import Event, Gap, Joined, Removed, TimeOut
+from ._core.naming import adopt_public_names as _adopt_public_names
 from ._core.retry import Retry
 from ._core.stats import Stats
 from ._map import TimeoutMap
@@ -62,3 +63,5 @@ __all__ = [
     "TypingStarted",
     "TypingStopped",
 ]
+
+_adopt_public_names(globals())

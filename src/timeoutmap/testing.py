@@ -12,6 +12,11 @@ __all__ = ["ManualClock"]
 class ManualClock:
     """Pass this as `clock=`. No thread then starts, and events wait as under the manual driver.
 
+        clock = ManualClock()
+        online = TimeoutMap(30, on_timeout=print, clock=clock)
+        online.insert_or_update("alf")
+        clock.advance(30)  # prints TimeOut('alf')
+
     It counts whole nanoseconds, so ten steps of 0.1 s are exactly one second.
     """
 

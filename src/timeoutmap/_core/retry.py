@@ -11,6 +11,8 @@ from .errors import InvalidType, InvalidValue
 class Retry:
     """Try again after a failure. `attempts` includes the first.
 
+        Retry(attempts=5, delay=10)  # it waits 10, 20, 40 and 80 seconds
+
     The first wait is `delay`. Each one after it is `factor` times longer, up to `max_delay`.
     """
 

@@ -1,5 +1,6 @@
 """Chat presence: online, away and offline, rooms, typing, and several devices per person."""
 
+from .._core.naming import adopt_public_names as _adopt_public_names
 from ._events import (
     Contact,
     DeviceTimedOut,
@@ -27,3 +28,5 @@ __all__ = [
     "TypingStarted",
     "TypingStopped",
 ]
+
+_adopt_public_names(globals())

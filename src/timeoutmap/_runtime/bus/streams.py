@@ -16,6 +16,10 @@ _EVENTS_BETWEEN_YIELDS = 256
 class Stream(Generic[E]):
     """Events in the order of their issue, for `for` or `async for`.
 
+        with online.events(initial=True) as events:
+            for event in events:
+                print(event)
+
     Leaving a `with` or `async with` block ends the stream, as closing the map does. The events
     that were waiting can still be read.
     """
