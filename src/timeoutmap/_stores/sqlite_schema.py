@@ -23,13 +23,14 @@ CREATE INDEX records_by_wake ON records (space, wake, task) WHERE wake IS NOT NU
 """
 
 # A process of format 1 checks the format only on connecting, so the tables get new names, which
-# makes it fail. None of this touches a row, so it is quick however big the file is.
+# makes it fail. None of this reads a key, so it is quick however big the maps are.
 _FORMAT_2 = """
 ALTER TABLE maps RENAME TO timeoutmap_map;
 ALTER TABLE timeoutmap_map RENAME COLUMN name TO map;
 ALTER TABLE keys RENAME TO timeoutmap_key;
 ALTER TABLE log RENAME TO timeoutmap_log;
 ALTER TABLE records RENAME TO timeoutmap_record;
+CREATE INDEX records_by_task ON timeoutmap_record (space, task, wake) WHERE wake IS NOT NULL;
 ALTER TABLE timeoutmap_key ADD COLUMN beat INTEGER DEFAULT 0;
 ALTER TABLE timeoutmap_key ADD COLUMN born INTEGER DEFAULT 0;
 ALTER TABLE timeoutmap_key ADD COLUMN valued INTEGER DEFAULT 0;

@@ -38,7 +38,7 @@ class Leases:
         self.forget()
         self._unreadable: set[str] = set()  # versions
         self._to_declare: list[str] = []
-        self._next_check_us = self.latest_us = 0
+        self._next_check_us = self.latest_us = self._read_ahead = 0
 
     def forget(self) -> None:
         """Hold nothing, as in a forked child."""
@@ -116,7 +116,8 @@ class Leases:
         """
         began_ns, claims, missed = self._clock_ns(), dict[str, Claim](), dict[str, int]()
         skipped = self.ignored | self.held.keys()
-        limit = _CLAIMS + len(self.ignored) + len(self._unreadable)
+        limit = _CLAIMS + len(self.ignored) + len(self._unreadable) + self._read_ahead
+        self._read_ahead = 0
         now_us, records, self.next_wake_us = self._jobs.due(list(self.foreign), limit)
         self._check_store(now_us)
         jobs: dict[str, Record | None] = {}
@@ -124,9 +125,11 @@ class Leases:
         for record in records:
             if not self._runs.tasks.find(record.id, record.task):
                 self.foreign.add(record.task)
+                # Where there are many unknown tasks, a longer read finds the rest in fewer trips.
+                self._read_ahead = min(30 * len(self.foreign), 20_000)
             elif record.id in skipped or record.version in self._unreadable:
                 continue
-            elif by_us is None or (record.wake or 0) * 1000 <= by_us:
+            elif len(jobs) < _CLAIMS and (by_us is None or (record.wake or 0) * 1000 <= by_us):
                 jobs[record.id] = record
 
         def revision(id: str, state: State | None, now_us: int) -> State | None:

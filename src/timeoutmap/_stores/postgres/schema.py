@@ -26,6 +26,9 @@ CREATE TABLE IF NOT EXISTS timeoutmap_record (
     space text COLLATE "C", id text COLLATE "C", version text NOT NULL, wake bigint,
     task text NOT NULL, body text NOT NULL, PRIMARY KEY (space, id));
 CREATE INDEX IF NOT EXISTS timeoutmap_record_by_wake ON timeoutmap_record (space, wake);
+-- Only this index has `wake + 0`, so a query that sorts by that can't be planned on the other one.
+CREATE INDEX IF NOT EXISTS timeoutmap_record_by_task
+    ON timeoutmap_record (space, task COLLATE "C", (wake + 0)) WHERE wake IS NOT NULL;
 CREATE TABLE IF NOT EXISTS timeoutmap_map (map text COLLATE "C" PRIMARY KEY, meta text NOT NULL);
 CREATE TABLE IF NOT EXISTS timeoutmap_key (
     map text COLLATE "C", key text COLLATE "C", deadline bigint, seen bigint, timeout bigint,

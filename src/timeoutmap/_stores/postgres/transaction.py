@@ -20,7 +20,7 @@ _TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtext('timeoutmap'), hashtext(%s))
 _BEGIN_READ = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {GIVE_UP}"
 
 # Each query has one good plan, which the statistics of a table in such churn could only spoil.
-_BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off; SET LOCAL jit = off"
+BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off; SET LOCAL jit = off"
 
 _DIALECT = {
     "clock": "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
@@ -64,9 +64,7 @@ class PostgresTransaction:
     def __init__(self, cursor: "psycopg.ClientCursor[Any]", access: Access, name: str) -> None:
         self.may_have_committed = False
         self._cursor, self._reads = cursor, access is Access.READ
-        self._sql = (
-            [_BEGIN_READ, _BY_INDEX] if self._reads else [_BEGIN_WRITE, _BY_INDEX, _TAKE_TURN]
-        )
+        self._sql = [_BEGIN_READ, BY_INDEX] if self._reads else [_BEGIN_WRITE, BY_INDEX, _TAKE_TURN]
         self._args: list[object] = [] if self._reads else [name]
 
     def fetch(self, *queries: Query) -> list[Iterable[Any]]:

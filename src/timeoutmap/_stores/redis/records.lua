@@ -1,8 +1,9 @@
 -- The atomic steps of a set of records on Redis: see `Records` in protocols.py.
 -- RECORDS maps an id to "version, wake, task, body", separated by tabs. WAKES holds "task, id" for
--- each record that has a wake time. Ids and tasks are JSON strings, so they hold no tab.
+-- each record that has a wake time, with that as its score. TASKS holds "task, wake, id" for the same
+-- records, in the order of that text: see due.py. Ids and tasks are JSON strings, so they hold no tab.
 
-local META, RECORDS, WAKES = unpack(KEYS)
+local META, RECORDS, WAKES, TASKS = unpack(KEYS)
 local call = redis.call
 
 local clock = call('TIME')
@@ -12,6 +13,27 @@ local format, born, waking = unpack(call('HMGET', META, 'format', 'born', 'wakin
 if format and tonumber(format) > FORMAT then return {'format', format} end
 
 local function parse(record) return string.match(record or '', '^([^\t]*)\t([^\t]*)\t([^\t]*)') end
+
+-- A wake time sorts as text once it has a fixed width and no sign. It may lie before 1970.
+local SHIFT = 1e15
+local function task_and_wake(task, wake) return task .. string.format('\t%016.0f', wake + SHIFT) end
+
+local function parse_entry(entry)
+  local task, shifted, id = string.match(entry, '([^\t]*)\t([^\t]*)\t(.*)')
+  return task, string.format('%.0f', shifted - SHIFT), id
+end
+
+local function index(id, wake, task)
+  if not tonumber(wake) then return end
+  call('ZADD', WAKES, wake, task .. '\t' .. id)
+  call('ZADD', TASKS, 0, task_and_wake(task, wake) .. '\t' .. id)
+end
+
+local function unindex(id, wake, task)
+  if not task then return end
+  call('ZREM', WAKES, task .. '\t' .. id)
+  if tonumber(wake) then call('ZREM', TASKS, task_and_wake(task, wake) .. '\t' .. id) end
+end
 
 local function fetch(ids)
   local found = {}
@@ -27,15 +49,17 @@ local function save()
   call('HSET', META, 'format', FORMAT, 'born', born, 'waking', call('ZCARD', WAKES))
 end
 
--- If an eviction policy took the index or the records, make the one fit the other again.
+-- If an eviction policy took an index or the records, make them fit each other again. This also
+-- builds TASKS for records of format 1, which had none.
 local function mend()
   local count = call('ZCARD', WAKES)
-  if count == tonumber(waking or 0) and count <= call('HLEN', RECORDS) then return end
-  call('UNLINK', WAKES)
+  local is_whole = count == tonumber(waking or 0) and count == call('ZCARD', TASKS)
+  if is_whole and count <= call('HLEN', RECORDS) then return end
+  call('UNLINK', WAKES, TASKS)
   local all = call('HGETALL', RECORDS)
   for i = 1, #all, 2 do
     local _, wake, task = parse(all[i + 1])
-    if tonumber(wake) then call('ZADD', WAKES, wake, task .. '\t' .. all[i]) end
+    index(all[i], wake, task)
   end
   save()
 end
@@ -54,36 +78,55 @@ function steps.scan(position)
   return {table.concat(found, '\n'), page[1]}
 end
 
-function steps.due(skip_text, limit, given_time)
+function steps.earliest(limit, given_time)
   mend()
   if format and tonumber(format) < FORMAT then save() end
   now = tonumber(given_time) or now
-  local skip, ids, first = {}, {}, 0
-  for task in string.gmatch(skip_text, '[^\n]+') do skip[task] = true end
+  local ids = call('ZRANGEBYSCORE', WAKES, '-inf', now, 'LIMIT', 0, limit)
+  for i, member in ipairs(ids) do ids[i] = string.match(member, '\t(.*)') end
   local count = call('ZCOUNT', WAKES, '-inf', now)
-  limit = tonumber(limit)
-  while first < count and #ids < limit do
-    for _, member in ipairs(call('ZRANGE', WAKES, first, math.min(first + limit, count) - 1)) do
-      local task, id = string.match(member, '([^\t]*)\t(.*)')
-      if not skip[task] and #ids < limit then ids[#ids + 1] = id end
-    end
-    first = first + limit
-  end
   return {now, fetch(ids), call('ZRANGE', WAKES, count, count, 'WITHSCORES')[2] or ''}
+end
+
+function steps.by_wake(limit, time)
+  return table.concat(call('ZRANGEBYSCORE', WAKES, '-inf', time, 'LIMIT', 0, limit), '\n')
+end
+
+function steps.tasks(limit)
+  local found, from = {}, '-'
+  for i = 1, tonumber(limit) do
+    local entry = call('ZRANGEBYLEX', TASKS, from, '+', 'LIMIT', 0, 1)[1]
+    if not entry then break end
+    local task, wake = parse_entry(entry)
+    found[i], from = wake .. '\t' .. task, '(' .. task .. '\n' -- a newline sorts just after a tab
+  end
+  return table.concat(found, '\n')
+end
+
+function steps.by_task(tasks, limit, time)
+  local found = {}
+  for task in string.gmatch(tasks, '[^\n]+') do
+    local from, to = '(' .. task, '(' .. task_and_wake(task, time + 1)
+    for _, entry in ipairs(call('ZRANGEBYLEX', TASKS, from, to, 'LIMIT', 0, limit)) do
+      local _, wake, id = parse_entry(entry)
+      found[#found + 1] = wake .. '\t' .. id
+    end
+  end
+  return table.concat(found, '\n')
 end
 
 function steps.swap(text)
   mend()
   local answers = {}
   for id, expected, new in string.gmatch(text, '([^\t\n]+)\t([^\t]*)\t([^\n]*)') do
-    local old_version, _, old_task = parse(call('HGET', RECORDS, id))
+    local old_version, old_wake, old_task = parse(call('HGET', RECORDS, id))
     local version, wake, task = parse(new)
     local fits = (old_version or '') == expected
     answers[#answers + 1] = (fits or old_version == version) and 1 or 0
     if fits then
-      if old_task then call('ZREM', WAKES, old_task .. '\t' .. id) end
+      unindex(id, old_wake, old_task)
       if version then call('HSET', RECORDS, id, new) else call('HDEL', RECORDS, id) end
-      if version and wake ~= '' then call('ZADD', WAKES, wake, task .. '\t' .. id) end
+      index(id, wake, task)
     end
   end
   save()

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..codec import dumps
+from ..due import find_due
 from ..protocols import Record, Swap
 from .server import GROWS, READS, SHRINKS, Server, key_names, split_lines
 
@@ -17,10 +18,17 @@ def _records(text: str) -> list[Record]:
     ]
 
 
+def _pairs(text: str) -> list[Any]:
+    """Read lines that each hold two JSON texts, with a tab between."""
+    # One call to the decoder for all of them is several times quicker than one for each.
+    values = json.loads("[" + text.replace("\t", ",").replace("\n", ",") + "]")
+    return list(zip(values[::2], values[1::2], strict=True))
+
+
 class RedisRecords:
     def __init__(self, server: Server, space: str) -> None:
         self._server, self._space = server, space
-        self._keys = key_names("records", space, "meta", "all", "wakes")
+        self._keys = key_names("records", space, "meta", "all", "wakes", "tasks")
 
     def _run(self, flags: str, *args: object) -> Any:
         return self._server.run(("records",), flags, self._space, self._keys, args)
@@ -36,8 +44,20 @@ class RedisRecords:
     def due(
         self, skip: Collection[str], limit: int, now: int | None
     ) -> tuple[int, list[Record], int | None]:
-        time, text, wake = self._run(SHRINKS, "due", "\n".join(map(dumps, skip)), limit, now or "")
+        return find_due(self, skip, limit, now)
+
+    def earliest(self, limit: int, now: int | None) -> tuple[int, list[Record], int | None]:
+        time, text, wake = self._run(SHRINKS, "earliest", limit, now or "")
         return time, _records(text), int(wake) if wake else None
+
+    def by_wake(self, limit: int, now: int) -> list[tuple[str, str]]:
+        return _pairs(self._run(READS, "by_wake", limit, now))
+
+    def tasks(self, limit: int) -> list[tuple[int, str]]:
+        return _pairs(self._run(READS, "tasks", limit))
+
+    def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str]]:
+        return _pairs(self._run(READS, "by_task", "\n".join(map(dumps, tasks)), limit, now))
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
         lines = []

@@ -1,0 +1,100 @@
+"""Finding our own due records among those of others, on each store."""
+
+import random
+import time
+
+import pytest
+from support import START
+
+from timeoutmap._stores import due, open_store
+from timeoutmap._stores.protocols import Record, Swap
+from timeoutmap.schedule import Scheduler, once
+from timeoutmap.testing import ManualClock
+
+NOW = 1000
+
+
+@pytest.fixture
+def records(job_store, stack):
+    store = open_store(job_store)
+    stack.callback(store.close)
+    return store.records("jobs:default")
+
+
+def fill(records, rows):
+    swaps = [Swap(id, "", Record(id, "v", wake, task, "")) for id, wake, task in rows]
+    for start in range(0, len(swaps), 1000):
+        assert all(records.swap(swaps[start : start + 1000]))
+
+
+def test_random_records_agree_with_a_model(records, monkeypatch):
+    monkeypatch.setattr(due, "_FIRST_LOOK", 2)  # so that a few records take every path
+    dice, model = random.Random(0), {}
+    tasks = ["a", "a b", "ab", "A", 'q"\\', "t\tn\n", "é", "😀" * 200, *map(str, range(12))]
+    for turn in range(150):
+        swaps = []
+        for id in dice.sample([f"{n}\t,é" for n in range(120)], 10):
+            wake = dice.choice([None, NOW, NOW + 1, *dice.sample(range(-2000, 2000), 9)])
+            task = dice.choice(["a", dice.choice(tasks)])
+            new = Record(id, str(turn), wake, task, "body") if dice.random() < 0.9 else None
+            swaps.append(Swap(id, model[id].version if model.get(id) else "", new))
+            model[id] = new
+        assert all(records.swap(swaps))
+        skip = {"a", *dice.sample(tasks, dice.choice([0, 1, 5, 19]))} if turn % 10 else set()
+        limit = dice.choice([1, 3, 20, 200])
+        waking = [each for each in model.values() if each and each.wake is not None]
+        ours = [each for each in waking if each.wake <= NOW and each.task not in skip]
+        now, found, next_wake = records.due(skip, limit, NOW)
+        assert [each.wake for each in found] == sorted(each.wake for each in ours)[:limit]
+        assert len(set(found) & set(ours)) == len(found)
+        later = min((each.wake for each in waking if each.wake > NOW), default=None)
+        assert (now, next_wake) == (NOW, later)
+
+
+def cost_seconds(records):
+    costs = []
+    for _ in range(10):
+        began = time.perf_counter()
+        assert [each.id for each in records.due(["theirs"], 100, NOW)[1]] == ["ours"]
+        costs.append(time.perf_counter() - began)
+    return min(costs)
+
+
+def test_the_cost_does_not_grow_with_the_due_records_of_others(records):
+    fill(records, [("ours", NOW, "ours"), *((f"a{n}", 1, "theirs") for n in range(1000))])
+    few = cost_seconds(records)
+    fill(records, ((f"b{n}", 1, "theirs") for n in range(30_000)))
+    assert cost_seconds(records) < 4 * few
+
+
+@pytest.mark.parametrize("each", [1, 20])
+def test_many_unknown_tasks_take_few_reads(records, job_store, stack, monkeypatch, each):
+    fill(records, ((str(n), n + 1, f"task {n // each}") for n in range(5000)))
+    reads, real = [], type(records).due
+    monkeypatch.setattr(type(records), "due", lambda *args: reads.append(1) or real(*args))
+    jobs = Scheduler(store=job_store, clock=ManualClock(START))
+    stack.callback(jobs.close)
+    jobs.add("ours", once(0), lambda: None)
+    assert jobs.run_pending() == 1
+    assert len(reads) < 15
+
+
+def test_records_that_another_process_takes_meanwhile_make_us_look_again(records, monkeypatch):
+    fill(records, [("1", 2, "ours"), ("2", 3, "ours"), ("3", 1, "theirs")])
+    get = records.get
+
+    def take_and_get(ids):
+        monkeypatch.undo()
+        records.swap([Swap("1", "v", None)])
+        return get(ids)
+
+    monkeypatch.setattr(records, "get", take_and_get)
+    assert records.due(["theirs"], 1, NOW) == (NOW, [], NOW)
+
+
+@pytest.mark.parametrize("job_store", ["redis"], indirect=True)
+@pytest.mark.parametrize("index", ["wakes", "tasks"])
+def test_an_evicted_index_is_rebuilt(records, redis_server, index):
+    fill(records, [("ours", NOW, "ours"), *((str(n), 1, "theirs") for n in range(1000))])
+    assert redis_server.command("DEL", f"timeoutmap:records:{{jobs:default}}:{index}")
+    assert [each.id for each in records.due(["theirs"], 100, NOW)[1]] == ["ours"]
