@@ -6,19 +6,23 @@ intervals come from the Rust crate clokwerk 0.4, corrected where it loses a slot
 
 import json
 import operator
+import os
 import random
-from datetime import UTC, datetime, time, timedelta
+from datetime import UTC, datetime, time, timedelta, timezone, tzinfo
 from functools import reduce
+from importlib.resources import files
 from itertools import islice, takewhile
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
+from cronsim import CronSim
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import START, at
+from support import START, at, run_python
 
 from timeoutmap import TimeoutMapError
+from timeoutmap._core.durations import parse_duration
 from timeoutmap.schedule import Schedule, Scheduler, cron, every, once
 from timeoutmap.schedule._schedule import timetable_of
 from timeoutmap.schedule._timetable import Timetable
@@ -88,6 +92,31 @@ def by_the_minute(matches, fixed, zone, start, end):
             yield instant
 
 
+class Foreign(tzinfo):
+    """A zone of another library. As in dateutil, `fold` has no effect on a skipped time."""
+
+    def __init__(self, zone):
+        self.zone_info = zone
+
+    def utcoffset(self, moment):
+        naive = moment.replace(tzinfo=None)
+        early, late = (self.zone_info.utcoffset(naive.replace(fold=fold)) for fold in (0, 1))
+        return late if early < late or moment.fold else early
+
+    def dst(self, moment):
+        return None
+
+    def fromutc(self, moment):
+        return moment.replace(tzinfo=UTC).astimezone(self.zone_info).replace(tzinfo=self)
+
+
+class Foldless(Foreign):
+    """A zone from before PEP 495, which can't tell the two passes of an hour apart."""
+
+    def fromutc(self, moment):
+        return super().fromutc(moment).replace(fold=0)
+
+
 def random_case(dice):
     if dice.random() < 0.5:
         minutes = dice.choice([{0}, {0, 30}, {15, 45, 59}, None])
@@ -116,15 +145,132 @@ def random_case(dice):
         ("America/Santiago", ["2026-04-05T03:00Z", "2026-09-06T04:00Z"]),
     ],
 )
-def test_random_cases_agree_with_a_model_across_clock_changes(name, changes):
+@pytest.mark.parametrize("kind", [None, Foreign, Foldless])
+def test_random_cases_agree_with_a_model_across_clock_changes(name, changes, kind):
     dice, zone = random.Random(name), ZoneInfo(name)
     for _ in range(150):
         schedule, matches, fixed = random_case(dice)
         start = datetime.fromisoformat(dice.choice(changes)) + dice.randrange(-150, 90) * MINUTE
         end = start + timedelta(hours=5)
-        found = (each.astimezone(UTC) for each in schedule.upcoming(start.astimezone(zone)))
+        after = start.astimezone(kind(zone) if kind else zone)
+        start = after.astimezone(UTC)  # a foldless zone has moved it to the first pass
+        found = (each.astimezone(UTC) for each in schedule.upcoming(after))
         expected = list(by_the_minute(matches, fixed, zone, start, end))
         assert list(takewhile(end.__ge__, found)) == expected, (schedule, start)
+
+
+def test_a_zone_that_cannot_convert_is_refused():
+    class Halfway(Foreign):
+        fromutc = tzinfo.fromutc
+
+    with pytest.raises(TimeoutMapError, match="use a ZoneInfo"):
+        every(60).upcoming(datetime(2026, 1, 1, tzinfo=Halfway(BERLIN)))
+
+
+def test_random_lines_agree_with_cronsims_own_walk():
+    dice = random.Random(0)
+    choices = [
+        "0 * */20 5,59 59",
+        "0 * */7 10-12 0,59",
+        "0 * */5 9-17 23",
+        "* * 1,15 L LW 29 31 */10",
+        "* * 2 1,12 */5",
+        "* * 1-5 0 7 5L 1#5 */2",
+    ]
+    for _ in range(400):
+        line = " ".join(dice.choice(each.split()) for each in choices)
+        after = START + timedelta(seconds=dice.uniform(0, 1e8))
+        if " 31 2 " not in line and (expected := list(islice(CronSim(line, after), 5))):
+            assert list(islice(cron(line).upcoming(after), 5)) == expected, (line, after)
+
+
+@pytest.mark.parametrize(
+    "line", ["0 0 0/1 * * ?", "0 0-23 * * *", "0 */1 * * *", "0 0-11,12-23 * * *", "0 5-4 * * *"]
+)
+def test_every_way_to_write_every_hour_follows_the_clock(line, sqlite_url):
+    for start in datetime(2026, 3, 29, tzinfo=BERLIN), datetime(2026, 10, 25, tzinfo=BERLIN):
+        assert times(cron(line), start, 5) == times(every(hours=1), start, 5)
+    with Scheduler(store=sqlite_url) as jobs:
+        jobs.add("needs no zone", cron(line), "task")
+
+
+def test_each_at_adds_a_time():
+    day = every("day")
+    assert day.at("9:30").at("17:30") == day.at("9:30") | day.at("17:30")
+    assert day.at("9:30").at("9:30 am") == day.at("9:30")
+    mixed = (every("mon").at("9:00") | every("tue")).in_zone("UTC").limit(4).at("17:00").plus(60)
+    assert [each[8:16] for each in times(mixed, count=9)] == [
+        "02T09:01",
+        "02T17:01",
+        "03T17:01",
+        "09T09:01",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("zone", "same"),
+    [
+        (ZoneInfo("UTC"), "UTC"),
+        (ZoneInfo("Etc/UTC"), "UTC"),
+        ("etc/utc", UTC),
+        (timezone(timedelta(0), "Z"), "UTC"),
+        (timezone(timedelta(hours=1), "CET"), timezone(timedelta(hours=1))),
+        (ZoneInfo.no_cache("Europe/Berlin"), "Europe/Berlin"),
+    ],
+)
+def test_a_zone_is_one_declaration_however_it_is_given(zone, same, sqlite_url):
+    schedule = every(days=1).in_zone(zone)
+    assert schedule == every(days=1).in_zone(same)
+    assert times(schedule)
+    clock = ManualClock(START)
+    jobs = Scheduler(store=sqlite_url, clock=clock)
+    jobs.add("job", schedule.limit(1), lambda n: None, params={"n": 1})
+    clock.jump(86_400)
+    assert jobs.run_pending() == 1
+    assert jobs.add("job", schedule.limit(1), lambda n: None, params={"n": 2}).next_run is None
+    jobs.close()
+
+
+def test_a_zone_that_no_other_process_could_find_is_refused():
+    with files("tzdata").joinpath("zoneinfo/Asia/Tokyo").open("rb") as file:
+        zone = ZoneInfo.from_file(file, key="local")
+    with pytest.raises(TimeoutMapError, match="unknown time zone 'local'"):
+        every(days=1).in_zone(zone)
+
+
+@pytest.mark.parametrize(
+    ("setting", "offsets"),
+    [
+        ("UTC0", ["+00:00", "+00:00"]),
+        (":JST-9", ["+09:00", "+09:00"]),
+        ("<-0330>3:30", ["-03:30", "-03:30"]),
+        ("CET-1CEST,M3.5.0,M10.5.0/3", ["+01:00", "+02:00"]),
+        ("Nowhere", None),
+        ("Europe", None),
+    ],
+)
+def test_a_local_zone_that_is_spelt_out(setting, offsets):
+    program = """
+        from datetime import UTC, datetime
+        from timeoutmap import InvalidValue
+        from timeoutmap.schedule import Scheduler, every
+        from timeoutmap.testing import ManualClock
+        try:
+            for month in 1, 7:
+                jobs = Scheduler(clock=ManualClock(datetime(2026, month, 1, tzinfo=UTC)))
+                print(jobs.add("job", every("day").at("9:00"), int).next_run.isoformat()[11:])
+        except InvalidValue as error:
+            print(error)
+    """
+    refusal = [f"the local time zone is unknown (TZ is {setting!r}); name a zone"]
+    expected = [f"09:00:00{offset}" for offset in offsets] if offsets else refusal
+    assert run_python(program, env={**os.environ, "TZ": setting}) == expected
+
+
+@pytest.mark.parametrize("text", ["1M", "6 M", "1d1M", "1M2h"])
+def test_a_capital_m_may_be_months(text):
+    with pytest.raises(TimeoutMapError, match="minutes or months"):
+        parse_duration("--every", text)
 
 
 def test_the_second_pass_never_gives_an_earlier_time():
@@ -161,6 +307,16 @@ def test_starting_counts_whole_days_by_the_wall_clock_and_the_rest_by_elapsed_ti
         (cron("0 0 ? january FRIL"), cron("0 0 * 1 5L")),
         (cron(" @Daily "), cron("0 0 * * *")),
         (cron("@EVERY 1h 30m"), every(minutes=90)),
+        (cron("@EVERY 1H30M"), cron("@every 89M60S")),
+        (cron("@every 5MIN"), cron("@every 300000MS")),
+        (cron("CRON_TZ=Europe/Berlin 0 9 * * 1-5"), cron("0 9 * * 1-5").in_zone(BERLIN)),
+        (cron('tz = "europe/berlin"\r\n@daily'), cron("@daily").in_zone(BERLIN)),
+        (cron("0 9 * * MON Europe/Berlin"), cron("0 9 * * 1").in_zone(BERLIN)),
+        (cron("0 9 * * * TZ=Etc/GMT-3"), cron("0 9 * * * Etc/GMT-3")),
+        (cron("TZ=UTC 0 9 * * * utc"), cron("0 9 * * *").in_zone(UTC)),
+        (cron("@every 2 hours Japan"), every(hours=2).in_zone("Japan")),
+        (cron("0 15 10 ? * MON-FRI *"), cron("0 15 10 * * 1-5")),
+        (cron("0 15 10 * * ? * UTC"), cron("0 15 10 * * *").in_zone(UTC)),
         (cron("@every 300"), every(timedelta(minutes=5))),
         (every(hours=1, minutes=0).in_zone(" europe/berlin"), every(3600).in_zone(BERLIN)),
     ],
@@ -177,6 +333,20 @@ def test_spelling_does_not_matter(typed, clean):
         (lambda: cron("0 0 30 2 *"), "day-of-month '30'"),
         (lambda: cron("0 0 */31 2 MON#5"), "ever matches"),
         (lambda: cron("0 0 12 ? * 2"), "use a name"),
+        (lambda: cron("0 0 12 * * 2 *"), "use a name"),
+        (lambda: cron("0 0 31 2,4 *"), "never run"),
+        (lambda: cron("@never"), "never run"),
+        (lambda: cron("0 0 0 1 1 ? 2099"), "year '2099'"),
+        (lambda: cron("0 0 0 1 1 ? 2026-2030/2 UTC"), "year '2026-2030/2'"),
+        (lambda: cron("0 12 * * ? *"), "leave the year out"),
+        (lambda: cron("0 12 * * * 2030"), "leave the year out"),
+        (lambda: cron("0 9 * * * Europe/Berln"), "unknown time zone 'Europe/Berln'"),
+        (lambda: cron("CRON_TZ=Berlin 0 9 * * *"), "unknown time zone 'Berlin'"),
+        (lambda: cron("0 9 * * * PST"), "'PST' .* nor a zone"),
+        (lambda: cron("0 0 9 * * * PST"), "or in a zone"),
+        (lambda: cron("TZ=UTC 0 9 * * * Japan"), "more than one zone"),
+        (lambda: cron("TZ=UTC"), "five fields"),
+        (lambda: cron("@every 1M"), "minutes or months"),
         (lambda: cron("@every soon"), "'soon'"),
         (lambda: every("funday"), "'funday'"),
         (lambda: every(months=1), "months"),
@@ -199,6 +369,7 @@ def test_a_mistake_is_named(make, named):
 
 
 PIECES = [*"0123456789*/,-#?LW:@. ", " ", " * ", "MON", "feb", "pm", "@every ", "٣", "\0"]
+PIECES += ["TZ=", "UTC"]
 
 
 @settings(max_examples=500)

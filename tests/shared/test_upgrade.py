@@ -6,12 +6,16 @@ import os
 import sqlite3
 import subprocess
 import textwrap
+from datetime import UTC, datetime
+from itertools import islice
+from zoneinfo import ZoneInfo
 
 import pytest
 from support import PATIENCE, ROOT, python, run_python, running, wait_until
 
 from timeoutmap import Joined, Presence, Removed, TimeOut
-from timeoutmap.schedule import Scheduler, every
+from timeoutmap.schedule import Scheduler, cron, every
+from timeoutmap.testing import ManualClock
 from timeoutmap.viewer import StoreView
 
 FORMAT_1 = "8329268"
@@ -126,6 +130,41 @@ def test_jobs_open_whole(store, facts):
         jobs.add("paused", every(hours=5), "send")
         check_jobs(jobs.jobs(), facts)
         assert not jobs.resume("paused").paused
+
+
+def test_schedules_mean_the_same(store, old_code):
+    lines = ["30 2 * * *", "*/20 1-3 * * *", "0 0 L * FRI-MON", "15 0 9 ? * MON#2"]
+    program = f"""
+    from datetime import UTC, datetime
+    from itertools import islice
+    from zoneinfo import ZoneInfo
+    for line in {lines}:
+        for zone in "UTC", "Europe/Berlin":
+            plan = jobs.add(f"{{zone}} {{line}}", cron(line).in_zone(ZoneInfo(zone)), "t").schedule
+            print(*islice(plan.upcoming(datetime(2026, 10, 24, 12, tzinfo=UTC)), 20))
+    """
+    expected = iter(run_python(OPEN + program, store, "jobs", **old_code))
+    with Scheduler(store=store, tz="UTC") as jobs:
+        for line in lines:
+            for zone in "UTC", "Europe/Berlin":
+                plan = jobs.get(f"{zone} {line}").schedule
+                assert plan == cron(line).in_zone(ZoneInfo(zone))
+                times = islice(plan.upcoming(datetime(2026, 10, 24, 12, tzinfo=UTC)), 20)
+                assert " ".join(map(str, times)) == next(expected)
+
+
+def test_a_job_is_found_behind_those_of_others(store, old_code, stack):
+    program = """
+    from timeoutmap.schedule import once
+    for number in range(600):
+        jobs.add(str(number), once(0), "theirs")
+    jobs.add("last", once(1), "ours")
+    """
+    run_python(OPEN + program, store, "jobs", **old_code)
+    jobs = Scheduler(store=store, clock=ManualClock(datetime(2100, 1, 1, tzinfo=UTC)))
+    stack.callback(jobs.close)
+    jobs.task("ours")(lambda: None)
+    assert jobs.run_pending() == 1
 
 
 @pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)

@@ -81,6 +81,15 @@ def parse_duration(name: str, text: str) -> timedelta:
     rest = re.sub(rf"{number}\s*[a-z]+|\s", "", plain)
     if rest or not parts or len(text) > 100 or any(unit not in _SPELLINGS for _, unit in parts):
         raise InvalidValue(f"{name} must be a duration such as 30s, 5m or 1h30m, not {brief(text)}")
+    # In many programs a capital M is months. Next to hours or seconds it can only be minutes.
+    units = re.findall("[A-Za-z]+", text)
+    spans = [None, *(_SPELLINGS.get(unit.lower()) for unit in units), None]
+    for before, unit, after in zip(spans, units, spans[2:], strict=False):
+        if unit == "M" and before != _SPELLINGS["h"] and after != SECOND_NS:
+            raise InvalidValue(
+                f"{name} is ambiguous, since the M in {text!r} may be minutes or months; "
+                "write m for minutes, and for months use days or a cron expression"
+            )
     span = sum(float(count) * _SPELLINGS[unit] for count, unit in parts)
     if not MICROSECOND_NS <= span <= LONGEST_NS:
         raise InvalidValue(f"{name} must be more than zero, and 100 years at most, not {text!r}")

@@ -9,7 +9,7 @@ from typing import Any
 from .._core.arguments import whole_number
 from .._core.durations import Duration, nanoseconds, parse_duration
 from .._core.errors import InvalidType, InvalidValue
-from ._cron import Cron, parse_cron
+from ._cron import Cron, parse_cron, split_zone
 from ._rule import Every, Moment, Rule, say_span
 from ._text import parse_days, parse_time
 from ._timetable import Timetable
@@ -22,6 +22,7 @@ from ._walltime import (
     in_zone,
     instant_us,
     span_us,
+    zone_of,
 )
 
 _UNITS = {
@@ -44,7 +45,10 @@ class Schedule:
     _timetable: Timetable
 
     def at(self, time_of_day: str | time) -> "Schedule":
-        """Run at this time of day, such as `"14:20"` or `"3 pm"`. The period must be whole days."""
+        """Run at this time of day, such as `"14:20"` or `"3 pm"`. The period must be whole days.
+
+        Each call adds a time, so `every("day").at("9:30").at("17:30")` runs twice a day.
+        """
         at = parse_time(time_of_day)
 
         def change(pattern: Every) -> Every:
@@ -52,12 +56,16 @@ class Schedule:
                 raise InvalidValue(f"at({time_of_day!r}) needs a period of whole days, not {self}")
             return pattern._replace(at=at)
 
-        return self._with_period("at", change)
+        added = self._with_period("at", change)
+        rules = self._timetable.rules
+        kept = [r for r in rules if isinstance(r.pattern, Every) and r.pattern.at is not None]
+        return self._with_rules([*kept, *added])
 
     def plus(self, offset: Duration | None = None, /, **units: float) -> "Schedule":
         """Run this much after each slot. It takes the units of `every`."""
         span = _units_us("plus", offset, units, zero=True)
-        return self._with_period("plus", lambda every: every._replace(plus=every.plus + span))
+        moved = self._with_period("plus", lambda every: every._replace(plus=every.plus + span))
+        return self._with_rules(moved)
 
     def repeating(
         self, gap: Duration | None = None, /, *, extra: int, **units: float
@@ -96,9 +104,7 @@ class Schedule:
 
     def upcoming(self, after: datetime) -> Iterator[datetime]:
         """Yield the times strictly after `after`, in the schedule's zone or else in its own."""
-        origin, zone = instant_us("after", after), after.tzinfo
-        assert zone
-        zone = find_zone(zone) if hasattr(zone, "localize") else zone  # pytz doesn't know `fold`
+        origin, zone = instant_us("after", after), zone_of(after)
         timetable = self._timetable
         slots = islice(timetable.slots_us(origin, zone, origin), timetable.limit)
         return (in_zone(slot, timetable.shown_in(zone)) for slot in slots)
@@ -109,7 +115,7 @@ class Schedule:
     def __repr__(self) -> str:
         return f"<Schedule: {self}>"
 
-    def _with_period(self, name: str, change: Callable[[Every], Every]) -> "Schedule":
+    def _with_period(self, name: str, change: Callable[[Every], Every]) -> list[Rule]:
         rules = []
         for rule in self._timetable.rules:
             if not isinstance(rule.pattern, Every):
@@ -118,7 +124,10 @@ class Schedule:
             if pattern.plus >= pattern.room:
                 raise InvalidValue(f"plus {say_span(pattern.plus)} reaches the next of {self}")
             rules.append(rule._replace(pattern=pattern))
-        return Schedule(Timetable(tuple(rules), self._timetable.limit))
+        return rules
+
+    def _with_rules(self, rules: list[Rule]) -> "Schedule":
+        return Schedule(Timetable(tuple(dict.fromkeys(rules)), self._timetable.limit))
 
     def _room_us(self) -> float:
         """Return the least distance between slots. For cron and unions, a sample has to do."""
@@ -147,13 +156,19 @@ def every(period: Duration | str | None = None, /, **units: float) -> Schedule:
 
 
 def cron(expression: str) -> Schedule:
-    """Run as Debian's cron would. There are five fields, or six with seconds first."""
+    """Run as Debian's cron would. There are five fields, or six with seconds first.
+
+    The line may name its zone, as in `"CRON_TZ=Asia/Tokyo 0 9 * * *"` or `"0 9 * * * Asia/Tokyo"`.
+    """
     if not isinstance(expression, str):
         raise InvalidType(f"a cron expression must be a str, not {expression!r}")
-    word, _, period = " ".join(expression.split()).partition(" ")
+    line, zone = split_zone(expression)
+    word, _, period = line.partition(" ")
     if word.lower() == "@every":
-        return every(parse_duration("@every", period))
-    return _schedule_of(parse_cron(expression))
+        schedule = every(parse_duration("@every", period))
+    else:
+        schedule = _schedule_of(parse_cron(line))
+    return schedule.in_zone(zone) if zone else schedule
 
 
 def once(when: Duration | datetime) -> Schedule:

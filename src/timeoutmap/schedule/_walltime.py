@@ -5,9 +5,13 @@ the zone's clocks. The rule at a change of offset is that of Debian's cron.
 """
 
 import os
+import re
+import struct
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cache
+from io import BytesIO
 from zoneinfo import ZoneInfo, available_timezones
 
 import tzlocal
@@ -23,6 +27,8 @@ WEEK_US = 7 * DAY_US
 _EPOCH = datetime(1970, 1, 1)  # noqa: DTZ001
 _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
 _TICK = timedelta(microseconds=1)
+_STANDARD = ZoneInfo, timezone  # the zones that we can trust to follow PEP 495
+_UTC_NAMES = ("UTC", "Etc/UTC")
 
 
 def span_us(name: str, duration: Duration, zero: bool = False) -> int:
@@ -34,15 +40,16 @@ def instant_us(name: str, moment: datetime) -> int:
 
 
 def in_zone(instant: int, zone: tzinfo) -> datetime:
-    return (_UTC_EPOCH + timedelta(0, 0, instant)).astimezone(zone)
+    utc = _UTC_EPOCH + timedelta(0, 0, instant)
+    local = utc.astimezone(zone)
+    if isinstance(zone, _STANDARD) or local - utc == timedelta(0):
+        return local
+    # A zone that ignores `fold` can show only one pass of a repeated hour, and this is the other.
+    return utc.astimezone(timezone(local.replace(tzinfo=UTC) - utc))
 
 
 def as_naive(wall: int) -> datetime:
     return _EPOCH + timedelta(0, 0, wall)
-
-
-def from_naive(naive: datetime) -> int:
-    return (naive - _EPOCH) // _TICK
 
 
 def offset_at(instant: int, zone: tzinfo) -> int:
@@ -83,9 +90,24 @@ def next_instant(
 
 def _offsets(wall: int, zone: tzinfo) -> tuple[int, int]:
     """Return the offsets before and after the change that `wall` lies in; else the same twice."""
+    if not isinstance(zone, _STANDARD):
+        return _offsets_by_instants(wall, zone)
     naive = as_naive(wall)
     early, late = zone.utcoffset(naive), zone.utcoffset(naive.replace(fold=1))
     return (offset := _microseconds(early)), offset if late == early else _microseconds(late)
+
+
+def _offsets_by_instants(wall: int, zone: tzinfo) -> tuple[int, int]:
+    # Other libraries disagree on the offset of a wall time that is skipped or repeated, so ask
+    # only about instants. No offset reaches a day, so these two lie on either side of `wall`.
+    early, late = offset_at(wall - DAY_US, zone), offset_at(wall + DAY_US, zone)
+    if early != late:
+        change = _change_between(wall - DAY_US, wall + DAY_US, zone)
+        if wall < change + min(early, late):
+            return early, early
+        if wall >= change + max(early, late):
+            return late, late
+    return early, late
 
 
 def _change_between(low: int, high: int, zone: tzinfo) -> int:
@@ -104,25 +126,69 @@ def _microseconds(offset: timedelta | None) -> int:
 
 
 def find_zone(zone: str | tzinfo) -> tzinfo:
-    """Return a zone that can be stored by name, from its name or from another library's object."""
-    if isinstance(zone, timezone) or (isinstance(zone, ZoneInfo) and zone.key):
-        return zone
-    name = getattr(zone, "zone", zone)  # pytz
-    if not isinstance(name, str):
-        raise InvalidType(f"a zone must be a name or a ZoneInfo, not {zone!r}")
-    key = _zone_names().get(name.strip().replace(" ", "_").lower())
-    if key is None:
-        raise InvalidValue(f"unknown time zone {brief(name)}; use a name such as 'Europe/Berlin'")
-    return UTC if key == "UTC" else ZoneInfo(key)
+    """Return a zone, from its name or from an object, just as it would come back from a store.
+
+    Zones take part in comparing schedules. If one came back as an unequal object, the same
+    declaration would pass for a new schedule, and the job would start again.
+    """
+    if isinstance(zone, timezone):
+        return timezone(zone.utcoffset(None))  # its name isn't stored
+    if isinstance(zone, ZoneInfo) and zone.key:
+        key: str | None = zone.key
+        name: object = key
+    else:
+        name = getattr(zone, "zone", zone)  # pytz
+        if not isinstance(name, str):
+            raise InvalidType(f"a zone must be a name or a ZoneInfo, not {zone!r}")
+        key = _zone_names().get(name.strip().replace(" ", "_").lower())
+    if key:
+        with suppress(LookupError, ValueError):  # a zone that was read from a file has any key
+            return UTC if key in _UTC_NAMES else ZoneInfo(key)
+    raise InvalidValue(f"unknown time zone {brief(name)}; use a name such as 'Europe/Berlin'")
+
+
+def is_zone_name(name: str) -> bool:
+    return name.lower() in _zone_names()
+
+
+def zone_of(moment: datetime) -> tzinfo:
+    """Return the zone in which to go on from an aware datetime."""
+    zone = moment.tzinfo
+    assert zone
+    if hasattr(zone, "localize") and getattr(zone, "zone", None):
+        return find_zone(zone)  # pytz, whose datetimes each hold one offset of their zone
+    try:
+        moment.astimezone(UTC).astimezone(zone)
+    except (ValueError, NotImplementedError) as error:
+        raise InvalidValue(f"the zone {zone!r} can't convert from UTC; use a ZoneInfo") from error
+    except OverflowError:  # the end of the calendar, which is no fault of the zone
+        pass
+    return zone
 
 
 def local_zone() -> tzinfo:
     try:
         return tzlocal.get_localzone()
-    except (LookupError, ValueError) as error:
+    except (LookupError, ValueError, OSError) as error:
+        setting = os.environ.get("TZ")
+        with suppress(ValueError):
+            return _posix_zone((setting or "").removeprefix(":"))
         raise InvalidValue(
-            f"the local time zone is unknown (TZ is {os.environ.get('TZ')!r}); name a zone"
+            f"the local time zone is unknown (TZ is {setting!r}); name a zone"
         ) from error
+
+
+@cache
+def _posix_zone(rule: str) -> tzinfo:
+    """Read a zone that is spelt out, such as `UTC0` or `CET-1CEST,M3.5.0,M10.5.0/3`."""
+    if not re.fullmatch(r"([A-Za-z]{3,}|<[\w+-]+>)[+-]?\d[!-~]*", rule):
+        raise ValueError(rule)
+    # `ZoneInfo` reads such a rule only at the end of a zone file (RFC 8536), so make the smallest
+    # one: two equal blocks, each with no transitions, one type of time, and an empty name.
+    block = struct.pack(">5s15x6l7x", b"TZif2", 0, 0, 0, 0, 1, 1)
+    zone = ZoneInfo.from_file(BytesIO(block * 2 + f"\n{rule}\n".encode()))
+    offset = zone.utcoffset(None)
+    return zone if offset is None else timezone(offset)
 
 
 @cache
@@ -133,7 +199,7 @@ def _zone_names() -> dict[str, str]:
 def zone_to_json(zone: tzinfo | None) -> str | int | None:
     if zone is None:
         return None
-    if isinstance(zone, ZoneInfo) and zone.key in (None, "local", "UTC", "Etc/UTC"):
+    if isinstance(zone, ZoneInfo) and zone.key in (None, "local", *_UTC_NAMES):
         return 0  # Only a job that needs no zone is stored with one that tzlocal couldn't name.
     return zone.key if isinstance(zone, ZoneInfo) else _microseconds(zone.utcoffset(None))
 
