@@ -16,7 +16,7 @@ from ._events import Health, Watched
 from ._feed import FEED, new_feed, step_feed
 from ._rules import Transition
 from ._settings import Options
-from ._state import LEARNING, UNDATED, Watch
+from ._state import CAREFUL, LEARNING, UNDATED, Watch
 
 _BEGINNINGS = Transition.heartbeat, Transition.expect, Transition.fail
 
@@ -30,7 +30,6 @@ class WatchdogRule:
         self.shortest_ns, self.longest_ns = options.shortest, options.timeout
         self._options, self._timeline = options, timeline
         self._timeout, self._feed_timeout = options.timeout, options.feed_timeout
-        self._late_share = options.late_after / options.timeout or 1.0
         now = timeline.now()
         self._feed = new_feed(now, timeline.wall(now))
         self._restored_at = self._feed.restored_at
@@ -67,11 +66,18 @@ class WatchdogRule:
                 return False
             feed.heard, feed.seen = now, UNDATED
         heard, state.heard, state.seen = state.heard, now, UNDATED
-        if kind == LEARNING and (gaps := state.gaps):
-            if self._timeline.paused_at < heard >= self._restored_at:
-                gaps.learn(now - heard, self._timeout)
-            # A timeout that has shrunk may end before the runner would look at the key again.
-            return not gaps.learnt or now + gaps.learnt * self._late_share > state.due
+        if (
+            kind == LEARNING
+            and (gaps := state.gaps)
+            and self._timeline.paused_at < heard >= self._restored_at
+        ):
+            before = gaps.learnt
+            gaps.learn(now - heard, self._timeout)
+            if not before and gaps.learnt:
+                # Only the first learnt timeout can end before the runner would look at the key
+                # again. The whole rule has to take this heartbeat, and set an earlier timer.
+                state.heartbeat_kind = CAREFUL
+                return False
         return True
 
     def heartbeat(self, seen_at: int | None, _: None) -> Input:
