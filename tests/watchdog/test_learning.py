@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 import gap_traces
 import pytest
-from gap_traces import RADIO_TIMEOUT, SHIP_TIMEOUT, SHIPS, replay
+from gap_traces import SHIPS, replay
 
 from timeoutmap.watchdog import Health, Watchdog
 from timeoutmap.watchdog._gaps import Gaps
@@ -17,7 +17,7 @@ TIMEOUT = 1800
 
 
 def alarms(gaps, timeout=TIMEOUT):
-    return replay(gaps, timeout)[0]
+    return sum(replay(gaps, timeout)[0])
 
 
 def timeout_after(gaps):
@@ -115,23 +115,24 @@ def test_what_was_learnt_survives_json():
 
 def test_radios_that_lose_half_of_their_reports():
     fleet = gap_traces.radios()
-    runs = [replay(gaps, RADIO_TIMEOUT) for gaps in fleet]
-    assert fmean(count / len(timeouts) for count, timeouts in runs) < 0.01
+    ours = gap_traces.learnt(fleet)
+    assert ours.false_alarms < 0.01
+    assert ours.false_alarms < gap_traces.fixed(fleet, [ours.delay])[0].false_alarms / 10
 
 
 @pytest.mark.parametrize("number", range(4))
 def test_a_lossy_radio_of_any_period_is_missed_within_a_few_mean_gaps(number):
-    gaps = gap_traces.radios(4)[number]
-    count, timeouts = replay(gaps, 40 * fmean(gaps))
-    assert count <= 0.02 * len(gaps)
+    gaps = gap_traces.radios(4).keys[number]
+    raised, timeouts = replay(gaps, 40 * fmean(gaps))
+    assert fmean(raised) < 0.02
     assert median(timeouts) < 8 * fmean(gaps)
 
 
 @pytest.mark.parametrize("place", SHIPS)
 def test_ships(place):
     fleet = gap_traces.ships(place)
-    ours = gap_traces.learnt(fleet, SHIP_TIMEOUT)
+    ours = gap_traces.learnt(fleet)
     assert ours.false_alarms < 0.01
-    assert ours.delay < SHIP_TIMEOUT / 2
-    assert ours.false_alarms <= gap_traces.fixed(fleet, ours.delay).false_alarms / 2
-    assert ours.false_alarms <= gap_traces.best_phi(fleet, SHIP_TIMEOUT, ours.delay).false_alarms
+    assert ours.delay < fleet.timeout / 2
+    assert ours.false_alarms <= gap_traces.fixed(fleet, [ours.delay])[0].false_alarms / 2
+    assert ours.false_alarms <= gap_traces.best_phi(fleet, ours.delay).false_alarms

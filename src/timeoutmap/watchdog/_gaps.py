@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from math import ceil
 
 _GAPS_NEEDED = 4
-_SLOW_MEMORY = 15.0  # in gaps of the usual length
-_QUICK_MARGIN, _SLOW_MARGIN = 2.25, 1.15  # 3.4 in all, so a regular key may miss two reports
+_SLOW_MEMORY = 20.0  # in gaps of the usual length
+_QUICK_MARGIN, _SLOW_MARGIN = 2.0, 1.3  # 3.3 in all, so a regular key may miss two reports
 _DOUBT = 6.0  # a history of this many usual gaps doubles the margin
 _FLOOR_MARGIN, _FLOOR_DECAY = 2.0, 0.99
 
@@ -56,4 +56,4 @@ class Gaps:
                 return
         timeout = (quick * _QUICK_MARGIN + slow * _SLOW_MARGIN) * (1.0 + _DOUBT * slow / total)
         learnt, left = ceil(timeout if timeout > floor else floor), self.learnt - gap
-        self.learnt = learnt if learnt > left else left
+        self.learnt = longest if learnt > longest else learnt if learnt > left else left
