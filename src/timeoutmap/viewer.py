@@ -179,6 +179,12 @@ class StoreView:
                 log.warning("%s", error)
         return jobs
 
+    def job(self, id: str, name: str = "default") -> Job | None:
+        """Return one job of a set, or `None`."""
+        stored = StoredJobs(self._store.records(SPACE + check_name("name", name)), None)
+        now_us, state = stored.get(check_name("id", id))
+        return Job(id, state, now_us, lambda _: False) if state else None
+
     def close(self) -> None:
         """Let go of the connections."""
         self._store.close()

@@ -179,6 +179,17 @@ def test_adding_again_undoes_an_update(cli, sqlite_url):
     assert (job["schedule"], job["params"]) == ("every 5 minutes", {"n": 1})
 
 
+def test_a_job_is_run_by_hand_and_its_history_is_listed(cli, sqlite_url):
+    cli.use(sqlite_url)
+    with Scheduler(store=sqlite_url, on_error=lambda *_: None) as worker:
+        worker.add("j", every(hours=1).starting(3600), lambda: 1 / 0)
+        assert cli("schedule", "run", "j").startswith("asked for a run of j")
+        wait_until(lambda: worker.history("j"))
+    assert cli("schedule", "history", "j").endswith("manual\tZeroDivisionError: division by zero\n")
+    [past] = json.loads(cli("schedule", "history", "j", "--json"))
+    assert list(past) == ["slot", "attempt", "started", "finished", "error", "manual"]
+
+
 def test_next_says_a_schedule_in_words(cli):
     words, *times = cli("schedule", "next", "0 9 * * mon", "--tz", "UTC").splitlines()
     assert (words, len(times)) == ("at 09:00 on Monday (UTC)", 5)
@@ -196,6 +207,8 @@ def test_next_says_a_schedule_in_words(cli):
         ("schedule add j t --cron @daily --store {store}", "--tz"),
         ("schedule add j t --every 1s --param x --store {store}", "'x'"),
         ("schedule pause nope --store {store}", "no job 'nope'"),
+        ("schedule run nope --store {store}", "no job 'nope'"),
+        ("schedule history nope --store {store}", "no job 'nope'"),
         ("schedule remove nope --store {store}", "no job 'nope'"),
         ("schedule list --name typo --store {store}", "no set of jobs 'typo'"),
         ("keys beat | --timeout 1 --store {store}", "blank"),

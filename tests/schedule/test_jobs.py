@@ -1,56 +1,10 @@
 """One suite for jobs in memory and on each store, on a manual clock."""
 
 import pytest
-from support import START, at
+from support import at
 
 from timeoutmap import Closed, DataLost, InvalidCall, TimeoutMapError
-from timeoutmap.schedule import Retry, Scheduler, UnknownJob, cron, current_run, every, once
-from timeoutmap.testing import ManualClock
-
-
-@pytest.fixture
-def clock():
-    return ManualClock(START)
-
-
-@pytest.fixture
-def make(clock, stack):
-    def make(store, **options):
-        jobs = Scheduler(store=store, clock=clock, **{"tz": "UTC", **options})
-        stack.callback(jobs.close)
-        return jobs
-
-    return make
-
-
-@pytest.fixture(params=["memory", "sqlite", "redis", "postgres"])
-def place(request):
-    return None if request.param == "memory" else request.getfixturevalue(f"{request.param}_url")
-
-
-@pytest.fixture
-def errors():
-    return []
-
-
-@pytest.fixture
-def jobs(make, place, errors):
-    return make(place, on_error=lambda error, run: errors.append((error, run))).start()
-
-
-class Log(list):
-    """A task that notes each slot, in seconds since the start."""
-
-    def __call__(self, **params):
-        self.append((current_run().slot - START).total_seconds())
-
-    def __bool__(self):
-        return True
-
-
-@pytest.fixture
-def log():
-    return Log()
+from timeoutmap.schedule import Retry, UnknownJob, cron, current_run, every, once
 
 
 def test_nothing_runs_before_the_start(make, place, clock, log):
@@ -234,14 +188,13 @@ def test_a_clock_that_is_set_back(jobs, clock, log, back, slots):
     assert log == slots
 
 
-def test_five_workers_declare_one_job(make, job_store, clock, log):
-    local = Log()
+def test_five_workers_declare_one_job(make, job_store, clock, log, other):
     for _ in range(5):
         jobs = make(job_store).start()
         jobs.add("a", every(10), log)
-        jobs.add("everywhere", once(5), local, singleton=False)
+        jobs.add("everywhere", once(5), other, singleton=False)
     clock.advance(30)
-    assert (log, local, len(make(job_store).jobs())) == ([10, 20, 30], [5] * 5, 1)
+    assert (log, other, len(make(job_store).jobs())) == ([10, 20, 30], [5] * 5, 1)
 
 
 @pytest.mark.parametrize(("catch_up", "slots"), [("latest", [10, 40]), ("all", [10, 20, 30, 40])])
@@ -269,8 +222,8 @@ def test_a_job_whose_task_is_unknown_is_left_for_others(make, job_store, clock, 
     assert (len(log), jobs.jobs()) == (151, [])
 
 
-def test_unschedule_is_for_this_process_only(make, job_store, clock, log):
-    one, two, other = make(job_store).start(), make(job_store), Log()
+def test_unschedule_is_for_this_process_only(make, job_store, clock, log, other):
+    one, two = make(job_store).start(), make(job_store)
     two.add("a", every(10), other)
     assert one.add("a", every(10), log).unschedule()
     clock.advance(10)

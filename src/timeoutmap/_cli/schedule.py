@@ -17,7 +17,7 @@ from . import common
 from .common import DurationType, json_option, name_option, store_option
 
 if TYPE_CHECKING:
-    from ..schedule import Job, Schedule, Scheduler
+    from ..schedule import Job, PastRun, Schedule, Scheduler
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -154,6 +154,52 @@ def resume(id: str, name: str) -> None:
     """
     with _scheduler(name) as jobs:
         _say("resumed", jobs.resume(id))
+
+
+@_by_id
+def run(id: str, name: str) -> None:
+    """Ask your workers for one extra run of a job, even if it is paused.
+
+    \b
+    Example:
+      timeoutmap schedule run nightly
+    """
+    with _scheduler(name) as jobs:
+        _say("asked for a run of", jobs.run_now(id))
+
+
+@_by_id
+@click.option("--limit", type=click.IntRange(1), default=20, show_default=True)
+@json_option
+def history(id: str, name: str, limit: int, in_json: bool) -> None:
+    """List a job's last attempts, newest first.
+
+    \b
+    Example:
+      timeoutmap schedule history nightly
+    """
+    from ..viewer import StoreView
+
+    with StoreView(common.store_url()) as view:
+        job = view.job(id, name)
+    if job is None:
+        raise UnknownJob(id)
+    if in_json:
+        common.print_json(job.history[:limit])
+    else:
+        rows = map(_attempt_row, job.history[:limit])
+        common.print_rows(["Slot", "Attempt", "Started", "Took", "Cause", "Result"], rows)
+
+
+def _attempt_row(past: "PastRun") -> list[str]:
+    return [
+        f"{past.slot:%Y-%m-%d %H:%M:%S %Z}",
+        str(past.attempt),
+        f"{past.started:%Y-%m-%d %H:%M:%S %Z}",
+        f"{past.finished.timestamp() - past.started.timestamp():.3f} s",
+        "manual" if past.manual else "schedule",
+        past.error or "ok",
+    ]
 
 
 @_by_id

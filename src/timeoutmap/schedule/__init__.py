@@ -2,7 +2,7 @@
 
 from .._core.errors import UnknownJob
 from .._core.retry import Retry
-from ._job import Job
+from ._job import Job, PastRun
 from ._run import Run, current_run
 from ._runs import SchedulerStats
 from ._schedule import Schedule, cron, every, once
@@ -10,6 +10,7 @@ from ._scheduler import Scheduler
 
 __all__ = [
     "Job",
+    "PastRun",
     "Retry",
     "Run",
     "Schedule",

@@ -11,6 +11,7 @@ from .._core.durations import MICROSECOND_NS, NEVER
 from .._core.index import SortedIndex
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter
+from ._attempt import Outcome
 from ._run import Claim
 from ._runs import Runs
 from ._source import Edit
@@ -75,13 +76,16 @@ class MemoryJobs:
 
     def is_wanted(self, claim: Claim) -> bool:
         state = self._states.get(claim.job_id)
-        return bool(state and not state.paused and state.held_by(claim.attempt.token))
+        if state is None or (state.paused and not claim.attempt.request):
+            return False
+        return state.held_by(claim.attempt.token) is not None
 
-    def settle(self, claim: Claim, error: str | None) -> None:
-        if state := self._states.get(claim.job_id):
-            token, now_us, tried = claim.attempt.token, self.now_us(), claim.begun or error
-            if state.finish(token, error, now_us) if tried else state.renew(token, now_us):
-                self._put(claim.job_id, state)
+    def settle(self, claim: Claim, outcome: Outcome | None) -> None:
+        state = self._states.get(claim.job_id)
+        if outcome and outcome.is_cut_short:  # there is no other process to run it again
+            outcome = outcome._replace(is_cut_short=False)
+        if state and state.finish(claim.attempt.token, outcome, self.now_us()):
+            self._put(claim.job_id, state)
 
     def next_due_ns(self) -> int:
         return self.earliest_ns - (self._clock.origin() if self._clock else 0)
@@ -98,15 +102,17 @@ class MemoryJobs:
         if self._runtime.closed or self.earliest_ns > now_ns:
             return None
         claims, runs, now_us = [], self._runs, now_ns // MICROSECOND_NS
+        # `now_ns` may lie back, since `run_pending` runs only what was due when it was called.
+        claimed_ns = runs.clock_ns() - max(self.now_ns() - now_ns, 0)
         for id in self._wakes.pop_due(now_ns, limit):
             state = self._states[id]
             missed, function = state.missed, runs.tasks.find(id, state.spec.task)
             attempt = state.claim(now_us, next(self._tokens), None)
             if attempt and function:
-                claims.append(Claim(id, state.spec, attempt, function, runs.clock_ns))
+                claims.append(Claim(id, state.spec, attempt, function, runs.clock_ns, claimed_ns))
             elif attempt:
                 problem = f"there is no task {state.spec.task!r} any more"
-                state.finish(attempt.token, problem, now_us)
+                state.finish(attempt.token, Outcome(problem), now_us)
             runs.counts.missed += state.missed - missed
             self._put(id, state)
         runs.track(self, claims)

@@ -2,12 +2,27 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from ._schedule import Schedule
 from ._state import State
 from ._walltime import in_zone
+
+
+@dataclass(frozen=True, slots=True)
+class PastRun:
+    """One attempt that has ended."""
+
+    slot: datetime
+    attempt: int
+    started: datetime
+    finished: datetime
+    error: str | None
+    """`None` after success."""
+    manual: bool
+    """Whether `run_now` asked for it."""
 
 
 class Job:
@@ -78,6 +93,15 @@ class Job:
         """How many slots were dropped. Beyond 1,000 at a stretch, this is an estimate."""
         return self._state.missed
 
+    @property
+    def history(self) -> list[PastRun]:
+        """The last 20 attempts that have ended, newest first."""
+        at = self._in_zone
+        return [
+            PastRun(at(slot_us), number, at(started_us), at(finished_us), error, manual)
+            for slot_us, number, started_us, finished_us, error, manual in self._state.history
+        ]
+
     def unschedule(self) -> bool:
         """Stop running this job in this process. See `Scheduler.unschedule`."""
         return self._unschedule(self._id)
@@ -86,5 +110,8 @@ class Job:
         return f"<Job {self._id!r}: {self.schedule}>"
 
     def _time(self, instant_us: int | None) -> datetime | None:
-        zone = self._state.spec.timetable.shown_in(self._state.spec.zone)
-        return None if instant_us is None else in_zone(instant_us, zone)
+        return None if instant_us is None else self._in_zone(instant_us)
+
+    def _in_zone(self, instant_us: int) -> datetime:
+        spec = self._state.spec
+        return in_zone(instant_us, spec.timetable.shown_in(spec.zone))

@@ -14,6 +14,7 @@ from .._runtime.runtime import Runtime
 from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from .._stores import open_store
 from .._stores.link import StoreLink
+from ._attempt import Outcome
 from ._leases import Leases
 from ._run import Claim
 from ._runs import Runs
@@ -97,8 +98,8 @@ class LeasedJobs:
     def is_wanted(self, claim: Claim) -> bool:
         return True  # or `Leases` would have cancelled it
 
-    def settle(self, claim: Claim, error: str | None) -> None:
-        self.leases.finished(claim, error)
+    def settle(self, claim: Claim, outcome: Outcome | None) -> None:
+        self.leases.finished(claim, outcome)
         if self.link.is_started:
             self.link.wake(0.001)
 

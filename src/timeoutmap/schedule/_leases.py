@@ -6,6 +6,7 @@ from contextlib import suppress
 from .._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
 from .._core.errors import DataLost, InvalidValue
 from .._stores.protocols import Record
+from ._attempt import Outcome
 from ._run import LEASE_LOST, Claim
 from ._runs import Runs
 from ._spec import Spec
@@ -43,20 +44,21 @@ class Leases:
     def forget(self) -> None:
         """Hold nothing, as in a forked child."""
         self.held: dict[str, Claim] = {}
-        self._outcomes: dict[str, str | None] = {}
+        self._outcomes: dict[str, Outcome | None] = {}
 
-    def finished(self, claim: Claim, error: str | None) -> None:
+    def finished(self, claim: Claim, outcome: Outcome | None) -> None:
         if self.held.get(claim.job_id) is claim:
-            self._outcomes[claim.attempt.token] = error
+            self._outcomes[claim.attempt.token] = outcome
 
     def drop(self, id: str) -> None:
         """Forget a job that is no longer ours to run."""
         self.declarations.pop(id, None)
-        self.withdraw(id)
+        self.withdraw(id, by_hand_too=True)
 
-    def withdraw(self, id: str) -> None:
+    def withdraw(self, id: str, by_hand_too: bool = False) -> None:
         """Give a job's slot back, if its run has yet to begin."""
-        if (claim := self.held.get(id)) and not claim.begun:
+        claim = self.held.get(id)
+        if claim and not claim.begun and (by_hand_too or not claim.attempt.request):
             claim.cancel(LEASE_LOST)
 
     @property
@@ -88,8 +90,6 @@ class Leases:
                 kept[id] = state.renew(token, now_us + self._lease_us)
                 if state.paused:
                     self.withdraw(id)
-            elif state and claims[id].reason == LEASE_LOST:  # it may have stopped short
-                state.renew(token, now_us)
             elif state:
                 state.finish(token, outcomes[token], now_us)
             return state
@@ -119,6 +119,7 @@ class Leases:
         limit = _CLAIMS + len(self.ignored) + len(self._unreadable) + self._read_ahead
         self._read_ahead = 0
         now_us, records, self.next_wake_us = self._jobs.due(list(self.foreign), limit)
+        claimed_ns = self._clock_ns()
         self._check_store(now_us)
         jobs: dict[str, Record | None] = {}
         more, alone = len(records) == limit, list[str]()
@@ -135,7 +136,7 @@ class Leases:
         def revision(id: str, state: State | None, now_us: int) -> State | None:
             assert state
             # A rerun may kill this process too, and mustn't take other slots' reruns with it.
-            is_rerun = any(attempt.token for attempt in state.attempts)
+            is_rerun = any(attempt.token or attempt.deaths for attempt in state.attempts)
             if alone or (is_rerun and claims):
                 return state
             alone.extend([id] * is_rerun)
@@ -144,7 +145,9 @@ class Leases:
                 attempt := state.claim(now_us, secrets.token_hex(8), now_us + self._lease_us)
             ):
                 lease_ends_ns = self._trusted_until_ns(began_ns)
-                claims[id] = Claim(id, state.spec, attempt, function, self._clock_ns, lease_ends_ns)
+                claims[id] = Claim(
+                    id, state.spec, attempt, function, self._clock_ns, claimed_ns, lease_ends_ns
+                )
             missed[id] = state.missed - before
             return state
 

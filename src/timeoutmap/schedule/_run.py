@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from .._core.durations import NEVER
+from .._core.durations import MICROSECOND_NS, NEVER
 from .._core.errors import InvalidCall
+from ._attempt import Attempt, Outcome
 from ._spec import Spec
-from ._state import Attempt
 from ._walltime import in_zone
 
 OVERRAN, LEASE_LOST = "it ran for longer than its max_duration", "its lease was lost"
@@ -26,11 +26,28 @@ class Claim:
     attempt: Attempt
     function: Callable[..., object]
     clock_ns: Callable[[], int]
-    lease_ends_ns: int = NEVER  # this and the next are readings of `clock_ns`
+    claimed_ns: int  # this and the next three are readings of `clock_ns`
+    lease_ends_ns: int = NEVER
     deadline_ns: int = NEVER
-    begun: bool = False
+    started_ns: int | None = None
     reason: str | None = None  # why it was cancelled
     interrupt: Callable[[], object] = int
+
+    @property
+    def begun(self) -> bool:
+        return self.started_ns is not None
+
+    def outcome(self, error: str | None) -> Outcome | None:
+        """Return what to note of a run that ends now, or `None` if it never began."""
+        if self.started_ns is None:
+            return None
+        is_cut_short = self.reason == LEASE_LOST
+        return Outcome(
+            error or (LEASE_LOST if is_cut_short else None),
+            (self.started_ns - self.claimed_ns) // MICROSECOND_NS,
+            (self.clock_ns() - self.claimed_ns) // MICROSECOND_NS,
+            is_cut_short,
+        )
 
     @property
     def limit_ns(self) -> int:
@@ -66,14 +83,16 @@ class Run:
 
     @property
     def slot(self) -> datetime:
-        """The time for which this run was scheduled."""
+        """The time for which this run was scheduled, or at which `run_now` asked for it."""
         spec = self._claim.spec
         return in_zone(self._claim.attempt.slot_us, spec.timetable.shown_in(spec.zone))
 
     @property
     def key(self) -> str:
         """Names the job and the slot: the same on every attempt, and in every zone."""
-        return f"{self.job_id}@{in_zone(self._claim.attempt.slot_us, UTC).isoformat()}"
+        attempt = self._claim.attempt
+        key = f"{self.job_id}@{in_zone(attempt.slot_us, UTC).isoformat()}"
+        return f"{key}/manual-{attempt.request}" if attempt.request else key
 
     @property
     def attempt(self) -> int:

@@ -110,7 +110,7 @@ class Runs:
                 self._lock.run(self._watch, claim)
             source = self._sources.get(claim)
             if source is not None and not claim.check() and source.is_wanted(claim):
-                claim.begun = True
+                claim.started_ns = self.clock_ns()
                 task = partial(claim.function, **claim.spec.params)
                 await calls.call(task, partial(setattr, claim, "interrupt"))
             if claim.reason == OVERRAN or self.clock_ns() > claim.deadline_ns:
@@ -139,5 +139,5 @@ class Runs:
         if (source := self._sources.get(claim)) is not None:
             self.counts.runs += claim.begun or error is not None
             self.counts.failures += error is not None
-            source.settle(claim, error)
+            source.settle(claim, claim.outcome(error))
             del self._sources[claim]

@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import UTC, tzinfo
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
+from .._core.arguments import whole_number
 from .._core.clock import Clock, SystemClock, check_clock
 from .._core.durations import Duration
 from .._core.errors import Closed, InvalidCall, InvalidValue, UnknownJob
@@ -21,7 +22,7 @@ from .._stores import StoreAddress
 from .._stores.codec import check_name
 from ._dispatcher import Dispatcher
 from ._in_memory import MemoryJobs
-from ._job import Job
+from ._job import Job, PastRun
 from ._leased import LeasedJobs
 from ._runs import Runs, SchedulerStats
 from ._schedule import Schedule
@@ -217,6 +218,14 @@ class Scheduler(Service):
         """End a pause. The slots that fell within it are skipped, unless the job is a `once`."""
         return self._edit(id, State.resume)
 
+    def run_now(self, id: str) -> Job:
+        """Ask for one extra run, by whichever process has the task. This doesn't wait for it.
+
+        It moves no slot, works while the job is paused, and follows a run that is in progress.
+        Requests that are still waiting merge into one.
+        """
+        return self._edit(id, State.request)
+
     def remove(self, id: str) -> bool:
         """Delete a job everywhere, and return whether there was one."""
         self._runtime.may_write()
@@ -246,6 +255,14 @@ class Scheduler(Service):
         sources: list[JobSource] = [self._leased, self._memory] if self._leased else [self._memory]
         found = {id: (state, now_us) for each in sources for id, state, now_us in each.all()}
         return [Job(id, *found[id], self.unschedule) for id in sorted(found)]
+
+    def history(self, id: str, limit: int = 20) -> list[PastRun]:
+        """Return a job's last attempts, newest first. A job keeps 20."""
+        limit = whole_number("limit", limit)
+        now_us, state = self._source_of(id).get(id)
+        if state is None:
+            raise UnknownJob(id)
+        return Job(id, state, now_us, self.unschedule).history[:limit]
 
     def stats(self) -> SchedulerStats:
         """Return this process's counts."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 from .._runtime.waiting import Waiter
+from ._attempt import Outcome
 from ._run import Claim
 from ._state import State
 
@@ -57,7 +58,7 @@ class JobSource(Protocol):
     def is_wanted(self, claim: Claim) -> bool:
         """Return whether a run should begin. Its job may have been paused or removed meanwhile."""
 
-    def settle(self, claim: Claim, error: str | None) -> None:
+    def settle(self, claim: Claim, outcome: Outcome | None) -> None:
         """A step: note that a run has ended, or that it will never begin."""
 
     def next_due_ns(self) -> int:

@@ -6,10 +6,10 @@ Each rule is given the time, and none reads a clock. The fields are stored by th
 from dataclasses import dataclass, fields
 from itertools import islice
 from operator import attrgetter
-from typing import NamedTuple
 
 from .._core.errors import InvalidValue
 from .._core.retry import wait_us
+from ._attempt import HISTORY, Attempt, Entry, Outcome
 from ._spec import Spec
 from ._walltime import HOUR_US, zone_to_json
 
@@ -19,17 +19,7 @@ STEP_BACK_US = 3 * HOUR_US
 _RERUNS = 3
 _OVERLAPS = 1000
 _COUNTED = 1000
-
-
-class Attempt(NamedTuple):
-    """A slot that has been begun and isn't done."""
-
-    slot_us: int
-    number: int = 0
-    failures: int = 0
-    deaths: int = 0
-    token: str = ""  # of the run that is under way, if one is
-    until_us: int | None = None  # when its lease ends, or else when to try again
+_DIED = "its process died or froze"
 
 
 @dataclass(slots=True)
@@ -45,21 +35,25 @@ class State:
     last_run_us: int | None = None
     last_error: str | None = None
     attempts: tuple[Attempt, ...] = ()
+    requested_us: int | None = None  # when `run_now` asked for a run that has yet to begin
+    requests: int = 0
+    history: tuple[Entry, ...] = ()  # newest first
 
     @property
     def wake_us(self) -> int | None:
         """When `claim` next has something to do."""
-        if not self.attempts:
+        if not self.attempts and self.requested_us is None:
             return None if self.paused else self.next_us
-        times = [each.until_us for each in self.attempts if each.token or not self.paused]
-        times.append(self.next_us if self._may_begin() else None)
+        times = [each.until_us for each in self.attempts if each.token or self._may_repeat(each)]
+        times += self._next_slot_us(), self._next_request_us()
         return min((time for time in times if time is not None), default=None)
 
     @property
     def is_spent(self) -> bool:
         """Whether the job has finished well, and is of the kind that then goes."""
         ended = self.next_us is None and not self.attempts and self.runs > 0
-        return ended and self.last_error is None and not self.spec.is_function
+        is_idle = ended and self.requested_us is None
+        return is_idle and self.last_error is None and not self.spec.is_function
 
     def copy(self) -> "State":
         return State(*fields_of(self))
@@ -93,44 +87,43 @@ class State:
             self._plan(now_us - 1, now_us)
         self.paused = False
 
+    def request(self, now_us: int) -> None:
+        if self.requested_us is None:
+            self.requested_us, self.requests = now_us, self.requests + 1
+
     def check_clock(self, now_us: int) -> None:
         if (back := self.planned_us - now_us) > STEP_BACK_US:
             self.origin_us, self.planned_us = self.origin_us - back, now_us
             self.attempts = tuple(
                 a._replace(until_us=a.until_us and a.until_us - back) for a in self.attempts
             )
+            self.requested_us = self.requested_us and min(self.requested_us, now_us)
             if self.next_us is not None:
                 self._plan(now_us, now_us)
 
     # Running.
 
     def claim(self, now_us: int, token: str, until_us: int | None) -> Attempt | None:
-        """Begin what is due, if anything is: a retry, a dead holder's slot, or a new slot."""
+        """Begin what is due, if anything is: a retry, a dead holder's slot, or a new run."""
         for old in self.attempts:
-            if (
-                old.until_us is not None
-                and old.until_us <= now_us
-                and (old.token or not self.paused)
-            ):
-                deaths = old.deaths + bool(old.token)
-                if deaths > _RERUNS:
-                    self.last_error = f"its process died or froze in {deaths} attempts at one slot"
-                    self._swap(old, None)
-                elif self.paused:
-                    self._swap(old, old._replace(deaths=deaths, token=""))
-                else:
-                    new = Attempt(
-                        old.slot_us, old.number + 1, old.failures, deaths, token, until_us
-                    )
-                    return self._swap(old, new)
-        if self.next_us is None or self.next_us > now_us or not self._may_begin():
+            if old.token and old.until_us is not None and old.until_us <= now_us:
+                lasted_us = old.until_us - (old.claimed_us or old.slot_us)
+                self._note_death(old, Outcome(_DIED, 0, lasted_us), now_us)
+        for old in self.attempts:
+            if not old.token and (old.until_us or 0) <= now_us and self._may_repeat(old):
+                new = old._replace(
+                    number=old.number + 1, token=token, until_us=until_us, claimed_us=now_us
+                )
+                return self._swap(old, new)
+        # The older of a slot and a request goes first, so that neither starves the other.
+        slot_us, asked_us, request = self._next_slot_us(), self._next_request_us(), 0
+        if slot_us is not None and slot_us <= now_us and (asked_us is None or slot_us <= asked_us):
+            slot_us = self._choose_slot(slot_us, now_us)
+        elif (slot_us := asked_us) is not None:
+            self.requested_us, request = None, self.requests
+        if slot_us is None:
             return None
-        slot_us = self._choose_slot(self.next_us, now_us)
-        return (
-            None
-            if slot_us is None
-            else self._swap(None, Attempt(slot_us, 1, 0, 0, token, until_us))
-        )
+        return self._swap(None, Attempt(slot_us, 1, 0, 0, token, until_us, now_us, request))
 
     def renew(self, token: str, until_us: int) -> bool:
         """Move the end of a lease. Return whether `token` still held it."""
@@ -138,16 +131,23 @@ class State:
             self._swap(old, old._replace(until_us=until_us))
         return bool(old)
 
-    def finish(self, token: str, error: str | None, now_us: int) -> bool:
-        """Note the end of a run. Return whether `token` still held its slot."""
-        if old := self.held_by(token):
-            self.last_error, retry, failures = error, self.spec.retry, old.failures + 1
+    def finish(self, token: str, outcome: Outcome | None, now_us: int) -> bool:
+        """Note the end of a run, or that it never began. Return whether `token` held its slot."""
+        if not (old := self.held_by(token)):
+            return False
+        if outcome is None:
+            self._swap(old, old._replace(number=old.number - 1, token="", until_us=now_us))
+        elif outcome.is_cut_short:
+            self._note_death(old, outcome, now_us)
+        else:
+            self._record(old, outcome)
+            self.last_error, retry, failures = outcome.error, self.spec.retry, old.failures + 1
             again = None
-            if error and retry and failures < retry.attempts:
+            if outcome.error and retry and failures < retry.attempts:
                 until_us = now_us + wait_us(retry, failures)
                 again = old._replace(failures=failures, token="", until_us=until_us)
             self._swap(old, again)
-        return bool(old)
+        return True
 
     def held_by(self, token: str) -> Attempt | None:
         for attempt in self.attempts:
@@ -160,8 +160,39 @@ class State:
         self.attempts = (*others, new) if new else tuple(others)
         return new
 
-    def _may_begin(self) -> bool:
-        return not self.paused and len(self.attempts) < (_OVERLAPS if self.spec.overlap else 1)
+    def _record(self, attempt: Attempt, outcome: Outcome) -> None:
+        claimed_us = attempt.claimed_us or attempt.slot_us  # format 1 didn't note it
+        times = claimed_us + outcome.started_after_us, claimed_us + outcome.finished_after_us
+        entry = attempt.slot_us, attempt.number, *times, outcome.error, attempt.request > 0
+        self.history = (entry, *self.history[: HISTORY - 1])
+
+    def _note_death(self, old: Attempt, outcome: Outcome, now_us: int) -> None:
+        self._record(old, outcome)
+        if (deaths := old.deaths + 1) > _RERUNS:
+            self.last_error = f"{_DIED} in {deaths} attempts at one slot"
+            self._swap(old, None)
+        else:
+            self._swap(old, old._replace(deaths=deaths, token="", until_us=now_us))
+
+    def _may_repeat(self, attempt: Attempt) -> bool:
+        if self.paused and not attempt.request:
+            return False
+        return self.spec.overlap or not any(each.token for each in self.attempts)
+
+    def _next_slot_us(self) -> int | None:
+        # A slot waits for the retries of an earlier one, but not for those of a run by hand.
+        ahead = self.attempts and [a for a in self.attempts if a.token or not a.request]
+        is_free = not self.paused and len(ahead) < (_OVERLAPS if self.spec.overlap else 1)
+        return self.next_us if is_free else None
+
+    def _next_request_us(self) -> int | None:
+        # Runs that overlap may never all have ended, so there it waits only for the earlier ones.
+        asked_us, overlap = self.requested_us, self.spec.overlap
+        if asked_us is None or any(
+            each.token and not (overlap and each.claimed_us > asked_us) for each in self.attempts
+        ):
+            return None
+        return asked_us
 
     def _choose_slot(self, slot_us: int, now_us: int) -> int | None:
         """Move `next_us` past the slot that should run now, if any should, and return that."""

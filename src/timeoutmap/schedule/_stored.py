@@ -13,8 +13,9 @@ from typing import TypeAlias
 from .._core.errors import DataLost, InvalidValue, StoreUnavailable
 from .._stores.codec import UNREADABLE, dumps
 from .._stores.protocols import BATCH, PATIENCE_SECONDS, Record, Records, Swap
+from ._attempt import Attempt
 from ._spec import Spec
-from ._state import Attempt, State, fields_of
+from ._state import State, fields_of
 
 Revision: TypeAlias = Callable[[str, State | None, int], State | None]
 """Takes a job's id, its state and the time in microseconds. Returns what to store, if anything."""
