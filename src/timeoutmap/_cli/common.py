@@ -43,7 +43,7 @@ name_option = click.option(
     "--name",
     default="default",
     show_default=True,
-    help="Which of the store's maps or sets of jobs.",
+    help="Which of the store's maps, watchdogs or sets of jobs.",
 )
 json_option = click.option("--json", "in_json", is_flag=True, help="Print JSON.")
 pauses_option = click.option(
