@@ -5,13 +5,15 @@ import random
 import sqlite3
 import subprocess
 from contextlib import closing, suppress
+from urllib.parse import quote
 
 import pytest
 from servers import LossyProxy, redis_cluster
 from support import program, python, run_python, wait_until
 
 from timeoutmap import StoreUnavailable
-from timeoutmap._stores import sqlite, sqlite_schema
+from timeoutmap._stores import open_store, sqlite, sqlite_schema
+from timeoutmap._stores.protocols import Record, Swap
 from timeoutmap.schedule import Scheduler, every
 from timeoutmap.viewer import StoreView
 from timeoutmap.web import create_app
@@ -130,6 +132,22 @@ def test_a_cluster_is_replaced_behind_a_stable_address(connect, tmp_path, stack)
         address.target = stack.enter_context(redis_cluster(tmp_path / "new"))[0].port
     wait_until(writes)
     m.close()
+
+
+@pytest.mark.parametrize("level", ["repeatable read", "serializable"])
+def test_a_strict_default_isolation_does_not_reach_the_records(postgres_url, stack, level):
+    import psycopg
+
+    option = quote("-c default_transaction_isolation=" + level.replace(" ", r"\ "), safe="")
+    store = stack.enter_context(closing(open_store(f"{postgres_url}?options={option}")))
+    records = store.records("space")
+    # At a stricter level, a swap that lost a race would fail, and that would pass for an outage.
+    with psycopg.connect(postgres_url, autocommit=True) as db:
+        records.get(["a"])  # which makes the tables
+        db.execute("""ALTER TABLE timeoutmap_record
+            ADD level text DEFAULT current_setting('transaction_isolation')""")
+        assert records.swap([Swap("a", "", Record("a", "1", None, "task", "body"))]) == [True]
+        assert db.execute("SELECT level FROM timeoutmap_record").fetchone() == ("read committed",)
 
 
 def test_a_page_of_ten_thousand_keys(connect, store):

@@ -27,6 +27,10 @@ R = TypeVar("R")
 
 _PATIENCE_SECONDS = 2  # the least that libpq takes for connecting
 
+# The database's default level may be stricter. A write to a record that lost a race would then
+# fail, where it should only find that the version has changed.
+_BEFORE_QUERY = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {GIVE_UP}"
+
 
 def from_url(url: str, create: bool) -> "PostgresStore":
     check_escaping(url)
@@ -133,7 +137,7 @@ class PostgresStore:
             if self._format < since_format:
                 return []
             text = sql if self._format == FORMAT else sql.replace("_record", "_records")
-            rows: list[Any] = run_statements(cursor, f"{GIVE_UP}; {text}", args)[-1]
+            rows: list[Any] = run_statements(cursor, f"{_BEFORE_QUERY}; {text}", args)[-1]
             return rows
 
         return self._use(attempt, may_repeat=lambda: True)
