@@ -112,6 +112,11 @@ class PostgresServer:
 
     killed = RedisServer.killed
 
+    def restart_as_standby(self):
+        """Keep the data and answer reads, like a replica that is cut off from its primary."""
+        with self.killed():
+            Path(self._folder, "data", "standby.signal").touch()
+
     @contextlib.contextmanager
     def frozen(self):
         """Stop the server and then its children, since each connection has a process."""

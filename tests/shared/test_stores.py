@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from urllib.parse import quote
 
 import pytest
-from servers import LossyProxy, redis_cluster
+from servers import LossyProxy, PostgresServer, redis_cluster
 from support import program, python, run_python, wait_until
 
 from timeoutmap import StoreUnavailable
@@ -148,6 +148,20 @@ def test_a_strict_default_isolation_does_not_reach_the_records(postgres_url, sta
             ADD level text DEFAULT current_setting('transaction_isolation')""")
         assert records.swap([Swap("a", "", Record("a", "1", None, "task", "body"))]) == [True]
         assert db.execute("SELECT level FROM timeoutmap_record").fetchone() == ("read committed",)
+
+
+def test_only_a_viewer_uses_a_standby(connect, postgres_url, stack):
+    standby = stack.enter_context(PostgresServer())
+    with connect(standby.url) as m:
+        m["a"] = "stale"
+    standby.restart_as_standby()
+    with StoreView(standby.url) as view:
+        assert len(view.keys("m").keys) == 1
+    with pytest.raises(StoreUnavailable, match="read-only"):
+        connect(standby.url).get("a")
+    m = connect(postgres_url.replace("@", f"@127.0.0.1:{standby.port},"))
+    m["b"] = "fresh"
+    assert dict(m) == {"b": "fresh"}
 
 
 def test_a_page_of_ten_thousand_keys(connect, store):

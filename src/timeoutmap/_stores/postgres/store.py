@@ -43,6 +43,9 @@ def from_url(url: str, create: bool) -> "PostgresStore":
     check_options(url, lambda option: _parse(f"postgresql://?{option}") is not None)
     if (settings := _parse(url)) is None:
         raise bad_url(url, "has an empty option; remove the spare &")
+    if create:
+        # Otherwise libpq takes the first host that answers, and a standby's reads can be stale.
+        settings.setdefault("target_session_attrs", "read-write")
     return PostgresStore(
         {"connect_timeout": _PATIENCE_SECONDS, **settings, "client_encoding": "utf8"},
         redact(url),
