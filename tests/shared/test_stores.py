@@ -117,6 +117,15 @@ def test_no_one_can_commit_during_a_checkpoint(connect, sqlite_url, tmp_path, mo
     assert m._stored.link.store._db.execute("PRAGMA wal_autocheckpoint").fetchone() == (0,)
 
 
+def test_an_emoji_reaches_sqlite_unescaped(sqlite_url, stack):
+    store, statements = stack.enter_context(closing(open_store(sqlite_url))), []
+    records, record = store.records("space"), Record("tea 🍵", "1", None, "task", "body")
+    records.swap([Swap(record.id, "", record)])
+    store._db.set_trace_callback(statements.append)
+    assert records.get([record.id])[1] == [record]
+    assert any(record.id in statement for statement in statements)
+
+
 def test_a_cluster_is_replaced_behind_a_stable_address(connect, tmp_path, stack):
     def writes():
         with suppress(StoreUnavailable):

@@ -237,9 +237,9 @@ class SQLiteRecords:
 
     def get(self, ids: Sequence[str]) -> tuple[int, list[Record]]:
         among = "id IN (SELECT value FROM json_each(?))"
-        return self._run(
-            lambda db: (_read_clock(db), self._select(db, among, json.dumps(ids))), Access.READ
-        )
+        # Older versions of SQLite decode an escaped emoji wrongly, as two separate surrogates.
+        listed = json.dumps(ids, ensure_ascii=False)
+        return self._run(lambda db: (_read_clock(db), self._select(db, among, listed)), Access.READ)
 
     def scan(self, position: str) -> tuple[list[Record], str]:
         page = "id > ? ORDER BY id LIMIT ?"
