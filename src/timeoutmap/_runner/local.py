@@ -38,14 +38,16 @@ class StateTable(Generic[S]):
         self.deadlines, self.pacer = deadlines, pacer
         self._runtime, self._rule, self._max_keys = runtime, rule, max_keys
         self._announcer, self._view = announcer, announcer.view
-        self.always_owes = False  # whether an event may come even if no key is live
+        # Keys of the rule's own. Any other key's step may change them, and they may give events
+        # even if no key is live.
+        self._own_keys: list[Hashable] = []
         self._changing: tuple[Hashable] | None = None  # the key to mend if the step is cut short
 
     def write(self, key: Hashable, input: Input) -> None:
         now = self.pacer.timeline.now()
         self.bring_up_to_date([key], now)
         if self._rule.is_sign_of_life(input):
-            self.deadlines.inherited.discard(key)
+            self._adopt(key)
             if not self._view.is_live(key):
                 check_room(self, now, self._max_keys)
         if self._rule.begins_something(input):
@@ -59,9 +61,14 @@ class StateTable(Generic[S]):
         if state is None or not self._rule.refresh(state, first, second, now):
             self.write(key, self._rule.heartbeat(first, second))
             return
-        self.deadlines.inherited.discard(key)
+        self._adopt(key)
         if pacer.calm_until <= now < self.deadlines.index.earliest:
             pacer.update()
+
+    def _adopt(self, key: Hashable) -> None:
+        """In a forked child, a key's events are the parent's to issue until the child writes."""
+        if inherited := self.deadlines.inherited:
+            inherited.difference_update((key, *self._own_keys))
 
     def bring_up_to_date(self, keys: Iterable[Hashable], now: int) -> None:
         stamps = self.deadlines.stamps
@@ -85,16 +92,16 @@ class StateTable(Generic[S]):
         elif key in deadlines.stamps:
             deadlines.discard([key])
         self._announcer.announce(news, timed_out, silently)
-        if silently and not self._view.is_live(key):
+        if silently and not (self._view.is_live(key) or key in self._own_keys):
             deadlines.inherited.discard(key)
-        if was_empty == bool(self._view) and not self.always_owes:
+        if was_empty == bool(self._view) and not self._own_keys:
             self._runtime.keep_alive(owes=was_empty)
         self._changing = None
         for other in affected:
             self._step(other, None, now)
 
     def begin_with(self, key: Hashable) -> None:
-        self.always_owes = True
+        self._own_keys.append(key)
         self._step(key, None, self.pacer.timeline.now())
         self._runtime.keep_alive(owes=True)
 
@@ -114,15 +121,14 @@ class StateTable(Generic[S]):
         return self._view.describe(topics, lambda key: rule.seen_ns(states[key]))
 
     def repair(self) -> None:
-        if self._changing:
-            (key,), now = self._changing, self.pacer.timeline.now()
-            state = self.deadlines.values.get(key)
+        for key in (*(self._changing or ()), *self._own_keys):
+            state, now = self.deadlines.values.get(key), self.pacer.timeline.now()
             history = [] if state is None else self._rule.mend(key, state, now)
             has_gone = state is None or not history
             news = self._view.correct(key, history)
             self._announcer.announce(news, timed_out=has_gone and self._view.is_live(key))
             self._step(key, None, now)
-        self._runtime.keep_alive(owes=self.always_owes or bool(self._view))
+        self._runtime.keep_alive(owes=bool(self._own_keys or self._view))
 
 
 class LocalRunner(Generic[S]):

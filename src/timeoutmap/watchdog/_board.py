@@ -1,11 +1,13 @@
 """The view of a watchdog: its keys by health, and the events that stand."""
 
 from collections.abc import Callable, Hashable
+from datetime import datetime
 from typing import Any, NamedTuple
 
+from .._core.durations import to_datetime
 from .._runner import News
 from .._runtime.bus import Batch
-from ._events import Down, FeedLost, Health
+from ._events import Down, FeedLost, FeedRestored, Health, Recovered
 from ._feed import FEED, of_feed
 from ._rules import standing_event
 from ._state import Watch
@@ -20,6 +22,11 @@ class Standing(NamedTuple):
     key: Hashable
     health: Health | None = None  # `None` once it is forgotten
     event: Any = None
+    seen: int | None = None
+
+    @property
+    def last_seen(self) -> datetime | None:
+        return None if self.seen is None else to_datetime(self.seen)
 
 
 def standing_of(key: Hashable, watch: Watch | None) -> Standing:
@@ -27,8 +34,8 @@ def standing_of(key: Hashable, watch: Watch | None) -> Standing:
         return Standing(key)
     event = standing_event(key, watch)
     if key is FEED:
-        return Standing(key, None, of_feed(event) if isinstance(event, Down) else None)
-    return Standing(key, watch.health, event)
+        return Standing(key, None, of_feed(event) if isinstance(event, Down) else None, watch.seen)
+    return Standing(key, watch.health, event, watch.seen)
 
 
 def as_news(events: list[Any]) -> News:
@@ -80,5 +87,12 @@ class Board:
 
     def correct(self, key: Hashable, history: list[Any]) -> News:
         standing = history[0] if history else Standing(key)
-        is_untold = standing.event is not None and standing.event != self._standing.get(key)
-        return [*as_news([standing.event] * is_untold), (standing, ())]
+        told, untold = self._standing.get(key), list[Any]()
+        if told and standing.health is Health.UP:
+            previous = Health.DOWN if isinstance(told, Down) else Health.LATE
+            untold.append(Recovered(key, last_seen=standing.last_seen, previous=previous))
+        elif told and key is FEED and not standing.event:
+            untold.append(FeedRestored(last_seen=standing.last_seen))
+        elif standing.event and standing.event != told:
+            untold.append(standing.event)
+        return [*as_news(untold), (standing, ())]

@@ -41,9 +41,6 @@ class WatchdogRule:
         if key is FEED:
             events = step_feed(self._feed, self._options, self._timeline, now, [])
             return self._outcome(key, self._feed.watch, events, now)
-        feed_events, visit = list[Any](), list[Hashable]()
-        if input and input[0] is Transition.heartbeat and self._feed_timeout:
-            feed_events, visit = self._hear_feed(now)
         change = self._transition(key, state, now)
         if input:
             change.take(input, now, self._timeline.wall(now))
@@ -52,6 +49,11 @@ class WatchdogRule:
             self._held.add(key)
         else:
             self._held.discard(key)
+        # The feed comes second. Its return releases the alarms that it held, and the key that
+        # has just been heard mustn't be among them.
+        feed_events, visit = list[Any](), list[Hashable]()
+        if input and input[0] is Transition.heartbeat and self._feed_timeout:
+            feed_events, visit = self._hear_feed(now)
         timeout, late_after = change.spans()
         self.shortest_ns = min(self.shortest_ns, max(late_after or timeout, _SHORTEST_PACED_NS))
         watch = change.watch if change.is_watched else None
@@ -62,7 +64,7 @@ class WatchdogRule:
             return False
         if self._feed_timeout:
             feed = self._feed.watch
-            if now >= feed.heard + self._feed_timeout:
+            if now >= feed.heard + self._feed_timeout or not feed.heartbeat_kind:
                 return False
             feed.heard, feed.seen = now, UNDATED
         heard, state.heard, state.seen = state.heard, now, UNDATED

@@ -61,7 +61,8 @@ class Transition:
             return
         timeout, late_after = self.spans()
         silence = self._now - self._silent_from(at, seen)
-        if silence >= timeout and (watch.health is DOWN or (seen_at and watch.seen is None)):
+        is_first_and_dated = watch.seen is None and seen_at is not None
+        if silence >= timeout and (watch.health is DOWN or is_first_and_dated):
             return
         self._learn(at)
         silent_since = watch.began if watch.seen is None else watch.seen
@@ -182,6 +183,9 @@ class Transition:
                 break
             if watch.seen is None or watch.heard <= lost:
                 return restored
+            # The heartbeat is dated within the outage, as when a broker hands over its queue.
+            # The key's later heartbeats may be just behind it.
+            start = restored
         return start
 
     def _silent_from(self, heard: int, seen: int | None) -> int:

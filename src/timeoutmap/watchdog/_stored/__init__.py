@@ -1,6 +1,7 @@
 """A watchdog's keys in a store."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ from ..._runner.stored.protocols import SEPARATOR, Known
 from ..._runtime.bus import Callback, Subscription
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Waiter
-from ..._stores.codec import encode_key
+from ..._stores.codec import UNREADABLE, encode_key
 from ..._stores.protocols import BATCH, Keys
 from .._board import GREETING, Board
 from .._events import Health, Watched
@@ -45,12 +46,11 @@ class InStore:
         return self._declared or self._rule.options
 
     def heartbeat(self, key: Hashable, seen_at: int | None, _: None) -> None:
-        runner, text = self._runner, encode_key(key)
-        if self._has_own_feed or self._rule.options.feed_timeout:
-            runner.write_encoded(FEED_KEY, HEARTBEAT)
-        runner.write_encoded(
-            text, HEARTBEAT if seen_at is None else (Transition.heartbeat, seen_at)
-        )
+        write = self._runner.write_encoded
+        write(encode_key(key), HEARTBEAT if seen_at is None else (Transition.heartbeat, seen_at))
+        # The feed comes second, so that its return can't release an alarm for this very key.
+        if self._has_own_feed or self._rule.may_have_feed:
+            write(FEED_KEY, HEARTBEAT)
 
     def write(self, key: Hashable, input: Input) -> None:
         self._runner.write(key, input, begins_something=input[0] is Transition.fail)
@@ -92,10 +92,12 @@ def read_watched(
             continue
         common = rule.common_in(rows, times)
         for text, key in wanted.items():
-            if text in heads and (row := rows.get(parts[text])):
-                watch, _ = layout.decode(Known(heads[text]).state, row)
-                change = Transition(key, watch, common.options, common.feed, times, times.now)
-                change.finish()
-                described[key] = change.describe()
+            if text in heads and text not in missed:
+                with suppress(*UNREADABLE):  # one bad row mustn't hide the other keys
+                    watch, _ = layout.decode(Known(heads[text]).state)
+                    layout.add_part(watch, rows.get(parts[text]), times.now)
+                    change = Transition(key, watch, common.options, common.feed, times, times.now)
+                    change.finish()
+                    described[key] = change.describe()
         wanted = {text: key for text, key in wanted.items() if text in missed}
     return described

@@ -10,14 +10,15 @@ The feed is stored in the same way. Its head also has all that the keys share.
 """
 
 import json
+import re
 from dataclasses import MISSING, astuple, dataclass, field, fields
 from datetime import UTC, timedelta
 from typing import Any
 
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, timestamp, to_datetime
-from ..._runner.stored.protocols import NewPart
+from ..._runner.stored.protocols import SEPARATOR, NewPart
 from ..._sharing.steps import milliseconds
-from ..._stores.codec import dumps
+from ..._stores.codec import UNREADABLE, dumps
 from ..._stores.protocols import FAR, Row, StoreTime
 from ...schedule._timetable import Timetable
 from ...schedule._walltime import zone_from_json, zone_to_json
@@ -27,10 +28,9 @@ from .._settings import Options, Settings, Slots, shared_settings
 from .._state import LONG_AGO, PLAIN, Feed, Watch
 
 FEED_KEY = "null"
-HELD = '"is_held":true'
-"""This is in the head of each key whose alarm waits for the feed."""
 
 _TIMER = "t"
+_TOLD = re.compile(r'"told":(\d+)')
 _IN_HEAD = "began since health reason failed snoozed alarmed reminder is_held".split()  # noqa: SIM905
 _DEFAULTS = {each.name: each.default for each in fields(Watch) if each.default is not MISSING}
 _EVENTS: dict[str, Any] = {
@@ -77,7 +77,8 @@ class StoreTimes:
 
 def part_name(head: str) -> str:
     """Return the name of the part that belongs to a stored head."""
-    return head.split(" ", 2)[1] if head else _TIMER
+    name = head.partition(" ")[2].partition(" ")[0]
+    return name if name.isdecimal() else _TIMER
 
 
 def span_ms(name: str) -> int:
@@ -95,26 +96,51 @@ def encode(watch: Watch, span: int, extras: dict[str, Any]) -> tuple[str, str, N
         schedule = slots and [slots.timetable.to_json(), zone_to_json(slots.zone)]
         data["settings"] = timeout, late_after, schedule
     name = str(milliseconds(span)) if watch.heartbeat_kind == PLAIN else _TIMER
-    value = dumps([watch.heard, watch.seen, watch.gaps and astuple(watch.gaps)])
+    value = heartbeats_of(watch)
     deadline, seen = min(watch.due // MILLISECOND_NS, FAR), (watch.seen or 0) // MILLISECOND_NS
     return f"{name} {dumps(data | extras)}", name, NewPart(value, deadline, seen, is_logged=False)
 
 
-def decode(state: str, row: Row | None = None) -> tuple[Watch, dict[str, Any]]:
-    """Return a watch, and the extras. Without its part, it lacks what the heartbeats have said."""
-    name, _, text = state.partition(" ")
-    data = json.loads(text)
+def decode(state: str) -> tuple[Watch, dict[str, Any]]:
+    """Return a watch, and the extras. Until `add_part`, it lacks what the heartbeats have said."""
+    data = json.loads(state.partition(" ")[2])
     watch = Watch(heard=0, **{n: data.pop(n) for n in (*_IN_HEAD, "seen") if n in data})
     watch.health = Health(watch.health)
     if "settings" in data:
         watch.settings = _as_settings(*data.pop("settings"))
-    if row:
-        watch.heard, watch.seen, gaps = json.loads(row.value)
-        watch.gaps = gaps and Gaps(*gaps)
-        if span_ms(name) and row.seen != (watch.seen or 0) // MILLISECOND_NS:  # it was refreshed
-            watch.heard = (row.deadline - span_ms(name)) * MILLISECOND_NS
-            watch.seen = row.seen * MILLISECOND_NS
     return watch, data
+
+
+def add_part(watch: Watch, row: Row | None, now: int) -> bool:
+    """Complete a watch. If its part is missing or unreadable, count from `now`, and return False."""
+    try:
+        heard, seen, gaps = json.loads(row.value if row else "")
+        watch.heard, watch.seen, watch.gaps = int(heard), seen and int(seen), gaps and Gaps(*gaps)
+    except UNREADABLE:
+        watch.heard = now
+        return False
+    assert row
+    span = span_ms(row.key.rpartition(SEPARATOR)[2])
+    if span and row.seen != (watch.seen or 0) // MILLISECOND_NS:  # it was refreshed
+        watch.heard, watch.seen = (row.deadline - span) * MILLISECOND_NS, row.seen * MILLISECOND_NS
+    return True
+
+
+def heartbeats_of(watch: Watch) -> str:
+    """Return the value of a watch's part."""
+    return dumps([watch.heard, watch.seen, watch.gaps and astuple(watch.gaps)])
+
+
+def is_held(head: str) -> bool:
+    """Return whether a key's alarm waits for the feed."""
+    # Searching the text spares decoding nearly all heads. A quote in a reason is escaped.
+    return '"is_held":true' in head
+
+
+def groups_told(head: str) -> int | None:
+    """Return how many groups know that a key is down, or `None` if it isn't."""
+    found = _TOLD.search(head)
+    return int(found[1]) if found else None
 
 
 def _as_settings(timeout: int, late_after: int, schedule: list[Any] | None) -> Settings:
@@ -131,10 +157,14 @@ def extras_of(common: Common) -> dict[str, Any]:
     }
 
 
-def decode_common(state: str, row: Row | None = None) -> Common:
-    watch, extras = decode(state, row)
-    feed = Feed(watch, [(lost, restored) for lost, restored in extras["outages"]])
-    return Common(Options(*extras["options"]), extras["declared"], feed, extras["groups"])
+def decode_common(state: str) -> Common | None:
+    """Return `None` if it is missing or unreadable, since that mustn't cost the other keys."""
+    try:
+        watch, extras = decode(state)
+        feed = Feed(watch, [(lost, restored) for lost, restored in extras["outages"]])
+        return Common(Options(*extras["options"]), extras["declared"], feed, extras["groups"])
+    except UNREADABLE:
+        return None
 
 
 def encode_event(event: Any, group: str | None = None) -> dict[str, Any]:

@@ -7,11 +7,13 @@ from typing import Any
 from ..._core.clock import SystemClock
 from ..._runner import Input, News
 from ..._runner.stored.protocols import SEPARATOR, Case, Change, Known, Update
+from ..._stores.codec import UNREADABLE
 from ..._stores.protocols import Row
 from .._board import GREETING, as_news, standing_of, went_down
+from .._events import Health
 from .._feed import new_feed
 from .._rules import Transition
-from .._settings import Options
+from .._settings import Options, Settings
 from . import layout
 from .layout import FEED_KEY, Common, StoreTimes
 from .visit import FORGOTTEN, GREET, visit_feed, visit_key
@@ -28,18 +30,16 @@ class StoredWatchdog:
 
     def __init__(self, options: Options) -> None:
         self.options = options  # the store's, once we have seen them
+        self.may_have_feed = True  # until the store says otherwise
         self._common: Common | None = None  # as of the last change that we have seen
-        self._expected: dict[str, Input] = {}
+        self._searched: dict[str, Known] | None = None  # the copy that `affected` last saw
+        self._expected: dict[str, Settings] = {}
         self._greetings: list[Input] = []
         self._to_heal: set[str] = set()
         self._read_clock = SystemClock().read
 
     def accept(self, key: str, input: Input, made_ns: int) -> None:
-        if (call := input[0]) is Transition.expect:
-            self._expected[key] = input
-        elif call is Transition.forget:
-            self._expected.pop(key, None)
-        elif call == GREET and input not in self._greetings:
+        if input[0] == GREET and input not in self._greetings:
             self._greetings.append(input)
 
     def commutes(self, input: Input) -> bool:
@@ -59,10 +59,11 @@ class StoredWatchdog:
         if key not in self._to_heal:
             return []
         if key == FEED_KEY:
-            inputs = self._greetings
-        else:
-            inputs = [self._expected[key]] if key in self._expected and not known.head else []
-        return [(self._read_clock(), input) for input in inputs]
+            return [(self._read_clock(), input) for input in self._greetings]
+        # Another process's heartbeat may have brought the key back first, without its settings.
+        if key in self._expected and not any(_settings_in(known) or ()):
+            return [(self._read_clock(), (Transition.expect, self._expected[key]))]
+        return []
 
     def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
         return {layout.part_name(known.head)}, {FORGOTTEN} if inputs else set()
@@ -70,13 +71,21 @@ class StoredWatchdog:
     def run(self, case: Case) -> Update:
         if case.key == FEED_KEY:
             return visit_feed(case, self.options)
+        for _, input in case.inputs:
+            if input[0] is Transition.expect:
+                self._expected[case.key] = input[1]
+            elif input[0] is Transition.forget:
+                self._expected.pop(case.key, None)
         return visit_key(case, self.common_in(case.shared, StoreTimes(case.time)))
 
     def common_in(self, rows: dict[str, Row], times: StoreTimes) -> Common:
         """Return what the keys share, from some rows of the store."""
-        if head := rows.get(FEED_KEY):
+        if (head := rows.get(FEED_KEY)) and (
+            common := layout.decode_common(Known(head.value).state)
+        ):
             part = rows.get(FEED_KEY + SEPARATOR + layout.part_name(head.value))
-            return layout.decode_common(Known(head.value).state, part)
+            layout.add_part(common.feed.watch, part, times.now)
+            return common
         return Common(self.options, 0, new_feed(times.now, times.wall_now))
 
     def note_stored(self, key: str, head: str) -> None:
@@ -100,26 +109,34 @@ class StoredWatchdog:
     def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
         if not change.head:
             self._expected.pop(key, None)
+        elif key in self._expected and key not in self._to_heal:  # anyone may change its settings
+            self._expected[key] = layout.decode(Known(change.head).state)[0].settings
         # It was held by a process that had yet to hear that the feed is back.
-        return news, layout.HELD in change.head and not self._is_feed_lost()
+        return news, layout.is_held(change.head) and not self._is_feed_lost()
 
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
-        if (known := keys.get(FEED_KEY)) is None:
+        if (common := layout.decode_common(keys.get(FEED_KEY, Known()).state)) is None:
             return ()
-        before, self._common = self._common, layout.decode_common(known.state)
-        self.options = self._common.options
-        if before and before.options != self.options:
+        before, self._common = self._common, common
+        is_new_copy, self._searched = keys is not self._searched, keys
+        self.options, self.may_have_feed = common.options, bool(common.options.feed_timeout)
+        if before and before.options != common.options:
             return keys
-        told, is_lost = f'"told":{len(self._common.groups)}}}', self._is_feed_lost()
+        # Each process that starts changes the feed's head, and so does each reminder. Only a new
+        # group or the feed's return is worth a search of all keys.
+        was = before and (before.groups, before.feed.restored_at)
+        if not is_new_copy and was == (common.groups, common.feed.restored_at):
+            return ()
+        is_lost = self._is_feed_lost()
         return [
             key
             for key, each in keys.items()
-            if ('"told":' in each.head and not each.head.endswith(told))
-            or (layout.HELD in each.head and not is_lost)
+            if layout.groups_told(each.head) not in (None, len(common.groups))
+            or (layout.is_held(each.head) and not is_lost)
         ]
 
     def recover(self, before: dict[str, Known]) -> Iterable[str]:
-        self._to_heal = {FEED_KEY, *self._expected.copy()}
+        self._to_heal = {FEED_KEY, *self._expected}
         return list(self._to_heal)
 
     def history(self, key: Hashable, known: Known) -> list[Any]:
@@ -135,4 +152,11 @@ class StoredWatchdog:
         self._to_heal.clear()
 
     def _is_feed_lost(self) -> bool:
-        return bool(self._common and standing_of(None, self._common.feed.watch).event)
+        return bool(self._common and self._common.feed.watch.health is Health.DOWN)
+
+
+def _settings_in(known: Known) -> Settings | None:
+    try:
+        return layout.decode(known.state)[0].settings
+    except UNREADABLE:  # as is the state of a key that isn't there
+        return None

@@ -24,8 +24,9 @@ _NEAR_MS = 2000
 
 
 def visit_key(case: Case, common: Common) -> Update:
-    times, row = StoreTimes(case.time), case.rows.get(layout.part_name(case.known.head))
-    watch, extras = layout.decode(case.known.state, row) if row else (None, {})
+    times = StoreTimes(case.time)
+    watch, extras = layout.decode(case.known.state) if case.known.head else (None, {})
+    stored = _add_part(case, watch, times) if watch else None
     greetings = _greetings(case.key, watch, common.groups[extras.get("told", 0) :])
     change = Transition(case.key, watch, common.options, common.feed, times, times.now)
     removals: dict[str, int] = {}
@@ -40,15 +41,15 @@ def visit_key(case: Case, common: Common) -> Update:
         return Update("", FAR, gone, removals, dumps(items) if case.known.head or items else "")
     timeout, late_after = change.spans()
     extras = {"told": len(common.groups)} if change.watch.health is Health.DOWN else {}
-    update = _update(case, change.watch, late_after or timeout, extras, items)
+    update = _update(case, change.watch, stored, late_after or timeout, extras, items)
     return update._replace(removals=removals)
 
 
 def visit_feed(case: Case, own: Options) -> Update:
     """`own` are the options to store if there are none, and no input brings any."""
-    times, row = StoreTimes(case.time), case.rows.get(layout.part_name(case.known.head))
-    fresh = Common(own, 0, new_feed(times.now, times.wall_now))
-    common = layout.decode_common(case.known.state, row) if row else fresh
+    times, common = StoreTimes(case.time), layout.decode_common(case.known.state)
+    stored = _add_part(case, common.feed.watch, times) if common else None
+    common = common or Common(own, 0, new_feed(times.now, times.wall_now))
     events, greetings, heard = [], [], []
     for made_us, (call, argument) in case.inputs:
         if call is Transition.heartbeat:
@@ -61,10 +62,13 @@ def visit_feed(case: Case, own: Options) -> Update:
     events += step_feed(common.feed, common.options, times, times.now, heard)
     items = [*greetings, *map(layout.encode_event, events)]
     watch, span = common.feed.watch, common.options.feed_timeout
-    update = _update(case, watch, span, layout.extras_of(common), items)
-    # The note has every process look for keys that a group's greeting has yet to reach.
-    is_greeting = any(each.input[0] == GREET for each in case.inputs)
-    return update._replace(note=dumps(items)) if is_greeting else update
+    return _update(case, watch, stored, span, layout.extras_of(common), items)
+
+
+def _add_part(case: Case, watch: Watch, times: StoreTimes) -> str | None:
+    """Complete a watch, and return what the store knows of its heartbeats, if anything."""
+    row = case.rows.get(layout.part_name(case.known.head))
+    return layout.heartbeats_of(watch) if layout.add_part(watch, row, times.now) else None
 
 
 def _declare(common: Common, options: Options, made_us: int, times: StoreTimes) -> list[Any]:
@@ -86,12 +90,20 @@ def _greetings(key: Any, watch: Watch | None, groups: list[str]) -> list[dict[st
 
 
 def _update(
-    case: Case, watch: Watch, span: int, extras: dict[str, Any], items: list[dict[str, Any]]
+    case: Case,
+    watch: Watch,
+    stored: str | None,
+    span: int,
+    extras: dict[str, Any],
+    items: list[dict[str, Any]],
 ) -> Update:
     state, name, part = layout.encode(watch, span, extras)
     parts = {other: NewPart(is_logged=False) for other in case.rows if other != name}
     old = case.rows.get(name)
-    if not old or (old.value, old.deadline) != (part.value, part.deadline):
+    # Another process may have refreshed the part since we looked, and writing it would undo that
+    # heartbeat. So it is left alone if all that is wrong with it is that its timer comes early.
+    # When that is due, refreshes miss it, and it can be put off safely.
+    if not (old and part.value == stored and case.time.now <= old.deadline <= part.deadline):
         parts[name] = part
     # A part is written without a change of the head, and so without a check for other writers.
     # That mustn't lose a heartbeat to a process that is deciding on an alarm, nor lose the one
