@@ -1,0 +1,268 @@
+"""Random calls, pauses and lost feeds, beside a model that looks at every key at every tick.
+
+Times are milliseconds. Calls come on even seconds and no timer ends on one, since a store fires a
+timer a millisecond later than memory does.
+"""
+
+import random
+from dataclasses import dataclass
+from math import inf
+
+import pytest
+from support import START, PolledClock, at, check_invariants, listening, polled_by_hand
+
+from timeoutmap._sharing.steps import Steps
+from timeoutmap.schedule import cron
+from timeoutmap.watchdog import Watchdog
+
+TICK, MINUTE = 2000, 60_000
+TIMEOUT, LATE_AFTER, FEED_TIMEOUT, REMIND_EVERY = 25_000, 15_000, 12_500, 8010
+KEYS = ["a", 2, ("c",)]
+
+
+@dataclass
+class Key:
+    began: int
+    heard: int
+    seen: int | None = None
+    health: str = "new"
+    timeout: int = TIMEOUT
+    late_after: int = LATE_AFTER
+    is_minutely: bool = False
+    reason: str | None = None
+    failed: float = -inf
+    snoozed: float = -inf
+    reminder: int = 0
+    remind_at: float = inf
+
+
+class Model:
+    """`now` leaves out the pauses, and `wall` doesn't. The feed is the key `None`."""
+
+    def __init__(self, has_feed):
+        self.now = self.wall = 0
+        self.now_at, self.keys, self.outages, self.events = {0: 0}, {}, [], []
+        self.feed = Key(0, 0, timeout=FEED_TIMEOUT if has_feed else inf)
+
+    def tick(self, pause):
+        self.now += TICK
+        for _ in range(1 + pause // TICK):
+            self.wall += TICK
+            self.now_at[self.wall] = self.now
+
+    def heartbeat(self, name, age):
+        key, seen = self._watch(name), self.wall - age
+        heard = self.now_at[seen]
+        silence = self.now - self._silent_from(key, heard, seen)
+        is_stale = silence >= key.timeout and (key.health == "down" or key.seen is None)
+        if heard >= max(key.failed, -inf if key.seen is None else key.heard) and not is_stale:
+            key.heard, key.seen, key.reason = heard, seen, None
+            if not (key.health == "late" and silence >= key.late_after):
+                self._come_up(name, key)
+        if self.feed.health == "down":
+            self.outages.append((self.feed.heard + FEED_TIMEOUT, self.now))
+        self.feed.heard, self.feed.seen = self.now, self.wall
+        self._come_up(None, self.feed)
+
+    def expect(self, name, timeout, late_after, is_minutely):
+        key = self._watch(name)
+        key.timeout, key.is_minutely = timeout or TIMEOUT, is_minutely
+        key.late_after = late_after or key.timeout * LATE_AFTER // TIMEOUT
+
+    def fail(self, name, reason):
+        key = self._watch(name)
+        key.reason, key.failed = reason, self.now
+
+    def snooze(self, name, span):
+        if (key := self.keys.get(name)) and (span or key.snoozed > self.now):
+            key.snoozed = self.now + span
+
+    def forget(self, name):
+        self.keys.pop(name, None)
+
+    def look(self):
+        lost = self.feed.heard + self.feed.timeout
+        if self.feed.health == "down":
+            self._remind(None, self.feed)
+        elif lost <= self.now:
+            self._go_down(None, self.feed, lost)
+        for name, key in self.keys.items():
+            if key.snoozed > self.now:
+                continue
+            if key.health == "down":
+                self._remind(name, key)
+            elif key.reason is not None:
+                self._go_down(name, key, max(key.failed, key.snoozed))
+            else:
+                late, down = (
+                    max(self.start(key) + span, key.snoozed)
+                    for span in (key.late_after, key.timeout)
+                )
+                if key.health != "late" and late < down and late <= min(self.now, lost):
+                    key.health = "late"
+                    self._tell("Late", name, key)
+                if down <= min(self.now, lost):
+                    self._go_down(name, key, down)
+
+    def start(self, key):
+        start = self._silent_from(key, key.heard, key.seen)
+        for lost, restored in self.outages:
+            if start < restored and lost <= max(start + key.timeout, key.snoozed):
+                start = restored
+                if key.seen is None or key.heard < lost:
+                    break  # once for each silence
+        return start
+
+    def watched(self):
+        return {
+            name: (
+                key.health,
+                date(key.seen),
+                key.timeout / 1000,
+                None
+                if key.health == "down"
+                else date(self.start(key) + key.timeout + self.wall - self.now),
+                key.reason,
+            )
+            for name, key in self.keys.items()
+        }
+
+    def _watch(self, name):
+        return self.keys.setdefault(name, Key(self.wall, self.now))
+
+    def _silent_from(self, key, heard, seen):
+        if not key.is_minutely:
+            return heard
+        slot = ((key.began if seen is None else seen + MINUTE // 10) // MINUTE + 1) * MINUTE
+        return self.now_at.get(slot, self.now + slot - self.wall)
+
+    def _come_up(self, name, key):
+        if key.health in ("late", "down"):
+            self._tell("FeedRestored" if name is None else "Recovered", name, key)
+        key.health = "up"
+
+    def _go_down(self, name, key, since):
+        key.health, key.reminder = "down", 0
+        self._alarm(name, key, since)
+
+    def _remind(self, name, key):
+        if key.remind_at <= self.now:
+            key.reminder += 1
+            self._alarm(name, key, max(key.remind_at, key.snoozed))
+
+    def _alarm(self, name, key, due):
+        key.remind_at = due
+        while key.remind_at <= self.now:
+            key.remind_at += REMIND_EVERY
+        self._tell("FeedLost" if name is None else "Down", name, key, key.reason, key.reminder)
+
+    def _tell(self, kind, name, key, reason=None, reminder=0):
+        self.events.append((name, kind, date(key.seen), reason, reminder))
+
+
+def date(ms):
+    return None if ms is None else at(ms / 1000)
+
+
+def seconds(ms):
+    return ms and ms / 1000
+
+
+def options(has_feed):
+    return {
+        "late_after": LATE_AFTER / 1000,
+        "remind_every": REMIND_EVERY / 1000,
+        "feed_timeout": FEED_TIMEOUT / 1000 if has_feed else None,
+        "pauses": "forgive",
+    }
+
+
+def random_call(dice, model, dog):
+    key = dice.choice(KEYS)
+    match dice.choice(["heartbeat"] * 5 + ["dated", "expect"] * 2 + ["fail", "snooze", "forget"]):
+        case "heartbeat":
+            model.heartbeat(key, 0)
+            dog.heartbeat(key)
+        case "dated":
+            age = min(dice.randint(1, 20) * TICK, model.wall)
+            model.heartbeat(key, age)
+            dog.heartbeat(key, date(model.wall - age))
+        case "expect":
+            timeout, late_after = dice.choice([None, 35_000, 45_000]), dice.choice([None, 11_000])
+            schedule = cron("* * * * *").in_zone("UTC") if dice.random() < 0.3 else None
+            model.expect(key, timeout, late_after, bool(schedule))
+            dog.expect(
+                key, timeout=seconds(timeout), late_after=seconds(late_after), schedule=schedule
+            )
+        case "fail":
+            model.fail(key, reason := dice.choice(["", "disk"]))
+            dog.fail(key, reason)
+        case "snooze":
+            model.snooze(key, span := dice.choice([0, 5000, 41_000]))
+            dog.snooze(key, span / 1000)
+        case "forget":
+            model.forget(key)
+            dog.forget(key)
+
+
+def compare(seed, steps, dogs, model, pass_time, settle):
+    dice, news, kinds = random.Random(seed), listening(dogs[0], settle, group=None), set()
+
+    def check():
+        model.look()
+        heard = [
+            (
+                e.key,
+                type(e).__name__,
+                e.last_seen,
+                getattr(e, "reason", None),
+                getattr(e, "reminder", 0),
+            )
+            for e in news()
+        ]
+        for key in None, *KEYS:
+            assert [e for e in heard if e[0] == key] == [e for e in model.events if e[0] == key]
+        kinds.update(event[1] for event in heard)
+        model.events.clear()
+
+    for _ in range(steps):
+        if dice.random() < 0.6:
+            random_call(dice, model, dice.choice(dogs))
+            check()
+        else:
+            for _ in range(dice.choice([1, 1, 1, 2, 3, 9])):
+                model.tick(pause := dice.choice([0] * 14 + [10 * TICK]))
+                pass_time((TICK + pause) / 1000)
+                check()
+        assert model.watched() == {
+            key: (each.health, each.last_seen, each.timeout, each.deadline, each.reason)
+            for key, each in dice.choice(dogs).watched().items()
+        }
+    return kinds
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_in_memory(monkeypatch, seed):
+    def pass_time(seconds):
+        clock.jump(seconds)
+        poll()
+
+    def settle():
+        check_invariants(dog)
+        dog.flush()
+
+    # With a poll each second and a second of slack, time runs on for one tick.
+    poll, clock, has_feed = polled_by_hand(monkeypatch), PolledClock(START), seed % 4 > 0
+    index = "sorted" if seed % 3 else "scan"
+    with Watchdog(
+        TIMEOUT / 1000, clock=clock, frequency=1, index=index, **options(has_feed)
+    ) as dog:
+        kinds = compare(seed, 400, [dog], Model(has_feed), pass_time, settle)
+    assert len(kinds) == 3 + 2 * has_feed
+
+
+@pytest.mark.parametrize("seed", range(1))
+def test_on_a_store(stopped, monkeypatch, seed):
+    monkeypatch.setattr(Steps, "max_advance_ms", TICK)
+    dogs = [stopped.make(TIMEOUT / 1000, **options(has_feed=True)) for _ in range(2)]
+    assert len(compare(seed, 100, dogs, Model(has_feed=True), stopped.jump, stopped.settle)) == 5
