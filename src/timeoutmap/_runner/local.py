@@ -41,7 +41,8 @@ class StateTable(Generic[S]):
         # Keys of the rule's own. Any other key's step may change them, and they may give events
         # even if no key is live.
         self._own_keys: list[Hashable] = []
-        self._changing: tuple[Hashable] | None = None  # the key to mend if the step is cut short
+        # The key to mend if the step is cut short, and the input that it was taking.
+        self._changing: tuple[Hashable, Input | None] | None = None
 
     def write(self, key: Hashable, input: Input) -> None:
         now = self.pacer.timeline.now()
@@ -76,7 +77,7 @@ class StateTable(Generic[S]):
             self._step(key, None, now)
 
     def _step(self, key: Hashable, input: Input | None, now: int) -> None:
-        deadlines, self._changing = self.deadlines, (key,)
+        deadlines, self._changing = self.deadlines, (key, input)
         silently, was_empty = key in deadlines.inherited, not self._view
         rule, paced_for_ns = self._rule, self._rule.shortest_ns
         state, due, news, timed_out, affected = rule.step(
@@ -121,14 +122,19 @@ class StateTable(Generic[S]):
         return self._view.describe(topics, lambda key: rule.seen_ns(states[key]))
 
     def repair(self) -> None:
-        for key in (*(self._changing or ()), *self._own_keys):
-            state, now = self.deadlines.values.get(key), self.pacer.timeline.now()
-            history = [] if state is None else self._rule.mend(key, state, now)
-            has_gone = state is None or not history
-            news = self._view.correct(key, history)
-            self._announcer.announce(news, timed_out=has_gone and self._view.is_live(key))
-            self._step(key, None, now)
+        if self._changing:
+            self._mend(*self._changing)
+        for key in self._own_keys:
+            self._mend(key, None)
         self._runtime.keep_alive(owes=bool(self._own_keys or self._view))
+
+    def _mend(self, key: Hashable, input: Input | None) -> None:
+        state, now = self.deadlines.values.get(key), self.pacer.timeline.now()
+        history = [] if state is None else self._rule.mend(key, state, now)
+        # A key that has gone by a caller's word was removed, and didn't time out.
+        timed_out = not history and input is None and self._view.is_live(key)
+        self._announcer.announce(self._view.correct(key, history), timed_out)
+        self._step(key, None, now)
 
 
 class LocalRunner(Generic[S]):

@@ -14,7 +14,7 @@ from .._core.clock import Clock, check_clock
 from .._core.durations import Duration, nanoseconds, timestamp
 from .._core.errors import InvalidType, InvalidValue, brief
 from .._core.events import K
-from .._core.index import IndexName
+from .._core.index import INDEXES, IndexName
 from .._core.retry import DEFAULT_RETRY, Retry
 from .._core.stats import Stats
 from .._memory.pacer import Pauses
@@ -115,6 +115,7 @@ class Watchdog(Service, Generic[K]):
             from .._runner.stored import Sharing
             from . import _stored
 
+            one_of("index", index, INDEXES)  # a store has its own, but a typo is still a typo
             chosen = "" if pauses is None else one_of("pauses", pauses, ("forgive", "count"))
             sharing = Sharing(store, name, chosen, lease, retry, frequency, max_keys)
             self._place = _stored.InStore(runtime, options, sharing, not is_joining.get())

@@ -112,18 +112,17 @@ def decode(state: str) -> tuple[Watch, dict[str, Any]]:
 
 
 def add_part(watch: Watch, row: Row | None, now: int) -> bool:
-    """Complete a watch. If its part is missing or unreadable, count from `now`, and return False."""
+    """Complete a watch, and return whether its part was sound. Without one, it counts from now."""
     try:
         heard, seen, gaps = json.loads(row.value if row else "")
         watch.heard, watch.seen, watch.gaps = int(heard), seen and int(seen), gaps and Gaps(*gaps)
+        is_sound = True
     except UNREADABLE:
-        watch.heard = now
-        return False
-    assert row
-    span = span_ms(row.key.rpartition(SEPARATOR)[2])
-    if span and row.seen != (watch.seen or 0) // MILLISECOND_NS:  # it was refreshed
+        watch.heard, is_sound = now, False
+    span = span_ms(row.key.rpartition(SEPARATOR)[2]) if row else 0
+    if row and span and row.seen != (watch.seen or 0) // MILLISECOND_NS:  # it was refreshed
         watch.heard, watch.seen = (row.deadline - span) * MILLISECOND_NS, row.seen * MILLISECOND_NS
-    return True
+    return is_sound
 
 
 def heartbeats_of(watch: Watch) -> str:
