@@ -60,6 +60,31 @@ def test_types_are_inferred(tmp_path):
                         assert_type((room, user), tuple[str, int])
                     case StatusChanged():
                         assert_type(news.last_seen, datetime | None)
+
+        from timeoutmap.watchdog import Down, FeedLost, Health, Late, Watchdog, WatchdogEvent
+        from timeoutmap.watchdog import Watched
+
+        with Watchdog[str](60) as fleet:
+            assert_type(fleet.get("a"), Watched[str] | None)
+            assert_type(fleet.watched(Health.DOWN), dict[str, Watched[str]])
+            fleet.heartbeat(1)  # type: ignore[arg-type]
+
+            @fleet.on_alarm(group="g")
+            def page(alarm: Down[str] | FeedLost) -> int:
+                assert_type((alarm.key, alarm.reason), tuple[str | None, str | None])
+                return 0
+
+            def of_keys_alone(alarm: Down[str]) -> None: ...
+
+            def note(event: WatchdogEvent[str]) -> None: ...
+
+            assert_type(page(FeedLost()), int)
+            fleet.on_alarm(of_keys_alone)  # type: ignore[arg-type]
+            fleet.subscribe(note)
+            for change in fleet.events():
+                match change:
+                    case Late(name):
+                        assert_type(name, str)
     """
     options = ["--strict", "--config-file=", f"--cache-dir={tmp_path}"]
     report, _, status = api.run([*options, "-c", textwrap.dedent(program)])
@@ -74,11 +99,13 @@ def test_a_wrong_store_or_option_is_refused(tmp_path, has_redis):
         from timeoutmap.schedule import Scheduler, every
         from timeoutmap.shared import SharedTimeoutMap
         from timeoutmap.viewer import StoreView
+        from timeoutmap.watchdog import Watchdog
         from timeoutmap.web import create_app
 
         SharedTimeoutMap(5, store=12345, name="m", pauses="count")  # type: ignore[arg-type]
         Presence(store=12345)  # type: ignore[arg-type]
         Scheduler(store=12345)  # type: ignore[arg-type]
+        Watchdog(5, store=12345)  # type: ignore[arg-type]
         StoreView(12345)  # type: ignore[arg-type]
         create_app(12345)  # type: ignore[arg-type]
 
@@ -106,6 +133,7 @@ def test_a_wrong_store_or_option_is_refused(tmp_path, has_redis):
 def test_the_types_import_no_driver():
     program = """
         import sys, timeoutmap, timeoutmap.schedule, timeoutmap.shared, timeoutmap.viewer
+        import timeoutmap.watchdog
         print({"redis", "psycopg"} & set(sys.modules))
     """
     assert run_python(program) == ["set()"]

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from support import at
 
+from timeoutmap._core.durations import LONGEST_NS, SECOND_NS
 from timeoutmap.schedule import cron, every, once
 from timeoutmap.watchdog import Down, FeedLost, FeedRestored, Health, Late, Recovered, Watched
 
@@ -361,3 +362,16 @@ def test_a_gap_that_is_no_period_teaches_nothing(place):
     report(place, dog, [350] * 3, "b")
     report(place, dog, [0])  # a gap past `timeout`
     assert dog.get("a").timeout == learnt < 1000
+
+
+def test_the_longest_durations_overflow_nothing(place):
+    longest = LONGEST_NS // SECOND_NS
+    dog = place.make(longest, remind_every=longest, feed_timeout=longest, learn=True)
+    dog.heartbeat("up")
+    dog.expect("job", schedule=HOURLY)
+    dog.fail("down", "no")
+    for key in "up", "down":
+        dog.snooze(key, longest)
+    place.advance(1)
+    assert [dog.get(key).health for key in ("up", "job", "down")] == ["up", "new", "down"]
+    assert dog.get("up").deadline == at(longest)

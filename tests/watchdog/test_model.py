@@ -59,6 +59,7 @@ class Model:
             key.heard, key.seen, key.reason = heard, seen, None
             if not (key.health == "late" and silence >= key.late_after):
                 self._come_up(name, key)
+        self.look()  # the key is judged before the feed's return
         if self.feed.health == "down":
             self.outages.append((self.feed.heard + FEED_TIMEOUT, self.now))
         self.feed.heard, self.feed.seen = self.now, self.wall
@@ -261,7 +262,7 @@ def test_in_memory(monkeypatch, seed):
     assert len(kinds) == 3 + 2 * has_feed
 
 
-@pytest.mark.parametrize("seed", range(1))
+@pytest.mark.parametrize("seed", [0])
 def test_on_a_store(stopped, monkeypatch, seed):
     monkeypatch.setattr(Steps, "max_advance_ms", TICK)
     dogs = [stopped.make(TIMEOUT / 1000, **options(has_feed=True)) for _ in range(2)]

@@ -1,0 +1,268 @@
+"""Several watchdogs on one store, restarts, and faults, in a time that the test moves."""
+
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+from relay import Relay, eventually
+from support import at, wait_until
+
+from timeoutmap import IncompatibleStore, InvalidType, InvalidValue, Presence
+from timeoutmap._sharing.steps import Steps
+from timeoutmap.schedule import cron
+from timeoutmap.watchdog import Down, FeedLost, FeedRestored, Health, Recovered, Watchdog
+from timeoutmap.watchdog._opening import open_stored
+
+on_sqlite = pytest.mark.parametrize("stopped", ["sqlite"], indirect=True)
+on_redis = pytest.mark.parametrize("stopped", ["redis"], indirect=True)
+on_servers = pytest.mark.parametrize("stopped", ["redis", "postgres"], indirect=True)
+
+
+def join(stopped, **options):
+    """Return a watchdog that has no options of its own."""
+    stopped.made.append(open_stored(stopped.url, "default", **options))
+    return stopped.made[-1]
+
+
+def test_states_settings_and_what_was_learnt_outlive_a_restart(stopped):
+    dog = stopped.make(1000, late_after=500, learn=True)
+    dog.expect("job", schedule=cron("0 2 * * *").in_zone("Europe/Oslo"), timeout=7)
+    dog.expect("late", timeout=300)
+    dog.fail("failed", "disk")
+    dog.snooze("failed", 5000)
+    for _ in range(8):
+        stopped.advance(30)
+        dog.heartbeat("learnt")
+    before = dog.watched()
+    stopped.close()
+    after = join(stopped).watched()
+    assert after == before
+    assert (after["failed"].reason, after["late"].health) == ("disk", Health.LATE)
+    assert after["learnt"].timeout < 1000
+
+
+def test_the_latest_constructors_options_stand_for_all(stopped):
+    old = stopped.make(1000)
+    news = stopped.listen(old)
+    old.heartbeat("a")
+    stopped.advance(50)
+    stopped.make(100, feed_timeout=60).close()
+    stopped.made.pop()
+    join(stopped, create_with=5)
+    stopped.advance(5)
+    old.heartbeat("b")
+    stopped.advance(50)
+    assert (news(), old.get("b").timeout) == ([Down("a")], 100)
+    stopped.advance(100)
+    assert news() == [FeedLost()]
+    stopped.make(100)
+    assert news() == [FeedRestored()]
+    stopped.advance(101)
+    assert news() == [Down("b")]
+
+
+def test_pauses_default_to_what_is_stored(stopped):
+    stopped.make(60, name="counts").close()
+    stopped.made.pop()
+    dogs = [stopped.make(60, name=name, pauses=None) for name in ("counts", "new")]
+    for dog in dogs:
+        dog.heartbeat("a")
+    stopped.advance(100)
+    assert [dog.get("a").health for dog in dogs] == [Health.DOWN, Health.UP]
+    with pytest.raises(IncompatibleStore):
+        stopped.make(60, name="counts", pauses="forgive")
+
+
+def test_the_feed_holds_whoever_polls_and_whoever_hears(stopped):
+    stopped.make(60, feed_timeout=20).heartbeat("a")
+    stopped.close()
+    poller, hearer = join(stopped), join(stopped)
+    news = stopped.listen(poller)
+    stopped.advance(500)
+    assert news() == [FeedLost()]
+    for _ in range(5):
+        hearer.heartbeat("b")
+        stopped.advance(14)
+    assert (news(), poller.get("a").since) == ([FeedRestored(), Down("a")], at(560))
+
+
+@on_servers
+def test_a_heartbeat_before_the_stores_first_answer_counts_for_the_feed(stopped, stack):
+    news = stopped.listen(stopped.make(60, feed_timeout=20))
+    stopped.advance(21)
+    relay = stack.enter_context(Relay(stopped.url))
+
+    async def ping():
+        relay.latency = 0.01
+        dog = open_stored(relay.url, "default", driver="asyncio")
+        dog.heartbeat("a")
+        await dog.aclose()
+
+    asyncio.run(ping())
+    assert news() == [FeedLost(), FeedRestored()]
+
+
+def test_a_new_group_first_gets_the_alarms_that_stand_once(stopped):
+    dog, first, second = stopped.make(60, late_after=10, feed_timeout=20), [], []
+    dog.heartbeat("late")
+    for key in "down", "back":
+        dog.fail(key, "disk")
+    dog.heartbeat("back")
+    stopped.advance(21)
+    for groups in {"first": first}, {"first": first, "second": second}, {"second": second}:
+        stopped.close()
+        dog = stopped.make(60, late_after=10, feed_timeout=20)
+        others = stopped.listen(dog)
+        for name, heard in groups.items():
+            dog.on_alarm(heard.append, group=name)
+        assert others() == []
+    for heard in first, second:
+        assert sorted(heard, key=repr) == [Down("down"), FeedLost()]
+        assert {each.reason for each in heard} == {"disk", None}
+
+
+@on_servers
+def test_writes_that_wait_out_an_outage_keep_their_order(stopped, stack):
+    relay = stack.enter_context(Relay(stopped.url))
+    dog = stack.enter_context(Watchdog(60, store=relay.url, pauses="count"))
+    news = stopped.listen(stopped.make(60))
+    dog.heartbeat("a")
+    dog.flush()
+    with relay.down():
+        for reason in "one", "two":
+            dog.fail("a", reason)
+            dog.heartbeat("a")
+        dog.fail("a", "three")
+        dog.expect("b", timeout=5)
+        dog.forget("b")
+        dog.heartbeat("b")
+        dog.heartbeat("c")
+        dog.forget("c")
+    eventually(dog.flush)
+    events = news()
+    assert events == [Down("a"), Recovered("a")] * 2 + [Down("a")]
+    assert [each.reason for each in events[::2]] == ["one", "two", "three"]
+    assert {key: each.timeout for key, each in dog.watched().items()} == {"a": 60, "b": 60}
+
+
+@on_sqlite
+@pytest.mark.parametrize("call", ["expect", "snooze"])
+def test_a_call_does_not_undo_a_heartbeat_that_races_with_it(stopped, monkeypatch, call):
+    def revise_late(steps, revisions):
+        monkeypatch.setattr(Steps, "revise", revise)
+        other.heartbeat("a")
+        other.flush()
+        return revise(steps, revisions)
+
+    dog, other, revise = stopped.make(60), stopped.make(60), Steps.revise
+    for _ in range(2):
+        dog.heartbeat("a")
+        stopped.advance(20)
+    monkeypatch.setattr(Steps, "revise", revise_late)
+    dog.expect("a", timeout=60) if call == "expect" else dog.snooze("a", 50)
+    assert dog.get("a").last_seen == at(40)
+
+
+@on_redis
+def test_after_a_loss_of_data_the_options_and_our_expectations_come_back(stopped, lose_data):
+    dog, alarms = stopped.make(60, late_after=30), []
+    other = join(stopped)
+    dog.on_alarm(alarms.append, group="pager")
+    for key in "mute", "heard", "changed", "forgotten", "again":
+        dog.expect(key, timeout=10)
+    dog.forget("again")
+    dog.flush()
+    dog.expect("again", timeout=10)
+    stopped.settle()
+    other.expect("changed", timeout=500)
+    other.forget("forgotten")
+    other.close()
+    stopped.made.pop()
+    stopped.advance(1)
+
+    def lose_and_hear():
+        lose_data(stopped.url)
+        stopped.jump(1)
+        with Watchdog(60, late_after=30, store=stopped.url, pauses="count") as first:
+            first.heartbeat("heard")
+
+    dog._place._runner._stored.ask(lose_and_hear)  # so that `dog` can't heal before the heartbeat
+    stopped.settle()
+    timeouts = {key: each.timeout for key, each in dog.watched().items()}
+    assert timeouts == {"mute": 10, "heard": 10, "changed": 500, "again": 10}
+    stopped.advance(11)
+    wait_until(lambda: {*alarms} == {Down("mute"), Down("heard"), Down("again")}, 5)
+
+
+@on_redis
+def test_after_a_loss_of_data_a_process_that_took_the_stored_options_restores_them(
+    stopped, lose_data
+):
+    stopped.make(60, feed_timeout=20)
+    stopped.close()
+    dog = join(stopped)
+    stopped.advance(1)
+    lose_data(stopped.url)
+    stopped.advance(1)
+    dog.heartbeat("a")
+    news = stopped.listen(dog)
+    stopped.advance(21)
+    assert (dog.get("a").timeout, news()) == (60, [FeedLost()])
+
+
+@on_redis
+def test_after_a_loss_of_data_pauses_still_count(stopped, lose_data):
+    stopped.make(60, pauses="count")
+    stopped.close()
+    dog = stopped.make(60, pauses=None)
+    lose_data(stopped.url)
+    stopped.advance(1)
+    dog.heartbeat("a")
+    stopped.advance(100)
+    assert stopped.make(60, pauses="count").get("a").health is Health.DOWN
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("damage", "kept"),
+    [
+        ("DELETE FROM timeoutmap_key WHERE key LIKE '\"a\"_%'", "ab"),
+        ("UPDATE timeoutmap_key SET value = '?' WHERE key LIKE '\"a\"_%'", "ab"),
+        ("UPDATE timeoutmap_key SET value = '?' WHERE key = '\"a\"'", "b"),
+        ("UPDATE timeoutmap_key SET value = 'x t []' WHERE key = '\"a\"'", "b"),
+        ("UPDATE timeoutmap_key SET value = '?' WHERE key = 'null'", "ab"),
+        ("DELETE FROM timeoutmap_key WHERE key LIKE 'null_%'", "ab"),
+    ],
+)
+def test_a_damaged_row_costs_no_other_key(stopped, damage, kept):
+    dog = stopped.make(60)
+    for key in "ab":
+        dog.heartbeat(key)
+    stopped.close()
+    with closing(sqlite3.connect(stopped.url.removeprefix("sqlite:///"))) as db, db:
+        assert db.execute(damage).rowcount == 1
+    dog = stopped.make(60, on_error=lambda error, event: None)
+    assert {*dog.watched()} == {*kept}
+    for _ in range(2):
+        dog.heartbeat("a")
+        stopped.advance(1)
+    stopped.advance(61)
+    assert {*dog.watched(Health.DOWN)} == {"a", "b"}
+
+
+def test_what_a_store_requires(sqlite_url, clock):
+    with Watchdog(60, store=sqlite_url) as dog:
+        for listen in dog.on_alarm, dog.subscribe:
+            with pytest.raises(InvalidType, match="group"):
+                listen(print)
+        with pytest.raises(InvalidValue, match="zone"):
+            dog.expect("a", schedule=cron("0 2 * * *"))
+        with pytest.raises(InvalidType):
+            dog.heartbeat(object())
+    with pytest.raises(InvalidValue, match="clock"):
+        Watchdog(60, store=sqlite_url, clock=clock)
+    with pytest.raises(InvalidValue, match="it has 'default'"):
+        open_stored(sqlite_url, "other")
+    with pytest.raises(IncompatibleStore):
+        Presence(store=sqlite_url, name="default")
