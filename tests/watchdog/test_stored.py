@@ -122,6 +122,17 @@ def test_a_new_group_first_gets_the_alarms_that_stand_once(stopped):
         assert {each.reason for each in heard} == {"disk", None}
 
 
+def test_a_key_that_fails_just_after_a_group_joins_is_reported_once(stopped):
+    dog, heard = stopped.make(60), []
+    for number in range(5):
+        dog.on_alarm(heard.append, group=f"group {number}")
+        dog.fail(number, "disk")
+        dog.flush()
+        dog.heartbeat(number)
+        dog.flush()
+    assert sorted(event.key for event in heard) == [n for n in range(5) for _ in range(n + 1)]
+
+
 @on_servers
 def test_writes_that_wait_out_an_outage_keep_their_order(stopped, stack):
     relay = stack.enter_context(Relay(stopped.url))

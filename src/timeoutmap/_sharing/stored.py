@@ -97,6 +97,16 @@ class StoredKeys:
         if self.is_nested():
             raise InvalidCall("a finalizer or a signal handler can't wait for the store")
 
+    def adopt_terms(self) -> None:
+        """If we have left the terms to the store, hold to those that it has.
+
+        After a loss of data we then create the same map again. Another would refuse the processes
+        that did name the terms.
+        """
+        if not self.terms.pauses and (summary := self.steps.summary()):
+            self.terms = summary.terms
+            self.keys = self.steps.keys = self.link.store.keys(self.name, self.terms)
+
     def log_end(self) -> tuple[int, int]:
         """Return the log's last id, and how many events it has had. This creates the map."""
         if not (summary := self.steps.summary()):  # which refuses a stored map that doesn't fit

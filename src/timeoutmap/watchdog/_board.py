@@ -53,6 +53,7 @@ class Board:
 
     def __init__(self) -> None:
         self.by_health: dict[Health, dict[Hashable, None]] = {health: {} for health in Health}
+        self._departures = dict.fromkeys(Health, 0)  # since each dict was last made
         self._standing: dict[Hashable, Any] = {}
 
     def keys(self, health: Health | None) -> list[Hashable]:
@@ -67,12 +68,17 @@ class Board:
                     keys[key] = None
                 elif key in keys:
                     del keys[key]
-                    if not keys:  # an emptied dict keeps its table, which a listing would walk
-                        keys.clear()
+                    self._note_departure(health)
             if event.event is None:
                 self._standing.pop(key, None)
             else:
                 self._standing[key] = event.event
+
+    def _note_departure(self, health: Health) -> None:
+        # A dict keeps the places of the keys that have left it, and a listing would walk them.
+        self._departures[health] += 1
+        if self._departures[health] > 4 * len(self.by_health[health]) + 64:
+            self.by_health[health], self._departures[health] = dict(self.by_health[health]), 0
 
     def is_live(self, key: Hashable) -> bool:
         return any(key in keys for keys in self.by_health.values())

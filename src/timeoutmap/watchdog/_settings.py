@@ -99,7 +99,10 @@ def check_settings(
 
 def _slots(schedule: Schedule, is_stored: bool) -> Slots:
     if not isinstance(schedule, Schedule):
-        raise InvalidType(f"schedule must be made by every, cron or once, not {brief(schedule)}")
+        raise InvalidType(
+            f"schedule must come from every, cron or once in timeoutmap.schedule, "
+            f"not be {brief(schedule)}"
+        )
     timetable = timetable_of(schedule)
     if timetable.limit:
         raise InvalidValue("a watchdog counts no runs, so end the schedule with until, not limit")

@@ -72,12 +72,7 @@ class RuleFeed:
     def open(self) -> None:
         if not self._replica.exists:
             self.follow(None)
-        stored = self._stored
-        if not stored.terms.pauses and (summary := stored.steps.summary()):
-            # We took what is stored. If the store loses its data, we must create the same again,
-            # or it would refuse the processes that named it.
-            stored.terms = summary.terms
-            stored.keys = stored.steps.keys = stored.link.store.keys(stored.name, summary.terms)
+        self._stored.adopt_terms()
 
     def listen(self, listener: Listener) -> None:
         self._runtime.lock.run(self._replica.admit, listener)

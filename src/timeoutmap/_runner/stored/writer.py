@@ -140,7 +140,11 @@ class Writer:
 
     def _settle(self, pending: dict[str, Backlog], due: dict[str, list[str]]) -> None:
         """Run the rule for some keys, and delete from `pending` those whose result is stored."""
-        replica = self.replica
+        replica, shared = self.replica, self._rule.shared_key
+        if shared in pending and len(pending) > 1:  # the others are to be decided on its new state
+            self._settle(first := {shared: pending[shared]}, due)
+            if not first:
+                del pending[shared]
         for _ in range(_TRIES):
             if not pending or replica.is_moving or not replica.exists:
                 return

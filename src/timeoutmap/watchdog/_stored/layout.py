@@ -11,8 +11,9 @@ The feed is stored in the same way. Its head also has all that the keys share.
 
 import json
 import re
-from dataclasses import MISSING, astuple, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from datetime import UTC, timedelta
+from operator import attrgetter
 from typing import Any
 
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, timestamp, to_datetime
@@ -36,6 +37,7 @@ _DEFAULTS = {each.name: each.default for each in fields(Watch) if each.default i
 _EVENTS: dict[str, Any] = {
     kind.__name__: kind for kind in (Late, Down, Recovered, FeedLost, FeedRestored)
 }
+_fields_of_gaps = attrgetter(*(each.name for each in fields(Gaps)))
 _MICROSECOND = timedelta(microseconds=1)
 
 
@@ -127,7 +129,7 @@ def add_part(watch: Watch, row: Row | None, now: int) -> bool:
 
 def heartbeats_of(watch: Watch) -> str:
     """Return the value of a watch's part."""
-    return dumps([watch.heard, watch.seen, watch.gaps and astuple(watch.gaps)])
+    return dumps([watch.heard, watch.seen, watch.gaps and _fields_of_gaps(watch.gaps)])
 
 
 def is_held(head: str) -> bool:

@@ -33,6 +33,7 @@ class StoredWatchdog:
         self.may_have_feed = True  # until the store says otherwise
         self._common: Common | None = None  # as of the last change that we have seen
         self._searched: dict[str, Known] | None = None  # the copy that `affected` last saw
+        self._last_look: tuple[object, Any] = None, None  # its rows, and the `Common` in them
         self._expected: dict[str, Settings] = {}
         self._greetings: list[Input] = []
         self._to_heal: set[str] = set()
@@ -76,7 +77,9 @@ class StoredWatchdog:
                 self._expected[case.key] = input[1]
             elif input[0] is Transition.forget:
                 self._expected.pop(case.key, None)
-        return visit_key(case, self.common_in(case.shared, StoreTimes(case.time)))
+        if case.shared is not self._last_look[0]:  # a batch's keys share one look
+            self._last_look = case.shared, self.common_in(case.shared, StoreTimes(case.time))
+        return visit_key(case, self._last_look[1])
 
     def common_in(self, rows: dict[str, Row], times: StoreTimes) -> Common:
         """Return what the keys share, from some rows of the store."""
@@ -111,8 +114,7 @@ class StoredWatchdog:
             self._expected.pop(key, None)
         elif key in self._expected and key not in self._to_heal:  # anyone may change its settings
             self._expected[key] = layout.decode(Known(change.head).state)[0].settings
-        # It was held by a process that had yet to hear that the feed is back.
-        return news, layout.is_held(change.head) and not self._is_feed_lost()
+        return news, self._is_behind(change.head)
 
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
         if (common := layout.decode_common(keys.get(FEED_KEY, Known()).state)) is None:
@@ -127,13 +129,7 @@ class StoredWatchdog:
         was = before and (before.groups, before.feed.restored_at)
         if not is_new_copy and was == (common.groups, common.feed.restored_at):
             return ()
-        is_lost = self._is_feed_lost()
-        return [
-            key
-            for key, each in keys.items()
-            if layout.groups_told(each.head) not in (None, len(common.groups))
-            or (layout.is_held(each.head) and not is_lost)
-        ]
+        return [key for key, each in keys.items() if self._is_behind(each.head)]
 
     def recover(self, before: dict[str, Known]) -> Iterable[str]:
         self._to_heal = {FEED_KEY, *self._expected}
@@ -151,8 +147,13 @@ class StoredWatchdog:
     def after_fork(self) -> None:
         self._to_heal.clear()
 
-    def _is_feed_lost(self) -> bool:
-        return bool(self._common and self._common.feed.watch.health is Health.DOWN)
+    def _is_behind(self, head: str) -> bool:
+        """Return whether a key was decided on before a group joined, or the feed came back."""
+        if (common := self._common) is None:
+            return False
+        if (told := layout.groups_told(head)) is not None:
+            return told != len(common.groups)
+        return layout.is_held(head) and common.feed.watch.health is not Health.DOWN
 
 
 def _settings_in(known: Known) -> Settings | None:
