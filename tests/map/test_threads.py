@@ -10,6 +10,7 @@ import pytest
 from support import PATIENCE, PolledClock, our_threads, wait_until
 
 from timeoutmap import Joined, Removed, TimeOut, TimeoutMap
+from timeoutmap._runtime.bus import streams
 
 
 @pytest.fixture
@@ -64,6 +65,19 @@ def test_closed_and_dropped_maps_leave_no_thread():
         Client()
     wait_until(lambda: gc.collect() >= 0 and our_threads() <= before)
     assert heard.count(Joined("a")) == 200
+
+
+def test_a_stream_that_ends_just_as_its_reader_begins_to_wait_does_not_hang(monkeypatch):
+    with TimeoutMap(1000) as m:
+        stream = m.events()
+
+        class EndsTheStream(streams.Signal):
+            def __init__(self):
+                super().__init__()
+                stream.close()
+
+        monkeypatch.setattr(streams, "Signal", EndsTheStream)
+        assert list(stream) == []
 
 
 def test_dropping_an_empty_map_ends_its_streams():

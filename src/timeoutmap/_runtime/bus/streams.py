@@ -63,7 +63,9 @@ class Stream(Generic[E]):
                     return event
                 if events:
                     return events.popleft()
-                if signal or not active:
+                if not active:  # it may have ended just before we signed up, and so woken no one
+                    return None
+                if signal:
                     return signal
                 # Look once more after signing up, or an event in between would wake no one.
                 inbox.readers.append(signal := Signal())
