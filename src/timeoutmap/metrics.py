@@ -1,23 +1,37 @@
 """Counts for Prometheus. This needs the extra `prometheus`."""
 
-from collections.abc import Iterator, Mapping
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any, Protocol
 
-from ._core.errors import StoreUnavailable
+from ._core.errors import StoreUnavailable, TimeoutMapError
 from ._core.extras import needs_extra
 from ._core.stats import Stats
+from .presence import Presence, Status
+from .viewer import MapInfo, Overview, StoreView
+from .viewer._records import TROUBLE_KINDS
+from .watchdog import Health, Watchdog
 
 with needs_extra("prometheus"):
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
     from prometheus_client.registry import Collector
 
-__all__ = ["StatsCollector"]
+__all__ = ["StatsCollector", "StoreCollector"]
 
 _GAUGES = {
+    "up": "Whether its stats could be read",
     "keys": "Keys that are present",
     "backlog": "Events that callbacks have yet to finish",
     "running": "Runs that are under way",
+    "watched_keys": "A watchdog's keys, by health",
+    "users": "A presence's users, by status",
+    "overdue_keys": "Keys that are past their deadline, and have yet to be timed out",
+    "group_lag": "Events that a group has yet to finish",
+    "store_up": "Whether the store answered",
+    "jobs": "Stored jobs",
+    "trouble": "Whether something of this kind needs attention",
 }
 _COUNTERS = {
     "joins": "Keys that joined",
@@ -30,37 +44,127 @@ _COUNTERS = {
     "missed": "Slots that were dropped",
     "store_errors": "Failures of the store",
 }
+_BY_STATUS = {"watchdog": ("watched_keys", "health"), "presence": ("users", "status")}
 
 
 class _HasStats(Protocol):
     def stats(self) -> Any: ...
 
 
-class StatsCollector(Collector):
-    """Exports the `stats()` of maps, presences and schedulers. The only label is `name`."""
+class _Families:
+    """One scrape. The text format allows each family once, and each series once."""
 
-    def __init__(self, sources: Mapping[str, _HasStats]) -> None:
-        self._sources = sources
+    def __init__(self) -> None:
+        self.by_name: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        self._series: set[tuple[str, ...]] = set()
 
+    def add(self, field: str, value: float, prefix: str = "timeoutmap_", **labels: str) -> None:
+        if (name := prefix + field) not in self.by_name:
+            kind = GaugeMetricFamily if field in _GAUGES else CounterMetricFamily
+            self.by_name[name] = kind(name, (_GAUGES | _COUNTERS)[field], labels=list(labels))
+        if (series := (name, *labels.values())) not in self._series:
+            self._series.add(series)
+            self.by_name[name].add_metric(list(labels.values()), float(value))
+
+    def add_stats(self, name: str, stats: Any) -> None:
+        self.add("up", 1, name=name)
+        prefix = "timeoutmap_" if isinstance(stats, Stats) else "timeoutmap_scheduler_"
+        for field, value in asdict(stats).items():
+            self.add(field, value, prefix, name=name)
+
+    def add_counts(self, name: str, kind: str, counts: Mapping[str, int]) -> None:
+        field, label = _BY_STATUS[kind]
+        for status, count in counts.items():
+            self.add(field, count, name=name, **{label: status})
+
+
+class _Collector(Collector):
     def describe(self) -> list[Metric]:
         """Return nothing, so that registering asks no store."""
         return []
 
-    def collect(self) -> Iterator[Metric]:
-        """Ask each source for its stats."""
-        up = GaugeMetricFamily("timeoutmap_up", "Whether its stats could be read", labels=["name"])
-        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+    def collect(self) -> Iterable[Metric]:
+        """Return the metrics. The first of our collectors in a registry gives those of them all."""
+        # A registry puts its collectors' families one after another, so two collectors would each
+        # write "# TYPE timeoutmap_keys", which is invalid. It doesn't tell a collector who is
+        # asking, and a collector may be in several, so the calling frame is the only way to know.
+        frame = inspect.currentframe()
+        caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
+        del frame  # a frame that holds itself waits for the garbage collector
+        registered = list(getattr(caller, "_collector_to_names", ()))
+        ours = (
+            [c for c in registered if isinstance(c, _Collector)] if self in registered else [self]
+        )
+        families = _Families()
+        for collector in ours if ours[0] is self else ():
+            collector._add_to(families)  # noqa: SLF001
+        return list(families.by_name.values())
+
+    def _add_to(self, families: _Families) -> None:
+        raise NotImplementedError
+
+
+class StatsCollector(_Collector):
+    """Exports the `stats()` of this process's maps, presences, watchdogs and schedulers."""
+
+    def __init__(self, sources: Mapping[str, _HasStats]) -> None:
+        self._sources = sources
+
+    def _add_to(self, families: _Families) -> None:
         for name, source in list(self._sources.items()):
             try:
-                stats = source.stats()
+                stats, by_status = source.stats(), _count_by_status(source)
             except StoreUnavailable:
-                up.add_metric([name], 0)
+                families.add("up", 0, name=name)
                 continue
-            up.add_metric([name], 1)
-            prefix = "timeoutmap_" if isinstance(stats, Stats) else "timeoutmap_scheduler_"
-            for field, value in asdict(stats).items():
-                kind = GaugeMetricFamily if field in _GAUGES else CounterMetricFamily
-                family = kind(prefix + field, (_GAUGES | _COUNTERS)[field], labels=["name"])
-                families.setdefault(field, family).add_metric([name], float(value))
-        yield up
-        yield from families.values()
+            families.add_stats(name, stats)
+            if by_status:
+                families.add_counts(name, *by_status)
+
+
+def _count_by_status(source: object) -> tuple[str, dict[str, int]] | None:
+    if isinstance(source, Watchdog):
+        healths = Counter(each.health for each in source.watched().values())
+        return "watchdog", {health.value: healths[health] for health in Health}
+    if isinstance(source, Presence):
+        statuses = Counter(source.statuses().values())
+        return "presence", {each.value: statuses[each] for each in (Status.ONLINE, Status.AWAY)}
+    return None
+
+
+class StoreCollector(_Collector):
+    """Exports a view's `overview()`. This is what the status page serves as /metrics."""
+
+    def __init__(self, view: StoreView) -> None:
+        self._view = view
+
+    def _add_to(self, families: _Families) -> None:
+        try:
+            overview = self._view.overview()
+        except TimeoutMapError:
+            families.add("store_up", 0)
+            return
+        families.add("store_up", 1)
+        for info in overview.maps:
+            _add_map(families, info)
+        for jobs in overview.job_sets:
+            for state, count in jobs.counts.items():
+                families.add("jobs", count, name=jobs.name, state=state)
+        _add_trouble(families, overview)
+
+
+def _add_map(families: _Families, info: MapInfo) -> None:
+    families.add_stats(info.name, info.stats())
+    if info.kind in _BY_STATUS:
+        families.add_counts(info.name, info.kind, info.counts)
+    else:
+        families.add("overdue_keys", info.counts["overdue"], name=info.name)
+    for group in info.groups:
+        families.add("group_lag", group.lag, name=info.name, group=group.name)
+
+
+def _add_trouble(families: _Families, overview: Overview) -> None:
+    found = {(each.name, each.kind) for each in overview.trouble}
+    for kind in TROUBLE_KINDS:
+        for each in overview.job_sets if kind.startswith("jobs_") else overview.maps:
+            families.add("trouble", (each.name, kind) in found, name=each.name, kind=kind)

@@ -8,6 +8,7 @@ import click
 
 from .._core.errors import InvalidValue
 from .._display import relative, roughly
+from .._stores.protocols import StoreMissing
 from . import common
 from .common import DurationType, json_option, name_option, pauses_option, store_option
 from .lines import feed_lines
@@ -26,7 +27,10 @@ def find_map(name: str, may_be_new: bool) -> "MapInfo | None":
     """Return what is stored under a name. Unless it `may_be_new`, there must be something."""
     from ..viewer import StoreView
 
-    with suppress(*[InvalidValue] * may_be_new), StoreView(common.store_url()) as view:
+    with (
+        suppress(*[InvalidValue, StoreMissing] * may_be_new),
+        StoreView(common.store_url()) as view,
+    ):
         if (stored := view.map(name)) is None and not may_be_new:
             view.keys(name, limit=1)  # raises, and says which maps there are
         return stored

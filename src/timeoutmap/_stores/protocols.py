@@ -10,7 +10,7 @@ wall clock, plus any steps by which it was set back, so that stamps never go bac
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from .._core.errors import IncompatibleStore, StoreUnavailable
+from .._core.errors import IncompatibleStore, InvalidValue, StoreUnavailable
 
 FORMAT = 2
 PATIENCE_SECONDS = 1.5
@@ -156,6 +156,8 @@ class Summary(NamedTuple):
     stalls: int
     clock_us: int
     tags: dict[str, int]  # how many keys have each
+    overdue: int  # the rows that aren't `live`
+    horizon: int  # the wall time at which the map's time stops, if it forgives pauses
 
 
 class Swept(NamedTuple):
@@ -178,6 +180,16 @@ class StoreFull(StoreUnavailable):
     """The store works, but has no room for anything new."""
 
 
+class NoSuchFile(InvalidValue):
+    """A SQLite store can't be opened, since its file or its folder isn't there."""
+
+    label = ""
+
+
+class StoreMissing(StoreUnavailable):
+    """The same, to one who only looks and can wait for a writer to make it."""
+
+
 class Keys(Protocol):
     """One map: keys with deadlines, and a log.
 
@@ -192,14 +204,17 @@ class Keys(Protocol):
     def get(self, keys: Sequence[str]) -> tuple[int, int, list[Row]]:
         """Return the map's time, the wall time, and the keys' rows, overdue or not."""
 
-    def scan(self, position: str, limit: int) -> tuple[int, list[Row], str]:
+    def scan(self, position: str, limit: int, values: bool = True) -> tuple[int, list[Row], str]:
         """Return the map's time, about `limit` rows, and where to go on. "" starts and ends."""
+
+    def by_deadline(self, start: int, end: int, skip: int, limit: int) -> list[Row]:
+        """Return rows that are due from `start` until before `end`, in order, without values."""
 
     def log(self, after: int) -> tuple[int, list[Entry]]:
         """Return the log's last id, and some of the entries that end after `after`."""
 
-    def tail(self, count: int) -> list[Entry]:
-        """Return the last entries, newest first."""
+    def tail(self, count: int, last: int) -> list[Entry]:
+        """Return up to `count` entries that end at or before the id `last`, newest first."""
 
     def apply(
         self, operations: Sequence[Operation], sent_us: int, timeout: int, max_advance_ms: int

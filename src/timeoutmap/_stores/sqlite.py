@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from .._core.errors import InvalidValue, StoreUnavailable
 from .._runtime import process
 from . import redact, sqlite_schema
-from .protocols import BATCH, PATIENCE_SECONDS, Record, Swap, Terms
+from .protocols import BATCH, PATIENCE_SECONDS, NoSuchFile, Record, Swap, Terms
 from .sql.database import COLUMNS, Access, Query, Transaction
 from .sql.keys import SqlKeys
 
@@ -86,7 +86,9 @@ class SQLiteStore:
         self.label = f"sqlite:///{path}"
         needed = path.parent if create else path
         if not needed.exists():
-            raise InvalidValue(f"{self.label} can't be opened: {needed} does not exist")
+            error = NoSuchFile(f"{self.label} can't be opened: {needed} does not exist")
+            error.label = self.label
+            raise error
         if path.is_dir():
             raise InvalidValue(f"{self.label} is a folder; name a file in it")
         self.owed_since: float | None = None

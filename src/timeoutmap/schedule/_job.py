@@ -43,6 +43,12 @@ class Job:
         return self._time(self._state.next_us)
 
     @property
+    def retry_at(self) -> datetime | None:
+        """When a failed attempt is to be tried again, if one is."""
+        waiting = (each for each in self._state.attempts if each.failures and not each.token)
+        return self._time(min((each.until_us for each in waiting if each.until_us), default=None))
+
+    @property
     def last_run(self) -> datetime | None:
         """The slot that was begun last."""
         return self._time(self._state.last_run_us)

@@ -10,9 +10,10 @@ from ..._runtime.runtime import Runtime
 from ..stored import StoredKeys
 from .group import Group
 from .lease import Lease, Place, count_parked, group_space, read_place
+from .parked import parked_keys
 from .tasks import Decode, Handler
 
-__all__ = ["Groups", "count_parked", "group_space", "read_place"]
+__all__ = ["Groups", "count_parked", "group_space", "parked_keys", "read_place"]
 
 
 class Groups:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 
 from ..._stores.codec import UNREADABLE, dumps
 from ..._stores.log import Line
-from ..._stores.protocols import BATCH, BATCH_BYTES, Record, Records, Swap
+from ..._stores.protocols import BATCH, BATCH_BYTES, Record, Records, Store, Swap
 from ..stored import StoredKeys
 from .lease import Lease, LeaseLost
 
@@ -53,7 +53,7 @@ class ParkedEvents:
         self.queues: dict[str, Queue] = {}
         self.count = 0
         self._stored, self._lease, self._epoch = stored, lease, lease.progress.epoch
-        suffix = f"{stored.name}:{_digest(lease.group)}"
+        suffix = _suffix(stored.name, lease.group)
         self._queue_records = stored.link.store.records(f"queues:{suffix}")
         self._event_records = stored.link.store.records(f"parked:{suffix}")
         self._versions: dict[str, str] = {}  # of the stored queues, by key
@@ -213,6 +213,16 @@ class ParkedEvents:
         except UNREADABLE as error:
             self._stored.report_unreadable(record.id, error)
             return None
+
+
+def parked_keys(store: Store, name: str, group: str) -> list[str]:
+    """Return some of the keys that a group has parked events for, still encoded."""
+    records, _ = store.records(f"queues:{_suffix(name, group)}").scan("")
+    return sorted({Queue(*json.loads(record.body)).key for record in records})
+
+
+def _suffix(name: str, group: str) -> str:
+    return f"{name}:{_digest(group)}"
 
 
 def _epoch(record: Record) -> int:

@@ -29,6 +29,7 @@ _WRITES = {
     **dict.fromkeys(["probe", "apply", "sweep"], ("map", "map_saving", "map_writes")),
     **dict.fromkeys(["refresh", "revise"], ("map", "map_saving", "state_writes")),
 }
+_TAGS_AT = -3  # in the reply to `summary`
 _BURST_KEYS, _BURST_US = 16, 250
 
 
@@ -94,25 +95,28 @@ class RedisKeys:
     def summary(self) -> Summary | None:
         if not (reply := self._read("summary")):
             return None
-        reply[-1] = dict(reply[-1])
+        reply[_TAGS_AT] = dict(reply[_TAGS_AT])
         return Summary(Terms(*reply[:2]), *reply[2:])
 
     def get(self, keys: Sequence[str]) -> tuple[int, int, list[Row]]:
         now, wall, text = self._read("get", "\n".join(keys)).split(" ", 2)
         return int(now), int(wall), list(map(_row, split_lines(text)))
 
-    def scan(self, position: str, limit: int) -> tuple[int, list[Row], str]:
+    def scan(self, position: str, limit: int, values: bool = True) -> tuple[int, list[Row], str]:
         if not re.fullmatch(r"[0-9]{0,19}", position):
             raise InvalidValue(f"{position!r} is not a position in {self._name!r}")
-        now, text, position = self._read("scan", position or 0, limit)
+        now, text, position = self._read("scan", position or 0, limit, int(values))
         return now, list(map(_row, split_lines(text))), "" if position == "0" else position
+
+    def by_deadline(self, start: int, end: int, skip: int, limit: int) -> list[Row]:
+        return list(map(_row, split_lines(self._read("by_deadline", start, end, skip, limit))))
 
     def log(self, after: int) -> tuple[int, list[Entry]]:
         last, entries = self._read("log", after)
         return last, _entries(entries)
 
-    def tail(self, count: int) -> list[Entry]:
-        return _entries(self._read("tail", count))
+    def tail(self, count: int, last: int) -> list[Entry]:
+        return _entries(self._read("tail", count, last))
 
     def apply(
         self, operations: Sequence[Operation], sent_us: int, timeout: int, max_advance_ms: int

@@ -1,10 +1,10 @@
 -- The steps of a map that only read. This follows map.lua.
 
-local function rows(keys)
+local function rows(keys, is_bare)
   local found, is_whole = {}, step ~= 'get'
   if not exists then return '' end
   local deadlines, seen = many('ZMSCORE', DUE, keys), many('HMGET', SEEN, keys)
-  local values = many('HMGET', VALUES, keys)
+  local values = is_bare and {} or many('HMGET', VALUES, keys)
   for i, key in ipairs(keys) do
     if deadlines[i] then
       is_whole = is_whole or not (seen[i] and values[i]) and meta.shape == shape()
@@ -52,16 +52,22 @@ end
 function steps.summary()
   if not exists then return {} end
   load({'last', 'total', 'joins', 'timeouts', 'removals', 'stalls'})
-  return {meta.kind, meta.pauses, wall, now, meta.last, meta.total, call('ZCOUNT', DUE, int(now), '+inf'),
-    meta.joins, meta.timeouts, meta.removals, meta.stalls, clock_us, tag_counts()}
+  local live = call('ZCOUNT', DUE, int(now), '+inf')
+  return {meta.kind, meta.pauses, wall, now, meta.last, meta.total, live,
+    meta.joins, meta.timeouts, meta.removals, meta.stalls, clock_us, tag_counts(),
+    call('ZCARD', DUE) - live, meta.horizon}
 end
 
 function steps.get(keys) return format('%d %d ', now, wall) .. rows(split(keys)) end
 
-function steps.scan(position, limit)
+function steps.scan(position, limit, values)
   local page, keys = call('HSCAN', SEEN, position, 'COUNT', limit), {}
   for i = 1, #page[2], 2 do keys[#keys + 1] = page[2][i] end
-  return {now, rows(keys), page[1]}
+  return {now, rows(keys, values == '0'), page[1]}
+end
+
+function steps.by_deadline(start, finish, skip, limit)
+  return rows(call('ZRANGEBYSCORE', DUE, start, '(' .. finish, 'LIMIT', skip, limit), true)
 end
 
 function steps.log(after)
@@ -69,7 +75,9 @@ function steps.log(after)
   return {meta.last or wall_us, entries('XRANGE', '(' .. after .. '-0', '+', BATCH, BATCH_BYTES / 8)}
 end
 
-function steps.tail(count) return entries('XREVRANGE', '+', '-', number(count), BATCH) end
+function steps.tail(count, last)
+  return entries('XREVRANGE', last .. '-0', '-', number(count), BATCH_BYTES / 8)
+end
 
 -- One string is the quickest reply to read, and `get` is all that needs to be quick.
 local answer = steps[step](unpack(ARGV, 4))

@@ -34,6 +34,7 @@ R = TypeVar("R")
 _KEY_COLUMNS = COLUMNS["timeoutmap_key"].removeprefix("map, ")
 _KEYS = f"SELECT {_KEY_COLUMNS} AS text FROM timeoutmap_key WHERE map = ? "
 _ROWS = "SELECT key, deadline, seen, value FROM timeoutmap_key WHERE map = ? "
+_BARE_ROWS = "SELECT key, deadline, seen, '' FROM timeoutmap_key WHERE map = ? "
 _ENTRIES = "SELECT previous, last, total, text FROM timeoutmap_log WHERE map = ? "
 _REMOVALS = "SELECT key, made FROM timeoutmap_removal WHERE map = ? "
 _EARLIEST = "SELECT min(deadline) FROM timeoutmap_key WHERE map = ?"
@@ -153,6 +154,8 @@ class SqlKeys:
                 m.stalls,
                 time.clock_us,
                 m.tags,
+                overdue,
+                m.horizon,
             )
             return Summary(Terms(m.kind, m.pauses), time.wall, time.now, m.last, m.total, *counts)
 
@@ -167,21 +170,26 @@ class SqlKeys:
 
         return self._step(action, Access.READ, self._among(_ROWS, keys))
 
-    def scan(self, position: str, limit: int) -> tuple[int, list[Row], str]:
+    def scan(self, position: str, limit: int, values: bool = True) -> tuple[int, list[Row], str]:
         def action(opened: _OpenMap) -> tuple[int, list[Row], str]:
             rows = list(map(Row._make, opened.results[0]))
             return opened.time.now, rows, rows[-1].key if len(rows) == limit else ""
 
-        sql = _ROWS + "AND {key} > {given} ORDER BY {key} LIMIT ?"
+        sql = (_ROWS if values else _BARE_ROWS) + "AND {key} > {given} ORDER BY {key} LIMIT ?"
         return self._step(action, Access.READ, Query(sql, (self._name, position, limit)))
+
+    def by_deadline(self, start: int, end: int, skip: int, limit: int) -> list[Row]:
+        sql = _BARE_ROWS + "AND deadline >= ? AND deadline < ? ORDER BY deadline LIMIT ? OFFSET ?"
+        query = Query(sql, (self._name, start, end, limit, skip))
+        return self._step(lambda opened: [*map(Row._make, opened.results[0])], Access.READ, query)
 
     def log(self, after: int) -> tuple[int, list[Entry]]:
         sql = f"{_ENTRIES} AND last > ? ORDER BY last LIMIT {BATCH}"
         return self._entries(Query(sql, (self._name, after), BATCH_BYTES // 8))
 
-    def tail(self, count: int) -> list[Entry]:
-        sql = f"{_ENTRIES} ORDER BY last DESC LIMIT ?"
-        return self._entries(Query(sql, (self._name, count), BATCH))[1]
+    def tail(self, count: int, last: int) -> list[Entry]:
+        sql = f"{_ENTRIES} AND last <= ? ORDER BY last DESC LIMIT ?"
+        return self._entries(Query(sql, (self._name, last, count), BATCH_BYTES // 8))[1]
 
     def _entries(self, query: Query) -> tuple[int, list[Entry]]:
         def action(opened: _OpenMap) -> tuple[int, list[Entry]]:

@@ -1,9 +1,11 @@
 """A watchdog's keys in a store."""
 
 from collections.abc import Hashable
+from datetime import datetime
 from functools import partial
 from typing import Any, cast
 
+from ..._core.durations import to_datetime
 from ..._runner import Input
 from ..._runner.stored import Sharing, StoredRunner
 from ..._runner.stored.protocols import SEPARATOR, Known
@@ -99,3 +101,17 @@ def read_watched(
                 described[key] = change.describe()
         wanted = {text: key for text, key in wanted.items() if text in missed}
     return described
+
+
+def read_feed_lost(rule: StoredWatchdog, store: Keys) -> datetime | None:
+    """Return when the feed was lost, if it is, whether or not that is announced. Change nothing."""
+    head = ""
+    while True:  # as above, the part's name is known only from the head
+        part = FEED_KEY + SEPARATOR + layout.part_name(head)
+        time, rows, _ = store.look([FEED_KEY, part], [])
+        guess, head = head, rows[FEED_KEY].value if FEED_KEY in rows else ""
+        if layout.part_name(guess) == layout.part_name(head):
+            break
+    common = rule.common_in(rows, times := StoreTimes(time))
+    lost = common.feed.lost_at(common.options.feed_timeout)
+    return to_datetime(times.wall(lost)) if lost <= times.now else None

@@ -1,0 +1,232 @@
+"""Reading each kind of stored map: its counts, and its keys a step at a time."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+
+from .._core.durations import MILLISECOND_NS, to_datetime
+from .._display import OVERDUE_SECONDS, masked
+from .._runner.stored.protocols import SEPARATOR, Known
+from .._stores.codec import UNREADABLE, decode_key
+from .._stores.protocols import BATCH, Keys, Row, Summary
+from ..presence._stored.layout import head_in
+from ..watchdog._settings import Options
+from ..watchdog._stored import read_feed_lost, read_watched
+from ..watchdog._stored.layout import FEED_KEY
+from ..watchdog._stored.rule import StoredWatchdog
+from ._records import KeyInfo
+from ._search import bad_position, read_numbers
+
+# This counts only if the store has lost the watchdog's own options.
+_STAND_IN = Options(timeout=3_600_000 * MILLISECOND_NS)
+
+
+def as_time(wall_ms: int) -> datetime:
+    return to_datetime(wall_ms * MILLISECOND_NS)
+
+
+class MapReader:
+    """Reads a plain map, as it stood at about the time of its summary. It serves one call."""
+
+    statuses: tuple[str, ...] = ("present", "overdue")
+
+    def __init__(self, keys: Keys, summary: Summary) -> None:
+        self.keys, self.summary = keys, summary
+        self._rows: dict[str, Row] = {}  # those of the last step
+
+    def counts(self) -> dict[str, int]:
+        return {"present": self.summary.live, "overdue": self.summary.overdue}
+
+    def size(self) -> int:
+        """Return what `stats()` calls the keys."""
+        return self.summary.live
+
+    def stopped_since(self) -> datetime | None:
+        summary = self.summary
+        is_idle = summary.wall - summary.horizon > OVERDUE_SECONDS * 1000
+        return as_time(summary.horizon) if is_idle and summary.terms.pauses == "forgive" else None
+
+    def overdue_since(self) -> datetime | None:
+        summary = self.summary
+        for row in self.keys.by_deadline(0, summary.now, 0, 1) if summary.overdue else ():
+            # Even a map that is polled has keys that are overdue for a moment.
+            if (late_ms := summary.now - row.deadline) > OVERDUE_SECONDS * 1000:
+                return as_time(summary.wall - late_ms)
+        return None
+
+    def feed_lost_since(self) -> datetime | None:
+        return None
+
+    def step(self, status: str, position: str, size: int) -> tuple[list[str], str]:
+        """Return about `size` stored keys that may have a status, and where to go on."""
+        if status == "overdue":
+            rows, position = self._overdue_rows(position, size)
+        else:
+            _, rows, position = self.keys.scan(position, size, values=False)
+        self._rows = {row.key: row for row in rows}
+        return [key for key in self._rows if SEPARATOR not in key], position
+
+    def describe(self, stored: list[str], status: str) -> list[KeyInfo]:
+        """Return those of some stored keys that are there, can be read, and have a status."""
+        if absent := [key for key in stored if key not in self._rows]:
+            self._rows |= {row.key: row for row in self.keys.get(absent)[2]}
+        found = []
+        for row in filter(None, map(self._rows.get, stored)):
+            left = (row.deadline - self.summary.now) / 1000
+            if (left < 0) == (status == "overdue"):
+                with suppress(*UNREADABLE):
+                    word = "overdue" if left < 0 else None
+                    found.append(KeyInfo(decode_key(row.key), as_time(row.seen), left, word))
+        return found
+
+    def _overdue_rows(self, position: str, size: int) -> tuple[list[Row], str]:
+        """A position is a deadline, and how many of the rows that share it have been given."""
+        start, skip = read_numbers(position or "0.0")
+        rows = self.keys.by_deadline(start, self.summary.now, skip, size)
+        if len(rows) < size:
+            return rows, ""
+        last = rows[-1].deadline
+        given = sum(row.deadline == last for row in rows) + (skip if last == start else 0)
+        return rows, f"{last}.{given}"
+
+
+class _TaggedReader(MapReader):
+    """Lists keys by their tags, in the order of `statuses`. A position is a tag and a key."""
+
+    def counts(self) -> dict[str, int]:
+        return {status: self.summary.tags.get(status, 0) for status in self.statuses}
+
+    def step(self, status: str, position: str, size: int) -> tuple[list[str], str]:
+        tags = self._tags_for(status)
+        tag, _, after = (position or tags[0]).partition(" ")
+        if tag not in tags:
+            raise bad_position(position)
+        stored, last = self._tagged(tag, after, size)
+        if last:
+            return stored, f"{tag} {last}"
+        counts = self.counts()
+        return stored, next((each for each in tags[tags.index(tag) + 1 :] if counts[each]), "")
+
+    def _tags_for(self, status: str) -> tuple[str, ...]:
+        return (status,) if status else self.statuses
+
+    def _tagged(self, tag: str, after: str, size: int) -> tuple[list[str], str]:
+        """Return a tag's next keys, and the one to go on from if there are more."""
+        stored = self.keys.tagged(tag, after, size + 1)
+        return stored[:size], stored[size - 1] if len(stored) > size else ""
+
+
+class PresenceReader(_TaggedReader):
+    statuses = "online", "away", "offline"
+
+    def size(self) -> int:
+        if not self.summary.tags:
+            return self.summary.live
+        return sum(count for status, count in self.counts().items() if status != "offline")
+
+    def step(self, status: str, position: str, size: int) -> tuple[list[str], str]:
+        if not self.summary.tags:  # format 1 has none, and looking doesn't upgrade it
+            return MapReader.step(self, "", position, size)
+        return super().step(status, position, size)
+
+    def describe(self, stored: list[str], status: str) -> list[KeyInfo]:
+        heads = {row.key: row.value for row in self.keys.get(stored)[2]}
+        found = []
+        for user in filter(heads.__contains__, stored):
+            with suppress(*UNREADABLE):
+                head = head_in(heads[user])
+                if head.seen is not None and status in ("", head.status):
+                    found.append(KeyInfo(decode_key(user), as_time(head.seen), None, head.status))
+        return found
+
+
+class WatchdogReader(_TaggedReader):
+    """A tag is the health that was last announced, and nothing may be polling to announce more.
+
+    So the keys whose timers have run out are judged here, and are counted and listed by the result.
+    Only the first `BATCH` are, so that the cost stays the same however many there are.
+    """
+
+    statuses = "down", "late", "new", "up"
+
+    def counts(self) -> dict[str, int]:
+        counts = super().counts()
+        for announced, health in self._unannounced.values():
+            counts[announced] = max(counts[announced] - 1, 0)
+            counts[health] += 1
+        return counts
+
+    def size(self) -> int:
+        return sum(self.summary.tags.values())
+
+    def feed_lost_since(self) -> datetime | None:
+        with suppress(*UNREADABLE):
+            return read_feed_lost(StoredWatchdog(_STAND_IN), self.keys)
+        return None
+
+    def describe(self, stored: list[str], status: str) -> list[KeyInfo]:
+        return [each for each in self._judge(stored).values() if status in ("", each.status)]
+
+    def _tags_for(self, status: str) -> tuple[str, ...]:
+        if status in ("down", "late") and self.summary.overdue > BATCH:
+            # Keys that haven't been judged may be as bad as this, under any better tag.
+            return self.statuses[self.statuses.index(status) :]
+        return super()._tags_for(status)
+
+    def _tagged(self, tag: str, after: str, size: int) -> tuple[list[str], str]:
+        stored, last = super()._tagged(tag, after, size)
+        moved = self._unannounced
+        come = (key for key in moved if moved[key][1] == tag and after < key <= (last or key))
+        stored = sorted({*(key for key in stored if key not in moved), *come})
+        return stored[:size], stored[size - 1] if len(stored) > size else last
+
+    @cached_property
+    def _unannounced(self) -> dict[str, tuple[str, str]]:
+        """The keys whose health isn't their tag, each with the tag and the health."""
+        if not self.summary.overdue:
+            return {}
+        rows, _ = self._overdue_rows("", BATCH)
+        due = list({row.key.partition(SEPARATOR)[0] for row in rows})
+        judged = self._judge(due)
+        return {
+            key: (tag, health)
+            for key, tag in self._announced(list(judged))
+            if (health := judged[key].status) and tag != health
+        }
+
+    def _announced(self, stored: list[str]) -> Iterator[tuple[str, str]]:
+        rule = StoredWatchdog(_STAND_IN)
+        for row in self.keys.get(stored)[2]:
+            yield row.key, rule.tag(Known(row.value).state)
+
+    def _judge(self, stored: list[str]) -> dict[str, KeyInfo]:
+        wanted = {}
+        for text in stored:
+            with suppress(*UNREADABLE):
+                wanted |= {text: decode_key(text)} if text != FEED_KEY else {}
+        try:
+            watched = read_watched(StoredWatchdog(_STAND_IN), wanted, self.keys, {})
+        except UNREADABLE:  # one damaged key mustn't hide the rest
+            half = len(stored) // 2
+            return self._judge(stored[:half]) | self._judge(stored[half:]) if half else {}
+        return {
+            text: KeyInfo(
+                key,
+                each.last_seen,
+                None,
+                each.health.value,
+                each.since,
+                each.timeout,
+                each.deadline,
+                each.snoozed_until,
+                each.reason and masked(each.reason),
+            )
+            for text, key in wanted.items()
+            if (each := watched.get(key))
+        }
+
+
+def reader_for(keys: Keys, summary: Summary) -> MapReader:
+    readers = {"presence": PresenceReader, "watchdog": WatchdogReader}
+    return readers.get(summary.terms.kind, MapReader)(keys, summary)

@@ -1,0 +1,84 @@
+"""A map's log, read from its end."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from math import inf
+
+from .._core.durations import MICROSECOND_NS, to_datetime
+from .._display import masked
+from .._runner.stored.protocols import Change
+from .._stores.codec import UNREADABLE, decode_key
+from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, ignore, lines
+from .._stores.protocols import BATCH, Entry, Keys, Summary
+from ..presence._stored.layout import Note, head_in
+from ._kinds import as_time
+from ._records import EventInfo, EventPage
+from ._search import Search, read_numbers
+
+_WORDS = {JOINED: "joined", TIMED_OUT: "timeout", REMOVED: "removed"}
+_KINDS = {word: kind for kind, word in _WORDS.items()}
+_FEED_WORDS = {"FeedLost": "feed_lost", "FeedRestored": "feed_restored"}
+_MOST_STEPS = 100
+
+
+def event_page(
+    keys: Keys, summary: Summary, search: Search, event: str, position: str, limit: int
+) -> EventPage:
+    """A position is the id of the entry to go on from, and of the first of its lines to skip."""
+    last, before = read_numbers(position) if position else (summary.last, summary.last + 1)
+    is_plain = summary.terms.kind == "map"
+    logged = {"joined": summary.joins, "timeout": summary.timeouts, "removed": summary.removals}
+    # Once all that ever happened have been found, the rest of the log needn't be read.
+    most = logged.get(event, 0) if is_plain and event else inf
+    found: list[EventInfo] = []
+    count = min(limit + 1, BATCH)
+    for _ in range(_MOST_STEPS):
+        if len(found) >= most or not (entries := keys.tail(count, last)):
+            return EventPage(found, "")
+        for entry in entries:
+            for line in _lines_of(entry, _KINDS.get(event) if is_plain else None):
+                if (line.id or 0) >= before or not search.matches(line.key):
+                    continue
+                if new := [e for e in _events(entry, line, summary) if event in ("", e.event)]:
+                    if len(found) >= limit:
+                        return EventPage(found, f"{entry.last}.{(line.id or 0) + 1}")
+                    found += new
+        last, count = entries[-1].previous, min(4 * count, BATCH)
+    return EventPage(found, f"{last}.{last + 1}")
+
+
+def _lines_of(entry: Entry, kind: str | None) -> Iterator[Line]:
+    """Yield the newest first. An entry without a line of the `kind` isn't worth parsing."""
+    if kind is None or entry.text.startswith(kind) or f"\n{kind}" in entry.text:
+        yield from reversed([line for line in lines(entry, ignore) if kind in (None, line.kind)])
+
+
+def _events(entry: Entry, line: Line, summary: Summary) -> list[EventInfo]:
+    time = to_datetime(entry.last * MICROSECOND_NS)  # ids start from the clock, in microseconds
+    with suppress(*UNREADABLE):
+        key = decode_key(line.key)
+        return [EventInfo(word, key, time, seen, why) for word, seen, why in _told(line, summary)]
+    return []
+
+
+def _told(line: Line, summary: Summary) -> list[tuple[str, datetime | None, str | None]]:
+    """Return each event of a line as a word, the last heartbeat and a reason, newest first."""
+    if line.kind in _WORDS:
+        return [(_WORDS[line.kind], as_time(line.seen_ms), None)]
+    if line.value.startswith("{"):  # a presence of format 1
+        return [(head_in(line.value).status, None, None)]
+    note = Change.decode(line.value).note
+    if summary.terms.kind == "presence":
+        changes = (item for item in reversed(Note.decode(note).items) if item[0] == "S")
+        return [(item[1], as_time(item[3]) if item[3] else None, None) for item in changes]
+    return [
+        (
+            _FEED_WORDS.get(item["event"], item["event"].lower()),
+            item["last_seen"] and to_datetime(item["last_seen"]),
+            item.get("reason") and masked(item["reason"]),
+        )
+        for item in reversed(json.loads(note))
+        if item["group"] is None  # the others only repeat an alarm for a group that is new
+    ]

@@ -1,0 +1,193 @@
+"""What a `StoreView` returns. None of it holds a value, a job's params or a user's info."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from .._core.stats import Stats
+
+TROUBLE_KINDS = (
+    "feed_lost",
+    "down",
+    "stopped",
+    "unpolled",
+    "overdue",
+    "no_handler",
+    "retrying",
+    "jobs_failing",
+    "jobs_overdue",
+    "jobs_unreadable",
+    "late",
+)
+"""The most urgent comes first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trouble:
+    """Something that needs attention in the map, or the set of jobs, called `name`."""
+
+    kind: str
+    """One of "feed_lost", "down", "stopped", "unpolled", "overdue", "no_handler", "retrying",
+    "jobs_failing", "jobs_overdue", "jobs_unreadable" and "late"."""
+    name: str
+    message: str
+    """What is wrong, such as "3 keys are down"."""
+    count: int
+    examples: tuple[Any, ...] = ()
+    """A few of the keys, or of the jobs' ids."""
+    since: datetime | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class GroupInfo:
+    """A named group of a shared map."""
+
+    name: str
+    lag: int
+    """How many logged events it has yet to finish, including those that wait for a retry."""
+    active: bool
+    """Whether a process holds its lease."""
+    retrying: int = 0
+    """How many events wait for a retry, or behind one that does."""
+
+
+@dataclass(frozen=True, slots=True)
+class MapInfo:
+    """A stored map, whose `kind` is "map", "presence" or "watchdog"."""
+
+    name: str
+    kind: str
+    pauses: str
+    keys: int
+    """As in `stats()`: the keys or the users who are present, or the keys that are watched."""
+    joins: int
+    timeouts: int
+    removals: int
+    stalls: int
+    groups: tuple[GroupInfo, ...]
+    counts: dict[str, int] = field(default_factory=dict, hash=False)
+    """The keys by each `status` that `StoreView.keys` takes for this kind, zeros included."""
+    stopped_since: datetime | None = None
+    """If it forgives pauses and nothing polls it, when its time stopped."""
+    overdue_since: datetime | None = None
+    """If a deadline has passed and nothing has acted on it, when the earliest did."""
+    feed_lost_since: datetime | None = None
+
+    def stats(self) -> Stats:
+        """Return the counts, with the greatest lag of a group as the backlog."""
+        lag = max((group.lag for group in self.groups), default=0)
+        return Stats(self.keys, self.joins, self.timeouts, self.removals, lag, 0, self.stalls)
+
+
+@dataclass(frozen=True, slots=True)
+class KeyInfo:
+    """A key of a map, a user of a presence, or a key of a watchdog."""
+
+    key: Any
+    last_seen: datetime | None
+    """`None` only for a watchdog's key that has never been heard."""
+    remaining: float | None
+    """The seconds that a map's key has left. They are negative if it is overdue."""
+    status: str | None = None
+    """A user's status, a watched key's health, "overdue", or `None` for a map's present key."""
+    # The rest are for a watchdog's keys, and are as on `Watched`.
+    since: datetime | None = None
+    timeout: float | None = None
+    deadline: datetime | None = None
+    snoozed_until: datetime | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class KeyPage:
+    """Some keys. Pass `next` as the `position` for more; it is "" after the last page."""
+
+    keys: list[KeyInfo]
+    next: str
+
+
+@dataclass(frozen=True, slots=True)
+class EventInfo:
+    """A logged event, without its value. The key of an event of a watchdog's feed is `None`."""
+
+    event: str
+    key: Any
+    time: datetime
+    """When it was logged, which for a timeout may be long after the key fell silent."""
+    last_seen: datetime | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class EventPage:
+    """Some events, newest first. `next` is as on `KeyPage`."""
+
+    events: list[EventInfo]
+    next: str
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    """An entry of a job's history."""
+
+    slot: datetime
+    started: datetime | None
+    duration: float | None
+    outcome: str
+    attempt: int
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class JobInfo:
+    """A stored job. Its times are in its own zone, which `zone` names."""
+
+    id: str
+    task: str
+    states: tuple[str, ...]
+    """Any of "paused", "running", "failing", "retrying" and "overdue"; or else one of
+    "scheduled", "ended" and "unreadable"."""
+    schedule: str = ""
+    zone: str = ""
+    next_run: datetime | None = None
+    retry_at: datetime | None = None
+    """When a failed attempt is to be tried again."""
+    last_run: datetime | None = None
+    last_error: str | None = None
+    paused: bool = False
+    running: bool = False
+    overdue: float = 0.0
+    runs: int = 0
+    missed: int = 0
+    history: tuple[RunInfo, ...] = ()
+    """Newest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class JobPage:
+    """Some jobs, in the order of their ids. `total` counts the matches on all the pages."""
+
+    jobs: list[JobInfo]
+    next: str
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class JobSetInfo:
+    """The jobs of the schedulers that have one `name`."""
+
+    name: str
+    jobs: int
+    counts: dict[str, int] = field(hash=False)
+    """The jobs in each state, zeros included. A job may be in several."""
+
+
+@dataclass(frozen=True, slots=True)
+class Overview:
+    """A whole store. All is well if there is no `trouble`; the most urgent comes first."""
+
+    time: datetime
+    trouble: list[Trouble]
+    maps: list[MapInfo]
+    job_sets: list[JobSetInfo]

@@ -1,0 +1,234 @@
+"""The view itself: it checks what is asked, and finds the map or the jobs that are meant."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Self
+
+from .._core.errors import DataLost, InvalidValue, brief
+from .._core.logger import log
+from .._display import JOB_STATES
+from .._sharing.groups import count_parked, group_space, parked_keys, read_place
+from .._stores import StoreAddress, open_store
+from .._stores.codec import UNREADABLE, check_name, decode_key
+from .._stores.protocols import NoSuchFile, Records, Store, StoreMissing, Summary
+from ..schedule import Job
+from ..schedule._stored import SPACE
+from . import _jobs
+from ._keys import key_page
+from ._kinds import MapReader, reader_for
+from ._log import event_page
+from ._records import (
+    TROUBLE_KINDS,
+    EventInfo,
+    EventPage,
+    GroupInfo,
+    JobInfo,
+    JobPage,
+    KeyPage,
+    MapInfo,
+    Overview,
+)
+from ._search import Search, bad_position
+from ._trouble import EXAMPLES, job_trouble, map_trouble
+
+
+class StoreView:
+    """A read-only view of a store, given as for `SharedTimeoutMap` or `Scheduler`.
+
+    Each call takes short steps, and raises `StoreUnavailable` in an outage. So it does for a SQLite
+    file, until that exists. A `search` finds what contains it, whatever its case. A `position` is
+    the `next` of the page before, which had the same other arguments.
+    """
+
+    def __init__(self, store: StoreAddress) -> None:
+        self._opened: Store | None = None
+        self.label: str
+        """Names the store, without any password."""
+        try:
+            self._opened = open_store(store, create=False)
+            self.label = self._opened.label
+        except NoSuchFile as error:
+            self.label = error.label
+
+    def overview(self) -> Overview:
+        """Return the trouble in the whole store, and the counts of each map and set of jobs."""
+        overview = Overview(datetime.now(UTC), [], [], [])
+        for name in self.map_names():
+            if reader := self._find(name):
+                overview.maps.append(info := self._map_info(name, reader))
+                examples = partial(_keys_with, reader), partial(self._keys_retried, name)
+                overview.trouble.extend(map_trouble(info, *examples))
+        for name in self.job_sets():
+            ids = _jobs.ids_by_state(found := _jobs.find_jobs(self._job_records(name)))
+            overview.job_sets.append(_jobs.set_info(name, found, ids))
+            overview.trouble.extend(job_trouble(name, ids))
+        overview.trouble.sort(key=lambda each: TROUBLE_KINDS.index(each.kind))
+        return overview
+
+    # Maps, presences and watchdogs.
+
+    def map_names(self) -> list[str]:
+        """Return the names of the maps, presences and watchdogs included."""
+        return sorted(self._store.names()[0])
+
+    def map(self, name: str) -> MapInfo | None:
+        """Return a map's settings, counts and groups, or `None` if there is no such map."""
+        reader = self._find(name)
+        return self._map_info(name, reader) if reader else None
+
+    def maps(self) -> list[MapInfo]:
+        """Return what `map` does, for each."""
+        return [found for name in self.map_names() if (found := self.map(name))]
+
+    def keys(
+        self, name: str, search: str = "", position: str = "", limit: int = 50, *, status: str = ""
+    ) -> KeyPage:
+        """Return about `limit` keys. `status` is one of the names in the map's `counts`.
+
+        Without it, this gives a map's present keys; a presence's users, the offline last; or a
+        watchdog's keys, the worst first. One call looks at 100,000 keys at most, so a page may be
+        short and still not the last. A key that equals `search` leads the first.
+        """
+        reader = self._reader(name)
+        _check_choice("status", status, reader.statuses)
+        _check_page(position, limit)
+        return key_page(reader, Search(search), status, position, limit)
+
+    def log(
+        self, name: str, search: str = "", position: str = "", limit: int = 50, *, event: str = ""
+    ) -> EventPage:
+        """Return about `limit` events, newest first, as far back as the log goes.
+
+        `event="timeout"` gives the keys that have timed out of a map. As with `keys`, a page may be
+        short and still not the last.
+        """
+        reader = self._reader(name)
+        _check_page(position, limit)
+        return event_page(reader.keys, reader.summary, Search(search), event, position, limit)
+
+    def events(self, name: str, limit: int = 10) -> list[EventInfo]:
+        """Return a map's latest events, newest first."""
+        return self.log(name, limit=limit).events[:limit] if limit and self._find(name) else []
+
+    # Jobs.
+
+    def job_sets(self) -> list[str]:
+        """Return the `name` of each scheduler that has used the store."""
+        spaces = self._store.names()[1]
+        return [space.removeprefix(SPACE) for space in spaces if space.startswith(SPACE)]
+
+    def job_page(
+        self,
+        name: str = "default",
+        search: str = "",
+        position: str = "",
+        limit: int = 50,
+        *,
+        state: str = "",
+    ) -> JobPage:
+        """Return a set's jobs whose id or task contains `search`, and that are in `state`."""
+        _check_choice("state", state, JOB_STATES)
+        _check_page(position, limit)
+        found = _jobs.find_jobs(self._job_records(name), search)
+        return _jobs.job_page(found, state, position, limit)
+
+    def job(self, name: str, id: str) -> JobInfo | None:
+        """Return one job of a set, or `None` if there is no such job."""
+        now_ms, found = self._job_records(name).get([check_name("id", id)])
+        return _jobs.job_info(now_ms * 1000, found[0]) if found else None
+
+    def jobs(self, name: str = "default", search: str = "", limit: int | None = None) -> list[Job]:
+        """Return jobs as a scheduler would, with params and raw errors. To show, use `job_page`."""
+        jobs = []
+        for found in _jobs.find_jobs(self._job_records(name), search)[:limit]:
+            try:
+                jobs.append(_jobs.as_job(*found))
+            except DataLost as error:
+                log.warning("%s", error)
+        return jobs
+
+    def close(self) -> None:
+        """Let go of the connections."""
+        if self._opened:
+            self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    @property
+    def _store(self) -> Store:
+        if self._opened is None:
+            try:
+                self._opened = open_store(self.label, create=False)
+            except NoSuchFile as error:
+                raise StoreMissing(str(error)) from None
+        return self._opened
+
+    def _job_records(self, name: str) -> Records:
+        return self._store.records(SPACE + check_name("name", name))
+
+    def _find(self, name: str) -> MapReader | None:
+        keys = self._store.keys(check_name("name", name), None)
+        summary = keys.summary()
+        return reader_for(keys, summary) if summary else None
+
+    def _reader(self, name: str) -> MapReader:
+        if reader := self._find(name):
+            return reader
+        others = ", ".join(map(repr, self.map_names()[:10])) or "none"
+        raise InvalidValue(f"{self.label} has no map {name!r}; it has {others}")
+
+    def _map_info(self, name: str, reader: MapReader) -> MapInfo:
+        summary = reader.summary
+        return MapInfo(
+            name,
+            *summary.terms,
+            reader.size(),
+            summary.joins,
+            summary.timeouts,
+            summary.removals,
+            summary.stalls,
+            self._groups(name, summary),
+            reader.counts(),
+            reader.stopped_since(),
+            reader.overdue_since(),
+            reader.feed_lost_since(),
+        )
+
+    def _groups(self, name: str, summary: Summary) -> tuple[GroupInfo, ...]:
+        return tuple(
+            GroupInfo(
+                each.id,
+                max(summary.total - read_place(each).total, 0) + count_parked(each),
+                (each.wake or 0) > summary.wall,
+                count_parked(each),
+            )
+            for each in sorted(self._store.records(group_space(name)).scan("")[0])
+        )
+
+    def _keys_retried(self, name: str, group: GroupInfo) -> list[Any]:
+        with suppress(*UNREADABLE):
+            return list(map(decode_key, parked_keys(self._store, name, group.name)[:EXAMPLES]))
+        return []
+
+
+def _keys_with(reader: MapReader, status: str) -> list[Any]:
+    return [each.key for each in key_page(reader, Search(""), status, "", EXAMPLES).keys]
+
+
+def _check_choice(what: str, given: str, choices: Collection[str]) -> None:
+    if given and given not in choices:
+        raise InvalidValue(f"{what} must be one of {', '.join(choices)}, not {brief(given)}")
+
+
+def _check_page(position: str, limit: int) -> None:
+    if limit < 1:
+        raise InvalidValue(f"limit must be at least 1, not {limit}")
+    # A database's driver would refuse these with an error of its own.
+    if any(each == "\0" or "\ud800" <= each <= "\udfff" for each in position):
+        raise bad_position(position)
