@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
+from typing import Any
 
 from .._core.durations import MILLISECOND_NS, to_datetime
 from .._display import OVERDUE_SECONDS, masked
 from .._runner.stored.protocols import SEPARATOR, Known
 from .._stores.codec import UNREADABLE, decode_key
 from .._stores.protocols import BATCH, Keys, Row, Summary
-from ..presence._stored.layout import head_in
+from ..presence._stored.layout import IDLE, device_names, head_in
 from ..watchdog._settings import Options
 from ..watchdog._stored import read_feed_lost, read_watched
 from ..watchdog._stored.layout import FEED_KEY
@@ -131,13 +132,20 @@ class PresenceReader(_TaggedReader):
         return super().step(status, position, size)
 
     def describe(self, stored: list[str], status: str) -> list[KeyInfo]:
-        heads = {row.key: row.value for row in self.keys.get(stored)[2]}
+        # A heartbeat changes only a part. These are the parts whose names can be known from here.
+        suffixes = "", *(SEPARATOR + name for name in (IDLE, *device_names(None)))
+        rows = self.keys.get([user + suffix for user in stored for suffix in suffixes])[2]
+        heads, sightings = {row.key: row.value for row in rows}, dict[str, int]()
+        for row in rows:
+            user, is_part, _ = row.key.partition(SEPARATOR)
+            sightings[user] = max(sightings.get(user, 0), row.seen if is_part else 0)
         found = []
         for user in filter(heads.__contains__, stored):
             with suppress(*UNREADABLE):
                 head = head_in(heads[user])
                 if head.seen is not None and status in ("", head.status):
-                    found.append(KeyInfo(decode_key(user), as_time(head.seen), None, head.status))
+                    seen = as_time(max(head.seen, sightings[user]))
+                    found.append(KeyInfo(decode_key(user), seen, None, head.status))
         return found
 
 
@@ -201,7 +209,7 @@ class WatchdogReader(_TaggedReader):
             yield row.key, rule.tag(Known(row.value).state)
 
     def _judge(self, stored: list[str]) -> dict[str, KeyInfo]:
-        wanted = {}
+        wanted: dict[str, Any] = {}
         for text in stored:
             with suppress(*UNREADABLE):
                 wanted |= {text: decode_key(text)} if text != FEED_KEY else {}

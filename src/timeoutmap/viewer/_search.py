@@ -37,7 +37,7 @@ def _stored_forms(text: str) -> list[str]:
             warnings.simplefilter("ignore")
             if repr(key := ast.literal_eval(text)) == text and not isinstance(key, str):
                 readings.append(key)
-    forms = {}
+    forms: dict[str, None] = {}
     for reading in readings:
         with suppress(*UNREADABLE):  # no key can be a float, say
             forms[encode_key(reading)] = None
