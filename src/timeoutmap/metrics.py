@@ -92,9 +92,8 @@ class _Collector(Collector):
         caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
         del frame  # a frame that holds itself waits for the garbage collector
         registered = list(getattr(caller, "_collector_to_names", ()))
-        ours = (
-            [c for c in registered if isinstance(c, _Collector)] if self in registered else [self]
-        )
+        peers = registered if self in registered else [self]
+        ours = [each for each in peers if isinstance(each, _Collector)]
         families = _Families()
         for collector in ours if ours[0] is self else ():
             collector._add_to(families)  # noqa: SLF001
@@ -127,7 +126,7 @@ def _count_by_status(source: object) -> tuple[str, dict[str, int]] | None:
         healths = Counter(each.health for each in source.watched().values())
         return "watchdog", {health.value: healths[health] for health in Health}
     if isinstance(source, Presence):
-        statuses = Counter(source.statuses().values())
+        statuses = Counter(source.users().values())
         return "presence", {each.value: statuses[each] for each in (Status.ONLINE, Status.AWAY)}
     return None
 

@@ -15,12 +15,8 @@ from typing import Any, TypeVar
 from .._core.errors import InvalidValue, StoreUnavailable
 from .._runtime import process
 from . import redact, sqlite_schema
-<<<<<<< HEAD
-from .protocols import BATCH, PATIENCE_SECONDS, NoSuchFile, Record, Swap, Terms
-=======
 from .due import find_due
-from .protocols import BATCH, PATIENCE_SECONDS, Record, Swap, Terms
->>>>>>> main
+from .protocols import BATCH, PATIENCE_SECONDS, NoSuchFile, Record, Swap, Terms
 from .sql.database import COLUMNS, Access, Query, Transaction
 from .sql.keys import SqlKeys
 
