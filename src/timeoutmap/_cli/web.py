@@ -1,5 +1,6 @@
 """`timeoutmap web`: serve the status page."""
 
+import re
 import socket
 from typing import Any
 
@@ -13,14 +14,28 @@ host_option = click.option(
 )
 
 
+def _check_root_path(context: click.Context, option: click.Parameter, text: str) -> str:
+    parts = [part for part in text.split("/") if part]
+    if not all(re.fullmatch(r"[\w.~@+-]+", part, re.ASCII) and part.strip(".") for part in parts):
+        raise click.BadParameter(f"give only a plain path, such as /status, not {text!r}")
+    return "".join(f"/{part}" for part in parts)
+
+
 @click.command()
 @click.option("--port", type=click.IntRange(0, 65_535), default=8080, show_default=True)
 @host_option
 @click.option(
     "--allow-host", multiple=True, metavar="NAME", help="Another Host header to accept; * is any."
 )
+@click.option(
+    "--root-path",
+    default="",
+    metavar="PATH",
+    callback=_check_root_path,
+    help="The path under which a proxy serves the page, and which it strips from each request.",
+)
 @common.store_option
-def web(port: int, host: str, allow_host: tuple[str, ...]) -> None:
+def web(port: int, host: str, allow_host: tuple[str, ...], root_path: str) -> None:
     """Serve a read-only status page, its JSON, and /metrics. It has no login.
 
     \b
@@ -30,10 +45,10 @@ def web(port: int, host: str, allow_host: tuple[str, ...]) -> None:
     from ..web import LOOPBACK, create_app
 
     app = create_app(common.store_url(), allowed_hosts=[*LOOPBACK, _in_url(host), *allow_host])
-    serve(app, host, port, "The status page is at")
+    serve(app, host, port, "The status page is at", root_path)
 
 
-def serve(app: Any, host: str, port: int, greeting: str) -> None:
+def serve(app: Any, host: str, port: int, greeting: str, root_path: str = "") -> None:
     """Print the greeting and the address once it takes connections, and serve until a signal."""
     with needs_extra("web"):
         import uvicorn
@@ -45,7 +60,7 @@ def serve(app: Any, host: str, port: int, greeting: str) -> None:
     except OSError as error:
         raise click.ClickException(f"can't listen on {name}:{port}: {error.strerror}") from None
     print(f"{greeting} http://{name}:{listener.getsockname()[1]}", flush=True)
-    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+    uvicorn.Server(uvicorn.Config(app, log_level="warning", root_path=root_path)).run([listener])
 
 
 def _in_url(host: str) -> str:
