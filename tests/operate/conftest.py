@@ -41,3 +41,24 @@ class Command:
 @pytest.fixture
 def cli(stack):
     return Command(stack)
+
+
+@pytest.fixture
+def serve(stack):
+    """Serves the status page of a store, and returns its URL."""
+    from pages import serving
+
+    from timeoutmap.web import create_app
+
+    return lambda store: stack.enter_context(serving(create_app(store)))
+
+
+@pytest.fixture
+def page(browser, stack):
+    """A browser's tab, which must throw no error. It closes before the servers of `stack` do."""
+    errors = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+    assert errors == []

@@ -1,163 +1,180 @@
-"""The status page in a real browser, its JSON and metrics, and the view beneath them."""
+"""What the status page shows of maps, presences and watchdogs, in a real browser."""
 
-import http.client
-import json
-import threading
+import re
+from datetime import UTC, datetime, timedelta
 
-import pytest
-import uvicorn
-from playwright.sync_api import expect
-from prometheus_client import CollectorRegistry
-from starlette.applications import Starlette
-from starlette.routing import Mount
-from support import PATIENCE, free_port, outlast, wait_until
+from pages import NASTY, expect, follow, get_json, hurry, search, shared, texts_on_all_pages
+from support import wait_until
 
-from timeoutmap import Presence, TimeoutMap
-from timeoutmap.metrics import StatsCollector
-from timeoutmap.schedule import Scheduler, cron, every, once
-from timeoutmap.shared import SharedTimeoutMap
-from timeoutmap.viewer import StoreView
-from timeoutmap.web import create_app
-
-expect.set_options(timeout=PATIENCE * 1000)
-NASTY = "<img src=x onerror=alert(1)>"
+from timeoutmap import Presence, Retry
+from timeoutmap.schedule import Scheduler, cron
+from timeoutmap.watchdog import Watchdog
 
 
-@pytest.fixture
-def page(browser):
-    page = browser.new_page()
-    yield page
-    page.close()
+def ago(seconds):
+    return datetime.now(UTC) - timedelta(seconds=seconds)
 
 
-def serve(cli, store):
-    return cli.start("web", "--port", "0", "--store", store).stdout.readline().split()[-1]
+def test_the_overview_leads_from_trouble_to_the_key(store, serve, page):
+    with Watchdog(3600, late_after=600, store=store, name="fleet", pauses="count") as dog:
+        dog.heartbeat("pump")
+        dog.expect("spare")
+        dog.flush()
+        page.goto(serve(store))
+        expect(page.locator("h1")).to_have_text("All is well")
 
+        dog.heartbeat("gate", seen_at=ago(1200))
+        dog.fail("boiler", NASTY)
+        dog.flush()
+        hurry(page)
+        expect(page.locator("h1")).to_have_text("2 things need attention")
+        expect(page.locator(".trouble li")).to_contain_text(["1 key is down", "1 key is late"])
+        expect(page.locator(".examples a")).to_have_text(["boiler", "gate"])
 
-def get(url, path, method="GET", **headers):
-    connection = http.client.HTTPConnection(url.removeprefix("http://"))
-    connection.request(method, path, headers=headers)
-    with connection.getresponse() as response:
-        result = response.status, response.read().decode()
-    connection.close()
-    return result
-
-
-def shared(store, timeout=1000, **options):
-    return SharedTimeoutMap(timeout, store=store, **{"name": "m", "pauses": "count", **options})
-
-
-def test_maps_can_be_searched_and_paged_and_refresh_by_themselves(cli, store, page):
-    with shared(store, name=NASTY) as m:
-        m.on_timeout(print, group="pager")
-    with shared(store, name=NASTY) as m:
-        m.insert_or_update_many(f"key-{n}" for n in range(600))
-        m.flush()
-        page.goto(serve(cli, store))
-        expect(page.locator("dl")).to_contain_text("lag of pager")
-        expect(page.locator("dd").last).to_have_text("600")
-        first = page.locator(".keys .name").all_inner_texts()
-        page.get_by_text("Next page").click()
-        expect(page.locator(".keys .name").first).not_to_have_text(first[0])
-        assert set(first).isdisjoint(page.locator(".keys .name").all_inner_texts())
-
-        page.get_by_label("Search").fill("IMG")
-        page.get_by_label("Search").press("Enter")
-        expect(page.locator(".keys")).to_contain_text("None.")
-        m.insert_or_update(NASTY)
-        expect(page.locator(".keys .name")).to_have_text([NASTY])
-        expect(page.locator(".events .name").first).to_have_text(NASTY)
+        follow(page, "1 key is down")
+        expect(page.locator(".keys .name")).to_have_text(["boiler" + NASTY])
+        follow(page, "All")
+        expect(page.locator(".keys .badge")).to_have_text(["down", "late", "new", "up"])
+        rows = page.locator(".keys tr[data-id]")
+        expect(rows.nth(1)).to_contain_text(re.compile(r"late for .*20 min ago\s*60 min", re.S))
+        expect(rows.nth(2)).to_contain_text("never")
+        expect(page.locator(".events")).to_contain_text(NASTY)
         assert page.locator("img").count() == 0
 
 
-def test_schedules_show_their_state(cli, job_store, page):
-    release = threading.Event()
+def test_a_lost_feed_and_groups_in_trouble_are_on_the_overview(sqlite_url, serve, page):
+    def fail(event):
+        raise OSError
 
-    def fail():
-        raise OSError(NASTY)
-
-    with Scheduler(store=job_store, tz="UTC", on_error=lambda *_: None) as jobs:
-        jobs.add("a-" + NASTY, once(0), fail)
-        jobs.add("b-resting", cron("0 2 * * *"), int)
-        jobs.pause("b-resting")
-        jobs.add("c-busy", once(0), lambda: release.wait(PATIENCE))
-        jobs.add("d-orphan", every(0.1), "renamed")
-        url = serve(cli, job_store)
-        page.goto(url + "/schedules")
-        badges = ["failing", "paused", "running", "overdue, unclaimed"]
-        expect(page.locator(".badge")).to_have_text(badges)
-        release.set()
-    expect(page.locator(".error")).to_have_text(f"OSError: {NASTY}")
-    page.goto(url + "/schedules?q=REST")
-    expect(page.locator(".words")).to_have_text("at 02:00 every day")
-    listed = json.loads(get(url, "/api/schedules")[1])
-    assert [job["runs"] for job in listed] == [1, 0, 1, 0]
-    assert "params" not in listed[0]
-    assert 'timeoutmap_jobs{name="default",state="failing"} 1.0' in get(url, "/metrics")[1]
+    with shared(sqlite_url, name="left") as m:
+        m.on_timeout(print, group="pager")
+    with (
+        Watchdog(3600, feed_timeout=0.05, store=sqlite_url, pauses="count") as dog,
+        shared(sqlite_url, 0.05, retry=Retry(delay=600), on_error=lambda *_: None) as m,
+    ):
+        m.on_timeout(fail, group="mailer")
+        m["freezer"] = None
+        dog.heartbeat("pump")
+        page.goto(serve(sqlite_url))
+        trouble = ["feed is lost", "group pager: No process", "group mailer: 1 event is waiting"]
+        expect(page.locator(".trouble li")).to_contain_text(trouble)
+        expect(page.locator(".examples a")).to_have_text(["freezer"])
+        follow(page, "No process")
+        expect(page.locator(".groups")).to_contain_text("no handler")
 
 
-def test_it_says_when_the_store_is_down(cli, own_redis, page):
-    own_redis.command("CONFIG", "SET", "requirepass", "hunter2")
-    page.goto(url := serve(cli, own_redis.url.replace("://", "://:hunter2@")))
-    expect(page.locator("main")).to_contain_text("no maps")
-    with own_redis.killed():
-        expect(page.locator("main")).to_contain_text("The store is down")
-        status, body = get(url, "/api/maps")
-        assert (status, "hunter2" in body + page.content()) == (503, False)
-        assert "timeoutmap_store_up 0.0" in get(url, "/metrics")[1]
+def test_all_that_timed_out_are_listed_with_their_last_heartbeat(store, serve, page):
+    silent = [f"silent-{n:02}" for n in range(60)]
+    with shared(store, 600) as m:
+        seen_at = ago(598.5)
+        for key in silent:
+            m.insert_or_update(key, "v" * 500, seen_at=seen_at)
+        wait_until(lambda: m.stats().timeouts == 60)
+        m.insert_or_update_many(range(20))
+    page.goto(serve(store) + "/?map=m")
+    expect(page.locator("aside .timeouts .name")).to_have_count(10)
+    expect(page.locator(".timeouts td").nth(1)).to_have_text("10 min ago")
+    follow(page, "Show more")
+    assert sorted(texts_on_all_pages(page, ".timeouts .name")) == silent
+    search(page, "T-07")
+    expect(page.locator(".name")).to_have_text(["silent-07"])
 
 
-def test_it_is_read_only_and_checks_the_host(cli, sqlite_url):
-    with shared(sqlite_url) as m, Presence(store=sqlite_url, name="chat") as chat:
-        m["a"] = "a secret"
+def test_what_nobody_polls_says_so(store, serve, page):
+    with shared(store, 0.5) as m, Presence(store=store, name="chat") as chat:
         chat.heartbeat("ann")
-    url = serve(cli, sqlite_url)
-    assert [get(url, "/", Host="other.example")[0], get(url, "/", "POST")[0]] == [400, 405]
-    assert get(url, "/?map=nope")[0] == 404
-    body = get(url, "/api/maps")[1]
-    pages = {each["name"]: each["page"]["keys"][0] for each in json.loads(body)}
-    assert (pages["m"]["key"], pages["chat"]["status"], "secret" in body) == ("a", "online", False)
-    assert 'timeoutmap_keys{name="m"} 1.0' in get(url, "/metrics")[1]
+        chat.flush()
+        m["boiler"] = None
+        m.close()
+    url = serve(store)
+    wait_until(lambda: len(get_json(url, "/api/overview")["trouble"]) == 2)
+    page.goto(url + "/?map=m")
+    expect(page.locator(".trouble")).to_contain_text("1 key is overdue")
+    expect(page.locator(".overdue-keys .name")).to_have_text(["boiler"])
+    page.goto(url + "/?map=chat")
+    expect(page.locator(".trouble")).to_contain_text(re.compile(r"time has stopped\s+since 2\d+-"))
 
 
-def test_it_can_be_mounted(sqlite_url, page):
-    Scheduler(store=sqlite_url).close()
-    app, port = Starlette(routes=[Mount("/ops", create_app(sqlite_url))]), free_port()
-    server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="error", ws="none"))
-    (thread := threading.Thread(target=server.run, daemon=True)).start()
-    wait_until(lambda: server.started)
-    page.goto(f"http://127.0.0.1:{port}/ops/")
-    page.get_by_role("link", name="Schedules").click()
-    expect(page.locator("main")).to_contain_text("no jobs")
-    expect(page.locator("header")).to_have_css("display", "flex")
-    server.should_exit = True
-    thread.join()
+def test_a_presence_is_counted_and_filtered_by_status(store, serve, page):
+    with Presence(store=store, name="chat", linger=0) as chat:
+        for n in range(55):
+            chat.heartbeat(f"gone-{n}")
+            chat.disconnect(f"gone-{n}")
+        chat.heartbeat("zoe")
+        chat.heartbeat("yan", away=True)
+        wait_until(lambda: chat.users() == {"zoe": "online", "yan": "away"})
+    page.goto(serve(store) + "/?map=chat")
+    expect(page.locator(".tabs a")).to_contain_text(["Online 1", "Away 1", "Offline 55"])
+    assert page.locator(".keys .name").all_inner_texts()[:2] == ["zoe", "yan"]
+    follow(page, "Away 1")
+    expect(page.locator(".keys .name")).to_have_text(["yan"])
+    follow(page, "Offline 55")
+    assert len(set(texts_on_all_pages(page, ".keys .name"))) == 55
 
 
-def test_looking_moves_no_time_and_finds_an_exact_key_at_once(store):
-    with shared(store, 100, pauses="forgive") as m:
-        m.insert_or_update_many(range(30_000))
-        m.insert_or_update("zzz")
-    outlast(0.5)
-    with StoreView(store) as view:
-        [first] = view.keys("m", "zzz").keys
-        outlast(0.05, view.maps)
-        assert view.keys("m", "zzz").keys == [first]
-        assert view.keys("m", "29999").keys[0].key == 29999
-
-
-def test_the_collector(manual_clock):
-    m, jobs = TimeoutMap(10, clock=manual_clock), Scheduler(clock=manual_clock).start()
-    down = shared(f"redis://127.0.0.1:{free_port()}")
-    registry = CollectorRegistry()
-    registry.register(StatsCollector({"m": m, "chat": Presence(), "jobs": jobs, "down": down}))
-    m.insert_or_update_many(["a", "b"])
-    jobs.add("a", once(1), int)
-    manual_clock.advance(10)
-    value = registry.get_sample_value
-    assert value("timeoutmap_timeouts_total", {"name": "m"}) == 2
-    assert (
-        value("timeoutmap_keys", {"name": "chat"}) == value("timeoutmap_up", {"name": "down"}) == 0
+def test_paging_and_searching_find_each_key_once(store, serve, page):
+    keys = [f"key-{n}" for n in range(120)]
+    with shared(store, name=NASTY) as m:
+        m.insert_or_update_many([*keys, b"\xffraw", ("eu", 7), NASTY])
+    page.goto(serve(store))
+    follow(page, NASTY)
+    search(page, "KEY-")
+    assert sorted(texts_on_all_pages(page, ".keys .name")) == sorted(keys)
+    search(page, "key-1")
+    assert sorted(texts_on_all_pages(page, ".keys .name")) == sorted(
+        key for key in keys if "key-1" in key
     )
-    assert value("timeoutmap_scheduler_runs_total", {"name": "jobs"}) == 1
-    down.close()
+    for shown in r"b'\xffraw'", "('eu', 7)", NASTY:
+        search(page, shown)
+        expect(page.locator(".keys .name")).to_have_text([shown])
+    assert page.locator("img").count() == 0
+
+
+def test_one_search_covers_every_map_and_the_jobs(sqlite_url, serve, page):
+    for n in range(16):
+        with shared(sqlite_url, name=f"map-{n}") as m:
+            m.insert_or_update_many(["needle", *range(50_000 if n == 15 else 1)])
+    with Scheduler(store=sqlite_url, tz="UTC") as jobs:
+        jobs.add("needlework", cron("0 2 * * *"), "sew")
+    page.goto(serve(sqlite_url))
+    search(page, "needle")
+    expect(page.locator(".keys .name")).to_have_text(["needle"] * 16)
+    expect(page.locator(".jobs .name a")).to_have_text(["needlework"])
+    search(page, "haystack")
+    expect(page.locator("h1")).to_have_text("No match for haystack")
+
+
+def test_keys_that_differ_look_different(sqlite_url, serve, page):
+    joined = ["می\u200cخواهم", "👩\u200d💻"]
+    with shared(sqlite_url) as m:
+        m.insert_or_update_many(["a b", "a  b", " a b", "a b ", "a\tb", "a\u202eb", *joined])
+    page.goto(serve(sqlite_url) + "/?map=m")
+    shown = page.locator(".keys .name").all_inner_texts()
+    assert len({" ".join(each.split()) for each in shown}) == 8
+    assert {*joined, r"a\u202eb"} < set(shown)
+
+
+def test_a_phone_never_scrolls_sideways(sqlite_url, serve, page):
+    long = "W" * 120
+    with shared(sqlite_url, 0.01, name=long) as m:
+        m.on_timeout(lambda event: None, group=long)
+        m[long] = None
+        wait_until(lambda: m.stats().timeouts)
+    with shared(sqlite_url, name=long) as m:
+        m.insert_or_update_many(f"{long}{n}" for n in range(500))
+    with Watchdog(60, store=sqlite_url, name="dog") as dog:
+        dog.fail(long, long)
+    with Presence(store=sqlite_url, name="chat") as chat:
+        chat.heartbeat(long)
+    with Scheduler(store=sqlite_url, tz="America/Argentina/Buenos_Aires") as jobs:
+        jobs.add(long, cron("0 2 * * *"), int)
+        jobs.run_now(long)
+        wait_until(lambda: jobs.history(long))
+
+    url = serve(sqlite_url)
+    page.set_viewport_size({"width": 320, "height": 640})
+    views = "", "?q=W", "?map=dog", "?map=chat", "schedules", f"schedules?job={long}"
+    for view in *views, f"?map={long}&event=all", f"?map={long}":
+        assert page.goto(f"{url}/{view}").ok
+        assert page.evaluate("document.documentElement.scrollWidth") == 320, view
+    assert page.locator(".timeouts").bounding_box()["y"] < 2 * 640
