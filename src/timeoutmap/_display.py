@@ -75,8 +75,15 @@ def masked(text: str, params: object = None) -> str:
             start = text.find(secret[: 2 * _SHORT_SECRET], start + 1)
         if start >= 0:
             patterns.insert(0, re.escape(text[start:]) + r"\Z")
-    text = re.sub("|".join(patterns), _MASK, text) if patterns else text
-    return _PASSWORDS.sub(lambda found: (found[1] or found[2]) + _MASK, text)
+    # Both are found in the text as it was, since masking either could hide the other's shape.
+    spans = [(max(found.end(1), found.end(2)), found.end()) for found in _PASSWORDS.finditer(text)]
+    spans += [found.span() for found in re.finditer("|".join(patterns), text)] if patterns else []
+    shown, done = list[str](), 0
+    for start, end in sorted(spans):
+        if start > done or not shown:
+            shown += text[done:start], _MASK
+        done = max(done, end)
+    return "".join(shown) + text[done:]
 
 
 def _spellings(value: object) -> Iterator[str]:

@@ -145,3 +145,16 @@ def test_a_mistake_gives_one_line_and_changes_nothing(cli, dog, sqlite_url, tmp_
     assert (named in errors, "hunter2" in errors) == (True, False)
     assert dog.get("a").health is Health.NEW
     assert not (tmp_path / "store.dbx").exists()
+
+
+def test_listings_only_look_and_can_be_filtered(cli, sqlite_url):
+    cli.use(sqlite_url)
+    cli("watchdog", "expect", "fine", "--timeout", "1h")
+    cli("watchdog", "expect", "pump", "fan", "--timeout", "0.5")
+    cli("keys", "beat", "old", "--timeout", "0.5", "--name", "m")
+    overdue = wait_until(lambda: cli("keys", "list", "--name", "m", "--status", "overdue"))
+    assert overdue.split("\t")[::2] == ["old", "overdue\n"]
+    [row] = cli("watchdog", "list", "--health", "down", "--search", "PU").splitlines()
+    assert row.startswith("pump\tdown")
+    with StoreView(sqlite_url) as view:
+        assert "pump" not in [each.key for each in view.events("default")]

@@ -15,7 +15,11 @@ from .lines import feed_lines
 
 if TYPE_CHECKING:
     from ..shared import SharedTimeoutMap
-    from ..viewer import MapInfo
+    from ..viewer import KeyInfo, MapInfo
+
+search_option = click.option(
+    "--search", metavar="TEXT", default="", help="List only the keys that contain this."
+)
 
 _ADVICE = {
     "watchdog": "use `timeoutmap watchdog`",
@@ -88,32 +92,40 @@ def beat(given: tuple[str, ...], timeout: timedelta, name: str, pauses: str | No
     return int(bool(refused))
 
 
+def list_all(name: str, search: str, status: str | None) -> list["KeyInfo"]:
+    """Return the keys on all of a view's pages, in the order of their text."""
+    from ..viewer import StoreView
+
+    found: dict[object, KeyInfo] = {}  # a key whose status changes meanwhile may come twice
+    position = None
+    with StoreView(common.store_url()) as view:
+        while position != "":
+            page = view.keys(name, search, position or "", 1000, status=status or "")
+            found |= {each.key: each for each in page.keys}
+            position = page.next
+    return sorted(found.values(), key=lambda each: str(each.key))
+
+
 @keys.command("list")
+@click.option("--status", help="For a map, overdue; for a presence, online, away or offline.")
+@search_option
 @store_option
 @name_option
 @json_option
-def list_keys(name: str, in_json: bool) -> None:
+def list_keys(status: str | None, search: str, name: str, in_json: bool) -> None:
     """List the present keys, with when each was last seen and its time left.
 
     \b
     Example:
-      timeoutmap keys list --name devices --json
+      timeoutmap keys list --name devices --status overdue
     """
-    from ..viewer import StoreView
-
-    found: dict[object, Any] = {}
-    position = None
-    with StoreView(common.store_url()) as view:
-        _check_kind(view.map(name), "map", "presence")
-        while position != "":
-            page = view.keys(name, position=position or "", limit=1000)
-            found |= {each.key: each for each in page.keys}
-            position = page.next
-    ordered = sorted(found.values(), key=lambda each: str(each.key))
+    _check_kind(find_map(name, may_be_new=False), "map", "presence")
+    found = list_all(name, search, status)
     if in_json:
-        common.print_json(ordered)
+        fields = "key", "last_seen", "remaining", "status"
+        common.print_json([{field: getattr(each, field) for field in fields} for each in found])
     else:
-        rows = ((k.key, relative(k.last_seen), k.status or roughly(k.remaining)) for k in ordered)
+        rows = ((k.key, relative(k.last_seen), k.status or roughly(k.remaining)) for k in found)
         common.print_rows(["Key", "Last seen", "Time left"], rows)
 
 

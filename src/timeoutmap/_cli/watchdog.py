@@ -14,9 +14,11 @@ from .._display import relative, roughly
 from .._stores.codec import encode_key
 from . import common
 from .common import DurationType, json_option, name_option, store_option
+from .keys import list_all, search_option
 from .web import host_option, serve
 
 if TYPE_CHECKING:
+    from ..viewer import KeyInfo
     from ..watchdog import Watchdog, Watched
 
 _keys_argument = click.argument("given", metavar="KEY...", nargs=-1, required=True)
@@ -179,23 +181,35 @@ def forget(given: tuple[str, ...], name: str) -> None:
 
 
 @watchdog.command("list")
+@click.option("--health", type=click.Choice(["down", "late", "new", "up"]), help="List only these.")
+@search_option
 @store_option
 @name_option
 @json_option
-def list_watched(name: str, in_json: bool) -> None:
-    """List the watched keys and their health.
+def list_watched(health: str | None, search: str, name: str, in_json: bool) -> None:
+    """List the watched keys and their health as of now. This only looks, and raises no alarm.
 
     \b
     Example:
-      timeoutmap watchdog list --name fleet --json
+      timeoutmap watchdog list --name fleet --health down
     """
-    with open_watchdog(name) as dog:
-        ordered = sorted(dog.watched().values(), key=lambda each: str(each.key))
+    from ..watchdog._opening import find_stored
+
+    find_stored(common.store_url(), name)
+    ordered = list(map(_as_watched, list_all(name, search, health)))
     if in_json:
         common.print_json(ordered)
     else:
         headings = ["Key", "Health", "Last seen", "Timeout", "Deadline", "Snooze ends", "Reason"]
         common.print_rows(headings, map(_row, ordered))
+
+
+def _as_watched(info: "KeyInfo") -> "Watched[Any]":
+    from ..watchdog import Health, Watched
+
+    assert info.status and info.since and info.timeout  # noqa: PT018
+    times = info.since, info.last_seen, info.timeout, info.deadline, info.snoozed_until
+    return Watched(info.key, Health(info.status), *times, reason=info.reason)
 
 
 def _row(each: "Watched[Any]") -> list[object]:

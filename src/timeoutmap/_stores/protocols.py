@@ -98,6 +98,7 @@ class Revision(NamedTuple):
     removals: Sequence[tuple[str, int]] = ()  # keys, each with the stamp to remember
     old_tag: str = ""
     new_tag: str = ""  # a word by which keys are counted and listed, such as a status
+    counted: Sequence[str] = ()  # which of "joins", "timeouts" and "removals" go up by one
 
 
 class StoreTime(NamedTuple):

@@ -7,7 +7,7 @@ from .._core.durations import Duration
 from .._core.errors import IncompatibleStore, InvalidValue
 from .._stores import StoreAddress, open_store
 from .._stores.codec import check_name
-from .._stores.protocols import Store
+from .._stores.protocols import Store, Summary
 from ._stored import KIND
 from ._watchdog import Watchdog, is_joining
 
@@ -24,13 +24,7 @@ def open_stored(
         IncompatibleStore: The name belongs to something else.
         StoreUnavailable: The store is down.
     """
-    with closing(open_store(store, create=create_with is not None)) as opened:
-        summary = opened.keys(check_name("name", name), None).summary()
-        if summary and summary.terms.kind != KIND:
-            raise IncompatibleStore(f"{name!r} is stored as a {summary.terms.kind}, not a {KIND}")
-        if not summary and create_with is None:
-            others = ", ".join(map(repr, _names(opened)[:10])) or "none"
-            raise InvalidValue(f"{opened.label} has no watchdog {name!r}; it has {others}")
+    summary = find_stored(store, name, may_be_new=create_with is not None)
     # No process of a watchdog that commands look after need be running, so its time mustn't stop.
     pauses: Any = summary.terms.pauses if summary else "count"
     token = is_joining.set(True)
@@ -39,6 +33,18 @@ def open_stored(
         return Watchdog(timeout, store=store, name=name, pauses=pauses, **options)
     finally:
         is_joining.reset(token)
+
+
+def find_stored(store: StoreAddress, name: str, may_be_new: bool = False) -> Summary | None:
+    """Return a watchdog's summary, or raise as `open_stored` does."""
+    with closing(open_store(store, create=may_be_new)) as opened:
+        summary = opened.keys(check_name("name", name), None).summary()
+        if summary and summary.terms.kind != KIND:
+            raise IncompatibleStore(f"{name!r} is stored as a {summary.terms.kind}, not a {KIND}")
+        if not summary and not may_be_new:
+            others = ", ".join(map(repr, _names(opened)[:10])) or "none"
+            raise InvalidValue(f"{opened.label} has no watchdog {name!r}; it has {others}")
+    return summary
 
 
 def _names(store: Store) -> list[str]:

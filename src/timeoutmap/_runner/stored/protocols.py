@@ -113,6 +113,9 @@ class StoredRule(Protocol):
 
     def tag(self, state: str) -> str: ...
 
+    def counted(self, old_tag: str, new_tag: str, note: str) -> list[str]:
+        """Return which of the store's "joins", "timeouts" and "removals" a new tag adds to."""
+
     def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
         """Return a change's events, and whether its key has timed out."""
 

@@ -21,6 +21,7 @@ def revision_for(
         tokens = [*(tokens_of(head) if state else ()), token][-_TOKENS_KEPT:]
         new = update.state and f"{','.join(tokens)} {update.state}"
         line = Change(new, update.note, logged).encode()
+    old_tag, new_tag = state and rule.tag(state), update.state and rule.tag(update.state)
     return Revision(
         key,
         head,
@@ -29,6 +30,7 @@ def revision_for(
         line,
         [Part(key + SEPARATOR + name, *part[:3]) for name, part in update.parts.items()],
         [(key + SEPARATOR + name, made_us) for name, made_us in update.removals.items()],
-        state and rule.tag(state),
-        update.state and rule.tag(update.state),
+        old_tag,
+        new_tag,
+        rule.counted(old_tag, new_tag, update.note) if old_tag != new_tag else (),
     )

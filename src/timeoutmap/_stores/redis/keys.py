@@ -153,10 +153,11 @@ class RedisKeys:
 
     def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
         lines = []
-        for key, old, new, deadline, line, parts, removals, old_tag, new_tag in revisions:
+        for key, old, new, deadline, line, parts, removals, old_tag, new_tag, counted in revisions:
             lines.append(f"K{key}\t{old}\t{new}\t{deadline}\t{line}\t{old_tag}\t{new_tag}")
             lines += [f"P{name}\t{value}\t{until}\t{seen}" for name, value, until, seen in parts]
             lines += [f"X{name}\t{made_us}" for name, made_us in removals]
+            lines += [f"N{count}\t" for count in counted]
         flags = GROWS if any(each.new and not each.old for each in revisions) else SHRINKS
         reply = self._write("revise", flags, max_advance_ms, "\n".join(lines))
         return [answer == "1" for answer in reply]

@@ -28,7 +28,8 @@ function steps.refresh(sent_us, ...)
   return {clock_us, concat(missed, '\n')}
 end
 
--- A revision is a line that begins with "K". Its parts ("P") and its removals ("X") follow it.
+-- A revision is a line that begins with "K". Its parts ("P"), its removals ("X") and the counts that
+-- it adds to ("N") follow it.
 function steps.revise(text)
   local answers, fits, gone, deadlines, seens, values = {}, false, {}, {}, {}, {}
   local function put(name, value, deadline, seen)
@@ -51,6 +52,8 @@ function steps.revise(text)
       end
     elseif fits and letter == 'P' then
       put(name, match(rest, '(.-)\t(.-)\t(.*)'))
+    elseif fits and letter == 'N' then
+      meta[name] = meta[name] + 1
     elseif fits then
       removals[name] = number(call('ZMSCORE', REMOVALS, name)[1])
       remember(name, number(rest))

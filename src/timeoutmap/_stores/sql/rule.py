@@ -154,6 +154,8 @@ class Changes:
             self.tags[name] = revision.new_tag
             for tag, change in (revision.old_tag, -1), (revision.new_tag, 1):
                 tags |= {tag: tags.get(tag, 0) + change} if tag else {}
+        for count in revision.counted:
+            setattr(self._meta, count, getattr(self._meta, count) + 1)
         if revision.line:
             self.lines.append(as_text(CHANGED, name, wall, revision.line))
         return True

@@ -128,6 +128,12 @@ class StoredPresence:
         head = Head.decode(state)
         return "" if head.seen is None else head.status
 
+    def counted(self, old_tag: str, new_tag: str, note: str) -> list[str]:
+        was_present, is_present = (tag not in ("", Status.OFFLINE) for tag in (old_tag, new_tag))
+        if was_present and not is_present:
+            return ["timeouts" if note and Note.decode(note).timed_out else "removals"]
+        return ["joins"] if is_present and not was_present else []
+
     def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
         decoded = Note.decode(note)
         return layout.decode_news(key, decoded.items, known), decoded.timed_out

@@ -9,6 +9,7 @@ from ..._runner import Input, News
 from ..._runner.stored.protocols import SEPARATOR, Case, Change, Known, Update
 from ..._stores.protocols import Row
 from .._board import GREETING, as_news, standing_of, went_down
+from .._events import Health
 from .._feed import new_feed
 from .._rules import Transition
 from .._settings import Options
@@ -85,6 +86,10 @@ class StoredWatchdog:
     def tag(self, state: str) -> str:
         watch, extras = layout.decode(state)
         return "" if "options" in extras else watch.health.value
+
+    def counted(self, old_tag: str, new_tag: str, note: str) -> list[str]:
+        holds = {"joins": not old_tag, "timeouts": new_tag == Health.DOWN, "removals": not new_tag}
+        return [count for count in holds if holds[count]]
 
     def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
         news: News = []

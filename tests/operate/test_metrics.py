@@ -1,0 +1,77 @@
+"""The collectors, and the guide's alert rules, as Prometheus's own tool sees them."""
+
+import re
+import subprocess
+
+from prometheus_client import CollectorRegistry, generate_latest
+from support import ROOT, program
+
+from timeoutmap import Presence, TimeoutMap
+from timeoutmap.metrics import StatsCollector, StoreCollector
+from timeoutmap.schedule import Scheduler, every
+from timeoutmap.shared import SharedTimeoutMap
+from timeoutmap.viewer import StoreView
+from timeoutmap.watchdog import Watchdog
+
+RULES = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/metrics.md").read_text("utf-8"))[0]
+
+
+def promtool(*args, text=None):
+    done = subprocess.run([program("promtool"), *args], input=text, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def scrape(*collectors):
+    registry = CollectorRegistry()
+    for collector in collectors:
+        registry.register(collector)
+    promtool("check", "metrics", text=(text := generate_latest(registry).decode()))
+    return text
+
+
+def test_collectors_share_a_registry(manual_clock):
+    chat, dog = Presence(clock=manual_clock), Watchdog(10, clock=manual_clock)
+    chat.heartbeat("ann", away=True)
+    dog.fail("pump", "stuck")
+    first = StatsCollector({"m": TimeoutMap(10), "chat": chat})
+    second = StatsCollector({"dog": dog, "jobs": Scheduler(), "chat": chat})
+    text = scrape(first, second)
+    assert text.count("# TYPE timeoutmap_keys ") == 1
+    assert text.count('timeoutmap_users{name="chat",status="away"} 1.0') == 1
+    assert 'timeoutmap_watched_keys{health="down",name="dog"} 1.0' in text
+    assert 'timeoutmap_watched_keys{health="late",name="dog"} 0.0' in text
+    assert 'name="m"' not in scrape(second)
+
+
+def test_a_store_has_all_that_the_alert_rules_name(store, stack):
+    chat = stack.enter_context(Presence(store=store, name="chat"))
+    dog = stack.enter_context(Watchdog(1000, store=store, name="dog"))
+    m = stack.enter_context(SharedTimeoutMap(1000, store=store, name="m", pauses="count"))
+    stack.enter_context(Scheduler(store=store)).add("a", every(1000), "task")
+    m.on_timeout(print, group="pager")
+    chat.heartbeat("ann")
+    dog.fail("pump", "stuck")
+    chat.flush()
+    dog.flush()
+    view = stack.enter_context(StoreView(store))
+    text = scrape(StoreCollector(view), StatsCollector({"own": TimeoutMap(1)}))
+    for line in [
+        'timeoutmap_jobs{name="default",state="failing"} 0.0',
+        'timeoutmap_users{name="chat",status="online"} 1.0',
+        'timeoutmap_joins_total{name="chat"} 1.0',
+        'timeoutmap_watched_keys{health="down",name="dog"} 1.0',
+        'timeoutmap_trouble{kind="down",name="dog"} 1.0',
+        'timeoutmap_trouble{kind="down",name="m"} 0.0',
+    ]:
+        assert line in text
+    for name in re.findall(r"timeoutmap_\w+", RULES):
+        assert f"\n{name}" in text
+
+
+def test_a_store_that_is_not_there(sqlite_url):
+    assert "timeoutmap_store_up 0.0" in scrape(StoreCollector(StoreView(sqlite_url)))
+
+
+def test_the_alert_rules(tmp_path):
+    (path := tmp_path / "rules.yml").write_text(RULES)
+    promtool("check", "rules", path)
