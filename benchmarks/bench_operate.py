@@ -1,16 +1,21 @@
 """The command beside a bare interpreter, and the status page by size."""
 
+import statistics
 import subprocess
 import sys
-import urllib.request
+import time
+import timeit
 from pathlib import Path
 
 import pytest
 from bench_map import MILLION, TTL, names, shuffled
 from report import US
-from support import running
 
+from timeoutmap._stores.redis.keys import RedisKeys
+from timeoutmap._stores.sql.keys import SqlKeys
 from timeoutmap.shared import SharedTimeoutMap
+from timeoutmap.viewer import StoreView
+from timeoutmap.watchdog import Watchdog
 
 COMMAND = Path(sys.executable).with_name("timeoutmap")
 BARE_LOOP = """
@@ -51,14 +56,67 @@ def bench_help(benchmark, record, who):
     record("`--help`", who, benchmark.stats.stats.median * 1e3, "ms")
 
 
+def fill(url, kind, size):
+    if kind == "map":
+        with SharedTimeoutMap(TTL, store=url, name="m", pauses="count") as m:
+            m.insert_or_update_many(names(size))
+        return
+    with Watchdog(TTL, store=url, name="m", pauses="count") as dog:
+        for number, key in enumerate(names(size)):
+            dog.heartbeat(key)
+            if number % 5000 == 0:
+                dog.flush()
+        dog.fail(key, "stuck")
+        dog.flush()
+
+
+def median_ms(call, rounds=31):
+    return statistics.median(timeit.repeat(call, number=1, repeat=rounds)) * 1e3
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The seconds that each step of a map takes. The store is held for less than that."""
+    taken = []
+
+    def timing(step):
+        def timed(*args, **options):
+            start = time.perf_counter()
+            result = step(*args, **options)
+            taken.append(time.perf_counter() - start)
+            return result
+
+        return timed
+
+    for kind in SqlKeys, RedisKeys:
+        for name in "summary", "scan", "get", "look", "tagged", "tail", "by_deadline":
+            monkeypatch.setattr(kind, name, timing(getattr(kind, name)))
+    return taken
+
+
 @pytest.mark.parametrize("size", [MILLION, 1000])
-@pytest.mark.parametrize("engine", ["Redis", "SQLite"])
-def bench_page(benchmark, record, engine, url, size):
-    with SharedTimeoutMap(TTL, store=url, name="m", pauses="count") as m:
-        m.insert_or_update_many(names(size))
-    with running([COMMAND, "web", "--port", "0", "--store", url], stdout=subprocess.PIPE) as server:
-        page = server.stdout.readline().split()[-1] + "/?map=m"
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        benchmark.pedantic(lambda: opener.open(page).read(), rounds=31, warmup_rounds=1)
+def bench_page(benchmark, record, engine, url, size, steps):
+    """The view's share of the page: the overview, the first keys, and the latest events."""
+    fill(url, "map", size)
     who = US if size == MILLION else "with 1k keys"
-    record(f"A page of 1M keys on {engine}", who, benchmark.stats.stats.median * 1e3, "ms")
+    with StoreView(url) as view:
+        steps.clear()
+        benchmark.pedantic(view.overview, rounds=31, warmup_rounds=1)
+        record(f"The overview of 1M keys on {engine}", who, median_ms(view.overview), "ms")
+        first = median_ms(
+            lambda: (view.keys("m"), view.log("m", event="timeout"), view.events("m"))
+        )
+        record(f"A first page of 1M keys on {engine}", who, first, "ms")
+        view.keys("m", "no such key")
+        view.log("m", "no such key")
+        record(f"The longest step among 1M keys on {engine}", who, max(steps) * 1e3, "ms")
+
+
+@pytest.mark.parametrize("kind", ["map", "watchdog"])
+def bench_search(benchmark, record, engine, url, kind):
+    fill(url, kind, 50_000)
+    with StoreView(url) as view:
+        page = benchmark.pedantic(view.keys, ("m", "no such key"), rounds=5)
+    assert not page.next  # it has looked at them all
+    took = benchmark.stats.stats.median * 1e3
+    record(f"A search of a {kind}'s 50k keys on {engine}", US, took, "ms")
