@@ -5,13 +5,15 @@ import random
 import sqlite3
 import subprocess
 from contextlib import closing, suppress
+from urllib.parse import quote
 
 import pytest
-from servers import LossyProxy, redis_cluster
+from servers import LossyProxy, PostgresServer, redis_cluster
 from support import program, python, run_python, wait_until
 
 from timeoutmap import StoreUnavailable
-from timeoutmap._stores import sqlite, sqlite_schema
+from timeoutmap._stores import open_store, sqlite, sqlite_schema
+from timeoutmap._stores.protocols import Record, Swap
 from timeoutmap.schedule import Scheduler, every
 from timeoutmap.viewer import StoreView
 from timeoutmap.web import create_app
@@ -115,6 +117,15 @@ def test_no_one_can_commit_during_a_checkpoint(connect, sqlite_url, tmp_path, mo
     assert m._stored.link.store._db.execute("PRAGMA wal_autocheckpoint").fetchone() == (0,)
 
 
+def test_an_emoji_reaches_sqlite_unescaped(sqlite_url, stack):
+    store, statements = stack.enter_context(closing(open_store(sqlite_url))), []
+    records, record = store.records("space"), Record("tea 🍵", "1", None, "task", "body")
+    records.swap([Swap(record.id, "", record)])
+    store._db.set_trace_callback(statements.append)
+    assert records.get([record.id])[1] == [record]
+    assert any(record.id in statement for statement in statements)
+
+
 def test_a_cluster_is_replaced_behind_a_stable_address(connect, tmp_path, stack):
     def writes():
         with suppress(StoreUnavailable):
@@ -130,6 +141,36 @@ def test_a_cluster_is_replaced_behind_a_stable_address(connect, tmp_path, stack)
         address.target = stack.enter_context(redis_cluster(tmp_path / "new"))[0].port
     wait_until(writes)
     m.close()
+
+
+@pytest.mark.parametrize("level", ["repeatable read", "serializable"])
+def test_a_strict_default_isolation_does_not_reach_the_records(postgres_url, stack, level):
+    import psycopg
+
+    option = quote("-c default_transaction_isolation=" + level.replace(" ", r"\ "), safe="")
+    store = stack.enter_context(closing(open_store(f"{postgres_url}?options={option}")))
+    records = store.records("space")
+    # At a stricter level, a swap that lost a race would fail, and that would pass for an outage.
+    with psycopg.connect(postgres_url, autocommit=True) as db:
+        records.get(["a"])  # which makes the tables
+        db.execute("""ALTER TABLE timeoutmap_record
+            ADD level text DEFAULT current_setting('transaction_isolation')""")
+        assert records.swap([Swap("a", "", Record("a", "1", None, "task", "body"))]) == [True]
+        assert db.execute("SELECT level FROM timeoutmap_record").fetchone() == ("read committed",)
+
+
+def test_only_a_viewer_uses_a_standby(connect, postgres_url, stack):
+    standby = stack.enter_context(PostgresServer())
+    with connect(standby.url) as m:
+        m["a"] = "stale"
+    standby.restart_as_standby()
+    with StoreView(standby.url) as view:
+        assert len(view.keys("m").keys) == 1
+    with pytest.raises(StoreUnavailable, match="read-only"):
+        connect(standby.url).get("a")
+    m = connect(postgres_url.replace("@", f"@127.0.0.1:{standby.port},"))
+    m["b"] = "fresh"
+    assert dict(m) == {"b": "fresh"}
 
 
 def test_a_page_of_ten_thousand_keys(connect, store):

@@ -72,6 +72,7 @@ class RuleFeed:
     def open(self) -> None:
         if not self._replica.exists:
             self.follow(None)
+        self._stored.adopt_terms()
 
     def listen(self, listener: Listener) -> None:
         self._runtime.lock.run(self._replica.admit, listener)

@@ -27,6 +27,10 @@ R = TypeVar("R")
 
 _PATIENCE_SECONDS = 2  # the least that libpq takes for connecting
 
+# The database's default level may be stricter. A write to a record that lost a race would then
+# fail, where it should only find that the version has changed.
+_BEFORE_QUERY = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {GIVE_UP}"
+
 
 def from_url(url: str, create: bool) -> "PostgresStore":
     check_escaping(url)
@@ -39,6 +43,9 @@ def from_url(url: str, create: bool) -> "PostgresStore":
     check_options(url, lambda option: _parse(f"postgresql://?{option}") is not None)
     if (settings := _parse(url)) is None:
         raise bad_url(url, "has an empty option; remove the spare &")
+    if create:
+        # Otherwise libpq takes the first host that answers, and a standby's reads can be stale.
+        settings.setdefault("target_session_attrs", "read-write")
     return PostgresStore(
         {"connect_timeout": _PATIENCE_SECONDS, **settings, "client_encoding": "utf8"},
         redact(url),
@@ -133,7 +140,7 @@ class PostgresStore:
             if self._format < since_format:
                 return []
             text = sql if self._format == FORMAT else sql.replace("_record", "_records")
-            rows: list[Any] = run_statements(cursor, f"{GIVE_UP}; {text}", args)[-1]
+            rows: list[Any] = run_statements(cursor, f"{_BEFORE_QUERY}; {text}", args)[-1]
             return rows
 
         return self._use(attempt, may_repeat=lambda: True)
