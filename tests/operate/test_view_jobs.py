@@ -40,6 +40,7 @@ def test_jobs_are_paged_and_their_trouble_is_found_wherever_it_is(store):
     assert second.jobs[-2].states == ("unreadable",)
     assert timedelta(minutes=9) < failing.retry_at - datetime.now(UTC) < timedelta(minutes=11)
     assert failing.last_error == "OSError: *** was refused by https://me:***@example.org/"
+    assert [(run.outcome, run.error) for run in failing.history] == [("failed", failing.last_error)]
     assert "s3cret" not in repr(failing)
     assert "hunter2" not in repr(failing)
 

@@ -3,10 +3,10 @@
 from .._core.errors import DataLost
 from .._display import JOB_STATES, job_states, masked
 from .._stores.protocols import Record, Records
-from ..schedule import Job
+from ..schedule import Job, PastRun
 from ..schedule._stored import StoredJobs, decode
 from ..schedule._walltime import in_zone
-from ._records import JobInfo, JobPage, JobSetInfo
+from ._records import JobInfo, JobPage, JobSetInfo, RunInfo
 
 Found = tuple[int, Record]
 """A job's record, after the store's time in microseconds."""
@@ -76,4 +76,15 @@ def job_info(now_us: int, record: Record) -> JobInfo:
         job.overdue,
         job.runs,
         job.missed,
+        tuple(_run_info(run, params) for run in job.history),
+    )
+
+
+def _run_info(run: PastRun, params: object) -> RunInfo:
+    # Two times of one zone would be subtracted by the clock on the wall, which may have changed.
+    duration = round(run.finished.timestamp() - run.started.timestamp(), 6)
+    outcome = "succeeded" if run.error is None else "failed"
+    error = run.error and masked(run.error, params)
+    return RunInfo(
+        run.slot, run.started, duration, outcome, run.attempt, error, run.finished, run.manual
     )

@@ -158,6 +158,10 @@ class WatchdogReader(_TaggedReader):
 
     statuses = "down", "late", "new", "up"
 
+    def __init__(self, keys: Keys, summary: Summary) -> None:
+        super().__init__(keys, summary)
+        self._rule = StoredWatchdog(_STAND_IN)
+
     def counts(self) -> dict[str, int]:
         counts = super().counts()
         for announced, health in self._unannounced.values():
@@ -170,7 +174,7 @@ class WatchdogReader(_TaggedReader):
 
     def feed_lost_since(self) -> datetime | None:
         with suppress(*UNREADABLE):
-            return read_feed_lost(StoredWatchdog(_STAND_IN), self.keys)
+            return read_feed_lost(self._rule, self.keys)
         return None
 
     def describe(self, stored: list[str], status: str) -> list[KeyInfo]:
@@ -204,20 +208,15 @@ class WatchdogReader(_TaggedReader):
         }
 
     def _announced(self, stored: list[str]) -> Iterator[tuple[str, str]]:
-        rule = StoredWatchdog(_STAND_IN)
         for row in self.keys.get(stored)[2]:
-            yield row.key, rule.tag(Known(row.value).state)
+            yield row.key, self._rule.tag(Known(row.value).state)
 
     def _judge(self, stored: list[str]) -> dict[str, KeyInfo]:
         wanted: dict[str, Any] = {}
         for text in stored:
             with suppress(*UNREADABLE):
                 wanted |= {text: decode_key(text)} if text != FEED_KEY else {}
-        try:
-            watched = read_watched(StoredWatchdog(_STAND_IN), wanted, self.keys, {})
-        except UNREADABLE:  # one damaged key mustn't hide the rest
-            half = len(stored) // 2
-            return self._judge(stored[:half]) | self._judge(stored[half:]) if half else {}
+        watched = read_watched(self._rule, wanted, self.keys, {})
         return {
             text: KeyInfo(
                 key,

@@ -132,11 +132,15 @@ class RunInfo:
     """An entry of a job's history."""
 
     slot: datetime
-    started: datetime | None
-    duration: float | None
+    started: datetime
+    duration: float
     outcome: str
+    """Either "succeeded" or "failed"."""
     attempt: int
     error: str | None
+    finished: datetime
+    manual: bool
+    """Whether `run_now` asked for it."""
 
 
 @dataclass(frozen=True, slots=True)
