@@ -145,7 +145,7 @@ def test_one_search_covers_every_map_and_the_jobs(sqlite_url, serve, page):
 
 
 def test_keys_that_differ_look_different(sqlite_url, serve, page):
-    joined = ["می\u200cخواهم", "👩\u200d💻"]
+    joined = ["می\u200cخواهم", "👩\u200d💻"]  # noqa: RUF001
     with shared(sqlite_url) as m:
         m.insert_or_update_many(["a b", "a  b", " a b", "a b ", "a\tb", "a\u202eb", *joined])
     page.goto(serve(sqlite_url) + "/?map=m")

@@ -21,7 +21,8 @@ def test_the_json(sqlite_url, serve):
     url = serve(sqlite_url)
 
     chat, m = get_json(url, "/api/maps")
-    assert set("name kind pauses keys joins timeouts removals stalls groups events".split()) < {*m}
+    names = "name kind pauses keys joins timeouts removals stalls groups events"
+    assert set(names.split()) < {*m}
     assert {each["key"] for each in m["page"]["keys"]} == {"a", "b'b'"}
     assert chat["page"]["keys"][0]["status"] == "online"
     assert [each["name"] for each in get_json(url, "/api/maps?status=online")] == ["chat"]
