@@ -90,6 +90,10 @@ def show_warnings() -> None:
     logging.getLogger("timeoutmap").addHandler(handler)
 
 
+def pick(record: object, fields: Iterable[str]) -> dict[str, object]:
+    return {field: getattr(record, field) for field in fields}
+
+
 def print_json(data: object) -> None:
     print(json.dumps(data, default=as_json))
 

@@ -123,7 +123,7 @@ def list_keys(status: str | None, search: str, name: str, in_json: bool) -> None
     found = list_all(name, search, status)
     if in_json:
         fields = "key", "last_seen", "remaining", "status"
-        common.print_json([{field: getattr(each, field) for field in fields} for each in found])
+        common.print_json([common.pick(each, fields) for each in found])
     else:
         rows = ((k.key, relative(k.last_seen), k.status or roughly(k.remaining)) for k in found)
         common.print_rows(["Key", "Last seen", "Time left"], rows)

@@ -186,7 +186,8 @@ def history(id: str, name: str, limit: int, in_json: bool) -> None:
     if job is None:
         raise UnknownJob(id)
     if in_json:
-        common.print_json(job.history[:limit])
+        fields = "slot", "attempt", "started", "finished", "error", "manual"
+        common.print_json([common.pick(run, fields) for run in job.history[:limit]])
     else:
         rows = map(_attempt_row, job.history[:limit])
         common.print_rows(["Slot", "Attempt", "Started", "Took", "Cause", "Result"], rows)

@@ -85,6 +85,5 @@ def _run_info(run: PastRun, params: object) -> RunInfo:
     duration = round(run.finished.timestamp() - run.started.timestamp(), 6)
     outcome = "succeeded" if run.error is None else "failed"
     error = run.error and masked(run.error, params)
-    return RunInfo(
-        run.slot, run.started, duration, outcome, run.attempt, error, run.finished, run.manual
-    )
+    times = run.started, run.finished
+    return RunInfo(run.slot, run.attempt, *times, error, run.manual, duration, outcome)

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from .._core.stats import Stats
+from ..schedule import PastRun
 
 TROUBLE_KINDS = (
     "feed_lost",
@@ -128,19 +129,12 @@ class EventPage:
 
 
 @dataclass(frozen=True, slots=True)
-class RunInfo:
-    """An entry of a job's history."""
+class RunInfo(PastRun):
+    """An entry of a job's history, with its error masked."""
 
-    slot: datetime
-    started: datetime
     duration: float
     outcome: str
     """Either "succeeded" or "failed"."""
-    attempt: int
-    error: str | None
-    finished: datetime
-    manual: bool
-    """Whether `run_now` asked for it."""
 
 
 @dataclass(frozen=True, slots=True)

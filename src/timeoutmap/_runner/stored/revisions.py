@@ -16,9 +16,9 @@ def revision_for(
 ) -> Revision:
     """`head` is what must still be stored, and `state` is the rule's text in it."""
     logged = {name: part.value for name, part in update.parts.items() if part.is_logged}
-    new, line, tags = head, "", ["", ""]
+    new, line, old_tag, new_tag = head, "", "", ""
     if update.state != state:
-        tags = [each and rule.tag(each) for each in (state, update.state)]
+        old_tag, new_tag = (each and rule.tag(each) for each in (state, update.state))
     if update.state != state or update.note or logged:
         tokens = [*(tokens_of(head) if state else ()), token][-_TOKENS_KEPT:]
         new = update.state and f"{','.join(tokens)} {update.state}"
@@ -31,6 +31,7 @@ def revision_for(
         line,
         [Part(key + SEPARATOR + name, *part[:3]) for name, part in update.parts.items()],
         [(key + SEPARATOR + name, made_us) for name, made_us in update.removals.items()],
-        *tags,
-        rule.counted(*tags, update.note) if tags[0] != tags[1] else (),
+        old_tag,
+        new_tag,
+        rule.counted(old_tag, new_tag, update.note) if old_tag != new_tag else (),
     )
