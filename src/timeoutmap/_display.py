@@ -66,6 +66,8 @@ def masked(text: str, params: object = None) -> str:
     """Return an error or a reason without the passwords of URLs, or the values in `params`."""
     patterns = []
     for secret in sorted(set(_spellings(params)), key=len, reverse=True):
+        if secret[: 2 * _SHORT_SECRET] not in text:
+            continue
         # Masking every "1" or "a" inside other words would leave nothing to read.
         is_short = len(secret) < _SHORT_SECRET
         patterns.append(rf"(?<!\w){re.escape(secret)}(?!\w)" if is_short else re.escape(secret))

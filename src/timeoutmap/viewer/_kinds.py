@@ -63,6 +63,8 @@ class MapReader:
         """Return about `size` stored keys that may have a status, and where to go on."""
         if status == "overdue":
             rows, position = self._overdue_rows(position, size)
+        elif not self.summary.live:  # a scan would only pass over all the overdue keys
+            rows, position = [], ""
         else:
             _, rows, position = self.keys.scan(position, size, values=False)
         self._rows = {row.key: row for row in rows}

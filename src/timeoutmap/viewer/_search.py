@@ -1,7 +1,7 @@
 """Matching stored keys against what someone has typed."""
 
 import ast
-import warnings
+import re
 from contextlib import suppress
 
 from .._core.errors import InvalidValue, brief
@@ -32,9 +32,8 @@ class Search:
 def _stored_forms(text: str) -> list[str]:
     readings: list[object] = [text, text := text.strip()]
     # An integer, bytes or a tuple is shown as Python writes it.
-    if len(text) <= LONGEST_KEY:
-        with suppress(*UNREADABLE, SyntaxError, MemoryError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+    if len(text) <= LONGEST_KEY and re.match(r"""[(]|b['"]|-?[0-9]+$""", text):
+        with suppress(*UNREADABLE, SyntaxError, MemoryError):
             if repr(key := ast.literal_eval(text)) == text and not isinstance(key, str):
                 readings.append(key)
     forms: dict[str, None] = {}
