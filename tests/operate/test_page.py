@@ -63,15 +63,15 @@ def test_a_lost_feed_and_groups_in_trouble_are_on_the_overview(sqlite_url, serve
         expect(page.locator(".groups")).to_contain_text("no handler")
 
 
-def test_all_that_timed_out_are_listed_with_their_last_heartbeat(store, serve, page):
+def test_all_that_timed_out_are_listed_with_their_last_heartbeat(sqlite_url, serve, page):
     silent = [f"silent-{n:02}" for n in range(60)]
-    with shared(store, 600) as m:
-        seen_at = ago(598.5)
+    with shared(sqlite_url, 600) as m:
+        m["first"] = None  # this connects, which may be slow
         for key in silent:
-            m.insert_or_update(key, "v" * 500, seen_at=seen_at)
+            m.insert_or_update(key, "v" * 500, seen_at=ago(598.5))
         wait_until(lambda: m.stats().timeouts == 60)
         m.insert_or_update_many(range(20))
-    page.goto(serve(store) + "/?map=m")
+    page.goto(serve(sqlite_url) + "/?map=m")
     expect(page.locator("aside .timeouts .name")).to_have_count(10)
     expect(page.locator(".timeouts td").nth(1)).to_have_text("10 min ago")
     follow(page, "Show more")
@@ -80,13 +80,12 @@ def test_all_that_timed_out_are_listed_with_their_last_heartbeat(store, serve, p
     expect(page.locator(".name")).to_have_text(["silent-07"])
 
 
-def test_what_nobody_polls_says_so(store, serve, page):
-    with shared(store, 0.5) as m, Presence(store=store, name="chat") as chat:
-        chat.heartbeat("ann")
-        chat.flush()
+def test_what_nobody_polls_says_so(sqlite_url, serve, page):
+    with shared(sqlite_url, 0.5, driver="manual") as m:
         m["boiler"] = None
-        m.close()
-    url = serve(store)
+    with Presence(store=sqlite_url, name="chat") as chat:
+        chat.heartbeat("ann")
+    url = serve(sqlite_url)
     wait_until(lambda: len(get_json(url, "/api/overview")["trouble"]) == 2)
     page.goto(url + "/?map=m")
     expect(page.locator(".trouble")).to_contain_text("1 key is overdue")

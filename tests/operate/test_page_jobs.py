@@ -18,14 +18,14 @@ def scheduler(store, tz="UTC"):
     return Scheduler(store=store, tz=tz, on_error=lambda *_: None)
 
 
-def test_jobs_show_their_state(job_store, serve, page):
+def test_jobs_show_their_state(sqlite_url, serve, page):
     release = threading.Event()
 
     def fail():
         raise OSError(NASTY)
 
-    url = serve(job_store)
-    with scheduler(job_store) as jobs:
+    url = serve(sqlite_url)
+    with scheduler(sqlite_url) as jobs:
         jobs.add("a-" + NASTY, once(0), fail)
         jobs.add("b-resting", NIGHTLY, int)
         jobs.pause("b-resting")

@@ -1,6 +1,6 @@
 """The view itself: it checks what is asked, and finds the map or the jobs that are meant."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -29,6 +29,7 @@ from ._records import (
     KeyPage,
     MapInfo,
     Overview,
+    Trouble,
 )
 from ._search import Search, bad_position
 from ._trouble import EXAMPLES, job_trouble, map_trouble
@@ -58,13 +59,12 @@ class StoreView:
         for name in self.map_names():
             if reader := self._find(name):
                 overview.maps.append(info := self._map_info(name, reader))
-                examples = partial(_keys_with, reader), partial(self._keys_retried, name)
-                overview.trouble.extend(map_trouble(info, *examples))
+                overview.trouble.extend(self._trouble_of(info, reader))
         for name in self.job_sets():
             ids = _jobs.ids_by_state(found := _jobs.find_jobs(self._job_records(name)))
             overview.job_sets.append(_jobs.set_info(name, found, ids))
             overview.trouble.extend(job_trouble(name, ids))
-        overview.trouble.sort(key=lambda each: TROUBLE_KINDS.index(each.kind))
+        overview.trouble.sort(key=_urgency)
         return overview
 
     # Maps, presences and watchdogs.
@@ -81,6 +81,11 @@ class StoreView:
     def maps(self) -> list[MapInfo]:
         """Return what `map` does, for each."""
         return [found for name in self.map_names() if (found := self.map(name))]
+
+    def trouble(self, name: str) -> list[Trouble]:
+        """Return one map's part of the overview's trouble, without reading the rest."""
+        reader = self._reader(name)
+        return sorted(self._trouble_of(self._map_info(name, reader), reader), key=_urgency)
 
     def keys(
         self, name: str, search: str = "", position: str = "", limit: int = 50, *, status: str = ""
@@ -200,6 +205,10 @@ class StoreView:
             reader.feed_lost_since(),
         )
 
+    def _trouble_of(self, info: MapInfo, reader: MapReader) -> Iterator[Trouble]:
+        keys_retried = partial(self._keys_retried, info.name)
+        return map_trouble(info, partial(_keys_with, reader), keys_retried)
+
     def _groups(self, name: str, summary: Summary) -> tuple[GroupInfo, ...]:
         return tuple(
             GroupInfo(
@@ -215,6 +224,10 @@ class StoreView:
         with suppress(*UNREADABLE):
             return list(map(decode_key, parked_keys(self._store, name, group.name)[:EXAMPLES]))
         return []
+
+
+def _urgency(trouble: Trouble) -> int:
+    return TROUBLE_KINDS.index(trouble.kind)
 
 
 def _keys_with(reader: MapReader, status: str) -> list[Any]:

@@ -37,16 +37,12 @@ def schedules(view: StoreView, query: Query) -> Page:
 
 def _map(view: StoreView, query: Query) -> Page:
     info, aside = query.find_map(view), []
-    if query.event:
-        listing = _events(view, info, query, _FULL)
-    else:
-        listing = _keys(view, info, query, _FULL)
-        if not query.status and not query.position:
-            aside = _silent_keys(view, info, query.q)
-            if info.kind != "map" and not query.q:
-                aside = [_events(view, info, Query(event="all"), _PREVIEW)]
-    trouble = [each for each in view.overview().trouble if each.name == info.name]
-    trouble = [each for each in trouble if not each.kind.startswith("jobs_")]
+    listing = _events(view, info, query, _FULL) if query.event else _keys(view, info, query, _FULL)
+    if not (query.event or query.status or query.position):
+        aside = _silent_keys(view, info, query.q)
+        if not aside:
+            aside = [_events(view, info, Query(q=query.q, event="all"), _PREVIEW)]
+    trouble = view.trouble(info.name)
     return Page("map.html", {"info": info, "trouble": trouble, "listing": listing, "aside": aside})
 
 
