@@ -4,11 +4,11 @@ import re
 import subprocess
 
 from prometheus_client import CollectorRegistry, generate_latest
-from support import ROOT, program
+from support import ROOT, free_port, program
 
 from timeoutmap import Presence, TimeoutMap
 from timeoutmap.metrics import StatsCollector, StoreCollector
-from timeoutmap.schedule import Scheduler, every
+from timeoutmap.schedule import Scheduler, every, once
 from timeoutmap.shared import SharedTimeoutMap
 from timeoutmap.viewer import StoreView
 from timeoutmap.watchdog import Watchdog
@@ -75,3 +75,20 @@ def test_a_store_that_is_not_there(sqlite_url):
 def test_the_alert_rules(tmp_path):
     (path := tmp_path / "rules.yml").write_text(RULES)
     promtool("check", "rules", path)
+
+
+def test_the_stats_of_each_source_and_one_that_is_down(manual_clock):
+    m, jobs = TimeoutMap(10, clock=manual_clock), Scheduler(clock=manual_clock).start()
+    down = SharedTimeoutMap(1000, store=f"redis://127.0.0.1:{free_port()}", name="m")
+    registry = CollectorRegistry()
+    registry.register(StatsCollector({"m": m, "chat": Presence(), "jobs": jobs, "down": down}))
+    m.insert_or_update_many(["a", "b"])
+    jobs.add("a", once(1), int)
+    manual_clock.advance(10)
+    value = registry.get_sample_value
+    assert value("timeoutmap_timeouts_total", {"name": "m"}) == 2
+    assert (
+        value("timeoutmap_keys", {"name": "chat"}) == value("timeoutmap_up", {"name": "down"}) == 0
+    )
+    assert value("timeoutmap_scheduler_runs_total", {"name": "jobs"}) == 1
+    down.close()

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from support import wait_until
+from support import outlast, wait_until
 
 from timeoutmap import InvalidValue, Presence, Retry, StoreUnavailable
 from timeoutmap.shared import SharedTimeoutMap
@@ -197,3 +197,15 @@ def test_a_file_that_is_yet_to_be_made(sqlite_url, tmp_path):
         assert (view.label, list(tmp_path.iterdir())) == (sqlite_url, [])
         shared(sqlite_url).close()
         assert view.map_names() == ["m"]
+
+
+def test_looking_moves_no_time_and_finds_an_exact_key_at_once(store):
+    with shared(store, 100, pauses="forgive") as m:
+        m.insert_or_update_many(range(30_000))
+        m.insert_or_update("zzz")
+    outlast(0.5)
+    with StoreView(store) as view:
+        [first] = view.keys("m", "zzz").keys
+        outlast(0.05, view.maps)
+        assert view.keys("m", "zzz").keys == [first]
+        assert view.keys("m", "29999").keys[0].key == 29999
