@@ -17,7 +17,8 @@ from . import common
 from .common import DurationType, json_option, name_option, store_option
 
 if TYPE_CHECKING:
-    from ..schedule import Job, PastRun, Schedule, Scheduler
+    from ..schedule import Job, Schedule, Scheduler
+    from ..viewer import RunInfo
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -181,22 +182,23 @@ def history(id: str, name: str, limit: int, in_json: bool) -> None:
     from ..viewer import StoreView
 
     with StoreView(common.store_url()) as view:
-        job = view.job(id, name)
+        job = view.job(name, id)
     if job is None:
         raise UnknownJob(id)
     if in_json:
-        common.print_json(job.history[:limit])
+        fields = "slot", "attempt", "started", "finished", "error", "manual"
+        common.print_json([common.pick(run, fields) for run in job.history[:limit]])
     else:
         rows = map(_attempt_row, job.history[:limit])
         common.print_rows(["Slot", "Attempt", "Started", "Took", "Cause", "Result"], rows)
 
 
-def _attempt_row(past: "PastRun") -> list[str]:
+def _attempt_row(past: "RunInfo") -> list[str]:
     return [
         f"{past.slot:%Y-%m-%d %H:%M:%S %Z}",
         str(past.attempt),
         f"{past.started:%Y-%m-%d %H:%M:%S %Z}",
-        f"{past.finished.timestamp() - past.started.timestamp():.3f} s",
+        f"{past.duration:.3f} s",
         "manual" if past.manual else "schedule",
         past.error or "ok",
     ]

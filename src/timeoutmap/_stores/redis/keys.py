@@ -29,6 +29,7 @@ _WRITES = {
     **dict.fromkeys(["probe", "apply", "sweep"], ("map", "map_saving", "map_writes")),
     **dict.fromkeys(["refresh", "revise"], ("map", "map_saving", "state_writes")),
 }
+_TAGS_AT = -3  # in the reply to `summary`
 _BURST_KEYS, _BURST_US = 16, 250
 
 
@@ -94,25 +95,28 @@ class RedisKeys:
     def summary(self) -> Summary | None:
         if not (reply := self._read("summary")):
             return None
-        reply[-1] = dict(reply[-1])
+        reply[_TAGS_AT] = dict(reply[_TAGS_AT])
         return Summary(Terms(*reply[:2]), *reply[2:])
 
     def get(self, keys: Sequence[str]) -> tuple[int, int, list[Row]]:
         now, wall, text = self._read("get", "\n".join(keys)).split(" ", 2)
         return int(now), int(wall), list(map(_row, split_lines(text)))
 
-    def scan(self, position: str, limit: int) -> tuple[int, list[Row], str]:
+    def scan(self, position: str, limit: int, values: bool = True) -> tuple[int, list[Row], str]:
         if not re.fullmatch(r"[0-9]{0,19}", position):
             raise InvalidValue(f"{position!r} is not a position in {self._name!r}")
-        now, text, position = self._read("scan", position or 0, limit)
+        now, text, position = self._read("scan", position or 0, limit, int(values))
         return now, list(map(_row, split_lines(text))), "" if position == "0" else position
+
+    def by_deadline(self, start: int, end: int, skip: int, limit: int) -> list[Row]:
+        return list(map(_row, split_lines(self._read("by_deadline", start, end, skip, limit))))
 
     def log(self, after: int) -> tuple[int, list[Entry]]:
         last, entries = self._read("log", after)
         return last, _entries(entries)
 
-    def tail(self, count: int) -> list[Entry]:
-        return _entries(self._read("tail", count))
+    def tail(self, count: int, last: int) -> list[Entry]:
+        return _entries(self._read("tail", count, last))
 
     def apply(
         self, operations: Sequence[Operation], sent_us: int, timeout: int, max_advance_ms: int
@@ -149,10 +153,11 @@ class RedisKeys:
 
     def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
         lines = []
-        for key, old, new, deadline, line, parts, removals, old_tag, new_tag in revisions:
+        for key, old, new, deadline, line, parts, removals, old_tag, new_tag, counted in revisions:
             lines.append(f"K{key}\t{old}\t{new}\t{deadline}\t{line}\t{old_tag}\t{new_tag}")
             lines += [f"P{name}\t{value}\t{until}\t{seen}" for name, value, until, seen in parts]
             lines += [f"X{name}\t{made_us}" for name, made_us in removals]
+            lines += [f"N{count}\t" for count in counted]
         flags = GROWS if any(each.new and not each.old for each in revisions) else SHRINKS
         reply = self._write("revise", flags, max_advance_ms, "\n".join(lines))
         return [answer == "1" for answer in reply]

@@ -98,6 +98,10 @@ class StoredWatchdog:
         watch, extras = layout.decode(state)
         return "" if "options" in extras else watch.health.value
 
+    def counted(self, old_tag: str, new_tag: str, note: str) -> list[str]:
+        holds = {"joins": not old_tag, "timeouts": new_tag == Health.DOWN, "removals": not new_tag}
+        return [count for count in holds if holds[count]]
+
     def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
         news: News = []
         events = []
