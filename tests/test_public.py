@@ -29,7 +29,7 @@ def test_every_public_name_has_a_docstring_and_a_place_in_the_docs(name):
         thing = getattr(module, public)
         if inspect.isclass(thing) or inspect.isfunction(thing):
             assert thing.__doc__
-            assert name in (".schedule", ".web") or "._" not in thing.__module__
+            assert "._" not in thing.__module__
         for member, code in inspect.getmembers(thing, inspect.isfunction):
             if member[0] != "_" and code.__module__.startswith("timeoutmap"):
                 assert inspect.getdoc(code), f"{public}.{member}"

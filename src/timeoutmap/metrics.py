@@ -12,7 +12,8 @@ from ._core.stats import Stats
 from .presence import Presence, Status
 from .viewer import MapInfo, Overview, StoreView
 from .viewer._records import TROUBLE_KINDS
-from .watchdog import Health, Watchdog
+from .watchdog import Watchdog
+from .watchdog._watchdog import count_by_health
 
 with needs_extra("prometheus"):
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -123,8 +124,7 @@ class StatsCollector(_Collector):
 
 def _count_by_status(source: object) -> tuple[str, dict[str, int]] | None:
     if isinstance(source, Watchdog):
-        healths = Counter(each.health for each in source.watched().values())
-        return "watchdog", {health.value: healths[health] for health in Health}
+        return "watchdog", {health.value: n for health, n in count_by_health(source).items()}
     if isinstance(source, Presence):
         statuses = Counter(source.users().values())
         return "presence", {each.value: statuses[each] for each in (Status.ONLINE, Status.AWAY)}

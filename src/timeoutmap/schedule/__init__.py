@@ -1,6 +1,7 @@
 """Recurring jobs: readable intervals and cron, durable, and run once across a cluster."""
 
 from .._core.errors import UnknownJob
+from .._core.naming import adopt_public_names as _adopt_public_names
 from .._core.retry import Retry
 from ._job import Job, PastRun
 from ._run import Run, current_run
@@ -22,3 +23,5 @@ __all__ = [
     "every",
     "once",
 ]
+
+_adopt_public_names(globals())

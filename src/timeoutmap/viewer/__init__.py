@@ -34,3 +34,5 @@ __all__ = [
 ]
 
 _adopt_public_names(globals())
+
+_adopt_public_names(globals())

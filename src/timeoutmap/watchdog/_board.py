@@ -60,6 +60,9 @@ class Board:
         chosen = [self.by_health[health]] if health else self.by_health.values()
         return [key for keys in chosen for key in keys]
 
+    def counts(self) -> dict[Health, int]:
+        return {health: len(keys) for health, keys in self.by_health.items()}
+
     def apply(self, event: Any) -> None:
         if type(event) is Standing:
             key = event.key

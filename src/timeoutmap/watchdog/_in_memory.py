@@ -1,11 +1,13 @@
 """A watchdog's keys in memory."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 from .._core.durations import LONGEST_NS, MILLISECOND_NS
 from .._core.errors import InvalidValue
 from .._core.timeline import Timeline
+from .._mapping import in_chunks
 from .._runner import Input, Outcome
 from .._runner.local import LocalRunner
 from .._runtime.bus import Callback, Subscription
@@ -20,6 +22,7 @@ from ._state import CAREFUL, LEARNING, UNDATED, Watch
 
 _BEGINNINGS = Transition.heartbeat, Transition.expect, Transition.fail
 
+_KEYS_A_STEP = 200
 _SHORTEST_PACED_NS = 100 * MILLISECOND_NS  # a learnt timeout mustn't make the poller spin
 
 
@@ -140,7 +143,14 @@ class InMemory:
         return self._runner.read(lambda: [key], lambda: self._describe([key]).get(key))
 
     async def watched(self, health: Health | None, waiter: Waiter) -> dict[Any, Watched[Any]]:
-        return self._runner.read(None, lambda: self._describe(self._board.keys(health)))
+        runner, found = self._runner, dict[Any, Watched[Any]]()
+        keys = runner.read(None, lambda: self._board.keys(health))
+        for chunk in in_chunks(keys, _KEYS_A_STEP):  # a long step would hold heartbeats up
+            found |= runner.read(chunk.copy, partial(self._describe, chunk))
+        return {key: each for key, each in found.items() if health in (None, each.health)}
+
+    def counts(self) -> dict[Health, int]:
+        return self._runner.read(None, self._board.counts)
 
     def join_group(self, name: str, callback: Callback) -> Subscription:
         raise InvalidValue("a group is for several processes, and so needs a store; pass store=")

@@ -268,6 +268,11 @@ class Watchdog(Service, Generic[K]):
         return None if group is _NOT_GIVEN else group
 
 
+def count_by_health(watchdog: Watchdog[Any]) -> dict[Health, int]:
+    """Return what a scrape of metrics wants, without describing each key."""
+    return watchdog._place.counts()  # noqa: SLF001
+
+
 def _check(key: Hashable) -> Hashable:
     if key is None:
         raise InvalidValue("a watchdog's key can't be None, which stands for the feed in events")

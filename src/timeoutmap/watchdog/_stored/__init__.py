@@ -68,6 +68,9 @@ class InStore:
             found |= await self._describe(keys[start : start + BATCH], waiter)
         return {key: each for key, each in found.items() if health in (None, each.health)}
 
+    def counts(self) -> dict[Health, int]:
+        return self._runner.read(lambda: cast(Board, self._runner.view).counts())
+
     def join_group(self, name: str, callback: Callback) -> Subscription:
         subscription = self._runner.join_group(name, callback)
         if (GREETING, name) in callback.topics:
