@@ -79,7 +79,8 @@ def test_the_alert_rules(tmp_path):
 
 def test_the_stats_of_each_source_and_one_that_is_down(manual_clock):
     m, jobs = TimeoutMap(10, clock=manual_clock), Scheduler(clock=manual_clock).start()
-    down = SharedTimeoutMap(1000, store=f"redis://127.0.0.1:{free_port()}", name="m")
+    nowhere = f"redis://127.0.0.1:{free_port()}"
+    down = SharedTimeoutMap(1000, store=nowhere, name="m", pauses="count")
     registry = CollectorRegistry()
     registry.register(StatsCollector({"m": m, "chat": Presence(), "jobs": jobs, "down": down}))
     m.insert_or_update_many(["a", "b"])
