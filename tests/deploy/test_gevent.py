@@ -124,3 +124,22 @@ def test_the_parents_greenlets_neither_poll_nor_complain_in_a_forked_child(run):
         os.wait()
     """
     assert run(program) == ["Joined('alf')", "0", "Joined('bea')"]
+
+
+def test_a_job_that_computes_for_longer_than_its_lease_runs_once(run):
+    program = """
+        import gevent, time
+
+        def compute():
+            print(current_run().attempt)
+            ends = time.monotonic() + 0.5
+            while time.monotonic() < ends:
+                pass
+
+        with Scheduler(store=sys.argv[1], lease=0.3) as jobs:
+            jobs.add("a", every(0.01).limit(1), compute)
+            while not jobs.history("a"):
+                gevent.sleep(0.01)
+            print(jobs.history("a")[0].error)
+    """
+    assert run(program) == ["1", "None"]

@@ -7,7 +7,7 @@ from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS
 from .._runtime import process
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
-from .._runtime.waiting import YIELD_SECONDS, Signal, Waiter
+from .._runtime.waiting import YIELD_SECONDS, Blocking, Signal, Waiter, run_to_end
 from ._in_memory import MemoryJobs
 from ._leased import LeasedJobs
 from ._runs import Runs
@@ -44,9 +44,17 @@ class Dispatcher:
         runtime.attach(self, keeper if self._by_clock else polled)
 
     def start(self) -> None:
-        if self._runtime.prepare_write():
+        # Under asyncio this may not wait for the store, and the link's first round does the rest.
+        if self._runtime.driver_name == "asyncio":
+            self._start()
+        else:
+            run_to_end(self.enter(Blocking()))
+
+    def _start(self) -> bool:
+        if is_open := self._runtime.prepare_write():
             self._runtime.lock.run(self._memory.adopt)
             self._activate(stored=True)
+        return is_open
 
     def wait_until_closed(self) -> None:
         self._waiters.append(signal := Signal())
@@ -68,7 +76,7 @@ class Dispatcher:
                 try:
                     for claim in claims:
                         with runtime.driver.calls.working():
-                            await self._runs.execute(claim)
+                            await self._runs.execute(claim, on_worker=False)
                         count += claim.begun
                 finally:
                     self._runs.give_back(claims)
@@ -83,10 +91,7 @@ class Dispatcher:
         runtime.lock.run(runtime.keep_alive, True, True)
         runtime.driver.wake()
         if self._leased and stored:
-            self._leased.takes_jobs = True
-            if runtime.driver.polls:
-                self._leased.link.start()
-                self._leased.link.wake()
+            self._leased.take_jobs()
 
     # The `Source` protocol.
 
@@ -99,7 +104,8 @@ class Dispatcher:
         return 0
 
     async def enter(self, waiter: Waiter) -> None:
-        self.start()
+        if self._start() and self._leased:
+            await self._leased.hold_now(waiter)
 
     async def before_flush(self, waiter: Waiter) -> None:
         pass

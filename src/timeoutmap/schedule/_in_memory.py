@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.clock import Clock
 from .._core.deadlines import Deadlines
-from .._core.durations import MICROSECOND_NS, NEVER
+from .._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
 from .._core.index import SortedIndex
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter
@@ -16,6 +16,8 @@ from ._run import Claim
 from ._runs import Runs
 from ._source import Edit
 from ._state import STEP_BACK_US, State
+
+_FULL_RECHECK_NS = 100 * MILLISECOND_NS
 
 
 class MemoryJobs:
@@ -30,8 +32,9 @@ class MemoryJobs:
         self._tokens = map(str, itertools.count())
         self._latest_us = 0
 
-    def __contains__(self, id: str) -> bool:
-        return id in self._states
+    def __contains__(self, id: Any) -> bool:
+        state = self._states.get(id)
+        return state is not None and not state.is_spent
 
     def now_ns(self) -> int:
         return self._clock.origin() + self._clock.read() if self._clock else time.time_ns()
@@ -52,10 +55,10 @@ class MemoryJobs:
     def all(self) -> Iterator[tuple[str, State, int]]:
         copies = self._lock.read(lambda: [(id, each.copy()) for id, each in self._states.items()])
         now_us = self.now_us()
-        return ((id, state, now_us) for id, state in copies)
+        return ((id, state, now_us) for id, state in copies if not state.is_spent)
 
-    def change(self, id: str, edit: Edit, may_be_new: bool) -> None:
-        self._lock.run(self._change, id, edit, may_be_new)
+    def change(self, id: str, edit: Edit, is_declared: bool = False) -> None:
+        self._lock.run(self._change, id, edit, is_declared)
 
     def remove(self, id: str) -> bool:
         found = id in self._states
@@ -105,6 +108,9 @@ class MemoryJobs:
         # `now_ns` may lie back, since `run_pending` runs only what was due when it was called.
         claimed_ns = runs.clock_ns() - max(self.now_ns() - now_ns, 0)
         for id in self._wakes.pop_due(now_ns, limit):
+            if runs.timed_calls.is_full(id):
+                self._wakes.set(id, self.now_ns() + _FULL_RECHECK_NS, now_ns)
+                continue
             state = self._states[id]
             missed, function = state.missed, runs.tasks.find(id, state.spec.task)
             attempt = state.claim(now_us, next(self._tokens), None)
@@ -143,8 +149,9 @@ class MemoryJobs:
         self._put(id, state)
 
     def _put(self, id: str, state: State | None) -> None:
-        if state is None or state.is_spent:
+        if state is None or (state.is_spent and state.is_gone(self.now_us())):
             self._states.pop(id, None)
+            state = None
         else:
             self._states[id] = state
         wake_us = state.wake_us if state and id not in self._inherited else None

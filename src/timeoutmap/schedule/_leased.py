@@ -1,6 +1,6 @@
 """The jobs in a store, which this process shares with others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -15,10 +15,13 @@ from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from .._stores import open_store
 from .._stores.link import StoreLink
 from ._attempt import Outcome
+from ._declarations import Declarations
 from ._leases import Leases
+from ._roster import Roster
 from ._run import Claim
 from ._runs import Runs
 from ._source import Edit
+from ._spec import Spec
 from ._state import State
 from ._stored import SPACE, StoredJobs, decode
 from ._walltime import SECOND_US
@@ -40,6 +43,7 @@ class LeasedJobs:
         name: str,
         lease_us: int,
         clock: Clock | None,
+        local: Container[str],
     ) -> None:
         self.link = StoreLink(open_store(store), runtime.lock)
         self.takes_jobs = False
@@ -47,10 +51,15 @@ class LeasedJobs:
         self._runtime, self._runs, self._clock = runtime, runs, clock
         now_us = (lambda: (clock.origin() + clock.read()) // MICROSECOND_NS) if clock else None
         self.jobs = StoredJobs(self.link.store.records(SPACE + name), now_us)
-        self.leases = Leases(self.jobs, runs, lease_us)
+        self.leases = Leases(self.jobs, runs, lease_us, local)
+        # A power cut ends every process that the roster of a SQLite file lists.
+        entries = self.link.store.records(SPACE + name, durable=False)
+        self._roster = Roster(entries, self.jobs.to_us, lease_us)
+        self._by_clock = bool(clock and clock.manual)
+        self._declarations = Declarations(self.jobs, self._roster, runs, self._by_clock)
         self._period_seconds = min(_POLL_SECONDS, lease_us / SECOND_US / 8)
         self._is_down = False
-        self.link.attach(self._round, [weakly(self.leases.keep)])
+        self.link.attach(self._round, [weakly(self.leases.keep), self._roster.leave])
         try:
             self.get("?")  # refuses a store that doesn't fit
         except StoreUnavailable as error:
@@ -68,29 +77,25 @@ class LeasedJobs:
             except DataLost as error:
                 self._runs.report(error)
 
-    def change(self, id: str, edit: Edit, may_be_new: bool) -> None:
-        def call() -> None:
-            if not may_be_new:
-                self.jobs.revise([id], edit)
-                return
-            if not self.jobs.is_marked:
-                self.jobs.has_lost_data()
-            self.jobs.add(id, edit)
-
-        self._ask(call)
-        if self.link.is_started:
-            self.link.wake(0.005)
+    def change(self, id: str, edit: Edit) -> None:
+        self._ask(partial(self.jobs.revise, [id], edit))
+        self._look_soon()
 
     def remove(self, id: str) -> bool:
-        self.leases.drop(id)
-        return self._ask(partial(self.jobs.remove, id))
+        def call() -> bool:
+            self._declarations.forget(id)
+            return self.jobs.remove(id)
+
+        self.leases.withdraw(id, by_hand_too=True)
+        return self._ask(call)
 
     def unschedule(self, id: str) -> None:
         self.leases.ignored.add(id)
-        self.leases.drop(id)
+        self.leases.withdraw(id, by_hand_too=True)
+        self.release(id)
 
     async def claim_due(self, waiter: Waiter, by_us: int | None) -> tuple[list[Claim], int | None]:
-        if not (self._clock and self._clock.manual):
+        if not self._by_clock:
             self.link.start()  # to renew the leases
         claims, wait_seconds = await self._visit_for(waiter, not self._runtime.closed, by_us)
         return claims, (by_us or self.leases.latest_us) if wait_seconds == 0 else None
@@ -106,15 +111,52 @@ class LeasedJobs:
     def next_due_ns(self) -> int:
         if not (self.takes_jobs and self._clock) or self._is_down:
             return NEVER
-        wake_ns = (self.leases.next_wake_us or NEVER) * MICROSECOND_NS - self._clock.origin()
-        return min(wake_ns, self.leases.next_renewal_ns)
+        wake_us = min(self.leases.next_wake_us or NEVER, self._roster.next_renewal_us)
+        return min(wake_us * MICROSECOND_NS - self._clock.origin(), self.leases.next_renewal_ns)
 
     def after_fork(self) -> None:
         self.takes_jobs = self.is_claiming = False
         self.leases.forget()
+        self._declarations.after_fork()
         self.link.after_fork()
 
+    # For the scheduler.
+
+    def add(
+        self,
+        id: str,
+        spec: Spec,
+        fingerprint: str,
+        has_task: bool,
+        note: Callable[[State, int], object],
+    ) -> None:
+        self._ask(partial(self._declarations.add, id, spec, fingerprint, has_task, note))
+        self.leases.ignored.discard(id)
+        self.leases.foreign.discard(spec.task)
+        self._look_soon()
+
+    def release(self, id: str) -> None:
+        """Stop standing for a job that this process has declared, if it has."""
+        self._declarations.release(id)
+
+    def note_task(self, name: str) -> None:
+        self.leases.foreign.discard(name)
+        self._declarations.needs_review = self.takes_jobs
+
     # For the dispatcher.
+
+    def take_jobs(self) -> None:
+        """Claim jobs from now on, and hold those that this process has declared."""
+        if not self.takes_jobs:
+            self.takes_jobs = self._declarations.is_started = self._declarations.needs_review = True
+        if self._runtime.driver.polls:
+            self.link.start()
+            self.link.wake()
+
+    async def hold_now(self, waiter: Waiter) -> None:
+        """Until it is held, what was added before the start is only an edit, which would stay."""
+        if self._declarations.needs_review and not self.link.is_nested():
+            await self._visit_for(waiter, False, None)
 
     def keep_up(self) -> bool:
         """Do a round for a manual clock, and return whether more may be due."""
@@ -130,6 +172,10 @@ class LeasedJobs:
         if self.link.is_started and not self.link.is_nested():
             with suppress(StoreUnavailable):
                 await self.link.ask(int, waiter)
+
+    def _look_soon(self) -> None:
+        if self.link.is_started:
+            self.link.wake(0.005)
 
     def _ask(self, call: Callable[[], R]) -> R:
         process.notice_fork()
@@ -180,6 +226,10 @@ class LeasedJobs:
         """Keep the leases, and perhaps claim. A failure is reported once, and the rest goes on."""
         try:
             self.leases.keep()
+            if self._runtime.closed:
+                self._roster.leave()
+            elif claim or self.takes_jobs:
+                self._declarations.keep()
             claims, wait_seconds = self.leases.claim(by_us) if claim else ([], NEVER)
         except TimeoutMapError as error:
             return self._fail(error)

@@ -1,16 +1,17 @@
 """This process's share of a store's jobs: it claims them, keeps their leases, and settles them."""
 
 import secrets
-from contextlib import suppress
+from collections.abc import Callable, Container
 
 from .._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
-from .._core.errors import DataLost, InvalidValue
+from .._core.errors import DataLost
+from .._core.logger import log
 from .._stores.protocols import Record
 from ._attempt import Outcome
 from ._run import LEASE_LOST, Claim
 from ._runs import Runs
-from ._spec import Spec
-from ._state import STEP_BACK_US, State, declare
+from ._spec import params_fit
+from ._state import STEP_BACK_US, State
 from ._stored import StoredJobs, decode
 from ._walltime import SECOND_US
 
@@ -29,17 +30,18 @@ class Leases:
     The link's user calls `keep` and `claim`. Any thread may call the other methods.
     """
 
-    def __init__(self, jobs: StoredJobs, runs: Runs, lease_us: int) -> None:
+    def __init__(self, jobs: StoredJobs, runs: Runs, lease_us: int, local: Container[str]) -> None:
+        self._local = local  # a job in memory hides the stored one of its id
         self._jobs, self._runs, self._lease_us = jobs, runs, lease_us
         self._clock_ns = runs.clock_ns
-        self.declarations: dict[str, tuple[Spec, str]] = {}  # to make again if the store loses them
         self.foreign: set[str] = set()  # tasks that are unknown here
         self.ignored: set[str] = set()  # jobs that are not to run here
         self.next_wake_us: int | None = None
         self.forget()
         self._unreadable: set[str] = set()  # versions
-        self._to_declare: list[str] = []
-        self._next_check_us = self.latest_us = self._read_ahead = 0
+        self._unfit: dict[str, Callable[..., object]] = {}  # versions, and what they don't fit
+        self._warned: set[str] = set()  # tasks
+        self._passed = self._read_ahead = self.latest_us = 0
 
     def forget(self) -> None:
         """Hold nothing, as in a forked child."""
@@ -49,11 +51,6 @@ class Leases:
     def finished(self, claim: Claim, outcome: Outcome | None) -> None:
         if self.held.get(claim.job_id) is claim:
             self._outcomes[claim.attempt.token] = outcome
-
-    def drop(self, id: str) -> None:
-        """Forget a job that is no longer ours to run."""
-        self.declarations.pop(id, None)
-        self.withdraw(id, by_hand_too=True)
 
     def withdraw(self, id: str, by_hand_too: bool = False) -> None:
         """Give a job's slot back, if its run has yet to begin."""
@@ -99,7 +96,7 @@ class Leases:
             outcomes.pop(claims.pop(id).attempt.token, None)
         for id, claim in claims.items():
             if kept.get(id):
-                claim.lease_ends_ns = self._trusted_until_ns(began_ns)
+                claim.extend(self._trusted_until_ns(began_ns))
             else:
                 if claim.attempt.token not in outcomes:
                     claim.cancel(LEASE_LOST)
@@ -115,32 +112,34 @@ class Leases:
         the rest, and one write stores the results. A job that changed in between is another's.
         """
         began_ns, claims, missed = self._clock_ns(), dict[str, Claim](), dict[str, int]()
-        skipped = self.ignored | self.held.keys()
-        limit = _CLAIMS + len(self.ignored) + len(self._unreadable) + self._read_ahead
-        self._read_ahead = 0
+        limit, passed, foreign = (
+            _CLAIMS + self._passed + self._read_ahead,
+            self._passed,
+            len(self.foreign),
+        )
         now_us, records, self.next_wake_us = self._jobs.due(list(self.foreign), limit)
-        claimed_ns = self._clock_ns()
-        self._check_store(now_us)
-        jobs: dict[str, Record | None] = {}
-        more, alone = len(records) == limit, list[str]()
-        for record in records:
-            if not self._runs.tasks.find(record.id, record.task):
-                self.foreign.add(record.task)
-                # Where there are many unknown tasks, a longer read finds the rest in fewer trips.
-                self._read_ahead = min(30 * len(self.foreign), 20_000)
-            elif record.id in skipped or record.version in self._unreadable:
-                continue
-            elif len(jobs) < _CLAIMS and (by_us is None or (record.wake or 0) * 1000 <= by_us):
-                jobs[record.id] = record
+        claimed_ns, alone = self._clock_ns(), list[str]()
+        self._check_clock(now_us)
+        jobs: dict[str, Record | None] = {
+            record.id: record
+            for record in self._ours_among(records)[:_CLAIMS]
+            if by_us is None or (record.wake or 0) * 1000 <= by_us
+        }
+        # Where there are many unknown tasks, a longer read finds the rest in fewer trips.
+        self._read_ahead = min(30 * len(self.foreign), 20_000) * (len(self.foreign) > foreign)
+        sees_further = self._passed > passed or self._read_ahead
 
         def revision(id: str, state: State | None, now_us: int) -> State | None:
             assert state
+            function, before = self._runs.tasks.find(id, state.spec.task), state.missed
+            if function and not params_fit(function, state.spec.params):
+                self._set_aside_unfit(jobs[id], function)
+                return state
             # A rerun may kill this process too, and mustn't take other slots' reruns with it.
             is_rerun = any(attempt.token or attempt.deaths for attempt in state.attempts)
             if alone or (is_rerun and claims):
                 return state
             alone.extend([id] * is_rerun)
-            function, before = self._runs.tasks.find(id, state.spec.task), state.missed
             if function and (
                 attempt := state.claim(now_us, secrets.token_hex(8), now_us + self._lease_us)
             ):
@@ -161,9 +160,39 @@ class Leases:
         self._runs.counts.missed += sum(count for id, count in missed.items() if id not in lost)
         if lost and len(lost) == len(missed):
             return [], 0.02
-        if jobs or (more and any(record.task in self.foreign for record in records)):
+        if jobs or (len(records) == limit and sees_further):
             return list(won.values()), 0
         return [], NEVER if self.next_wake_us is None else (self.next_wake_us - now_us) / SECOND_US
+
+    def _ours_among(self, records: list[Record]) -> list[Record]:
+        """Return those that we may claim. The next read is longer by those that it must pass."""
+        ours, unfit, self._unfit, self._passed = [], self._unfit, {}, 0
+        for record in records:
+            id, function = record.id, self._runs.tasks.find(record.id, record.task)
+            if record.task and not function:  # anyone may clear a marker away, which has no task
+                self.foreign.add(record.task)
+            elif function and unfit.get(record.version) is function:
+                self._unfit[record.version] = function
+                self._passed += 1
+            elif self._is_barred(id) or record.version in self._unreadable:
+                self._passed += 1
+            else:
+                ours.append(record)
+        return ours
+
+    def _is_barred(self, id: str) -> bool:
+        is_taken = id in self.held or id in self._local
+        return is_taken or id in self.ignored or self._runs.timed_calls.is_full(id)
+
+    def _set_aside_unfit(self, record: Record | None, function: Callable[..., object]) -> None:
+        assert record
+        self._unfit[record.version] = function
+        if record.task not in self._warned:
+            self._warned.add(record.task)
+            log.warning(
+                "the params of the job %r don't fit its task here, so it is left for others",
+                record.id,
+            )
 
     def _trusted_until_ns(self, began_ns: int) -> int:
         # A little short, so that we have stopped by the time another process may begin.
@@ -177,25 +206,11 @@ class Leases:
                 self._unreadable.add(record.version)
                 self._runs.report(error)
 
-    def _check_store(self, now_us: int) -> None:
+    def _check_clock(self, now_us: int) -> None:
         if self.latest_us - now_us > STEP_BACK_US:
             ids = [record.id for _, record in self._jobs.scan()]
             self._jobs.revise(ids, _check_clock)
         self.latest_us = now_us
-        if not self._next_check_us - SECOND_US <= now_us < self._next_check_us:
-            self._next_check_us = now_us + SECOND_US
-            if self._jobs.has_lost_data():
-                self._to_declare = list(self.declarations)
-                self._runs.report(
-                    DataLost("the store lost its jobs; this process declares its own again")
-                )
-        self._jobs.revise(self._to_declare, self._declare_again)
-        self._to_declare = []
-
-    def _declare_again(self, id: str, state: State | None, now_us: int) -> State | None:
-        with suppress(InvalidValue, KeyError):  # its schedule has ended, or it was just removed
-            return state or declare(None, *self.declarations[id], now_us)
-        return None
 
 
 def _check_clock(id: str, state: State | None, now_us: int) -> State | None:

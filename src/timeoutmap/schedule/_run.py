@@ -31,7 +31,18 @@ class Claim:
     deadline_ns: int = NEVER
     started_ns: int | None = None
     reason: str | None = None  # why it was cancelled
+    has_heard: bool = False  # whether the task was told that, or was interrupted
     interrupt: Callable[[], object] = int
+
+    @property
+    def key(self) -> str:
+        key = f"{self.job_id}@{in_zone(self.attempt.slot_us, UTC).isoformat()}"
+        return f"{key}/manual-{self.attempt.request}" if self.attempt.request else key
+
+    @property
+    def is_cut_short(self) -> bool:
+        """A task that never knew that its lease had lapsed has done its work all the same."""
+        return self.has_heard and self.reason == LEASE_LOST
 
     @property
     def begun(self) -> bool:
@@ -41,12 +52,11 @@ class Claim:
         """Return what to note of a run that ends now, or `None` if it never began."""
         if self.started_ns is None:
             return None
-        is_cut_short = self.reason == LEASE_LOST
         return Outcome(
-            error or (LEASE_LOST if is_cut_short else None),
+            error or (LEASE_LOST if self.is_cut_short else None),
             (self.started_ns - self.claimed_ns) // MICROSECOND_NS,
             (self.clock_ns() - self.claimed_ns) // MICROSECOND_NS,
-            is_cut_short,
+            self.is_cut_short,
         )
 
     @property
@@ -62,6 +72,17 @@ class Claim:
         elif now_ns >= self.deadline_ns:
             self.cancel(OVERRAN)
         return self.reason is not None
+
+    def extend(self, lease_ends_ns: int) -> None:
+        """The store has renewed the lease. So if that had lapsed, no one else took the slot."""
+        self.lease_ends_ns = lease_ends_ns
+        if self.reason == LEASE_LOST and self.begun and not self.has_heard:
+            self.reason = None
+
+    def cut_short(self) -> None:
+        """Have the slot run again, as if this process had died."""
+        self.cancel(LEASE_LOST)
+        self.has_heard, self.reason = True, LEASE_LOST
 
     def cancel(self, reason: str) -> None:
         if self.reason is None:
@@ -90,9 +111,7 @@ class Run:
     @property
     def key(self) -> str:
         """Names the job and the slot: the same on every attempt, and in every zone."""
-        attempt = self._claim.attempt
-        key = f"{self.job_id}@{in_zone(attempt.slot_us, UTC).isoformat()}"
-        return f"{key}/manual-{attempt.request}" if attempt.request else key
+        return self._claim.key
 
     @property
     def attempt(self) -> int:
@@ -106,7 +125,9 @@ class Run:
     @property
     def cancelled(self) -> bool:
         """Whether the run should stop: it is past `max_duration`, or its lease is lost."""
-        return self._claim.check()
+        claim = self._claim
+        claim.has_heard |= claim.check()
+        return claim.has_heard
 
     def __repr__(self) -> str:
         return f"<Run {self.key!r}, attempt {self.attempt}>"

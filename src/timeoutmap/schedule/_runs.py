@@ -11,6 +11,7 @@ from .._core.durations import MICROSECOND_NS, NEVER
 from .._core.index import SortedIndex
 from .._runtime.bus import Callback
 from .._runtime.runtime import Runtime
+from ._abandoning import TimedCalls
 from ._run import LEASE_LOST, OVERRAN, Claim, Run, running
 from ._source import Counts, JobSource, Tasks
 
@@ -40,6 +41,7 @@ class Runs:
         self.after_fork()
 
     def after_fork(self) -> None:
+        self.timed_calls = TimedCalls(self._runtime.driver.calls)
         self._sources: dict[Claim, JobSource] = {}
         # The poller watches the leases too, since the thread that renews them may be stuck.
         self._limits = Deadlines[Claim, None](SortedIndex())
@@ -63,11 +65,11 @@ class Runs:
         callbacks = (Callback(self.execute, is_ours=True),)
         self._runtime.delivery.publish(iter(claims), len(claims), callbacks)
 
-    async def execute(self, claim: Claim) -> None:
+    async def execute(self, claim: Claim, on_worker: bool = True) -> None:
         """Carry out a run. Only under asyncio does this ever suspend."""
         run = Run(claim)
         try:
-            await self._attempt(claim, run)
+            await self._attempt(claim, run, on_worker and self._runtime.driver.polls_on_thread)
         except BaseException as error:
             await self._runtime.delivery.report(error, run)
 
@@ -75,7 +77,7 @@ class Runs:
         """Release those of the claims that are still open, since no one will see them through."""
         for claim in claims:
             if claim in self._sources:
-                claim.cancel(LEASE_LOST)
+                claim.cut_short()
                 self._lock.run(self._end, claim, _ABANDONED if claim.begun else None)
 
     def give_back_abandoned(self) -> None:
@@ -101,7 +103,7 @@ class Runs:
     def repair(self) -> None:
         self._limits.repair()
 
-    async def _attempt(self, claim: Claim, run: Run) -> None:
+    async def _attempt(self, claim: Claim, run: Run, can_abandon: bool) -> None:
         calls, outer, error = self._runtime.driver.calls, running.set(run), None
         try:
             if claim.spec.max_duration_us:
@@ -112,15 +114,19 @@ class Runs:
             if source is not None and not claim.check() and source.is_wanted(claim):
                 claim.started_ns = self.clock_ns()
                 task = partial(claim.function, **claim.spec.params)
-                await calls.call(task, partial(setattr, claim, "interrupt"))
+                if can_abandon and claim.spec.max_duration_us:
+                    self.timed_calls.call(claim, task)
+                elif not await calls.call(task, partial(setattr, claim, "interrupt")):
+                    claim.has_heard = True
+                    claim.cancel(LEASE_LOST)  # even if the lease has been renewed since
             if claim.reason == OVERRAN or self.clock_ns() > claim.deadline_ns:
                 raise TimeoutError(f"{run.key}: {OVERRAN}")
         except BaseException as failure:
             error = f"{type(failure).__name__}: {failure}"[:_LONGEST_ERROR]
             if calls.is_interruption(failure):
-                claim.reason = LEASE_LOST  # as if this process had died, so that another reruns it
+                claim.cut_short()
                 raise
-            if claim.reason != LEASE_LOST:
+            if not claim.is_cut_short:
                 raise
         finally:
             with suppress(ValueError):  # a closed loop's coroutine is ended from another context

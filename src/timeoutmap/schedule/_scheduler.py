@@ -1,10 +1,9 @@
 """`Scheduler` as its users see it."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
-from datetime import UTC, tzinfo
+from datetime import tzinfo
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
 from .._core.arguments import whole_number
@@ -26,11 +25,10 @@ from ._job import Job, PastRun
 from ._leased import LeasedJobs
 from ._runs import Runs, SchedulerStats
 from ._schedule import Schedule
-from ._source import Edit, JobSource
-from ._spec import Spec, check_options, check_params
+from ._source import JobSource
+from ._spec import Spec, check_options, check_params, default_zone, fingerprint_of
 from ._state import State, declare
-from ._timetable import Timetable
-from ._walltime import find_zone, local_zone, span_us
+from ._walltime import find_zone, span_us
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -90,7 +88,7 @@ class Scheduler(Service):
         self._memory = MemoryJobs(runtime, runs, clock)
         self._leased = None
         if store is not None:
-            self._leased = LeasedJobs(runtime, runs, store, name, lease_us, clock)
+            self._leased = LeasedJobs(runtime, runs, store, name, lease_us, clock, self._memory)
         self._dispatcher = Dispatcher(runtime, runs, self._memory, self._leased, clock)
 
     # Declaring.
@@ -102,7 +100,8 @@ class Scheduler(Service):
         def register(function: F) -> F:
             self._runtime.accept("task", function)
             self._tasks.by_name[name] = function
-            self._know(name)
+            if self._leased:
+                self._leased.note_task(name)
             return function
 
         return register
@@ -125,7 +124,8 @@ class Scheduler(Service):
         """Declare a job, or replace the one with this id.
 
         A pause survives, and only a changed schedule resets the next run. Declaring the same
-        again changes nothing, except that `once(delay)` always arms anew.
+        again changes nothing, except that `once(delay)` always arms anew. Among the started
+        schedulers that share a store and have the task, the newest declaration stands.
 
         Args:
             task: A function, or the name of a task. It is called with `**params`, which are JSON.
@@ -134,7 +134,8 @@ class Scheduler(Service):
             grace: Drop a slot that is older than this.
             overlap: Begin a run even while the last one goes on. Not for stored jobs.
             singleton: With `False`, the job isn't stored, and runs on every node.
-            max_duration: Cancel a run that takes longer. It then counts as failed.
+            max_duration: Fail a run that takes longer. A coroutine is cancelled, and a function
+                on a worker thread is abandoned.
         """
         tasks, leased, named = self._tasks, self._leased, isinstance(task, str)
         check_name("id", id)
@@ -149,37 +150,37 @@ class Scheduler(Service):
         name = check_name("task", task) if named else id
         options = check_options(options)
         timetable = options.pop("timetable")
-        spec = Spec(timetable, self._tz or _zone_for(timetable), name, not named, **options)
+        spec = Spec(timetable, self._tz or default_zone(timetable), name, not named, **options)
         if isinstance(task, str):
             function = tasks.by_name.get(name) or (None if name == id else tasks.by_job.get(name))
         else:
             self._runtime.accept("task", function := task)
         stored = bool(leased and singleton)
         self._check(spec, function, stored)
-        declared: object = spec
-        if stored and leased:
-            declared = _fingerprint(leased.jobs.spec_text(spec), self._tz is not None)
 
-        def edit(id: str, old: State | None, now_us: int) -> State:
-            state = declare(old, spec, declared, now_us)
+        def note(state: State, now_us: int) -> State:
+            results.append(Job(id, state.copy(), now_us, self.unschedule))
             if function and not named:
                 tasks.by_job[id] = function
             else:
                 tasks.by_job.pop(id, None)
             return state
 
-        job = self._change(id, edit, leased if leased and stored else self._memory, may_be_new=True)
-        if leased:
-            leases = leased.leases
-            self._know(name)
-            leases.declarations.pop(id, None)
-            (leases.ignored.discard if stored else leases.ignored.add)(id)
-            if stored and id in self._memory:
+        def edit(id: str, old: State | None, now_us: int) -> State:
+            return note(declare(old, spec, spec, now_us, is_again=True), now_us)
+
+        results = self._prepare_change()
+        if leased and stored:
+            fingerprint = fingerprint_of(leased.jobs.spec_text(spec), self._tz is not None)
+            leased.add(id, spec, fingerprint, function is not None, note)
+            if id in self._memory:
                 self._memory.remove(id)
-            if stored and not (named and timetable.is_once):  # others may run that, unheard of
-                leases.declarations[id] = spec, str(declared)
+        else:
+            self._memory.change(id, edit, is_declared=True)
+            if leased:
+                leased.release(id)
         self._dispatcher.note_added(stored)
-        return job
+        return _last(results)
 
     def update(
         self, id: str, schedule: Schedule | None = None, **options: Unpack[JobOptions]
@@ -203,7 +204,8 @@ class Scheduler(Service):
                 spec = spec._replace(zone=kept if had_zone else self._tz or kept)
             function = self._tasks.find(id, spec.task)
             self._check(spec, function, stored, zone_known=had_zone)
-            state.edit(spec, now_us, anew=bool(schedule and spec.timetable.is_timer))
+            anew = bool(schedule and spec.timetable.is_timer)
+            state.edit(spec, now_us, anew, needs_slot=True)
 
         return self._edit(id, edit)
 
@@ -231,7 +233,9 @@ class Scheduler(Service):
         self._runtime.may_write()
         source = self._source_of(id)
         self._tasks.by_job.pop(id, None)
-        return source.remove(id)
+        # A marker in memory hides no stored job, so there may be both.
+        had_marker = source is not self._memory and self._memory.remove(id)
+        return source.remove(id) or had_marker
 
     def unschedule(self, id: str) -> bool:
         """Stop running a job in this process, and return whether there was one.
@@ -248,7 +252,7 @@ class Scheduler(Service):
     def get(self, id: str) -> Job | None:
         """Return a job as it stands, or `None`."""
         now_us, state = self._source_of(id).get(id)
-        return Job(id, state, now_us, self.unschedule) if state else None
+        return Job(id, state, now_us, self.unschedule) if state and not state.is_spent else None
 
     def jobs(self) -> list[Job]:
         """Return all jobs, stored or not, in the order of their ids."""
@@ -318,10 +322,6 @@ class Scheduler(Service):
                 "give it one with in_zone(), Scheduler(tz=...) or --tz"
             )
 
-    def _know(self, task: str) -> None:
-        if self._leased:
-            self._leased.leases.foreign.discard(task)
-
     def _source_of(self, id: str) -> JobSource:
         process.notice_fork()
         is_local = check_name("id", id) in self._memory
@@ -329,40 +329,25 @@ class Scheduler(Service):
 
     def _edit(self, id: str, edit: Callable[[State, int], None]) -> Job:
         def if_known(id: str, state: State | None, now_us: int) -> State:
-            if state is None:
+            if state is None or state.is_spent:
                 raise UnknownJob(id)
             edit(state, now_us)
-            return state
-
-        return self._change(id, if_known, self._source_of(id))
-
-    def _change(self, id: str, edit: Edit, source: JobSource, may_be_new: bool = False) -> Job:
-        results = []
-
-        def noted(id: str, old: State | None, now_us: int) -> State:
-            state = edit(id, old, now_us)
             results.append(Job(id, state.copy(), now_us, self.unschedule))
             return state
 
+        source, results = self._source_of(id), self._prepare_change()
+        source.change(id, if_known)
+        return _last(results)
+
+    def _prepare_change(self) -> list[Job]:
+        """Return a list for the results of a change, which may be tried more than once."""
         process.notice_fork()
         if not self._runtime.may_write():
             raise Closed("this Scheduler is closed")
-        source.change(id, noted, may_be_new)
-        if not results:
-            raise InvalidCall("a finalizer or a signal handler can't wait for a job to change")
-        return results[-1]
+        return []
 
 
-def _zone_for(timetable: Timetable) -> tzinfo:
-    try:
-        return local_zone()
-    except InvalidValue:
-        if timetable.needs_zone:
-            raise
-        return UTC
-
-
-def _fingerprint(spec: str, with_zone: bool) -> str:
-    """A local zone is no part of a declaration, since hosts may differ in it."""
-    text = spec if with_zone else spec.rpartition(",")[0]
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def _last(results: list[Job]) -> Job:
+    if not results:
+        raise InvalidCall("a finalizer or a signal handler can't wait for a job to change")
+    return results[-1]

@@ -40,7 +40,7 @@ class JobSource(Protocol):
 
     def all(self) -> Iterator[tuple[str, State, int]]: ...
 
-    def change(self, id: str, edit: Edit, may_be_new: bool) -> None:
+    def change(self, id: str, edit: Edit) -> None:
         """Apply an edit, perhaps more than once. Its last result is what stands."""
 
     def remove(self, id: str) -> bool:

@@ -1,20 +1,21 @@
 """What a job is to do: everything that `add` takes, checked."""
 
+import hashlib
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from datetime import tzinfo
+from datetime import UTC, tzinfo
 from functools import lru_cache
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 
 from .._core.arguments import one_of
-from .._core.errors import InvalidType
+from .._core.errors import InvalidType, InvalidValue
 from .._core.retry import Retry, delays_us
 from .._stores.codec import decode_value, dumps, encode_value
 from ._schedule import Schedule, timetable_of
 from ._timetable import Timetable
-from ._walltime import SECOND_US, span_us, zone_from_json, zone_to_json
+from ._walltime import SECOND_US, local_zone, span_us, zone_from_json, zone_to_json
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
@@ -59,6 +60,21 @@ class Spec(NamedTuple):
         data["zone"] = zone_from_json(data["zone"])
         data["retry"] = Retry(*data["retry"]) if "retry" in data else None
         return cls(**data)
+
+
+def default_zone(timetable: Timetable) -> tzinfo:
+    try:
+        return local_zone()
+    except InvalidValue:
+        if timetable.needs_zone:
+            raise
+        return UTC
+
+
+def fingerprint_of(spec: str, with_zone: bool) -> str:
+    """A local zone is no part of a declaration, since hosts may differ in it."""
+    text = spec if with_zone else spec.rpartition(",")[0]
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _retry_to_json(retry: Retry) -> list[Any]:
@@ -125,6 +141,14 @@ def check_params(function: Callable[..., object], params: Mapping[str, Any]) -> 
         _bind(function, params)
         if shape and len(_fitting) < 10_000:
             _fitting.add(shape)
+
+
+def params_fit(function: Callable[..., object], params: Mapping[str, Any]) -> bool:
+    try:
+        check_params(function, params)
+    except InvalidType:
+        return False
+    return True
 
 
 def _bind(function: Callable[..., object], params: Mapping[str, Any]) -> None:

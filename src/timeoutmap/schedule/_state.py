@@ -3,22 +3,24 @@
 Each rule is given the time, and none reads a clock. The fields are stored by their position.
 """
 
+from bisect import bisect
 from dataclasses import dataclass, fields
-from itertools import islice
 from operator import attrgetter
 
 from .._core.errors import InvalidValue
 from .._core.retry import wait_us
 from ._attempt import HISTORY, Attempt, Entry, Outcome
+from ._holds import Hold, Holds, IsLive, with_hold
+from ._slots import first_slots, last_slot
 from ._spec import Spec
-from ._walltime import HOUR_US, zone_to_json
+from ._walltime import DAY_US, HOUR_US, zone_to_json
 
 STEP_BACK_US = 3 * HOUR_US
 """A clock that goes back further than this was wrong before, and so were our plans."""
 
 _RERUNS = 3
 _OVERLAPS = 1000
-_COUNTED = 1000
+_MARKER_US = 30 * DAY_US
 _DIED = "its process died or froze"
 
 
@@ -38,11 +40,16 @@ class State:
     requested_us: int | None = None  # when `run_now` asked for a run that has yet to begin
     requests: int = 0
     history: tuple[Entry, ...] = ()  # newest first
+    owed_us: tuple[int, ...] = ()  # the slots that were due when the schedule changed, and stay
+    standing: object = None  # like `declared`, but an `add` from elsewhere doesn't change it
+    holds: Holds = ()
 
     @property
     def wake_us(self) -> int | None:
         """When `claim` next has something to do."""
         if not self.attempts and self.requested_us is None:
+            if self.next_us is None:
+                return self._marker_ends_us() if self.is_spent else None
             return None if self.paused else self.next_us
         times = [each.until_us for each in self.attempts if each.token or self._may_repeat(each)]
         times += self._next_slot_us(), self._next_request_us()
@@ -50,33 +57,80 @@ class State:
 
     @property
     def is_spent(self) -> bool:
-        """Whether the job has finished well, and is of the kind that then goes."""
-        ended = self.next_us is None and not self.attempts and self.runs > 0
-        is_idle = ended and self.requested_us is None
-        return is_idle and self.last_error is None and not self.spec.is_function
+        """Whether the job has finished well, and is of the kind that users then no longer see."""
+        if self.next_us is not None or self.attempts or self.requested_us is not None:
+            return False
+        return self.runs > 0 and self.last_error is None and not self.spec.is_function
+
+    def is_gone(self, now_us: int) -> bool:
+        """Whether it is spent, and isn't needed as a marker that its instant has been run."""
+        return self.is_spent and (self._marker_ends_us() or now_us) <= now_us
+
+    def _marker_ends_us(self) -> int | None:
+        timetable = self.spec.timetable
+        has_instant = timetable.is_once and not timetable.is_timer
+        return self.planned_us + _MARKER_US + 1 if has_instant else None
 
     def copy(self) -> "State":
         return State(*fields_of(self))
 
     # Editing.
 
-    def redeclare(self, spec: Spec, declared: object, now_us: int) -> None:
-        if spec.timetable.is_timer or declared != self.declared:
-            self.edit(spec, now_us, anew=spec.timetable.is_timer)
-            self.declared = declared
-        self.check_clock(now_us)
+    def hold(self, hold: Hold, spec: Spec, declared: object, is_live: IsLive, now_us: int) -> None:
+        """Note a hold. If no live one is newer, its declaration comes to stand."""
+        self.holds = with_hold(self.holds, hold, is_live)
+        if declared != self.standing and not any(h > hold and is_live(h) for h in self.holds):
+            if declared != self.declared:
+                self.edit(spec, now_us)
+            self.declared = self.standing = declared
 
-    def edit(self, spec: Spec, now_us: int, anew: bool = False) -> None:
-        if anew or spec.timetable != self.spec.timetable or self._moves_zone(spec):
-            first = spec.timetable.first_us(spec.zone, now_us)
-            if first is None:
-                raise InvalidValue(f"the schedule has no time left: {spec.timetable}")
-            self.origin_us, self.planned_us, self.next_us, self.runs = now_us, now_us, first, 0
-        self.spec = spec
+    def stand_unless_held(self, declared: object, is_live: IsLive) -> None:
+        """For a program that never starts its scheduler, an `add` is all the declaring there is."""
+        if not any(map(is_live, self.holds)):
+            self.standing = declared
 
-    def _moves_zone(self, spec: Spec) -> bool:
-        same = zone_to_json(spec.zone) == zone_to_json(self.spec.zone)
-        return not same and spec.timetable.needs_zone
+    def edit(self, spec: Spec, now_us: int, anew: bool = False, needs_slot: bool = False) -> None:
+        if not (anew or self._moves_slots(spec)):
+            self.spec = spec
+            return
+        first_us = spec.timetable.first_us(spec.zone, now_us)
+        if first_us is None and needs_slot:
+            raise InvalidValue(f"the schedule has no time left: {spec.timetable}")
+        owed = [] if anew else self._due_under_both(spec, now_us)
+        self.spec, self.owed_us, self.runs = spec, (), 0
+        self.origin_us = self.planned_us = now_us
+        if not spec.timetable.is_timer:
+            first_us = self._pass_what_was_run(first_us, now_us)
+        if owed:
+            self.owed_us = tuple(sorted({*owed, min(first_us or owed[0], owed[0])}))
+        self.next_us = self.owed_us[0] if owed else first_us
+
+    def _moves_slots(self, spec: Spec) -> bool:
+        # Compare them as they are stored, where equal zones have one spelling.
+        old, new = self.spec.timetable, spec.timetable
+        if old != new and old.to_json() != new.to_json():
+            return True
+        return new.needs_zone and zone_to_json(spec.zone) != zone_to_json(self.spec.zone)
+
+    def _due_under_both(self, spec: Spec, now_us: int) -> list[int]:
+        if self.next_us is None or self.next_us > now_us:
+            return []
+        due = first_slots(self._after, self.next_us, now_us)
+        due.append(last_slot(self._after, due[-1], now_us)[0])
+        return [each for each in due if spec.timetable.next_us(each - 1, spec.zone, now_us) == each]
+
+    def _pass_what_was_run(self, slot_us: int | None, now_us: int) -> int | None:
+        """Return the first slot from `slot_us` on that can't have been run before."""
+        while slot_us is not None and slot_us <= now_us:
+            begun = (entry[0] for entry in self.history if not entry[-1])
+            if slot_us == self.last_run_us or slot_us in begun:
+                self.runs += self.spec.timetable.is_once
+            elif slot_us < now_us - _MARKER_US:  # its marker would have gone by now
+                self.missed += 1
+            else:
+                break
+            slot_us = self._after(slot_us)
+        return slot_us
 
     def resume(self, now_us: int) -> None:
         # A `once` has no later slot to skip to, and would be lost.
@@ -93,7 +147,7 @@ class State:
 
     def check_clock(self, now_us: int) -> None:
         if (back := self.planned_us - now_us) > STEP_BACK_US:
-            self.origin_us, self.planned_us = self.origin_us - back, now_us
+            self.origin_us, self.planned_us, self.owed_us = self.origin_us - back, now_us, ()
             self.attempts = tuple(
                 a._replace(until_us=a.until_us and a.until_us - back) for a in self.attempts
             )
@@ -209,27 +263,21 @@ class State:
             following = self._after(slot_us := self._skip(slot_us, now_us))
         self.planned_us, self.last_run_us = now_us, slot_us
         self.next_us = None if self.runs == spec.timetable.limit else following
+        if self.owed_us and slot_us >= self.owed_us[-1]:
+            self.owed_us = ()
         return slot_us
 
     def _skip(self, slot_us: int, bound_us: int) -> int:
         """Return the last slot up to `bound_us`. The others from `slot_us` on count as missed."""
-        spec, first = self.spec, slot_us
-        for later in islice(spec.timetable.slots_us(slot_us, spec.zone, self.origin_us), _COUNTED):
-            if later > bound_us:
-                return slot_us
-            slot_us, self.missed = later, self.missed + 1
-        # Bisect. Invariant: `slot_us` is a slot, and none lies in (high, bound_us].
-        counted, high = slot_us, bound_us
-        while slot_us < high:
-            middle = (slot_us + high) // 2
-            found = self._after(middle)
-            slot_us, high = (
-                (slot_us, middle) if found is None or found > bound_us else (found, high)
-            )
-        self.missed += round((slot_us - counted) * _COUNTED / max(counted - first, 1))
+        slot_us, skipped = last_slot(self._after, slot_us, bound_us)
+        self.missed += skipped
         return slot_us
 
     def _after(self, moment_us: int) -> int | None:
+        if owed := self.owed_us:
+            if moment_us < owed[-1]:
+                return owed[bisect(owed, moment_us)]
+            moment_us = max(moment_us, self.origin_us)  # its other past slots were never due
         return self.spec.timetable.next_us(moment_us, self.spec.zone, self.origin_us)
 
     def _plan(self, after_us: int, now_us: int) -> None:
@@ -239,11 +287,27 @@ class State:
 fields_of = attrgetter(*[field.name for field in fields(State)])
 
 
-def declare(old: State | None, spec: Spec, declared: object, now_us: int) -> State:
-    """Return a job's state after `add`."""
-    if old is None:
-        old = State(spec, declared)
-        old.edit(spec, now_us, anew=True)
-    else:
-        old.redeclare(spec, declared, now_us)
-    return old
+def declare(
+    state: State | None,
+    spec: Spec,
+    declared: object,
+    now_us: int,
+    is_own: bool = False,
+    is_again: bool = False,
+) -> State:
+    """Return a job's state after `add`.
+
+    Args:
+        is_own: Whether the caller has the task. An edit by another's `add` then outlives this one.
+        is_again: Whether the caller has declared the job before. Only then is a schedule that has
+            ended surely a mistake, and not a program that starts after the end.
+    """
+    is_timer = spec.timetable.is_timer
+    if state is None:
+        state = State(spec, declared, standing=declared)
+        state.edit(spec, now_us, anew=True)
+    elif is_timer or not (declared == state.declared or (is_own and declared == state.standing)):
+        state.edit(spec, now_us, anew=is_timer, needs_slot=is_again)
+        state.declared = declared
+    state.check_clock(now_us)
+    return state

@@ -5,23 +5,25 @@ import random
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from math import ceil
 from time import monotonic
 from typing import TypeAlias
 
-from .._core.errors import DataLost, InvalidValue, StoreUnavailable
+from .._core.errors import DataLost, StoreUnavailable
 from .._stores.codec import UNREADABLE, dumps
 from .._stores.protocols import BATCH, PATIENCE_SECONDS, Record, Records, Swap
 from ._attempt import Attempt
+from ._holds import Hold
 from ._spec import Spec
 from ._state import State, fields_of
 
 Revision: TypeAlias = Callable[[str, State | None, int], State | None]
 """Takes a job's id, its state and the time in microseconds. Returns what to store, if anything."""
 
+ToMicroseconds: TypeAlias = Callable[[int], int]
+"""Takes the store's time in milliseconds. Returns that, or else a manual clock's."""
+
 SPACE = "jobs:"
-_MARKER = " "  # not a valid id
 
 
 def decode(record: Record) -> State:
@@ -29,14 +31,23 @@ def decode(record: Record) -> State:
         spec, _, progress = record.body.partition("\t")
         state = State(Spec.decode(spec), *json.loads(progress))
         state.attempts = tuple(Attempt(*each) for each in state.attempts)
+        state.holds = tuple(Hold(*each) for each in state.holds)
+        state.standing = state.standing or state.declared  # format 1 had only the one
     except UNREADABLE as error:
         raise DataLost(f"the stored job {record.id!r} is unreadable; remove it") from error
     return state
 
 
-def _back_off(id: str, ends_seconds: float) -> None:
+def is_readable(record: Record) -> bool:
+    try:
+        return bool(decode(record))
+    except DataLost:
+        return False
+
+
+def back_off(what: str, ends_seconds: float) -> None:
     if monotonic() > ends_seconds:
-        raise StoreUnavailable(f"the job {id!r} is locked in the store")
+        raise StoreUnavailable(f"{what} is locked in the store")
     time.sleep(random.random() / 200)
 
 
@@ -45,11 +56,10 @@ class StoredJobs:
 
     def __init__(self, records: Records, clock_us: Callable[[], int] | None) -> None:
         self._records, self._clock_us = records, clock_us
-        self._marker: str | None = None
         self._encoded: tuple[Spec | None, str] = None, ""
         self._last_look = 0.0, 0, False  # when, the store's milliseconds, and if a job was missing
 
-    def _to_us(self, store_ms: int) -> int:
+    def to_us(self, store_ms: int) -> int:
         return self._clock_us() if self._clock_us else store_ms * 1000
 
     def spec_text(self, spec: Spec) -> str:
@@ -61,53 +71,56 @@ class StoredJobs:
 
     def get(self, id: str) -> tuple[int, State | None]:
         now_ms, found = self._records.get([id])
-        return self._to_us(now_ms), decode(found[0]) if found else None
+        return self.to_us(now_ms), decode(found[0]) if found else None
 
     def scan(self) -> Iterator[tuple[int, Record]]:
-        position, now_us = None, self._to_us(self._records.get([])[0])
+        """Yield the jobs. The roster and the markers of spent jobs have no task."""
+        position, now_us = None, self.to_us(self._records.get([])[0])
         while position != "":
             records, position = self._records.scan(position or "")
-            yield from ((now_us, record) for record in records if record.id != _MARKER)
+            yield from ((now_us, record) for record in records if record.task)
 
     def due(self, skip: Collection[str], limit: int) -> tuple[int, list[Record], int | None]:
         now_ms, records, wake_ms = self._records.due(
             skip, limit, self._clock_us and self._clock_us() // 1000
         )
-        return self._to_us(now_ms), records, wake_ms and wake_ms * 1000
+        return self.to_us(now_ms), records, wake_ms and wake_ms * 1000
 
     def remove(self, id: str) -> bool:
         ends_seconds = monotonic() + PATIENCE_SECONDS
         while found := self._records.get([id])[1]:  # without decoding it, as it may be unreadable
             if self._records.swap([Swap(id, found[0].version, None)])[0]:
                 return True
-            _back_off(id, ends_seconds)
+            back_off(f"the job {id!r}", ends_seconds)
         return False
 
-    def revise(self, ids: list[str], revision: Revision) -> None:
+    def revise(self, ids: list[str], revision: Revision, skip_unreadable: bool = False) -> None:
         """Apply `revision` to each job, again if someone else got in between."""
         ends_seconds = monotonic() + PATIENCE_SECONDS
-        while ids and (ids := self.revise_once(ids, revision)):
-            _back_off(ids[0], ends_seconds)
+        while ids and (ids := self.revise_once(ids, revision, skip_unreadable)):
+            back_off(f"the job {ids[0]!r}", ends_seconds)
 
-    def revise_once(self, ids: list[str], revision: Revision) -> list[str]:
+    def revise_once(
+        self, ids: list[str], revision: Revision, skip_unreadable: bool = False
+    ) -> list[str]:
         """Return the jobs for which someone else got in between."""
         lost: list[str] = []
         for start in range(0, len(ids), BATCH):
             now_ms, records = self._records.get(batch := ids[start : start + BATCH])
             self._last_look = monotonic(), now_ms, len(records) < len(batch)
             jobs = dict.fromkeys(batch) | {record.id: record for record in records}
-            lost += self.try_revise(jobs, revision, self._to_us(now_ms))
+            if skip_unreadable:
+                jobs = {id: old for id, old in jobs.items() if not old or is_readable(old)}
+            lost += self.try_revise(jobs, revision, self.to_us(now_ms))
         return lost
 
     def add(self, id: str, revision: Revision) -> None:
         """Do what `revise` does. In a run of new jobs, don't look first: that halves the trips."""
         looked, now_ms, was_new = self._last_look
         if was_new and (since_seconds := monotonic() - looked) < 1:
-            with suppress(InvalidValue):  # what is wrong for a new job may be right for an old one
-                if not self.try_revise(
-                    {id: None}, revision, self._to_us(now_ms + ceil(since_seconds * 1000))
-                ):
-                    return
+            now_us = self.to_us(now_ms + ceil(since_seconds * 1000))
+            if not self.try_revise({id: None}, revision, now_us):
+                return
         self.revise([id], revision)
 
     def try_revise(
@@ -119,26 +132,15 @@ class StoredJobs:
             state = old and decode(old)
             spec = state and state.spec
             new, state = None, revision(id, state, now_us)
-            if state and not state.is_spent:
+            if state and not state.is_gone(now_us):
                 same = old and state.spec is spec and old.body.partition("\t")[0]
                 body = f"{same or self.spec_text(state.spec)}\t{dumps(fields_of(state)[1:])}"
                 if old and body == old.body:
                     continue
                 wake_ms = None if (wake_us := state.wake_us) is None else -(-wake_us // 1000)
-                new = Record(id, secrets.token_hex(8), wake_ms, state.spec.task, body)
+                task = "" if state.is_spent else state.spec.task
+                new = Record(id, secrets.token_hex(8), wake_ms, task, body)
             if new or old:
                 swaps.append(Swap(id, old.version if old else "", new))
         done = self._records.swap(swaps) if swaps else []
         return {swap.id for swap, stored in zip(swaps, done, strict=True) if not stored}
-
-    def has_lost_data(self) -> bool:
-        """Return whether the marker that we saw last is gone. Put one there if there is none."""
-        while not (found := self._records.get([_MARKER])[1]):
-            marker = Record(_MARKER, secrets.token_hex(8), None, "", "")
-            self._records.swap([Swap(_MARKER, "", marker)])
-        known, self._marker = self._marker, found[0].version
-        return known not in (None, self._marker)
-
-    @property
-    def is_marked(self) -> bool:
-        return self._marker is not None

@@ -187,6 +187,8 @@ class Delivery(Generic[E]):
         if self._on_error is None:
             if isinstance(event, Gap) and isinstance(error, DataLost) and not error.__cause__:
                 log.error("%s", error)  # we raised it, so a traceback would say nothing
+            elif event is None:  # a scheduler's store has failed, which concerns no one run
+                log.error("%s", error, exc_info=error)
             else:
                 log.error("error while handling %s for %r", *about, exc_info=error)
             return

@@ -18,8 +18,11 @@ class Calls(Protocol):
     async def settle(self, result: object) -> None:
         """Deal with what an adapted callback returned."""
 
-    async def call(self, function: Callable[[], object], on_start: OnStart) -> None:
-        """Run a user's function. If it can be cancelled, give `on_start` the means to."""
+    async def call(self, function: Callable[[], object], on_start: OnStart) -> bool:
+        """Run a user's function, and return whether it came to its own end.
+
+        If it can be cancelled, give `on_start` the means to.
+        """
 
     def is_interruption(self, error: BaseException) -> bool:
         """Tell an exception that is meant for the worker from a callback's failure."""
@@ -46,8 +49,9 @@ class PlainCalls:
             result.close()
             raise _needs_asyncio(f"a callback returned the coroutine {result.__qualname__}")
 
-    async def call(self, function: Callable[[], object], on_start: OnStart) -> None:
+    async def call(self, function: Callable[[], object], on_start: OnStart) -> bool:
         await self.settle(function())
+        return True
 
     def is_interruption(self, error: BaseException) -> bool:
         return is_ctrl_c(error)

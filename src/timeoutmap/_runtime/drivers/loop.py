@@ -32,7 +32,7 @@ class LoopCalls:
     async def settle(self, result: object) -> None:
         await cast(Awaitable[object], result)
 
-    async def call(self, function: Callable[[], object], on_start: OnStart) -> None:
+    async def call(self, function: Callable[[], object], on_start: OnStart) -> bool:
         loop = asyncio.get_running_loop()
 
         async def in_full() -> None:
@@ -56,6 +56,7 @@ class LoopCalls:
                 raise
         finally:
             on_start(int)
+        return not scope.expired()
 
     def is_interruption(self, error: BaseException) -> bool:
         if isinstance(error, asyncio.CancelledError):

@@ -1,0 +1,184 @@
+"""The stored jobs that this process has added: it holds them, and restores them after a loss."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import NamedTuple
+
+from .._core.errors import DataLost, StoreUnavailable
+from ._holds import Hold, without
+from ._roster import Roster
+from ._runs import Runs
+from ._spec import Spec
+from ._state import State, declare
+from ._stored import StoredJobs
+
+_NOTED_ADDS = 20
+"""How many adds a second the roster is told of at once. The next visit tells it of the rest."""
+
+
+class _Declaration(NamedTuple):
+    spec: Spec
+    fingerprint: str
+    since_us: int | None = None  # when we began to hold it, if we do
+
+
+class Declarations:
+    """A job's state lists who holds it, but only each holder knows what it declared.
+
+    So when the roster shows that a holder has gone, each of the others reviews its own jobs, and
+    the one whose hold is now the newest puts its declaration in force. Otherwise holding costs
+    nothing per job.
+
+    The link's user calls the methods, except `release`, `__contains__` and `after_fork`.
+    """
+
+    def __init__(self, jobs: StoredJobs, roster: Roster, runs: Runs, by_clock: bool) -> None:
+        self.is_started = False
+        self.needs_review = False  # set when we may be able to hold more
+        self._jobs, self._roster, self._runs, self._by_clock = jobs, roster, runs, by_clock
+        self._all: dict[str, _Declaration] = {}
+        self._released: set[str] = set()
+        self._digest = self._adds = 0
+        self._has_news = False  # whether the roster has yet to be told of an add
+        self._reviewed = 0, 0  # the roster's `departures` and `joined` at the last review
+        self._looked_seconds = self._counted_seconds = 0.0
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._all
+
+    def add(
+        self,
+        id: str,
+        spec: Spec,
+        fingerprint: str,
+        has_task: bool,
+        note: Callable[[State, int], object],
+    ) -> None:
+        """Declare a job, and hold it if we can. `note` gets the state that is stored, and when."""
+        old, new = self._all.get(id), _Declaration(spec, fingerprint)
+        # Each add arms a timer anew, and a reminder by task name is moved by whoever is asked to.
+        # Neither is a part of the program that an older process should ever put back.
+        is_kept = spec.is_function or not spec.timetable.is_once
+        is_own = has_task and is_kept and not spec.timetable.is_timer
+        if self._roster.joined == 0 if self.is_started else self._looked_seconds == 0:
+            self._visit()
+
+        def revision(id: str, state: State | None, now_us: int) -> State:
+            nonlocal new
+            state = declare(state, spec, fingerprint, now_us, is_own, old is not None)
+            if is_own and self.is_started:
+                is_same = old and old.fingerprint == fingerprint and self._holds(state)
+                new = new._replace(since_us=old.since_us if old and is_same else None)
+                new = self._hold(state, new, now_us)
+            elif is_own:
+                state.stand_unless_held(fingerprint, self._roster.is_live)
+            note(state, now_us)
+            return state
+
+        self._jobs.add(id, revision)
+        self._released.discard(id)
+        if old and old.since_us is not None and new.since_us is None:
+            self._end_holds([id])
+        self._put(id, new if is_kept else None)
+        self._note_add()
+
+    def forget(self, id: str) -> None:
+        self._put(id, None)
+
+    def release(self, id: str) -> None:
+        """Have the next `keep` forget a job, and end our hold on it."""
+        if id in self._all:
+            self._released.add(id)
+
+    def keep(self) -> None:
+        """Stay on the roster, and act on what it shows."""
+        roster = self._roster
+        if released := list(self._released):
+            self._end_holds(released)
+            for id in released:
+                self.forget(id)
+            self._released.difference_update(released)
+        is_due = self._by_clock or monotonic() >= self._looked_seconds + roster.look_seconds
+        if is_due or self.needs_review:
+            self._visit()
+        seen = roster.departures, roster.joined
+        if roster.has_lost_data:
+            self._review(restore=True)
+            roster.has_lost_data = False
+            self._runs.report(DataLost("the store lost jobs; this process declares its own again"))
+        elif self.is_started and (self.needs_review or seen != self._reviewed):
+            self._review(restore=False)
+        self._reviewed = seen
+
+    def after_fork(self) -> None:
+        self.is_started = self.needs_review = False
+        self._roster.forget()
+        for id, declaration in list(self._all.items()):
+            self._put(id, declaration._replace(since_us=None))
+
+    def _visit(self, ended_holds: bool = False) -> None:
+        self._roster.visit(self._digest | 1 if self.is_started else 0, self._has_news, ended_holds)
+        self._looked_seconds, self._has_news = monotonic(), False
+
+    def _note_add(self) -> None:
+        if monotonic() >= self._counted_seconds + 1:
+            self._counted_seconds, self._adds = monotonic(), 0
+        self._has_news, self._adds = True, self._adds + 1
+        if self._adds <= _NOTED_ADDS:
+            with suppress(StoreUnavailable):  # the job is stored, and `keep` tries this again
+                self._visit()
+
+    def _review(self, restore: bool) -> None:
+        results: dict[str, _Declaration | None] = {}
+
+        def revision(id: str, state: State | None, now_us: int) -> State | None:
+            ours = results[id] = self._all[id]
+            if restore:
+                state = state or declare(None, ours.spec, ours.fingerprint, now_us)
+            elif state is None or (ours.since_us is not None and not self._holds(state)):
+                results[id] = None  # it was removed, which ends all holds
+                return state
+            can_run = self._runs.tasks.find(id, ours.spec.task)
+            if self.is_started and can_run and not ours.spec.timetable.is_timer:
+                results[id] = self._hold(state, ours, now_us)
+            return state
+
+        self.needs_review = False
+        try:
+            self._jobs.revise(list(self._all), revision, skip_unreadable=True)
+        except BaseException:
+            self.needs_review = True
+            raise
+        for id, declaration in results.items():
+            self._put(id, declaration)
+        if results:
+            self._visit()  # for the new digest
+
+    def _hold(self, state: State, ours: _Declaration, now_us: int) -> _Declaration:
+        roster, since_us = self._roster, ours.since_us
+        if since_us is None:  # the clock may not have moved since the last hold
+            since_us = max(now_us, state.holds[-1].since_us + 1 if state.holds else 0)
+        hold = Hold(since_us, roster.me, roster.joined)
+        state.hold(hold, ours.spec, ours.fingerprint, roster.is_live, now_us)
+        return ours._replace(since_us=since_us)
+
+    def _holds(self, state: State) -> bool:
+        return any(hold.holder == self._roster.me for hold in state.holds)
+
+    def _end_holds(self, ids: list[str]) -> None:
+        def revision(id: str, state: State | None, now_us: int) -> State | None:
+            if state:
+                state.holds = without(state.holds, self._roster.me)
+            return state
+
+        self._jobs.revise(ids, revision, skip_unreadable=True)
+        self._visit(ended_holds=True)
+
+    def _put(self, id: str, new: _Declaration | None) -> None:
+        for each in self._all.pop(id, None), new:
+            if each and each.since_us is not None:
+                self._digest ^= zlib.crc32(f"{id} {each.fingerprint}".encode())
+        if new:
+            self._all[id] = new

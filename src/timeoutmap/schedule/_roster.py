@@ -1,0 +1,152 @@
+"""One record that lists the processes which use a set of jobs."""
+
+import json
+import secrets
+from dataclasses import dataclass, field
+from time import monotonic
+
+from .._core.durations import NEVER
+from .._stores.codec import UNREADABLE, dumps
+from .._stores.protocols import PATIENCE_SECONDS, Record, Records, Swap
+from ._holds import Hold
+from ._stored import ToMicroseconds, back_off
+from ._walltime import SECOND_US
+
+_ID = " "  # not valid for a job
+
+
+@dataclass(slots=True)
+class _Page:
+    """The record's body. The fields are stored by their name."""
+
+    born: str = ""  # random, so that a store that was emptied is told from the one before
+    serial: int = 0  # counts the writes
+    departures: int = 0  # counts the times that holds have ended
+    pruned_us: int = 0  # the latest end of any entry that was dropped for having run out
+    entries: dict[str, list[int]] = field(default_factory=dict)  # end, serial, digest
+
+
+class Roster:
+    """It tells which holders are alive, and whether the store has lost writes.
+
+    A started process renews one entry here, however many jobs it holds. Any process writes its
+    entry after an `add`, too. So a store that returns from an older snapshot shows an older entry
+    than the one that we wrote, whatever others have written since.
+
+    Only the link's user calls this.
+    """
+
+    def __init__(self, records: Records, to_us: ToMicroseconds, lease_us: int) -> None:
+        self._records, self._to_us = records, to_us
+        # A dead holder's entry runs out, and is then seen to have, all within one lease.
+        self._life_us, self._renewal_us = lease_us * 6 // 10, lease_us // 4
+        self.look_seconds = min(self._renewal_us / SECOND_US, 1)
+        self.has_lost_data = False  # until the caller resets it
+        self._page = _Page()
+        self.forget()
+
+    def forget(self) -> None:
+        """Be a process that has no entry, as in a forked child."""
+        self.me, self.joined = secrets.token_hex(6), 0
+        self._entry: list[int] | None = None  # as we last wrote it
+        self._prunes_from_us = 0
+
+    @property
+    def departures(self) -> int:
+        return self._page.departures
+
+    @property
+    def next_renewal_us(self) -> int:
+        """When a manual clock must stop for us. Holders who all agree needn't show their life."""
+        digests = {entry[2] for entry in self._page.entries.values() if entry[2] > 1}
+        if not (self._entry and self.joined and len(digests) > 1):
+            return NEVER
+        return self._entry[0] - self._life_us + self._renewal_us
+
+    def is_live(self, hold: Hold) -> bool:
+        # One who has joined since we looked isn't on our page yet.
+        return hold.holder in self._page.entries or hold.joined > self._page.serial
+
+    def visit(self, digest: int, must_write: bool = False, ended_holds: bool = False) -> None:
+        """Read the roster, and write our entry if that is due.
+
+        `digest` stands for what we hold: 0 if we aren't started, and 1 if that is nothing.
+        """
+        ends_seconds = monotonic() + PATIENCE_SECONDS
+        while True:
+            now_us, version, page = self._read()
+            if not (must_write or ended_holds or self._is_due(page, digest, now_us)):
+                return
+            is_listed = self.me in page.entries and self.joined
+            self._prune(page, now_us)
+            page.departures += ended_holds
+            entry = page.entries[self.me] = [now_us + self._life_us, page.serial + 1, digest]
+            if self._write(version, page):
+                self._entry = entry
+                self.joined = self.joined if is_listed else page.serial * bool(digest)
+                return
+            back_off("the list of schedulers", ends_seconds)
+
+    def leave(self) -> None:
+        """End our holds now, and not only when the entry runs out. This is tried once."""
+        ends_seconds, entry, self._entry = monotonic() + PATIENCE_SECONDS, self._entry, None
+        while entry:
+            _, version, page = self._read()
+            page.departures += bool(entry[2])
+            if not page.entries.pop(self.me, None) or self._write(version, page):
+                return
+            back_off("the list of schedulers", ends_seconds)
+
+    def _is_due(self, page: _Page, digest: int, now_us: int) -> bool:
+        if not (digest and self._entry and self.me in page.entries):
+            return bool(digest)
+        age_us = now_us - (self._entry[0] - self._life_us)
+        has_dead = any(entry[0] <= now_us for entry in page.entries.values())
+        may_prune = has_dead and now_us >= self._prunes_from_us
+        return may_prune or digest != self._entry[2] or not 0 <= age_us < self._renewal_us
+
+    def _prune(self, page: _Page, now_us: int) -> None:
+        # If our own entry has run out, the store was probably down for everyone. Give the others
+        # time to come back, or the first process to do so would put its declarations over theirs.
+        if self.joined and self._entry and self._entry[0] <= now_us:
+            self._prunes_from_us = now_us + self._renewal_us
+        if 0 < self._prunes_from_us - now_us <= self._renewal_us:
+            return
+        for holder, (until_us, _, digest) in list(page.entries.items()):
+            if until_us <= now_us and holder != self.me:
+                del page.entries[holder]
+                page.pruned_us = max(page.pruned_us, until_us)
+                page.departures += bool(digest)
+
+    def _read(self) -> tuple[int, str, _Page]:
+        now_ms, found = self._records.get([_ID])
+        version = found[0].version if found else ""
+        page = _parse(found[0]) if found else _Page()
+        if self._is_older(page):
+            self.has_lost_data, self._entry, self.joined = True, None, 0
+        self._page = _Page(page.born, page.serial, page.departures, 0, dict(page.entries))
+        return self._to_us(now_ms), version, page
+
+    def _is_older(self, page: _Page) -> bool:
+        """Return whether a page lacks something that we have seen or written."""
+        if self._page.born not in ("", page.born) or page.serial < self._page.serial:
+            return True
+        if self._entry is None:
+            return False
+        found = page.entries.get(self.me)
+        return found[1] < self._entry[1] if found else page.pruned_us < self._entry[0]
+
+    def _write(self, version: str, page: _Page) -> bool:
+        page.born, page.serial = page.born or secrets.token_hex(8), page.serial + 1
+        body = dumps({name: getattr(page, name) for name in _Page.__slots__})
+        record = Record(_ID, secrets.token_hex(8), None, "", body)
+        if is_done := self._records.swap([Swap(_ID, version, record)])[0]:
+            self._page = page
+        return is_done
+
+
+def _parse(record: Record) -> _Page:
+    try:
+        return _Page(**json.loads(record.body))
+    except UNREADABLE:  # format 1 left the body empty
+        return _Page(record.version)
