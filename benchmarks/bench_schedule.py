@@ -7,8 +7,10 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
+import redis
 import sqlalchemy
 from apscheduler.jobstores.memory import MemoryJobStore
+from apscheduler.jobstores.redis import RedisJobStore
 from apscheduler.jobstores.sqlalchemy import SQLAlchemyJobStore
 from apscheduler.schedulers.background import BackgroundScheduler
 from croniter import croniter
@@ -17,7 +19,8 @@ from report import US
 
 from timeoutmap.schedule import Scheduler, cron, every
 
-SIZES = {"memory": 10_000, "SQLite": 2000, "PostgreSQL": 2000}
+SIZES = {"memory": 10_000, "SQLite": 2000, "Redis": 2000, "PostgreSQL": 2000}
+LEAD = {place: timedelta(seconds=3 if place == "memory" else 12) for place in SIZES}
 FRESH = map(str, itertools.count())
 HOUR = timedelta(hours=1)
 runs, left = threading.Event(), []
@@ -34,6 +37,18 @@ class Ours:
         self.jobs = Scheduler(store=url, name=next(FRESH), tz="UTC")
         self.start, self.close = self.jobs.start, self.jobs.close
 
+    def fill_history(self, count):
+        """Give each job the 20 past attempts that it has after its first day."""
+        now_us = time.time_ns() // 1000
+        history = f"{now_us} 1 12345 1234 0 \n" * 20
+
+        def edit(id, state, _):
+            state.history = history
+            return state
+
+        for id in map(str, range(count)):
+            self.jobs._source_of(id).change(id, edit)
+
     def add(self, count, first):
         for n in range(count):
             self.jobs.add(str(n), every(hours=1).starting(first), task, params={"number": n})
@@ -42,10 +57,13 @@ class Ours:
 class Theirs:
     def __init__(self, url):
         store = MemoryJobStore()
-        if url:
+        if url and url.startswith("redis"):
+            keys = f"jobs_{next(FRESH)}", f"times_{next(FRESH)}"
+            store = RedisJobStore(0, *keys, connection_pool=redis.ConnectionPool.from_url(url))
+        elif url:
             engine = sqlalchemy.create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
             if url.startswith("sqlite"):
-                settings = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
+                settings = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL"
                 sqlalchemy.event.listen(engine, "connect", lambda db, _: db.executescript(settings))
             store = SQLAlchemyJobStore(engine=engine, tablename=f"jobs_{next(FRESH)}")
         self.jobs = BackgroundScheduler(jobstores={"default": store}, timezone=UTC)
@@ -67,10 +85,9 @@ def place(request):
 
 
 @pytest.fixture
-def make(place, request, tmp_path):
-    server = place == "PostgreSQL" and request.getfixturevalue("postgres_server")
-    urls = {"memory": None, "SQLite": f"sqlite:///{tmp_path}/jobs.db"}
-    return lambda who: CONTENDERS[who](server.url if server else urls[place])
+def make(place, request):
+    url = None if place == "memory" else request.getfixturevalue(f"{place.lower()}_url")
+    return lambda who: CONTENDERS[who](url)
 
 
 def close(contender):
@@ -89,11 +106,14 @@ def bench_fire(timed, make, place, who):
     count = SIZES[place]
 
     def fill():
-        contender, first = make(who), datetime.now(UTC) + timedelta(seconds=4)
+        contender, first = make(who), datetime.now(UTC) + LEAD[place]
         contender.add(count, first)
+        assert datetime.now(UTC) < first, "adding took so long that the last jobs missed their slot"
+        if who == US:
+            contender.fill_history(count)
         runs.clear()
         left[:] = range(count)
-        time.sleep((first - datetime.now(UTC)).total_seconds())
+        time.sleep(max((first - datetime.now(UTC)).total_seconds(), 0))
         return contender
 
     def fire(contender):

@@ -2,8 +2,10 @@
 
 import random
 import types
+from zoneinfo import ZoneInfo
 
 import pytest
+from servers import RedisServer
 from support import START, at
 
 from timeoutmap import DataLost
@@ -101,6 +103,17 @@ def test_the_newest_held_declaration_stands(fleet, how):
     assert new.get("a").schedule == every(20)
 
 
+def test_processes_that_all_add_before_any_starts(fleet):
+    old, new = fleet.spawn(), fleet.spawn()
+    new.add("a", every(20), int)
+    old.add("a", every(10), int)
+    old.start()
+    assert new.start().get("a").schedule == every(20)
+    new.close()
+    fleet.advance(1)
+    assert old.get("a").schedule == every(10)
+
+
 def test_a_frozen_holder_comes_back(fleet):
     old, new = fleet.spawn(every(10)), fleet.spawn(every(20))
     frozen = fleet.live.pop(new)
@@ -160,7 +173,7 @@ def test_slots_whose_params_do_not_fit_hold_up_no_others(make, job_store, clock,
     [
         (every("mon"), every("mon,thu"), {}, [DAY / 2]),
         (every("mon"), every("tue,thu"), {}, []),
-        (every(hours=9), every(hours=3), {}, None),
+        (every(hours=12), every(hours=1), {}, [2 * DAY]),
         (every(hours=12), every(hours=8), {"catch_up": "all"}, [DAY / 2, 1.5 * DAY]),
         (every(2), every(1), {}, [2 * DAY]),
     ],
@@ -171,9 +184,6 @@ def test_a_due_slot_that_both_schedules_have_is_run(
     jobs = make(place)
     jobs.add("a", before, log, **options)
     clock.jump(2 * DAY + 1)
-    if slots is None:
-        times = zip(range(9), before.upcoming(START), strict=False)
-        slots = [max((t - START).total_seconds() for _, t in times if t <= clock.now())]
     jobs.add("a", after, log, **options)
     jobs.run_pending()
     assert (log, jobs.get("a").next_run) == (slots, next(after.upcoming(clock.now())))
@@ -220,8 +230,6 @@ def test_a_marker_outlives_restarts_and_is_not_listed(make, job_store, clock, lo
 
 
 def test_a_restart_that_changes_only_params_moves_no_slot(make, job_store, clock, log, other):
-    from zoneinfo import ZoneInfo
-
     for number in range(3):
         with make(job_store) as jobs:
             utc = ZoneInfo("UTC")
@@ -256,17 +264,18 @@ def test_a_finished_local_job_hides_no_stored_one(make, job_store, clock, log, w
 
 @pytest.mark.parametrize("another_writes_first", [False, True])
 def test_redis_returns_from_an_older_snapshot(
-    make, own_redis, clock, log, errors, another_writes_first
+    make, tmp_path, stack, clock, log, errors, another_writes_first
 ):
-    jobs = make(own_redis.url, on_error=lambda error, _: errors.append(type(error))).start()
+    server = stack.enter_context(RedisServer(tmp_path))
+    jobs = make(server.url, on_error=lambda error, _: errors.append(type(error))).start()
     jobs.add("changed", every(1000), int)
-    own_redis.command("SAVE")
+    server.command("SAVE")
     jobs.add("changed", every(2000), int)
     jobs.add("added", every(10), log)
-    with own_redis.killed():
+    with server.killed():
         pass
     for number in range(9 * another_writes_first):
-        make(own_redis.url).add(str(number), every(1000), "t")
+        make(server.url).add(str(number), every(1000), "t")
     clock.advance(1)
     clock.advance(9)
     assert (log, jobs.get("changed").schedule, errors.count(DataLost)) == ([10], every(2000), 1)

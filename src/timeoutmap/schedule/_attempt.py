@@ -1,8 +1,10 @@
 """What a job's state notes of its attempts. The fields are stored by their position."""
 
-from typing import NamedTuple, TypeAlias
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
 
-HISTORY = 20
+_KEPT = 20
 
 
 class Attempt(NamedTuple):
@@ -27,8 +29,36 @@ class Outcome(NamedTuple):
     is_cut_short: bool = False  # it stopped for the loss of its lease, so the slot isn't done
 
 
-Entry: TypeAlias = tuple[int, int, int, int, str | None, bool]
-"""An ended attempt: its slot, its number, its start and end, its error, and if it was by hand.
+class Entry(NamedTuple):
+    """An attempt that has ended."""
 
-It is no class of its own, since each claim of a stored job would have to make twenty of them.
-"""
+    slot_us: int
+    number: int
+    started_us: int
+    finished_us: int
+    error: str | None
+    is_manual: bool
+
+
+def with_entry(history: str, attempt: Attempt, outcome: Outcome) -> str:
+    """Return a history with one more attempt.
+
+    A history is text, a line for each attempt and the newest first. A stored job is decoded and
+    encoded twice for each run, and one string costs far less there than twenty records would.
+    """
+    if history.count("\n") >= _KEPT:
+        history = history[: history.rindex("\n", 0, -1) + 1]
+    error, started_us, finished_us, _ = outcome
+    late_us = attempt.claimed_us and attempt.claimed_us - attempt.slot_us  # format 1 didn't note it
+    return (
+        f"{attempt.slot_us} {attempt.number} {late_us + started_us} {finished_us - started_us} "
+        f"{attempt.request} {json.dumps(error) if error else ''}\n{history}"
+    )
+
+
+def entries(history: str) -> Iterator[Entry]:
+    for line in history.splitlines():
+        *numbers, error = line.split(" ", 5)
+        slot_us, number, late_us, took_us, request = map(int, numbers)
+        times = slot_us + late_us, slot_us + late_us + took_us
+        yield Entry(slot_us, number, *times, json.loads(error) if error else None, request > 0)

@@ -21,7 +21,7 @@ _NOTED_ADDS = 20
 class _Declaration(NamedTuple):
     spec: Spec
     fingerprint: str
-    since_us: int | None = None  # when we began to hold it, if we do
+    since_us: int | None = None  # of our hold, if the job has one
 
 
 class Declarations:
@@ -31,22 +31,26 @@ class Declarations:
     the one whose hold is now the newest puts its declaration in force. Otherwise holding costs
     nothing per job.
 
-    The link's user calls the methods, except `release`, `__contains__` and `after_fork`.
+    A hold counts only once its process is started. Until then, an `add` is an edit if the job has
+    a live holder. If it has none, the `add` writes our hold ahead, which spares a process that
+    starts alone from writing all its jobs a second time.
+
+    The link's user calls the methods, except `start`, `release` and `after_fork`.
     """
 
     def __init__(self, jobs: StoredJobs, roster: Roster, runs: Runs, by_clock: bool) -> None:
-        self.is_started = False
+        self.is_started = self._is_starting = False
         self.needs_review = False  # set when we may be able to hold more
         self._jobs, self._roster, self._runs, self._by_clock = jobs, roster, runs, by_clock
         self._all: dict[str, _Declaration] = {}
         self._released: set[str] = set()
         self._digest = self._adds = 0
+        self._all_are_held = (
+            True  # whether each add so far has written our hold, if it may have one
+        )
         self._has_news = False  # whether the roster has yet to be told of an add
         self._reviewed = 0, 0  # the roster's `departures` and `joined` at the last review
         self._looked_seconds = self._counted_seconds = 0.0
-
-    def __contains__(self, id: str) -> bool:
-        return id in self._all
 
     def add(
         self,
@@ -61,28 +65,35 @@ class Declarations:
         # Each add arms a timer anew, and a reminder by task name is moved by whoever is asked to.
         # Neither is a part of the program that an older process should ever put back.
         is_kept = spec.is_function or not spec.timetable.is_once
-        is_own = has_task and is_kept and not spec.timetable.is_timer
-        if self._roster.joined == 0 if self.is_started else self._looked_seconds == 0:
+        may_hold = is_kept and not spec.timetable.is_timer
+        is_own = has_task and may_hold
+        if not self._looked_seconds or (self.is_started and not self._roster.joined):
             self._visit()
 
         def revision(id: str, state: State | None, now_us: int) -> State:
             nonlocal new
             state = declare(state, spec, fingerprint, now_us, is_own, old is not None)
-            if is_own and self.is_started:
+            new = new._replace(since_us=None)
+            if is_own and (self.is_started or not any(map(self._roster.is_live, state.holds))):
                 is_same = old and old.fingerprint == fingerprint and self._holds(state)
-                new = new._replace(since_us=old.since_us if old and is_same else None)
-                new = self._hold(state, new, now_us)
-            elif is_own:
-                state.stand_unless_held(fingerprint, self._roster.is_live)
+                new = self._hold(state, old if old and is_same else new, now_us)
             note(state, now_us)
             return state
 
         self._jobs.add(id, revision)
         self._released.discard(id)
+        self._all_are_held &= new.since_us is not None or not may_hold
         if old and old.since_us is not None and new.since_us is None:
             self._end_holds([id])
         self._put(id, new if is_kept else None)
         self._note_add()
+
+    def start(self) -> None:
+        self.is_started = self._is_starting = True
+
+    @property
+    def has_work(self) -> bool:
+        return self._is_starting or self.needs_review
 
     def forget(self, id: str) -> None:
         self._put(id, None)
@@ -101,10 +112,19 @@ class Declarations:
                 self.forget(id)
             self._released.difference_update(released)
         is_due = self._by_clock or monotonic() >= self._looked_seconds + roster.look_seconds
-        if is_due or self.needs_review:
+        if is_due or self.has_work:
             self._visit()
         seen = roster.departures, roster.joined
+        if self._is_starting and roster.joined:
+            self._is_starting = False
+            if self._all_are_held and not roster.has_company:
+                self._reviewed = seen
+            else:  # others may have declared since, and a hold ranks by when it begins to count
+                for id, declaration in list(self._all.items()):
+                    self._put(id, declaration._replace(since_us=None))
+                self.needs_review = True
         if roster.has_lost_data:
+            self._all_are_held = False
             self._review(restore=True)
             roster.has_lost_data = False
             self._runs.report(DataLost("the store lost jobs; this process declares its own again"))
@@ -113,10 +133,8 @@ class Declarations:
         self._reviewed = seen
 
     def after_fork(self) -> None:
-        self.is_started = self.needs_review = False
+        self.is_started = self._is_starting = self.needs_review = self._all_are_held = False
         self._roster.forget()
-        for id, declaration in list(self._all.items()):
-            self._put(id, declaration._replace(since_us=None))
 
     def _visit(self, ended_holds: bool = False) -> None:
         self._roster.visit(self._digest | 1 if self.is_started else 0, self._has_news, ended_holds)

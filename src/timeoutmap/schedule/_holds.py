@@ -25,6 +25,8 @@ def without(holds: Holds, holder: str) -> Holds:
 
 
 def with_hold(holds: Holds, hold: Hold, is_live: IsLive) -> Holds:
+    if not holds:
+        return (hold,)
     # A process that was only frozen comes back, and takes the lack of its hold for a `remove`.
     # So the last few holds of those that seem dead are kept.
     others = without(holds, hold.holder)

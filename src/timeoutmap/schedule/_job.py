@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from ._attempt import entries
 from ._schedule import Schedule
 from ._state import State
 from ._walltime import in_zone
@@ -104,8 +105,10 @@ class Job:
         """The last 20 attempts that have ended, newest first."""
         at = self._in_zone
         return [
-            PastRun(at(slot_us), number, at(started_us), at(finished_us), error, manual)
-            for slot_us, number, started_us, finished_us, error, manual in self._state.history
+            PastRun(
+                at(e.slot_us), e.number, at(e.started_us), at(e.finished_us), e.error, e.is_manual
+            )
+            for e in entries(self._state.history)
         ]
 
     def unschedule(self) -> bool:

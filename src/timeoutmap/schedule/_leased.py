@@ -148,14 +148,15 @@ class LeasedJobs:
     def take_jobs(self) -> None:
         """Claim jobs from now on, and hold those that this process has declared."""
         if not self.takes_jobs:
-            self.takes_jobs = self._declarations.is_started = self._declarations.needs_review = True
+            self._declarations.start()
+            self.takes_jobs = True
         if self._runtime.driver.polls:
             self.link.start()
             self.link.wake()
 
     async def hold_now(self, waiter: Waiter) -> None:
         """Until it is held, what was added before the start is only an edit, which would stay."""
-        if self._declarations.needs_review and not self.link.is_nested():
+        if self._declarations.has_work and not self.link.is_nested():
             await self._visit_for(waiter, False, None)
 
     def keep_up(self) -> bool:

@@ -42,7 +42,8 @@ class Roster:
         self._life_us, self._renewal_us = lease_us * 6 // 10, lease_us // 4
         self.look_seconds = min(self._renewal_us / SECOND_US, 1)
         self.has_lost_data = False  # until the caller resets it
-        self._page = _Page()
+        self.has_company = False  # whether anyone else has written since we first looked
+        self._page, self._has_looked = _Page(), False
         self.forget()
 
     def forget(self) -> None:
@@ -65,7 +66,8 @@ class Roster:
 
     def is_live(self, hold: Hold) -> bool:
         # One who has joined since we looked isn't on our page yet.
-        return hold.holder in self._page.entries or hold.joined > self._page.serial
+        entry = self._page.entries.get(hold.holder)
+        return bool(entry and entry[2]) or hold.joined > self._page.serial
 
     def visit(self, digest: int, must_write: bool = False, ended_holds: bool = False) -> None:
         """Read the roster, and write our entry if that is due.
@@ -122,6 +124,8 @@ class Roster:
         now_ms, found = self._records.get([_ID])
         version = found[0].version if found else ""
         page = _parse(found[0]) if found else _Page()
+        self.has_company |= self._has_looked and page.serial != self._page.serial
+        self._has_looked = True
         if self._is_older(page):
             self.has_lost_data, self._entry, self.joined = True, None, 0
         self._page = _Page(page.born, page.serial, page.departures, 0, dict(page.entries))

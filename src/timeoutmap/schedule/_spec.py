@@ -18,6 +18,7 @@ from ._timetable import Timetable
 from ._walltime import SECOND_US, local_zone, span_us, zone_from_json, zone_to_json
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
+_SCHEDULE = ',"schedule":'
 
 
 class Spec(NamedTuple):
@@ -37,7 +38,7 @@ class Spec(NamedTuple):
         return self._replace(**check_options(options))
 
     def encode(self) -> str:
-        """Return JSON that leaves out what is unset, and has the zone last."""
+        """Return JSON that leaves out what is unset, and ends with the schedule and the zone."""
         data: dict[str, Any] = {"task": self.task, "is_function": self.is_function}
         options = {
             "params": dict(sorted(self.params.items())),
@@ -53,13 +54,20 @@ class Spec(NamedTuple):
 
     @classmethod
     def decode(cls, text: str) -> "Spec":
-        data = json.loads(text)
-        data["timetable"] = Timetable.from_json(data.pop("schedule"))
+        head, _, tail = text.rpartition(_SCHEDULE)
+        data = json.loads(head + "}")
+        data["timetable"], data["zone"] = _decode_schedule(tail)
         data["grace_us"] = data.pop("grace", None)
         data["max_duration_us"] = data.pop("max_duration", None)
-        data["zone"] = zone_from_json(data["zone"])
         data["retry"] = Retry(*data["retry"]) if "retry" in data else None
         return cls(**data)
+
+
+@lru_cache(maxsize=1024)
+def _decode_schedule(tail: str) -> tuple[Timetable, tzinfo | None]:
+    """This is most of the work of decoding a job, which each run does twice."""
+    data = json.loads('{"schedule":' + tail)
+    return Timetable.from_json(data["schedule"]), zone_from_json(data["zone"])
 
 
 def default_zone(timetable: Timetable) -> tzinfo:

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from .._core.errors import InvalidValue
 from .._core.retry import wait_us
-from ._attempt import HISTORY, Attempt, Entry, Outcome
+from ._attempt import Attempt, Outcome, entries, with_entry
 from ._holds import Hold, Holds, IsLive, with_hold
 from ._slots import first_slots, last_slot
 from ._spec import Spec
@@ -39,7 +39,7 @@ class State:
     attempts: tuple[Attempt, ...] = ()
     requested_us: int | None = None  # when `run_now` asked for a run that has yet to begin
     requests: int = 0
-    history: tuple[Entry, ...] = ()  # newest first
+    history: str = ""
     owed_us: tuple[int, ...] = ()  # the slots that were due when the schedule changed, and stay
     standing: object = None  # like `declared`, but an `add` from elsewhere doesn't change it
     holds: Holds = ()
@@ -84,11 +84,6 @@ class State:
                 self.edit(spec, now_us)
             self.declared = self.standing = declared
 
-    def stand_unless_held(self, declared: object, is_live: IsLive) -> None:
-        """For a program that never starts its scheduler, an `add` is all the declaring there is."""
-        if not any(map(is_live, self.holds)):
-            self.standing = declared
-
     def edit(self, spec: Spec, now_us: int, anew: bool = False, needs_slot: bool = False) -> None:
         if not (anew or self._moves_slots(spec)):
             self.spec = spec
@@ -122,7 +117,7 @@ class State:
     def _pass_what_was_run(self, slot_us: int | None, now_us: int) -> int | None:
         """Return the first slot from `slot_us` on that can't have been run before."""
         while slot_us is not None and slot_us <= now_us:
-            begun = (entry[0] for entry in self.history if not entry[-1])
+            begun = (each.slot_us for each in entries(self.history) if not each.is_manual)
             if slot_us == self.last_run_us or slot_us in begun:
                 self.runs += self.spec.timetable.is_once
             elif slot_us < now_us - _MARKER_US:  # its marker would have gone by now
@@ -194,7 +189,7 @@ class State:
         elif outcome.is_cut_short:
             self._note_death(old, outcome, now_us)
         else:
-            self._record(old, outcome)
+            self.history = with_entry(self.history, old, outcome)
             self.last_error, retry, failures = outcome.error, self.spec.retry, old.failures + 1
             again = None
             if outcome.error and retry and failures < retry.attempts:
@@ -214,14 +209,8 @@ class State:
         self.attempts = (*others, new) if new else tuple(others)
         return new
 
-    def _record(self, attempt: Attempt, outcome: Outcome) -> None:
-        claimed_us = attempt.claimed_us or attempt.slot_us  # format 1 didn't note it
-        times = claimed_us + outcome.started_after_us, claimed_us + outcome.finished_after_us
-        entry = attempt.slot_us, attempt.number, *times, outcome.error, attempt.request > 0
-        self.history = (entry, *self.history[: HISTORY - 1])
-
     def _note_death(self, old: Attempt, outcome: Outcome, now_us: int) -> None:
-        self._record(old, outcome)
+        self.history = with_entry(self.history, old, outcome)
         if (deaths := old.deaths + 1) > _RERUNS:
             self.last_error = f"{_DIED} in {deaths} attempts at one slot"
             self._swap(old, None)

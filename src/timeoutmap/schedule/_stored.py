@@ -30,19 +30,12 @@ def decode(record: Record) -> State:
     try:
         spec, _, progress = record.body.partition("\t")
         state = State(Spec.decode(spec), *json.loads(progress))
-        state.attempts = tuple(Attempt(*each) for each in state.attempts)
-        state.holds = tuple(Hold(*each) for each in state.holds)
+        state.attempts = tuple([Attempt(*each) for each in state.attempts])
+        state.holds = tuple(map(Hold._make, state.holds))
         state.standing = state.standing or state.declared  # format 1 had only the one
     except UNREADABLE as error:
         raise DataLost(f"the stored job {record.id!r} is unreadable; remove it") from error
     return state
-
-
-def is_readable(record: Record) -> bool:
-    try:
-        return bool(decode(record))
-    except DataLost:
-        return False
 
 
 def back_off(what: str, ends_seconds: float) -> None:
@@ -109,9 +102,7 @@ class StoredJobs:
             now_ms, records = self._records.get(batch := ids[start : start + BATCH])
             self._last_look = monotonic(), now_ms, len(records) < len(batch)
             jobs = dict.fromkeys(batch) | {record.id: record for record in records}
-            if skip_unreadable:
-                jobs = {id: old for id, old in jobs.items() if not old or is_readable(old)}
-            lost += self.try_revise(jobs, revision, self.to_us(now_ms))
+            lost += self.try_revise(jobs, revision, self.to_us(now_ms), skip_unreadable)
         return lost
 
     def add(self, id: str, revision: Revision) -> None:
@@ -124,12 +115,21 @@ class StoredJobs:
         self.revise([id], revision)
 
     def try_revise(
-        self, jobs: dict[str, Record | None], revision: Revision, now_us: int
+        self,
+        jobs: dict[str, Record | None],
+        revision: Revision,
+        now_us: int,
+        skip_unreadable: bool = False,
     ) -> set[str]:
         """Apply `revision` to the jobs as they were read. Return those that had changed since."""
         swaps = []
         for id, old in jobs.items():
-            state = old and decode(old)
+            try:
+                state = old and decode(old)
+            except DataLost:
+                if skip_unreadable:
+                    continue
+                raise
             spec = state and state.spec
             new, state = None, revision(id, state, now_us)
             if state and not state.is_gone(now_us):
