@@ -248,15 +248,19 @@ class TimeoutMap(ExpiringMapping[K, V]):
         found = self._lock.run(self._table.find, key)
         return self._table.peek(key) if found is None else found
 
-    # While all is calm no key is overdue, so a read that is one look into a dict needs no lock.
+    # While all is calm no key is overdue, so a look into a dict needs no lock.
 
     def __contains__(self, key: object) -> bool:
         return key in self._deadlines.stamps if self._sweeper.is_calm() else bool(self._find(key))
 
     def _get(self, key: K, default: Any, touch: bool) -> Any:
         if not touch and self._sweeper.is_calm():
-            value = self._deadlines.values.get(key, KEEP)
-            if value is not KEEP and not self._lock.busy:  # in a step, its key may have left
+            deadlines = self._deadlines
+            departures = deadlines.departures
+            if key not in deadlines.stamps:
+                return default
+            value = deadlines.values.get(key)
+            if deadlines.departures == departures:  # a departure is counted before its value goes
                 return value
         found = self._write(self._table.find_and_touch, key) if touch else None
         if found is None:
