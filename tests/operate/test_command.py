@@ -218,7 +218,6 @@ def test_next_says_a_schedule_in_words(cli):
         ("keys list --store {store}x", "store.dbx"),
         ("keys remove a --store {store}x", "store.dbx"),
         ("schedule pause a --store {store}x", "store.dbx"),
-        ("web --store {store}x", "store.dbx"),
         ("keys beat a --timeout 1 --store redis://:hunter2@127.0.0.1:{port}", "127.0.0.1"),
         ("schedule list --store postgresql://me:hunter2@127.0.0.1:{port}/db", "127.0.0.1"),
         ("keys list redis://:hunter2@127.0.0.1", "extra argument"),

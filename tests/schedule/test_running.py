@@ -286,14 +286,16 @@ def test_close_waits_for_a_claim_that_is_under_way(sqlite_url, monkeypatch):
     claim = jobs._leased.leases.claim
 
     def slow_claim(*args):
-        claiming.set()
-        wait_until(lambda: jobs._runtime.closed)
-        outlast(0.1)
-        return claim(*args)
+        claims, wait_seconds = claim(*args)
+        if claims:  # holding up an earlier round would hold up `start` or `add`
+            claiming.set()
+            wait_until(lambda: jobs._runtime.closed)
+            outlast(0.1)
+        return claims, wait_seconds
 
     monkeypatch.setattr(jobs._leased.leases, "claim", slow_claim)
-    jobs.add("a", once(0), lambda: ran.append(0))
     jobs.start()
+    jobs.add("a", once(0), lambda: ran.append(0))
     claiming.wait()
     jobs.close(PATIENCE)
     assert ran == [0]
