@@ -10,6 +10,20 @@ from matplotlib.figure import Figure as Canvas
 DOCS = Path(__file__).parent.parent / "docs"
 US = "timeoutmap"
 
+HEADLINES = [
+    "Refresh, 1k keys",
+    "Refresh, 1M keys",
+    "Memory per key, 1M keys",
+    "200k timeouts, to the last callback, per key",
+    "Lateness among 1M beating keys, p99",
+    "`remove`, then join, both delivered",
+    "Heartbeat on Redis",
+    "`get` on Redis",
+    "`Presence.heartbeat`, 1k users",
+    "Fire a job, 2k in SQLite",
+]
+"""The measures whose rows also open the page."""
+
 
 class Figure(NamedTuple):
     measure: str
@@ -65,4 +79,13 @@ def publish(section, figures):
     plot(figures, DOCS / image)
     place = re.compile(rf"({re.escape(image)}\)\n\n)(?:\|.*\n)*")
     text = place.sub(lambda found: f"{found[1]}{table(figures)}\n", page.read_text("utf-8"))
-    page.write_text(text, "utf-8")
+    page.write_text(with_headlines(text), "utf-8")
+
+
+def with_headlines(text):
+    """Fill the page's first table from the rows of the others."""
+    opening, _, rest = text.partition("\n## The map\n")
+    rows = {line.split(" | ")[0].removeprefix("| "): line for line in rest.splitlines()}
+    lines = [table([]), *(rows[measure] for measure in HEADLINES)]
+    opening = re.sub(r"(?m)(?:^\|.*\n)+", lambda _: "\n".join(lines) + "\n", opening)
+    return f"{opening}\n## The map\n{rest}"
