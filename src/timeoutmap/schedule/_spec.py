@@ -1,22 +1,24 @@
 """What a job is to do: everything that `add` takes, checked."""
 
+import hashlib
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from datetime import tzinfo
+from datetime import UTC, tzinfo
 from functools import lru_cache
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 
 from .._core.arguments import one_of
-from .._core.errors import InvalidType
+from .._core.errors import InvalidType, InvalidValue
 from .._core.retry import Retry, delays_us
 from .._stores.codec import decode_value, dumps, encode_value
 from ._schedule import Schedule, timetable_of
 from ._timetable import Timetable
-from ._walltime import SECOND_US, span_us, zone_from_json, zone_to_json
+from ._walltime import SECOND_US, local_zone, span_us, zone_from_json, zone_to_json
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
+_SCHEDULE = ',"schedule":'
 
 
 class Spec(NamedTuple):
@@ -36,7 +38,7 @@ class Spec(NamedTuple):
         return self._replace(**check_options(options))
 
     def encode(self) -> str:
-        """Return JSON that leaves out what is unset, and has the zone last."""
+        """Return JSON that leaves out what is unset, and ends with the schedule and the zone."""
         data: dict[str, Any] = {"task": self.task, "is_function": self.is_function}
         options = {
             "params": dict(sorted(self.params.items())),
@@ -52,13 +54,35 @@ class Spec(NamedTuple):
 
     @classmethod
     def decode(cls, text: str) -> "Spec":
-        data = json.loads(text)
-        data["timetable"] = Timetable.from_json(data.pop("schedule"))
+        head, _, tail = text.rpartition(_SCHEDULE)
+        data = json.loads(head + "}")
+        data["timetable"], data["zone"] = _decode_schedule(tail)
         data["grace_us"] = data.pop("grace", None)
         data["max_duration_us"] = data.pop("max_duration", None)
-        data["zone"] = zone_from_json(data["zone"])
         data["retry"] = Retry(*data["retry"]) if "retry" in data else None
         return cls(**data)
+
+
+@lru_cache(maxsize=1024)
+def _decode_schedule(tail: str) -> tuple[Timetable, tzinfo | None]:
+    """This is most of the work of decoding a job, which each run does twice."""
+    data = json.loads('{"schedule":' + tail)
+    return Timetable.from_json(data["schedule"]), zone_from_json(data["zone"])
+
+
+def default_zone(timetable: Timetable) -> tzinfo:
+    try:
+        return local_zone()
+    except InvalidValue:
+        if timetable.needs_zone:
+            raise
+        return UTC
+
+
+def fingerprint_of(spec: str, with_zone: bool) -> str:
+    """A local zone is no part of a declaration, since hosts may differ in it."""
+    text = spec if with_zone else spec.rpartition(",")[0]
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _retry_to_json(retry: Retry) -> list[Any]:
@@ -125,6 +149,14 @@ def check_params(function: Callable[..., object], params: Mapping[str, Any]) -> 
         _bind(function, params)
         if shape and len(_fitting) < 10_000:
             _fitting.add(shape)
+
+
+def params_fit(function: Callable[..., object], params: Mapping[str, Any]) -> bool:
+    try:
+        check_params(function, params)
+    except InvalidType:
+        return False
+    return True
 
 
 def _bind(function: Callable[..., object], params: Mapping[str, Any]) -> None:
