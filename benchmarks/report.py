@@ -20,6 +20,7 @@ HEADLINES = [
     "Heartbeat on Redis",
     "`get` on Redis",
     "`Presence.heartbeat`, 1k users",
+    "Heartbeat with `learn`, 1k keys",
     "Fire a job, 2k in SQLite",
 ]
 """The measures whose rows also open the page."""
