@@ -18,14 +18,17 @@ from timeoutmap.viewer import StoreView
 from timeoutmap.watchdog import Watchdog
 
 COMMAND = Path(sys.executable).with_name("timeoutmap")
+# It prints from one thread, since threads that print at once are many times slower.
 BARE_LOOP = """
 import sys, time, timeoutmap
-m = timeoutmap.TimeoutMap(0.1)
+sys.stdout.reconfigure(line_buffering=False, write_through=False)
+m = timeoutmap.TimeoutMap(0.1, driver="manual")
 m.on_timeout(lambda event: print("timeout", event.key))
 for line in sys.stdin:
     if m.insert_or_update(key := line.strip()):
         print("joined", key)
 while m:
+    m.sweep()
     time.sleep(0.02)
 m.close()
 """
