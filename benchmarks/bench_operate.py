@@ -22,15 +22,16 @@ COMMAND = Path(sys.executable).with_name("timeoutmap")
 BARE_LOOP = """
 import sys, time, timeoutmap
 sys.stdout.reconfigure(line_buffering=False, write_through=False)
-m = timeoutmap.TimeoutMap(0.1, driver="manual")
-m.on_timeout(lambda event: print("timeout", event.key))
+gone = []
+m = timeoutmap.TimeoutMap(0.1, on_timeout=gone.append)
 for line in sys.stdin:
     if m.insert_or_update(key := line.strip()):
         print("joined", key)
 while m:
-    m.sweep()
     time.sleep(0.02)
 m.close()
+for event in gone:
+    print("timeout", event.key)
 """
 
 
