@@ -16,6 +16,7 @@ from .lease import Lease
 Decode = Callable[[Line, Collection[Hashable]], list[Any]]
 """Returns a line's events of some topics: new objects, and always in the same order.
 
+An event that this process skips is `None`, so that the others keep their indexes.
 The events of all the lines with one key must share a lane of the runtime's delivery.
 """
 

@@ -139,7 +139,7 @@ class Tenure:
         if gap:
             self._issue_gap(entries[0].previous if entries else cursor)
         for entry in entries:
-            if self._has_parked_too_many():
+            if self._has_parked_too_many() or (entry.last > end and not gap):
                 return False
             self._issue(entry)
         return cursor < end
@@ -161,7 +161,7 @@ class Tenure:
                 for index, event in enumerate(decode(line, topics)):
                     if line.key in queues:
                         self._retries.park(line, index)
-                    else:
+                    elif event is not None:
                         tasks.append(Task(line, index, event, 0, next(self._serials)))
         self._loose |= dict.fromkeys(tasks, entry._replace(text=""))
         self._read_to = Place(entry.last, entry.total)
