@@ -58,6 +58,27 @@ def test_a_cut_link_heals(open_chat, relay):
         assert (here, len(there)) == ([DeviceTimedOut("quiet", "tab")], 4)
 
 
+@pytest.mark.parametrize("is_copy_behind", [False, True])
+def test_a_group_skips_the_devices_that_its_process_heals(open_chat, relay, is_copy_behind):
+    cut, other = open_chat(relay.url, timeout=0.6), open_chat(relay.direct_url, timeout=0.6)
+    silent, polls, replica = [], [], cut._place._runner._replica
+    cut.on_timeout(silent.append, group="g")
+    for device in "tab", "quiet":
+        cut.heartbeat("ann", device)
+    cut.flush()
+    with beating(lambda: cut.heartbeat("ann", "tab")):
+        with relay.down():
+            wait_until(lambda: other.stats().timeouts)
+            if is_copy_behind:  # as when it has much to read, or too many events await callbacks
+                replica.follow = lambda end, meanwhile: bool(end and polls.append(end))
+        if is_copy_behind:
+            wait_until(lambda: len(polls) > 1)
+            del replica.follow
+        wait_until(lambda: other.devices("ann"))
+        settle(cut)
+        assert silent == [DeviceTimedOut("ann", "quiet")]
+
+
 def test_a_device_heals_whose_own_late_heartbeat_finds_it_overdue(open_chat, redis_url, stack):
     relay = stack.enter_context(Relay(redis_url))
     chat, silent = open_chat(relay.url, timeout=0.5), []

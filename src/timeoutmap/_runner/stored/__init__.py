@@ -64,7 +64,12 @@ class RuleFeed:
             except UNREADABLE as error:
                 stored.report_unreadable(line.id or line.key, error)
                 return []
-            return [event for event, heard in news if any(topic in topics for topic in heard)]
+            withheld = replica.withheld.get(line.id or 0, ())
+            return [
+                None if (event, heard) in withheld else event
+                for event, heard in news
+                if any(topic in topics for topic in heard)
+            ]
 
         self._groups = Groups(runtime, stored, lease_seconds, decode, retry)
         self.admissions = Admissions(runtime, stored, self._groups)
@@ -91,7 +96,8 @@ class RuleFeed:
                 return
 
     def tend(self, end: int, eager: bool) -> bool:
-        return self._groups.tend(end, eager)
+        # Only the replica finds out which events this process skips, so no group may pass it.
+        return self._groups.tend(min(end, self._replica.cursor), eager)
 
     def has_work(self) -> bool:
         return bool(self._replica.to_visit)

@@ -10,7 +10,7 @@ from ..._sharing.reader import LogReader
 from ..._sharing.stored import StoredKeys
 from ..._stores.codec import UNREADABLE, decode_key, encode_key
 from ..._stores.log import Line, lines, take_snapshot
-from ..._stores.protocols import BATCH, Entry, Row
+from ..._stores.protocols import BATCH, REMEMBERED_MS, Entry, Row
 from ..announcer import Announcer
 from ..protocols import News, View
 from .protocols import SEPARATOR, Change, Known, StoredRule
@@ -55,10 +55,15 @@ class Replica:
         self.keys: dict[str, Known] = {}
         self.to_visit: dict[str, None] = {}  # the keys that the rule has asked to run for
         self.is_moving = False
+        self.withheld: dict[int, News] = {}  # what the rule keeps from this process, by log id
         self._runtime, self._stored, self._rule, self._new_view = runtime, stored, rule, view
         self._reader = LogReader(stored)
         self._reader.cursor = _NO_COPY
         self._early: list[Listener] = []  # who want a snapshot, and came before there was a copy
+
+    @property
+    def cursor(self) -> int:
+        return self._reader.cursor or _NO_COPY
 
     @property
     def exists(self) -> bool:
@@ -90,21 +95,28 @@ class Replica:
     def _take_in(self, entry: Entry) -> None:
         for line in lines(entry, self._stored.report_unreadable):
             try:
-                self._runtime.lock.run(self._take, line.key, Change.decode(line.value))
+                self._runtime.lock.run(self._take, line, Change.decode(line.value))
             except UNREADABLE as error:
                 self._stored.report_unreadable(line.id or line.key, error)
 
-    def _take(self, key: str, change: Change) -> None:
-        _apply(self.keys, key, change)
+    def _take(self, line: Line, change: Change) -> None:
+        _apply(self.keys, key := line.key, change)
         if change.note:
-            news: News
-            news, timed_out = self._rule.news(decode_key(key), change.note, self.keys.get(key))
-            news, has_inputs = self._rule.observe(key, change, news)
+            logged, timed_out = self._rule.news(decode_key(key), change.note, self.keys.get(key))
+            news, has_inputs = self._rule.observe(key, change, logged)
+            if len(news) < len(logged):
+                self._withhold(line.id or 0, [each for each in logged if each not in news])
             self.announcer.announce(news, timed_out)
             if has_inputs:
                 self.to_visit[key] = None
         if key == self._rule.shared_key:
             self.to_visit |= dict.fromkeys(self._rule.affected(self.keys))
+
+    def _withhold(self, id: int, news: News) -> None:
+        """Keep news for the groups, which read the log after us. Ids follow the store's clock."""
+        self.withheld[id] = news
+        while (oldest := next(iter(self.withheld))) < id - REMEMBERED_MS * 1000:
+            del self.withheld[oldest]
 
     def _rebuild(self, meanwhile: Callable[[], object]) -> bool:
         cursor, keys = self._snapshot(meanwhile)
