@@ -101,10 +101,12 @@ class Machine(RuleBasedStateMachine):
     @rule(user=users, device=devices, linger=st.sampled_from([None, None, 0, 9]))
     def disconnect(self, user, device, linger):
         self.chat.disconnect(user, device=device, linger=linger)
-        linger = self.linger if linger is None else linger
         if (entry := self.devices.get((user, device))) and "closing" not in entry[1]:
+            linger = self.linger if linger is None else linger
             self.devices[user, device] = self.now + linger, entry[1] + " closing"
-            self.expire()
+        elif entry and linger is not None:
+            self.devices[user, device] = min(entry[0], self.now + linger), entry[1]
+        self.expire()
 
     @rule(room=rooms, user=users, device=devices)
     def join(self, room, user, device):

@@ -126,7 +126,10 @@ class Presence(Service, Generic[U, R]):
         self._place.write(user, (Transition.activity, device))
 
     def disconnect(self, user: U, device: Hashable = None, linger: Duration | None = None) -> None:
-        """Note a clean close. The device goes after the usual `linger`, or this one."""
+        """Note a clean close. The device goes after the usual `linger`, or this one.
+
+        For a device that lingers already, only a `linger` that ends sooner has any effect.
+        """
         linger_ns = None if linger is None else nanoseconds("linger", linger, zero=True)
         self._place.write(user, (Transition.disconnect, device, linger_ns))
 

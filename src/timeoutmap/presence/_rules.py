@@ -122,14 +122,15 @@ class Transition:
 
     def disconnect(self, device: Hashable, linger: int | None) -> None:
         person = self.person
-        if person.devices.get(device) is not None and device not in person.closing:
-            person.seen, person.closing = (
-                max(person.seen or 0, self.seen),
-                plus(person.closing, device),
-            )
-            linger = self._timing.linger if linger is None else linger
-            person.devices = person.devices.start(device, self.now + linger)
-            self._fire_timers()
+        if (deadline := person.devices.get(device)) is None:
+            return
+        # A socket's own cleanup often repeats the call, and mustn't undo a deploy's long linger.
+        if device in person.closing and (linger is None or self.now + linger >= deadline):
+            return
+        linger = self._timing.linger if linger is None else linger
+        person.seen, person.closing = max(person.seen or 0, self.seen), plus(person.closing, device)
+        person.devices = person.devices.start(device, self.now + linger)
+        self._fire_timers()
 
     def join(self, room: Hashable, device: Hashable) -> None:
         person = self.person

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from ..._core.durations import MILLISECOND_NS
 from ..._runner.stored.protocols import Case
-from ..._stores.protocols import TRANSIT_MS
+from ..._stores.protocols import FAR, TRANSIT_MS
 from .._rules import Person, Timing, Transition
 from .calls import RECONNECT, sign_of
 from .layout import (
@@ -141,7 +141,13 @@ class Visit:
 
     def _disconnect(self, made_us: int, device: Any, linger_ms: int | None) -> None:
         name = device_name(device)
-        if self._end_timer(name, stored_device_name(self._case.known, device) or name, made_us):
+        stored_name = stored_device_name(self._case.known, device) or name
+        if self._end_timer(name, stored_name, made_us):
+            # Only the row knows when an earlier linger ends, and this one may only shorten that.
+            is_lingering = device in self._person.closing and self._person.devices.get(device) == FAR
+            row = self._case.rows.get(stored_name)
+            if is_lingering and row and self.change.now + (linger_ms or 0) >= row.deadline:
+                linger_ms = None
             self._may_go(device)
             self.change.disconnect(device, linger_ms)
             self.ledger.note_timer(name, made_us, self.change.seen)
