@@ -2,11 +2,12 @@
 
 import random
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 from support import Mirror, in_threads, wait_until
 
-from timeoutmap import MemberLeft, Presence, Status, StatusChanged, TimeoutMapError, TypingStopped
+from timeoutmap import MapFull, MemberLeft, Presence, Status, StatusChanged, TimeoutMapError, TypingStopped
 
 ROOMS = ["x", ("y", 1)]
 
@@ -60,6 +61,38 @@ def test_another_worker_fires_a_dead_workers_timers(worker):
     assert heard[2:] == [TypingStopped("x", "ann"), StatusChanged("ann", "offline", "online")]
     assert timedelta(seconds=0.5) <= datetime.now(UTC) - watcher.last_seen("ann") < timedelta(1)
     wait_until(lambda: watcher.last_seen("ann") is None)
+
+
+def test_a_second_disconnect_may_shorten_a_linger_but_not_lengthen_it(worker):
+    one, two = worker(linger=0), worker(linger=0)
+    lingers = {"shortened": (1000, 0.1), "not lengthened": (0.4, 1000), "left": (1000, None)}
+    for device, (first, _) in lingers.items():
+        one.heartbeat("ann", device)
+        one.disconnect("ann", device, linger=first)
+    one.flush()
+    for device, (_, second) in lingers.items():
+        two.disconnect("ann", device, linger=second)
+    two.flush()
+    wait_until(lambda: two.devices("ann") == {"left"})
+
+
+def test_max_keys_limits_the_users_of_all_workers(worker):
+    one, two = worker(max_keys=3), worker(max_keys=3)
+    for user in range(3):
+        one.heartbeat(user)
+    one.flush()
+    two.flush()
+    for call in two.heartbeat, two.activity, partial(two.join, "x"), partial(two.typing, "x"):
+        with pytest.raises(MapFull, match="max_keys is 3"):
+            call("new")
+        call(0)
+        two.flush()
+    two.set_info("new", 1)
+    two.disconnect(1, linger=0)
+    two.flush()
+    two.heartbeat("new")
+    two.flush()
+    assert two.users().keys() == {0, 2, "new"}
 
 
 def test_every_copy_agrees_after_workers_race(worker):

@@ -56,8 +56,8 @@ class Presence(Service, Generic[U, R]):
             buffered, and reads come from a local copy; after `flush` it shows our own writes.
         lease, retry: For groups, as on `SharedTimeoutMap`.
 
-    The other options are those of `TimeoutMap`. `max_keys` counts the users who are not offline,
-    or with a store, those whose writes wait for it.
+    The other options are those of `TimeoutMap`. `max_keys` counts the users who are not offline.
+    With a store it also limits the writes that wait for it.
     """
 
     def __init__(

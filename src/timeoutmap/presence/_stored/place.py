@@ -33,16 +33,19 @@ class InStore:
         return cast(Roster, self._runner.view)
 
     def heartbeat(self, user: Hashable, device: Hashable, away: bool) -> None:
-        self._runner.write(user, (Transition.heartbeat, encode_name(device), away))
+        key, input = encode_key(user, "user"), (Transition.heartbeat, encode_name(device), away)
+        self._runner.check_room(user)
+        self._runner.write_encoded(key, input)
 
     def write(self, user: Hashable, input: Input) -> None:
-        call, *args = input
+        key, (call, *args) = encode_key(user, "user"), input
         if call is Transition.disconnect:
             args = [encode_name(args[0]), args[1] and milliseconds(args[1])]
         elif call is not Transition.set_info:
             args = list(map(encode_name, args))
-        begins_something = call in SIGNS_OF_LIFE or call is Transition.set_info
-        self._runner.write(user, (call, *args), begins_something)
+        if is_sign := call in SIGNS_OF_LIFE:
+            self._runner.check_room(user)
+        self._runner.write_encoded(key, (call, *args), is_sign or call is Transition.set_info)
 
     def read(self, users: Callable[[], Iterable[Hashable]] | None, answer: Callable[[], T]) -> T:
         return self._runner.read(answer)
