@@ -21,6 +21,7 @@ from timeoutmap import (
     Status,
     StatusChanged,
     TimeoutMapError,
+    TimeoutMapError,
 )
 
 ONLINE, AWAY, OFFLINE = Status
@@ -162,6 +163,17 @@ def test_a_reconnect_wakes_no_one_but_a_new_room_does(chat, listen):
     assert news() == [StatusChanged("ann", ONLINE, AWAY), MemberJoined("y", "ann")]
 
 
+def test_a_second_disconnect_shortens_a_linger_only_if_it_names_one(chat):
+    for device in "hidden", "moving":
+        chat.heartbeat("ann", device)
+        chat.disconnect("ann", device, linger=1000)
+    chat.flush()
+    chat.disconnect("ann", "hidden", linger=0)
+    chat.disconnect("ann", "moving")
+    chat.flush()
+    assert chat.devices("ann") == {"moving"}
+
+
 def test_refusals_name_the_argument(chat):
     for call in chat.contacts, partial(chat.subscribe, print), chat.events:
         for users in "ann", b"ann", 7:
@@ -181,6 +193,13 @@ def test_refusals_name_the_argument(chat):
 def test_a_group_needs_a_store(world):
     with pytest.raises(ValueError, match="store="):
         world.make(Presence).on_timeout(print, group="g")
+
+
+@pytest.mark.parametrize("option", [{"name": ""}, {"lease": -1}, {"retry": 3}])
+def test_a_stores_options_are_checked_without_one(option):
+    Presence(store=None, name="chat", lease=5).close()  # as in a program whose store is optional
+    with pytest.raises(TimeoutMapError, match=next(iter(option))):
+        Presence(**option)
 
 
 def test_only_on_timeout_hears_of_a_silent_device(world):

@@ -14,7 +14,7 @@ from .._core.clock import Clock, check_clock
 from .._core.durations import Duration, nanoseconds
 from .._core.errors import InvalidType, InvalidValue, brief
 from .._core.index import IndexName
-from .._core.retry import DEFAULT_RETRY, Retry
+from .._core.retry import DEFAULT_RETRY, Retry, check_retry
 from .._core.stats import Stats
 from .._memory.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
@@ -23,7 +23,7 @@ from .._runtime.runtime import ErrorHandler, Runtime
 from .._runtime.service import Service
 from .._runtime.waiting import Awaiting, Blocking, run_to_end
 from .._stores import StoreAddress
-from .._stores.codec import encode_value
+from .._stores.codec import check_name, encode_value
 from ._events import Contact, DeviceTimedOut, PresenceEvent, R, Status, U
 from ._places import InMemory, Place
 from ._rules import Timing, Transition
@@ -89,6 +89,10 @@ class Presence(Service, Generic[U, R]):
             nanoseconds("remember", remember),
         )
         check_clock(clock)
+        # A program's store may be optional, and a mistake in these should show without it too.
+        check_name("name", name)
+        nanoseconds("lease", lease)
+        check_retry(retry)
         self._runtime = runtime = Runtime[Any](
             self,
             _lane_of,
