@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Generic
 
 from .durations import NEVER
@@ -34,6 +35,7 @@ class Deadlines(Generic[K, V]):
         "_magnitudes",
         "_peak",
         "_stale",
+        "_tidy_at",
         "arrivals",
         "departures",
         "index",
@@ -63,6 +65,7 @@ class Deadlines(Generic[K, V]):
         self._in_hand: dict[K, int] = {}  # the keys that `pop_due` took out of the index
         self._magnitudes = dict[int, int]()  # how many of `timeouts` have each bit length
         self._peak = 0
+        self._tidy_at = 0  # the count of departures at which to look for waste again
         self._stale = 0  # the index's entries beyond one for each key
 
     def timeout_of(self, key: K) -> int:
@@ -101,32 +104,35 @@ class Deadlines(Generic[K, V]):
         self._set_timeout(key, timeout_ns)
         return True
 
-    def add_many(self, stamps: dict[K, int], now: int) -> None:
-        """Add at least one new key, each with the stamp `now` and the usual timeout."""
-        keys, self.vacancies = iter(stamps), 0
-        self.index.file(next(keys), now + self.timeout_ns, now).extend(keys)
-        self.stamps.update(stamps)
-
-    def discard(self, keys: list[K]) -> tuple[list[Any], list[int]]:
-        """Remove keys that are present, and return their values and their stamps."""
-        values, stamps, in_hand = [], [], self._in_hand
-        if len(self.stamps) > self._peak:
-            self._peak = len(self.stamps)
+    def stamp_many(self, keys: list[K], now: int) -> tuple[list[K], list[K]]:
+        """Give keys the stamp `now`. Return those that were new, and those that can't be hashed."""
+        stamps, before, refused = self.stamps, len(self.stamps), []
         for key in keys:
-            stamps.append(self.stamps.pop(key))
-            self.departures += 1
-            if not in_hand or in_hand.pop(key, None) is None:
-                self._stale += 1
-            if self.timeouts:
-                self._set_timeout(key, self.timeout_ns)
-            if self._filed_by:
-                self._filed_by.pop(key, None)
-            values.append(self.values.pop(key, None) if self.values else None)
-        if self._stale > len(self.stamps) + self.spare_entries:
-            self._reindex()
-        if self._peak > 8 * len(self.stamps) + self.spare_entries:
-            self._shrink()
-        return values, stamps
+            try:
+                stamps[key] = now
+            except (TypeError, ValueError):
+                refused.append(key)
+        new = list(islice(reversed(stamps), len(stamps) - before))  # a dict keeps its newest last
+        if new:
+            new.reverse()
+            self.vacancies = 0
+            self.index.file(new[0], now + self.timeout_ns, now).extend(new[1:])
+        return new, refused
+
+    def discard(self, key: K) -> tuple[Any, int]:
+        """Remove a key that is present, and return its value and its stamp."""
+        stamp = self.stamps.pop(key)
+        self.departures += 1
+        if not self._in_hand or self._in_hand.pop(key, None) is None:
+            self._stale += 1
+        if self.timeouts:
+            self._set_timeout(key, self.timeout_ns)
+        if self._filed_by:
+            self._filed_by.pop(key, None)
+        value = self.values.pop(key, None) if self.values else None
+        if self.departures > self._tidy_at:
+            self._tidy()
+        return value, stamp
 
     def pop_due(self, now: int, limit: int) -> list[K]:
         """Look at `limit` entries at most, and return the keys that are due, earliest first.
@@ -194,6 +200,16 @@ class Deadlines(Generic[K, V]):
             magnitudes[bits] = magnitudes.get(bits, 0) + 1
         elif old:
             del self.timeouts[key]
+
+    def _tidy(self) -> None:
+        """Free what the keys that left have left behind, if that is worth the work."""
+        count = len(self.stamps)
+        self._peak = max(self._peak, count)
+        self._tidy_at = self.departures + self.spare_entries // 16
+        if self._stale > count + self.spare_entries:
+            self._reindex()
+        if self._peak > 8 * count + self.spare_entries:
+            self._shrink()
 
     def _reindex(self) -> None:
         """Start the index afresh. The work of filing is left to the next sweeps."""

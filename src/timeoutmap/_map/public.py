@@ -51,7 +51,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
         clock: A `timeoutmap.testing.ManualClock`, for tests.
     """
 
-    __slots__ = ("__weakref__", "_deadlines", "_lock", "_pacer", "_sweeper", "_table")
+    __slots__ = ("__weakref__", "_audiences", "_deadlines", "_lock", "_pacer", "_sweeper", "_table")
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
             on_error=on_error,
             by_clock=bool(clock and clock.manual),
         )
-        self._lock = runtime.lock
+        self._lock, self._audiences = runtime.lock, runtime.bus.audiences
         self._deadlines = deadlines = Deadlines[K, V](
             INDEXES[one_of("index", index, INDEXES)](), nanoseconds("timeout", timeout)
         )
@@ -143,6 +143,8 @@ class TimeoutMap(ExpiringMapping[K, V]):
                     if value is not KEEP:
                         deadlines.values[key] = value
                     deadlines.stamps[key] = now
+                    if Joined in self._audiences:
+                        self._table.announce_join(key, now)
                     return True
         except TypeError:  # the key can't be hashed
             raise
@@ -175,6 +177,13 @@ class TimeoutMap(ExpiringMapping[K, V]):
         if self._pacer.timeline.is_waiting:
             self._pacer.attend()
         return self._runtime.write(step, args)
+
+    def _change(self, step: Callable[[K, bool], T | None], key: K) -> T | None:
+        """Run a step that can tell whether all is calm, which spares it the checks of `_write`."""
+        lock = self._lock
+        if not lock.busy and (result := lock.run(step, key, True)) is not None:
+            return result
+        return self._write(step, key, False)
 
     def insert_or_update_many(self, keys: Iterable[K]) -> int:
         """Record a heartbeat for each key, and return how many joined.
@@ -215,9 +224,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
 
     def _take(self, key: K) -> tuple[object, V] | tuple[()]:
         table, lock = self._table, self._lock
-        if not lock.busy and (item := lock.run(table.take_if_calm, key)) is not None:
-            return item
-        if (item := self._write(table.take, key)) is not None:
+        if (item := self._change(table.take, key)) is not None:
             return item
         # The step was deferred, or ignored. Answer as it would, and let no one else have the key.
         if (found := table.peek(key)) and not self._runtime.closed:
@@ -262,10 +269,10 @@ class TimeoutMap(ExpiringMapping[K, V]):
             value = deadlines.values.get(key)
             if deadlines.departures == departures:  # a departure is counted before its value goes
                 return value
-        found = self._write(self._table.find_and_touch, key) if touch else None
+        found: tuple[Any, ...] | None = self._change(self._table.touch, key) if touch else None
         if found is None:
             found = self._find(key)
-        return found[1] if found else default
+        return found[-1] if found else default
 
     def remaining(self, key: K) -> float:
         """Return the seconds until a key times out. Raises KeyError if it is absent."""

@@ -1,7 +1,7 @@
 """The rule of `TimeoutMap`: every way in which a key joins, stays or leaves."""
 
 from collections.abc import Hashable, Iterator
-from itertools import repeat
+from itertools import filterfalse, repeat
 from typing import Any, Generic, TypeAlias
 
 from .._core.deadlines import Deadlines
@@ -100,7 +100,7 @@ class KeyTable(Generic[K, V]):
         if not left_ns:
             if not may_join:
                 return True
-            self._admit(1, now)
+            self._admit(now)
         elif deadlines.inherited:
             deadlines.inherited.discard(key)
         if value is not KEEP:
@@ -116,92 +116,97 @@ class KeyTable(Generic[K, V]):
         if left_ns:
             return False
         if Joined in self._bus.audiences:
-            event: Joined[K, V] = Joined(key, deadlines.values.get(key), self._timeline.wall(seen))
-            self._bus.publish_one(event, (Joined,))
-        elif bucket is not None and span_ns == deadlines.timeout_ns:
+            self.announce_join(key, seen)
+        if bucket is not None and span_ns == deadlines.timeout_ns:
             # The next new keys need none of the above, and can go straight into the same bucket.
-            room = self._max_keys - len(deadlines.stamps)
-            deadlines.arrivals, deadlines.vacancies = bucket, min(room, CHUNK)
+            deadlines.arrivals, deadlines.vacancies = bucket, min(self._room(), CHUNK)
         return True
 
-    def beat_many(self, keys: list[K]) -> tuple[int, list[K]]:
-        """Take the heartbeats that are alike. Return how many joined, and those still to take."""
-        if joined := self._join_many(keys):
-            return joined, []
-        others = self._refresh_many(keys)
-        joined = self._join_many(others) if others else 0
-        return joined, [] if joined else others
+    def announce_join(self, key: K, seen: int) -> None:
+        event: Joined[K, V] = Joined(key, self.deadlines.values.get(key), self._timeline.wall(seen))
+        self._bus.publish_one(self._bus.audiences[Joined], event)
 
-    def find_and_touch(self, key: K) -> Found:
-        if self.beat(key, KEEP, None, None, False):
+    def beat_many(self, keys: list[K]) -> tuple[int, list[K]]:
+        """Take the plain heartbeats. Return how many joined, and the keys that need `beat`."""
+        deadlines, now = self.deadlines, self._timeline.now()
+        if deadlines.inherited:
+            return 0, keys
+        others, all_fit = [], len(keys) <= self._room()
+        if deadlines.index.earliest <= now or not all_fit:
+            # Leave out each key that may be overdue, and each new one that may be refused.
+            recent = now - deadlines.timeout_range()[0]
+            stamp_of, if_new = deadlines.stamps.get, now if all_fit else recent
+            try:
+                others = [key for key in keys if stamp_of(key, if_new) <= recent]
+            except (TypeError, ValueError):  # a key can't be hashed
+                return 0, keys
+            keys = list(filterfalse(set(others).__contains__, keys)) if others else keys
+        new, refused = deadlines.stamp_many(keys, now)
+        if new:
+            self._runtime.keep_alive(owes=True)
+            self.pacer.note_deadline(now + deadlines.timeout_ns)
+            if audience := self._bus.audiences.get(Joined):
+                seen = repeat(self._timeline.wall(now))
+                self._bus.publish(audience, map(Joined, new, repeat(None), seen), len(new))
+        return len(new), others + refused
+
+    def touch(self, key: K, only_if_calm: bool) -> tuple[Any] | tuple[()] | None:
+        """Refresh a key if it is present, and return its value."""
+        deadlines, pacer = self.deadlines, self.pacer
+        read = pacer.read
+        if (reading := read()) < pacer.calm_until:
+            if key not in deadlines.stamps:
+                return ()
+            deadlines.stamps[key] = reading - self._timeline.lost_ns
+        elif only_if_calm:
+            return None
+        elif self.beat(key, KEEP, None, None, False):
             return ()
-        return self.deadlines.timeout_of(key), self.deadlines.values.get(key)
+        return (deadlines.values.get(key),)
 
     def find_or_join(self, key: K, value: V) -> tuple[Any]:
         if not self._left_ns(key, self._timeline.now()):
             self.beat(key, value, None, None, True)
         return (self.deadlines.values.get(key),)
 
-    def _admit(self, count: int, now: int) -> None:
-        """Get ready for new keys, or raise `MapFull`."""
-        deadlines, runtime = self.deadlines, self._runtime
-        deadlines.vacancies = 0
-        if len(deadlines.stamps) + count > self._max_keys:
+    def _admit(self, now: int) -> None:
+        """Get ready for a new key, or raise `MapFull`."""
+        self.deadlines.vacancies = 0
+        if self._room() <= 0:
             check_room(self, now, self._max_keys)
-        check_backlog(runtime, self._max_keys)
-        if not deadlines.stamps:
-            runtime.keep_alive(owes=True)
+            check_backlog(self._runtime, self._max_keys)
+        if not self.deadlines.stamps:
+            self._runtime.keep_alive(owes=True)
 
-    def _refresh_many(self, keys: list[K]) -> list[K]:
-        """Refresh the keys that are plainly present, and return the others."""
-        deadlines, now = self.deadlines, self._timeline.now()
-        if deadlines.inherited:
-            return keys
-        stamps, calm, others = deadlines.stamps, now < deadlines.index.earliest, []
-        recent = 0 if calm else now - deadlines.timeout_range()[0]
-        for key in keys:
-            try:
-                if key in stamps and (calm or stamps[key] > recent):
-                    stamps[key] = now
-                    continue
-            except (TypeError, ValueError):  # it can't be hashed
-                pass
-            others.append(key)
-        return others
-
-    def _join_many(self, keys: list[K]) -> int:
-        """Add all the keys if all are new and fit, and otherwise none. Return how many joined."""
-        deadlines, now = self.deadlines, self._timeline.now()
-        room = self._max_keys - max(len(deadlines.stamps), self._runtime.delivery.backlog)
-        try:
-            if not deadlines.stamps.keys().isdisjoint(keys):
-                return 0
-            if not 0 < len(new := dict.fromkeys(keys, now)) <= room:
-                return 0
-        except (TypeError, ValueError):
-            return 0
-        self._admit(len(new), now)
-        deadlines.add_many(new, now)
-        self.pacer.note_deadline(now + deadlines.timeout_ns)
-        if audience := self._bus.audiences.get(Joined):
-            seen = repeat(self._timeline.wall(now))
-            self._bus.publish(audience, map(Joined, new, repeat(None), seen), len(new))
-        return len(new)
+    def _room(self) -> int:
+        """Return how many keys may join, even if each gives an event."""
+        return self._max_keys - max(len(self.deadlines.stamps), self._runtime.delivery.backlog)
 
     # Leaving.
 
-    def take(self, key: K) -> tuple[K, V] | tuple[()]:
-        return self._take(key) if self._left_ns(key, self._timeline.now()) else ()
-
-    def take_if_calm(self, key: K) -> tuple[K, V] | tuple[()] | None:
-        """Do what `take` does if all is calm, since the map is then open and no key is overdue."""
-        if self.pacer.read() >= self.pacer.calm_until:
+    def take(self, key: K, only_if_calm: bool = False) -> tuple[K, V] | tuple[()] | None:
+        """Remove a key. While all is calm, the map is open and no key is overdue or inherited."""
+        deadlines, pacer, is_ours = self.deadlines, self.pacer, True
+        read = pacer.read
+        if read() < pacer.calm_until:
+            if key not in deadlines.stamps:
+                return ()
+        elif only_if_calm:
             return None
-        return self._take(key) if key in self.deadlines.stamps else ()
-
-    def _take(self, key: K) -> tuple[K, V] | tuple[()]:
-        value: Any = self.deadlines.values.get(key)
-        self._removals += self._leave(Removed, [key])
+        elif not self._left_ns(key, self._timeline.now()):
+            return ()
+        elif key in deadlines.inherited:
+            deadlines.inherited.remove(key)
+            is_ours = False
+        value, stamp = deadlines.discard(key)
+        self._removals += is_ours
+        if Removed in self._bus.audiences and is_ours:
+            event: Removed[K, V] = Removed(key, value, self._timeline.wall(stamp))
+            self._bus.publish_one(self._bus.audiences[Removed], event)
+            if deadlines.vacancies:  # the event has taken up room
+                deadlines.vacancies -= 1
+        if not deadlines.stamps:
+            self._note_empty()
         # A finalizer may have cut in above, and been told that the key was its own to take.
         return () if self.promised and key in self.promised else (key, value)
 
@@ -219,30 +224,11 @@ class KeyTable(Generic[K, V]):
         return ()
 
     def take_many(self, keys: list[K]) -> None:
-        now = self._timeline.now()
-        self._removals += self._leave(Removed, [key for key in keys if self._left_ns(key, now)])
+        self._runtime.lock.release_later([self.take(key) for key in keys])
 
-    def _leave(self, kind: Any, keys: list[K]) -> int:
-        deadlines, bus, lock = self.deadlines, self._bus, self._runtime.lock
-        if deadlines.inherited:
-            silent = deadlines.inherited.intersection(keys)
-            deadlines.inherited -= silent
-            lock.release_later(deadlines.discard(list(silent)))
-            keys = [key for key in keys if key not in silent]
-        values, stamps = deadlines.discard(keys)
-        if (audience := bus.audiences.get(kind)) is None:
-            lock.release_later(values)
-        elif len(keys) == 1:
-            bus.publish_one(kind(keys[0], values.pop(), self._timeline.wall(stamps[0])), (kind,))
-        else:
-            values.reverse()  # popped one by one, so that each is released once it is handled
-            seen = map(self._timeline.wall, stamps)
-            bus.publish(audience, map(kind, keys, map(list.pop, repeat(values)), seen), len(keys))
-        if audience is not None or not deadlines.stamps:
-            deadlines.vacancies = 0  # the next new key has to pass `_admit`
-        if not deadlines.stamps:
-            self._runtime.keep_alive(owes=False)
-        return len(keys)
+    def _note_empty(self) -> None:
+        self.deadlines.vacancies = 0  # the next new key has to pass `_admit`
+        self._runtime.keep_alive(owes=False)
 
     # The `Table` protocol.
 
@@ -250,9 +236,28 @@ class KeyTable(Generic[K, V]):
         return len(self.deadlines.stamps)
 
     def expire(self, keys: list[K], now: int) -> int:
-        count = self._leave(TimeOut, keys)
-        self._timeouts += count
-        return count
+        deadlines, lock = self.deadlines, self._runtime.lock
+        if deadlines.inherited:
+            silent = deadlines.inherited.intersection(keys)
+            deadlines.inherited -= silent
+            lock.release_later([deadlines.discard(key) for key in silent])
+            keys = [key for key in keys if key not in silent]
+        values, stamps = [], []
+        for value, stamp in map(deadlines.discard, keys):
+            values.append(value)
+            stamps.append(stamp)
+        self._timeouts += len(keys)
+        if audience := self._bus.audiences.get(TimeOut):
+            values.reverse()  # popped one by one, so that each is released once it is handled
+            seen = map(self._timeline.wall, stamps)
+            events = map(TimeOut, keys, map(list.pop, repeat(values)), seen)
+            self._bus.publish(audience, events, len(keys))
+            deadlines.vacancies = 0  # the events have taken up room
+        else:
+            lock.release_later(values)
+        if not deadlines.stamps:
+            self._note_empty()
+        return len(keys)
 
     def describe(self, topics: tuple[Hashable, ...]) -> Batch[Joined[K, V]]:
         copy = self.deadlines.copy()

@@ -182,7 +182,7 @@ class Sweeper:
         now = self._pacer.timeline.now()
         while listener.initial and self._deadlines.index.earliest <= now:
             expire_some(self._table, now)
-        self._deadlines.vacancies = 0  # a key that takes one gives no event
+        self._deadlines.vacancies = 0  # they were counted before the snapshot's events
         snapshot = self._table.describe(listener.topics) if listener.initial else None
         self._runtime.bus.add(listener, snapshot)
         self._runtime.keep_alive()

@@ -29,7 +29,7 @@ class Announcer:
             elif grown:
                 self._removals += not timed_out
             if bus.audiences and topics:
-                bus.publish_one(event, topics)
+                bus.publish_across(topics, event)
 
     def stats(self, stalls: int) -> Stats:
         counts, delivery = (self._joins, self.timeouts, self._removals), self._runtime.delivery

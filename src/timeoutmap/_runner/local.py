@@ -91,7 +91,7 @@ class StateTable(Generic[S]):
             else:
                 self.pacer.note_deadline(due)
         elif key in deadlines.stamps:
-            deadlines.discard([key])
+            deadlines.discard(key)
         self._announcer.announce(news, timed_out, silently)
         if silently and not (self._view.is_live(key) or key in self._own_keys):
             deadlines.inherited.discard(key)

@@ -161,4 +161,4 @@ class MemoryJobs:
                 self.next_poll_ns = wake_ns
                 self._runtime.driver.wake()
         elif id in self._wakes.stamps:
-            self._wakes.discard([id])
+            self._wakes.discard(id)

@@ -91,7 +91,7 @@ class Runs:
         while self._limits.index.earliest <= (now_ns := self.clock_ns()):
             for claim in self._limits.pop_due(now_ns, _CHUNK):
                 if claim.check():
-                    self._limits.discard([claim])
+                    self._limits.discard(claim)
                 else:  # its lease has been renewed
                     self._limits.set(claim, claim.limit_ns, now_ns)
         return self.next_limit_ns
@@ -141,7 +141,7 @@ class Runs:
 
     def _end(self, claim: Claim, error: str | None) -> None:
         if claim in self._limits.stamps:
-            self._limits.discard([claim])
+            self._limits.discard(claim)
         if (source := self._sources.get(claim)) is not None:
             self.counts.runs += claim.begun or error is not None
             self.counts.failures += error is not None

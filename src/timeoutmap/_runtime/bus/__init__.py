@@ -64,20 +64,25 @@ class EventBus(Generic[E]):
     def publish(self, audience: Audience, events: Iterator[E], count: int) -> None:
         """Issue a batch of one topic."""
         if audience.inboxes:
-            made = list(events)
-            self._lock.release_later(made, [inbox.put(made) for inbox in audience.inboxes])
+            self._put(audience, made := list(events))
             events = map(list.pop, repeat(made[::-1]))  # each is released once it is handled
         if callbacks := audience.callbacks:
             self.delivery.publish(events, count, callbacks)
 
-    def publish_one(self, event: E, topics: Iterable[Hashable]) -> None:
+    def publish_one(self, audience: Audience, event: E) -> None:
+        """Issue an event of one topic."""
+        if audience.inboxes:
+            self._put(audience, [event])
+        if callbacks := audience.callbacks:
+            self.delivery.publish_one(event, callbacks)
+
+    def publish_across(self, topics: Iterable[Hashable], event: E) -> None:
         """Issue an event of some topics, no two of which have a listener in common."""
         heard = []
         for topic in topics:
             if (audience := self.audiences.get(topic)) is not None:
                 if audience.inboxes:
-                    dropped = [inbox.put([event]) for inbox in audience.inboxes]
-                    self._lock.release_later(event, dropped)
+                    self._put(audience, [event])
                 if callbacks := audience.callbacks:
                     heard.append(callbacks)
         if heard:
@@ -105,6 +110,9 @@ class EventBus(Generic[E]):
     def end_streams(self) -> None:
         for inbox in self._everyone(lambda audience: audience.inboxes):
             inbox.end()
+
+    def _put(self, audience: Audience, events: list[E]) -> None:
+        self._lock.release_later(events, [inbox.put(events) for inbox in audience.inboxes])
 
     def _everyone(self, kind: Callable[[Audience], Iterable[Any]]) -> list[Any]:
         return list(dict.fromkeys(chain.from_iterable(map(kind, self.audiences.values()))))

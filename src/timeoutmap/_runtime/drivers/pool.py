@@ -11,7 +11,7 @@ from ..._core.errors import brief
 from ..._core.logger import log
 from .. import process
 from ..bus.delivery import Delivery
-from ..waiting import Signal
+from ..waiting import YIELD_SECONDS, Signal
 
 MOST_WORKERS = 1000
 _STUCK_SECONDS = 1
@@ -27,6 +27,10 @@ class Pool:
     until the poller calls `tend`, which starts a thread unless there are `_limit` of them. Hung
     callbacks could use them all up. So for each second in which a shift waits and no callback
     returns, the limit doubles. A worker that has been idle for a while ends.
+
+    After a shift, a worker is idle for a moment at least, and leaves the next shift to whoever was
+    woken for it. If it went straight on, every worker would soon be busy, and the program's own
+    threads would queue behind them all for the GIL. This way quick callbacks keep only one busy.
     """
 
     def __init__(self, work: Callable[[Delivery[Any]], None], size: int) -> None:
@@ -35,16 +39,13 @@ class Pool:
         self._idle: list[Signal] = []  # a stack, so that the workers who aren't needed stay idle
         self._threads: list[threading.Thread] = []
         self._closed = False
+        self._is_handed_over = False  # whether a worker was woken for the latest shift
         self._progress: tuple[int, float] | None = None  # events finished, and since when
 
     def offer(self, delivery: Delivery[Any]) -> bool:
         """Queue a shift, and return whether a worker will come for it without `tend`."""
         self._shifts.append(delivery)
-        try:
-            self._idle.pop().set()
-        except IndexError:
-            return False
-        return True
+        return self._wake_one()
 
     def tend(self) -> float | None:
         """Find a worker for a shift that waits. Return the seconds until this is needed again."""
@@ -53,8 +54,7 @@ class Pool:
         except IndexError:
             self._progress = None
             return None
-        with suppress(IndexError):
-            self._idle.pop().set()
+        if self._wake_one():
             return _RETRY_SECONDS
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if len(self._threads) < self._size:
@@ -80,6 +80,15 @@ class Pool:
             if thread.is_alive():
                 thread.join()
 
+    def _wake_one(self) -> bool:
+        try:
+            self._idle.pop().set()
+        except IndexError:
+            self._is_handed_over = False
+            return False
+        self._is_handed_over = True
+        return True
+
     def _grow(self, delivery: Delivery[Any]) -> bool:
         if self._progress is None or self._progress[0] != delivery.finished:
             self._progress = delivery.finished, time.monotonic()
@@ -98,22 +107,27 @@ class Pool:
         return True
 
     def _serve(self) -> None:
-        while self._work_one() or self._wait():
-            pass
+        self._work_one()
+        while self._wait():
+            self._work_one()
 
-    def _work_one(self) -> bool:
+    def _work_one(self) -> None:
         try:
             delivery = self._shifts.popleft()
         except IndexError:
-            return False
+            return
         self._work(delivery)
-        return True
+
+    def _is_needed(self) -> bool:
+        return bool(self._shifts) and not self._is_handed_over
 
     def _wait(self) -> bool:
         """Be idle, and return whether there is reason to stay."""
         # Sign up before looking, or a shift that came in between would wake no one.
         self._idle.append(signal := Signal())
-        if not (self._shifts or self._closed):
+        if self._is_needed():
+            signal.wait(YIELD_SECONDS)
+        if not (self._is_needed() or self._closed):
             signal.wait(_IDLE_SECONDS)
         try:
             self._idle.remove(signal)
