@@ -21,7 +21,6 @@ from timeoutmap import (
     Status,
     StatusChanged,
     TimeoutMapError,
-    TimeoutMapError,
 )
 
 ONLINE, AWAY, OFFLINE = Status

@@ -1,5 +1,6 @@
 """Big rooms, many devices and a full backlog. Costs are counted, never timed."""
 
+import gc
 import itertools
 import sys
 import tracemalloc
@@ -59,6 +60,24 @@ def test_opening_a_stream_copies_none_of_a_rooms_others(manual_clock):
         return least_bytes(lambda _: streams.append(chat.events(room="lobby")))
 
     assert cost(1000) < cost(10) + 2000
+
+
+def test_an_entry_in_a_contact_list_is_no_object_for_the_collector_to_visit(manual_clock):
+    chat, friends = Presence(clock=manual_clock), range(1000)
+    with chat.events(users=friends):
+        before = len(gc.get_objects())
+        with chat.events(users=friends):
+            assert len(gc.get_objects()) < before + 500
+
+
+def test_a_user_and_a_room_of_one_name_have_their_own_listeners(manual_clock):
+    chat, rooms, lists = Presence(clock=manual_clock), [], []
+    chat.subscribe(rooms.append, room="x", initial=True)
+    chat.subscribe(lists.append, users=["x", None, ()], initial=True)
+    chat.heartbeat("x")
+    chat.join("x", "ann")
+    chat.flush()
+    assert [[event.user for event in heard] for heard in (rooms, lists)] == [["ann"], ["x"]]
 
 
 def test_a_rooms_streams_close_in_linear_work(manual_clock):

@@ -7,7 +7,15 @@ from functools import partial
 import pytest
 from support import Mirror, in_threads, wait_until
 
-from timeoutmap import MapFull, MemberLeft, Presence, Status, StatusChanged, TimeoutMapError, TypingStopped
+from timeoutmap import (
+    MapFull,
+    MemberLeft,
+    Presence,
+    Status,
+    StatusChanged,
+    TimeoutMapError,
+    TypingStopped,
+)
 
 ROOMS = ["x", ("y", 1)]
 

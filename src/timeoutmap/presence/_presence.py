@@ -27,7 +27,7 @@ from .._stores.codec import check_name, encode_value
 from ._events import Contact, DeviceTimedOut, PresenceEvent, R, Status, U
 from ._places import InMemory, Place
 from ._rules import Timing, Transition
-from ._topics import ALL, TIMEOUTS, USER
+from ._topics import ALL, ROOM, TIMEOUTS
 
 T = TypeVar("T", default=Any)
 OnTimeout = Callable[[DeviceTimedOut[U]], T]
@@ -300,10 +300,10 @@ def _users(users: Iterable[U]) -> list[U]:
 def _topics(room: object, users: Iterable[Any] | None) -> tuple[Hashable, ...]:
     if users is None:
         hash(room)
-        return (ALL if room is None else room,)
+        return (ALL if room is None else (ROOM, room),)
     if room is not None:
         raise InvalidValue("give room= or users=, not both; make a subscription for each")
-    return tuple((USER, user) for user in _users(users))
+    return tuple(_users(users))
 
 
 def _lane_of(event: object) -> Hashable:

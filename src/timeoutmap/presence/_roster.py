@@ -17,7 +17,7 @@ from ._events import (
     TypingStopped,
     status_changed,
 )
-from ._topics import ALL, USER, of_user
+from ._topics import ALL, ROOM, in_room, of_user
 
 OFFLINE = Status.OFFLINE
 
@@ -69,12 +69,12 @@ class Roster:
 
     def describe(self, topics: tuple[Any, ...], seen_ns: Callable[[Hashable], int]) -> Batch[Any]:
         rooms: Iterable[Hashable] | None = None
-        if topics == (ALL,):
+        first: Any = topics[0] if topics else None
+        if first is ALL:
             statuses, infos = self.statuses.copy(), self.infos.copy()
         else:
-            is_list = not topics or (type(topics[0]) is tuple and topics[0][:1] == (USER,))
-            rooms = () if is_list else topics
-            users = [user for _, user in topics] if is_list else self.members.get(topics[0], ())
+            rooms = first[1:] if type(first) is tuple and first and first[0] is ROOM else ()
+            users = self.members.get(first[1], ()) if rooms else topics
             statuses = {user: self.statuses[user] for user in users if user in self.statuses}
             infos = {user: self.infos[user] for user in users if user in self.infos}
         members, typists = (
@@ -106,9 +106,9 @@ class Roster:
         came = [MemberJoined(r, key, status=new) for r in right.members if r not in member_of]
         began = [TypingStarted(room, key) for room in right.typists if room not in typing_in]
         return [
-            *((event, (ALL, event.room)) for event in (*ended, *left)),
+            *map(in_room, (*ended, *left)),
             *((event, of_user(key, member_of)) for event in changed),
-            *((event, (ALL, event.room)) for event in (*came, *began)),
+            *map(in_room, (*came, *began)),
         ]
 
 

@@ -23,7 +23,7 @@ from ._events import (
     status_changed,
 )
 from ._small import NO_HOLDS, NO_TIMERS, Holds, ManyHolds, Names, Timers, minus, plus, rebuilt
-from ._topics import ALL, TIMEOUTS, of_user
+from ._topics import ROOM, TIMEOUTS, in_room, of_user
 
 ONLINE, AWAY, OFFLINE = Status
 
@@ -148,9 +148,9 @@ class Transition:
         person, is_new = self.person, not self.person.holds.has_room(room)
         person.holds = person.holds.add(room, holder)
         if is_new:
-            self.news.append((MemberJoined(room, self.user, status=person.status), (ALL, room)))
+            self.news.append(in_room(MemberJoined(room, self.user, status=person.status)))
             if person.info:  # the room had no way to hear it
-                self.news.append((InfoChanged(self.user, json.loads(person.info)), (room,)))
+                self.news.append((InfoChanged(self.user, json.loads(person.info)), ((ROOM, room),)))
 
     def leave(self, room: Hashable, device: Hashable) -> None:
         self.release(room, self.person.holds.holders_of(room) if device is None else [device])
@@ -162,19 +162,19 @@ class Transition:
         if not person.holds.has_room(room):
             self.stop_typing(room)
             if was_member:
-                self.news.append((MemberLeft(room, self.user), (ALL, room)))
+                self.news.append(in_room(MemberLeft(room, self.user)))
 
     def typing(self, room: Hashable, device: Hashable) -> None:
         self.act(device)
         person = self.person
         if person.typing.get(room) is None:
-            self.news.append((TypingStarted(room, self.user), (ALL, room)))
+            self.news.append(in_room(TypingStarted(room, self.user)))
         person.typing = person.typing.start(room, self.now + self._timing.typing_for)
 
     def stop_typing(self, room: Hashable) -> None:
         if self.person.typing.get(room) is not None:
             self.person.typing.stop(room)
-            self.news.append((TypingStopped(room, self.user), (ALL, room)))
+            self.news.append(in_room(TypingStopped(room, self.user)))
 
     def set_info(self, info: str) -> None:
         person = self.person
@@ -247,8 +247,8 @@ class Transition:
 
     def _go_offline(self, timed_out: bool) -> None:
         person, user, self.timed_out = self.person, self.user, timed_out
-        self.news += [(TypingStopped(room, user), (ALL, room)) for room in person.typing.names()]
-        self.news += [(MemberLeft(room, user), (ALL, room)) for room in person.holds.rooms()]
+        self.news += [in_room(TypingStopped(room, user)) for room in person.typing.names()]
+        self.news += [in_room(MemberLeft(room, user)) for room in person.holds.rooms()]
         self._set_status(OFFLINE)
         self._clear()
 

@@ -14,7 +14,7 @@ A device's flag is in its name, so that a refresh finds only a device that says 
 
 import json
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..._core.durations import MILLISECOND_NS
 from ..._runner import News
@@ -34,7 +34,7 @@ from .._events import (
 )
 from .._rules import Person
 from .._small import plus
-from .._topics import ALL, TIMEOUTS, of_user
+from .._topics import ALL, ROOM, TIMEOUTS, in_room, of_user
 
 IDLE, INFO = "a", "i"
 FLAGS = "+acb"  # plain; away; closing; both
@@ -183,14 +183,14 @@ def history(user: Hashable, known: Known) -> list[Any]:
 def encode_news(news: News, person: Person) -> list[list[Any]]:
     """`person` is as the news has left them."""
 
-    def heard_in(topics: tuple[Hashable, ...]) -> Any:
+    def heard_in(topics: tuple[Any, ...]) -> Any:
         # The rooms that hear of a user are part of the news, unless they would outweigh it. Then
         # the log has only how they differ from the rooms of the person, which each copy knows.
+        rooms = {room: None for _, room in topics[2:]}
         if len(topics) <= _ROOMS_LOGGED:
-            return topics[2:]
-        rooms = set(topics[2:])
+            return list(rooms)
         return {
-            "with": [room for room in topics[2:] if not person.holds.has_room(room)],
+            "with": [room for room in rooms if not person.holds.has_room(room)],
             "without": [room for room in person.holds.rooms() if room not in rooms],
         }
 
@@ -202,7 +202,7 @@ def encode_news(news: News, person: Person) -> list[list[Any]]:
         elif isinstance(event, InfoChanged) and topics[0] is ALL:
             items.append(["I", event.info, heard_in(topics)])
         elif isinstance(event, InfoChanged):  # only for a room that the user has just joined
-            items.append(["i", event.info, *topics])
+            items.append(["i", event.info, cast(Any, topics[0])[1]])
         elif isinstance(event, DeviceTimedOut):
             items.append(["D", event.device])
         elif isinstance(event, MemberJoined):
@@ -226,16 +226,14 @@ def decode_news(user: Hashable, items: list[list[Any]], known: Known | None) -> 
             event = status_changed(user, Status(first), Status(rest[0]), rest[1] * MILLISECOND_NS)
             news.append((event, heard_in(rest[2])))
         elif kind in "Ii":
-            topics = heard_in(rest[0]) if kind == "I" else (decode_key(rest[0]),)
+            topics = heard_in(rest[0]) if kind == "I" else ((ROOM, decode_key(rest[0])),)
             news.append((InfoChanged(user, first), topics))
         elif kind == "D":
             news.append((DeviceTimedOut(user, first and decode_key(first)), (TIMEOUTS,)))
         elif kind == "J":
-            room = decode_key(first)
-            news.append((MemberJoined(room, user, status=Status(rest[0])), (ALL, room)))
+            news.append(in_room(MemberJoined(decode_key(first), user, status=Status(rest[0]))))
         else:
-            room = decode_key(first)
-            news.append((_ROOM_EVENTS[kind](room, user), (ALL, room)))
+            news.append(in_room(_ROOM_EVENTS[kind](decode_key(first), user)))
     return news
 
 

@@ -144,7 +144,9 @@ class Visit:
         stored_name = stored_device_name(self._case.known, device) or name
         if self._end_timer(name, stored_name, made_us):
             # Only the row knows when an earlier linger ends, and this one may only shorten that.
-            is_lingering = device in self._person.closing and self._person.devices.get(device) == FAR
+            is_lingering = (
+                device in self._person.closing and self._person.devices.get(device) == FAR
+            )
             row = self._case.rows.get(stored_name)
             if is_lingering and row and self.change.now + (linger_ms or 0) >= row.deadline:
                 linger_ms = None
