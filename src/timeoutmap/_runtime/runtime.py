@@ -103,6 +103,9 @@ class Runtime(Generic[E]):
         self._source: Callable[[], Source | None] = lambda: None
         self._keeper: dict[int, object] | None = None
         self._owes = self._listened_elsewhere = False
+        # All listeners share these, since each is a dozen objects for the collector to visit.
+        self._weak_unlisten, self._weak_resume = weakly(self._unlisten), weakly(self._resume)
+        self._may_block = partial(weakly(self.refuse_on_loop), "for", "async for")
 
     def attach(self, source: Source, keeper: dict[int, object] | None) -> None:
         """Begin to serve a source. `keeper` holds the public object while that owes an event."""
@@ -163,11 +166,11 @@ class Runtime(Generic[E]):
     def stream(self, topics: Iterable[Hashable], initial: bool, max_backlog: int) -> Stream[E]:
         inbox = Inbox[E](topics, bool(initial), whole_number("max_backlog", max_backlog))
         self._listen(inbox)
-        may_block = partial(weakly(self.refuse_on_loop), "for", "async for")
-        return Stream(inbox, self.canceller(inbox), partial(weakly(self._resume), inbox), may_block)
+        resume = partial(self._weak_resume, inbox)
+        return Stream(inbox, self.canceller(inbox), resume, self._may_block)
 
     def canceller(self, listener: Listener) -> Callable[[], None]:
-        return partial(_cancel, listener, weakly(self._unlisten))
+        return partial(_cancel, listener, self._weak_unlisten)
 
     def report(self, error: Exception, event: object) -> None:
         """Hand `on_error` a problem of our own, where callbacks run."""
