@@ -1,5 +1,6 @@
 """Big rooms, many devices and a full backlog. Costs are counted, never timed."""
 
+import asyncio
 import gc
 import itertools
 import sys
@@ -68,6 +69,21 @@ def test_an_entry_in_a_contact_list_is_no_object_for_the_collector_to_visit(manu
         before = len(gc.get_objects())
         with chat.events(users=friends):
             assert len(gc.get_objects()) < before + 500
+
+
+def test_an_event_wakes_a_loop_once_for_all_its_readers(manual_clock):
+    async def main():
+        loop, wakes = asyncio.get_running_loop(), []
+        reads = [asyncio.ensure_future(anext(chat.events(users=["ann"]))) for _ in range(50)]
+        await asyncio.sleep(0)
+        wake = loop.call_soon_threadsafe
+        loop.call_soon_threadsafe = lambda *args: wakes.append(wake(*args))
+        chat.heartbeat("ann")
+        reads.pop(0).cancel()
+        return len(await asyncio.gather(*reads)), len(wakes)
+
+    chat = Presence(clock=manual_clock)
+    assert asyncio.run(main()) == (49, 1)
 
 
 def test_a_user_and_a_room_of_one_name_have_their_own_listeners(manual_clock):

@@ -12,9 +12,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 from .._core.durations import SECOND_NS, Duration, nanoseconds
+
+if TYPE_CHECKING:
+    from asyncio import Future
 
 R = TypeVar("R")
 
@@ -25,11 +28,11 @@ YIELD_SECONDS = 0.0001
 class Signal:
     """Set once, for one waiter. Unlike with `threading.Event`, setting it can never block."""
 
-    __slots__ = ("_latch", "_wake", "is_set")
+    __slots__ = ("_future", "_latch", "is_set")
 
     def __init__(self) -> None:
         self.is_set = False
-        self._wake: Callable[[], object] | None = None
+        self._future: Future[None] | None = None
         self._latch = threading.Lock()
         self._latch.acquire()
 
@@ -37,9 +40,9 @@ class Signal:
         self.is_set = True
         with suppress(RuntimeError):  # it was set already
             self._latch.release()
-        if self._wake:
+        if future := self._future:
             with suppress(RuntimeError):  # the waiter's loop has closed
-                self._wake()
+                _Wakeup.add(future)
 
     def wait(self, seconds: float | None = None) -> bool:
         limit = -1 if seconds is None else min(max(seconds, 0), threading.TIMEOUT_MAX)
@@ -48,17 +51,52 @@ class Signal:
     async def wait_async(self, seconds: float | None = None) -> bool:
         import asyncio
 
-        loop, event = asyncio.get_running_loop(), asyncio.Event()
-        self._wake = lambda: loop.call_soon_threadsafe(event.set)
-        # `set` writes the flag and then reads `_wake`; this does the reverse, so neither misses.
+        loop = asyncio.get_running_loop()
+        future = self._future = loop.create_future()
+        # `set` writes the flag and then reads `_future`; this does the reverse, so neither misses.
         if not self.is_set:
-            timer = None if seconds is None else loop.call_later(seconds, event.set)
+            timer = None if seconds is None else loop.call_later(seconds, _resolve, future)
             try:
-                await event.wait()
+                await future
             finally:
                 if timer:
                     timer.cancel()
         return self.is_set
+
+
+def _resolve(future: "Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+class _Wakeup:
+    """The futures that one callback on their loop will resolve.
+
+    One event may wake hundreds of readers. A callback for each would cost a write to the loop's
+    pipe, and so a chance to lose the GIL, while the writer holds its lock.
+    """
+
+    latest: ClassVar["_Wakeup | None"] = None
+
+    def __init__(self, future: "Future[None]") -> None:
+        self.loop: object = future.get_loop()  # until the callback begins
+        self.futures = deque([future])
+
+    @classmethod
+    def add(cls, future: "Future[None]") -> None:
+        loop, wakeup = future.get_loop(), cls.latest
+        if wakeup and wakeup.loop is loop:
+            wakeup.futures.append(future)
+            if wakeup.loop is loop:  # then the callback has yet to begin, and will find it
+                return
+        # Others may join it only once it is on its way, in case Ctrl-C comes in between.
+        loop.call_soon_threadsafe((wakeup := cls(future)).run)
+        cls.latest = wakeup
+
+    def run(self) -> None:
+        self.loop = None
+        while self.futures:
+            _resolve(self.futures.popleft())
 
 
 class Mailbox(Generic[R]):
