@@ -73,7 +73,7 @@ class StoreSource:
         if frequency is not None:
             period_ns = min(period_ns, max(nanoseconds("frequency", frequency), MILLISECOND_NS))
         self._period_seconds = min(period_ns / SECOND_NS, longest_period_seconds, 0.1)
-        self._next_poll = self._next_send = 0.0
+        self._next_poll = self._next_send = self._news_at = 0.0
         self._end_seen = 0
         self._finished = self._gave_up = False
         self._link.attach(self._round, [stored.outbox.send, weakly(self._release)])
@@ -179,12 +179,17 @@ class StoreSource:
             # A blocked loop can't hear heartbeats, so this process mustn't move the map's time.
             self._feed.keep_leases()
             return period
-        swept = self._stored.writes.sweep()
+        began, swept = monotonic(), self._stored.writes.sweep()
         crowded = self._runtime.delivery.backlog >= self._stored.max_keys
         more = not crowded and self._feed.follow(swept.last)
         more |= self._feed.tend(swept.last, eager=False)
-        is_busy, self._end_seen = swept.last != self._end_seen, swept.last
+        if is_busy := swept.last != self._end_seen:
+            self._end_seen, self._news_at = swept.last, began
         pause = period / 2 if is_busy else period
+        if self._runtime.bus.audiences:
+            # News comes in runs, so look again soon after some, and less often as it recedes. The
+            # extra polls take a fifth of the time at most, which leaves a slow link free for calls.
+            pause = min(pause, max((began - self._news_at) / 4, 4 * (monotonic() - began), 0.01))
         if self._feed.has_work():
             pause = min(pause, 0.005)
         if swept.wait is not None:
