@@ -16,7 +16,7 @@ def ask_store(chat, call):
 
 def remembered(chat):
     """Return the users whom a process would try to heal."""
-    return chat._place._runner._rule._memory.users()
+    return list(chat._place._runner._rule._memory._users)
 
 
 def settle(*chats):

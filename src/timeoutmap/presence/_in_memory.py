@@ -1,17 +1,22 @@
-"""The rules of presence, as a runner in memory wants them."""
+"""People in memory: the rules as a local runner wants them, and what `Presence` talks to."""
 
 import json
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
-from .._core.durations import NEVER
+from .._core.durations import NEVER, to_datetime
+from .._core.errors import InvalidValue
 from .._core.timeline import Timeline
 from .._runner import Input, Outcome
-from ._events import InfoChanged, MemberJoined, Status, StatusChanged, TypingStarted
-from ._rules import Person, Timing, Transition
+from .._runner.local import LocalRunner
+from .._runtime.bus import Callback, Subscription
+from .._runtime.runtime import Runtime
+from .._runtime.waiting import Waiter
+from ._events import Contact, InfoChanged, MemberJoined, Status, StatusChanged, TypingStarted
+from ._roster import Roster
+from ._rules import SIGNS_OF_LIFE, Person, Timing, Transition
 from ._small import FewTimers
-
-SIGNS_OF_LIFE = Transition.heartbeat, Transition.activity, Transition.join, Transition.typing
 
 
 class PresenceRule:
@@ -74,3 +79,27 @@ def history(user: Hashable, person: Person) -> list[Any]:
         events += (MemberJoined(room, user, status=person.status) for room in person.holds.rooms())
         events += (TypingStarted(room, user) for room in person.typing.names())
     return events
+
+
+class InMemory:
+    def __init__(self, runtime: Runtime[Any], timing_ns: Timing, **options: Any) -> None:
+        self.roster = Roster()
+        rule = partial(PresenceRule, timing_ns)
+        self._runner = runner = LocalRunner(runtime, rule, self.roster, **options)
+        self.heartbeat, self.write, self.read = runner.heartbeat, runner.write, runner.read
+        self.is_calm, self.sweep, self.stats = runner.is_calm, runner.sweep, runner.stats
+
+    def devices(self, user: Hashable) -> set[Any]:
+        return self._runner.read_states([user], lambda p: set(p.devices.names() if p else ()))[0]
+
+    async def contacts(self, users: list[Any], waiter: Waiter) -> list[Contact]:
+        return self._runner.read_states(users, self._as_contact)
+
+    def join_group(self, name: str, callback: Callback) -> Subscription:
+        raise InvalidValue("a group is for several processes, and so needs a store; pass store=")
+
+    def _as_contact(self, person: Person | None) -> Contact:
+        if person is None:
+            return Contact(Status.OFFLINE, None, None)
+        seen = None if person.seen is None else to_datetime(self._runner.wall_ns(person.seen))
+        return Contact(person.status, seen, json.loads(person.info) if person.info else None)

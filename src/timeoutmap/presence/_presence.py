@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Executor
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Generic, overload
+from typing import TYPE_CHECKING, Any, Generic, overload
 
 from typing_extensions import TypeVar
 
@@ -25,9 +25,12 @@ from .._runtime.waiting import Awaiting, Blocking, run_to_end
 from .._stores import StoreAddress
 from .._stores.codec import check_name, encode_value
 from ._events import Contact, DeviceTimedOut, PresenceEvent, R, Status, U
-from ._places import InMemory, Place
-from ._rules import Timing, Transition
+from ._in_memory import InMemory
+from ._rules import OFFLINE, Timing, Transition
 from ._topics import ALL, ROOM, TIMEOUTS
+
+if TYPE_CHECKING:
+    from ._stored.place import InStore
 
 T = TypeVar("T", default=Any)
 OnTimeout = Callable[[DeviceTimedOut[U]], T]
@@ -101,7 +104,7 @@ class Presence(Service, Generic[U, R]):
             on_error=on_error,
             by_clock=bool(clock and clock.manual),
         )
-        self._place: Place
+        self._place: InMemory | InStore
         if store is None:
             options = {"frequency": frequency, "index": index, "pauses": pauses, "clock": clock}
             self._place = InMemory(runtime, timing, max_keys=max_keys, **options)
@@ -110,10 +113,10 @@ class Presence(Service, Generic[U, R]):
         else:
             # A program that has no store shouldn't pay for importing these.
             from .._runner.stored import Sharing
-            from ._stored.place import InStore
+            from ._stored import place
 
             sharing = Sharing(store, name, "forgive", lease, retry, frequency, max_keys)
-            self._place = InStore(runtime, timing, sharing)
+            self._place = place.InStore(runtime, timing, sharing)
         self._heartbeat = self._place.heartbeat
 
     # Writes. Those that begin something raise `MapFull` while `max_keys` events await callbacks.
@@ -173,7 +176,10 @@ class Presence(Service, Generic[U, R]):
 
     def status(self, user: U) -> Status:
         """Return a user's status. Someone unknown is offline."""
-        return self._place.status(user)
+        place = self._place
+        if place.is_calm():  # then no timer is due, and one look into a dict needs no lock
+            return place.roster.statuses.get(user, OFFLINE)
+        return place.read(lambda: [user], lambda: place.roster.statuses.get(user, OFFLINE))
 
     def contacts(self, users: Iterable[U]) -> dict[U, Contact]:
         """Return each user's status, last sign of life and info, offline and unknown ones too.
@@ -206,7 +212,10 @@ class Presence(Service, Generic[U, R]):
 
     def members(self, room: R) -> dict[U, Status]:
         """Return a room's members."""
-        return self._place.members(room)
+        place = self._place
+        return place.read(
+            lambda: place.roster.members.get(room, ()), lambda: place.roster.statuses_in(room)
+        )
 
     def typists(self, room: R) -> set[U]:
         """Return who is typing in a room."""

@@ -272,6 +272,9 @@ class Transition:
             person.status = status
 
 
+SIGNS_OF_LIFE = Transition.heartbeat, Transition.activity, Transition.join, Transition.typing
+
+
 def _meaning(info: str) -> str:
     """Return the same text for equal JSON. Comparing the objects would take `1` for `true`."""
     return info and json.dumps(json.loads(info), sort_keys=True)

@@ -89,10 +89,6 @@ class Memory:
     def knows(self, key: str) -> bool:
         return key in self._users
 
-    def users(self) -> list[str]:
-        with self._lock:
-            return list(self._users)
-
     # What this process is told.
 
     def note_call(self, key: str, input: Input, made_ns: int) -> None:

@@ -4,18 +4,15 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from ..._core.stats import Stats
 from ..._runner import Input
 from ..._runner.stored import Sharing, StoredRunner
-from ..._runtime.bus import Callback, Subscription
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Waiter
 from ..._sharing.steps import milliseconds
 from ..._stores.codec import encode_key
-from .._events import Contact, Status
-from .._in_memory import SIGNS_OF_LIFE
+from .._events import Contact
 from .._roster import Roster
-from .._rules import Timing, Transition
+from .._rules import SIGNS_OF_LIFE, Timing, Transition
 from . import StoredPresence, as_contacts, contact_rows, devices_of, encode_name
 
 T = TypeVar("T")
@@ -24,9 +21,10 @@ T = TypeVar("T")
 class InStore:
     def __init__(self, runtime: Runtime[Any], timing_ns: Timing, sharing: Sharing) -> None:
         rule = partial(StoredPresence, timing_ns)
-        self._runner = StoredRunner(
+        self._runner = runner = StoredRunner(
             runtime, rule, Roster, sharing, "presence", "user", timing_ns.shortest
         )
+        self.join_group, self.sweep, self.stats = runner.join_group, runner.sweep, runner.stats
 
     @property
     def roster(self) -> Roster:
@@ -50,11 +48,8 @@ class InStore:
     def read(self, users: Callable[[], Iterable[Hashable]] | None, answer: Callable[[], T]) -> T:
         return self._runner.read(answer)
 
-    def status(self, user: Hashable) -> Status:
-        return self._runner.read(lambda: self.roster.statuses.get(user, Status.OFFLINE))
-
-    def members(self, room: Hashable) -> dict[Any, Status]:
-        return self._runner.read(lambda: self.roster.statuses_in(room))
+    def is_calm(self) -> bool:
+        return False  # there may be no copy yet, which only `read` finds out
 
     def devices(self, user: Hashable) -> set[Any]:
         return self._runner.read_known(user, devices_of)
@@ -64,12 +59,3 @@ class InStore:
         return (
             as_contacts(keys, await self._runner.look(keys, contact_rows, waiter)) if keys else []
         )
-
-    def join_group(self, name: str, callback: Callback) -> Subscription:
-        return self._runner.join_group(name, callback)
-
-    def sweep(self) -> int:
-        return self._runner.sweep()
-
-    def stats(self) -> Stats:
-        return self._runner.stats()
