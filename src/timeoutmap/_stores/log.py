@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .protocols import BATCH, Entry, Keys, Row
+from .protocols import Entry, Keys
 
 
 class Stretch(NamedTuple):
@@ -59,19 +59,19 @@ def ignore(id: int, error: Exception) -> None:
 def take_snapshot(
     keys: Keys,
     cursor: int,
-    add: Callable[[list[Row]], object],
+    scan: Callable[[str], str],
     apply: Callable[[Line], object],
     meanwhile: Callable[[], object],
 ) -> int | None:
     """Read all keys without holding the store up. Return the place in the log that they fit.
 
+    `scan` takes in the keys at one position, and returns the next.
     A scan finds each key that is there throughout. A key that comes, changes or goes meanwhile is
     in the log after `cursor`, which has the last word on it. `None` says that the log had a gap.
     """
     position = end = None
     while position != "":
-        _, rows, position = keys.scan(position or "", BATCH)
-        add(rows)
+        position = scan(position or "")
         meanwhile()
     while end is None or cursor < end:
         gap, entries, cursor, last = read(keys, cursor)

@@ -7,7 +7,7 @@ A *stamp* says when a write was made, in microseconds on the map's own clock. Th
 wall clock, plus any steps by which it was set back, so that stamps never go back.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from .._core.errors import IncompatibleStore, InvalidValue, StoreUnavailable
@@ -207,6 +207,9 @@ class Keys(Protocol):
 
     def scan(self, position: str, limit: int, values: bool = True) -> tuple[int, list[Row], str]:
         """Return the map's time, about `limit` rows, and where to go on. "" starts and ends."""
+
+    def values(self, position: str) -> tuple[Iterable[tuple[str, str]], str]:
+        """Scan a rule's rows, which all have a value, for only their keys and values."""
 
     def by_deadline(self, start: int, end: int, skip: int, limit: int) -> list[Row]:
         """Return rows that are due from `start` until before `end`, in order, without values."""

@@ -17,7 +17,7 @@ from .._sharing.reader import LogReader
 from .._sharing.stored import StoredKeys
 from .._stores.codec import UNREADABLE, decode_key, decode_value
 from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, lines, take_snapshot
-from .._stores.protocols import Entry, Row
+from .._stores.protocols import BATCH, Entry
 
 KINDS: dict[str, Any] = {JOINED: Joined, TIMED_OUT: TimeOut, REMOVED: Removed}
 
@@ -49,10 +49,12 @@ class MapFeed:
         """Return a place in the log, and a `Joined` for each key that is present there."""
         present: dict[str, Line] = {}
 
-        def add(rows: list[Row]) -> None:
+        def scan(position: str) -> str:
+            _, rows, position = self._stored.keys.scan(position, BATCH)
             present.update(
                 {row.key: Line(None, JOINED, row.key, row.seen, row.value) for row in rows}
             )
+            return position
 
         def apply(line: Line) -> None:
             if line.kind == JOINED:  # the scan's row is the fresher one, if it is of this stay
@@ -64,7 +66,7 @@ class MapFeed:
         while cursor is None:
             present.clear()
             start = self._stored.sweep_all(self.meanwhile)[1]
-            cursor = take_snapshot(self._stored.keys, start, add, apply, self.meanwhile)
+            cursor = take_snapshot(self._stored.keys, start, scan, apply, self.meanwhile)
         return cursor, self._as_events(present.values(), [Joined])
 
     # The `Feed` protocol.

@@ -10,7 +10,7 @@ from ..._sharing.reader import LogReader
 from ..._sharing.stored import StoredKeys
 from ..._stores.codec import UNREADABLE, decode_key, encode_key
 from ..._stores.log import Line, lines, take_snapshot
-from ..._stores.protocols import BATCH, REMEMBERED_MS, Entry, Row
+from ..._stores.protocols import BATCH, REMEMBERED_MS, Entry
 from ..announcer import Announcer
 from ..protocols import News, View
 from .protocols import SEPARATOR, Change, Known, StoredRule
@@ -30,16 +30,6 @@ def _apply(keys: dict[str, Known], key: str, change: Change) -> None:
             known.parts[name] = value
         else:
             known.parts.pop(name, None)
-
-
-def _add_rows(keys: dict[str, Known], rows: list[Row]) -> None:
-    for row in rows:
-        key, is_part, name = row.key.partition(SEPARATOR)
-        known = keys.get(key) or keys.setdefault(key, Known())
-        if is_part:
-            known.parts[name] = row.value
-        else:
-            known.head = row.value
 
 
 class Replica:
@@ -146,20 +136,29 @@ class Replica:
         return True
 
     def _snapshot(self, meanwhile: Callable[[], object]) -> tuple[int, dict[str, Known]]:
+        def scan(position: str) -> str:
+            rows, position = self._stored.keys.values(position)
+            for row_key, value in rows:
+                key, is_part, name = row_key.partition(SEPARATOR)
+                known = keys.get(key) or keys.setdefault(key, Known())
+                if is_part:
+                    known.parts[name] = value
+                else:
+                    known.head = value
+            return position
+
         def apply(line: Line) -> None:
             try:
                 _apply(keys, line.key, Change.decode(line.value))
             except UNREADABLE as error:
                 self._stored.report_unreadable(line.id or line.key, error)
 
-        while True:
+        cursor = None
+        while cursor is None:
             keys: dict[str, Known] = {}
             start = self._stored.steps.sweep().last
-            add = partial(_add_rows, keys)
-            if (
-                cursor := take_snapshot(self._stored.keys, start, add, apply, meanwhile)
-            ) is not None:
-                return cursor, keys
+            cursor = take_snapshot(self._stored.keys, start, scan, apply, meanwhile)
+        return cursor, keys
 
     def _upgrade(self, keys: dict[str, Known]) -> bool:
         """Rewrite the states of format 1, and return whether there were any."""

@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..._core.errors import InvalidValue
@@ -107,6 +107,11 @@ class RedisKeys:
             raise InvalidValue(f"{position!r} is not a position in {self._name!r}")
         now, text, position = self._read("scan", position or 0, limit, int(values))
         return now, list(map(_row, split_lines(text))), "" if position == "0" else position
+
+    def values(self, position: str) -> tuple[Iterable[tuple[str, str]], str]:
+        text, position = self._read("values", position or 0)
+        fields = split_lines(text)
+        return zip(fields[::2], fields[1::2], strict=True), "" if position == "0" else position
 
     def by_deadline(self, start: int, end: int, skip: int, limit: int) -> list[Row]:
         return list(map(_row, split_lines(self._read("by_deadline", start, end, skip, limit))))

@@ -66,6 +66,11 @@ function steps.scan(position, limit, values)
   return {now, rows(keys, values == '0'), page[1]}
 end
 
+function steps.values(position)
+  local page = exists and call('HSCAN', VALUES, position, 'COUNT', BATCH) or {'0', {}}
+  return {concat(page[2], '\n'), page[1]}
+end
+
 function steps.by_deadline(start, finish, skip, limit)
   return rows(call('ZRANGEBYSCORE', DUE, start, '(' .. finish, 'LIMIT', skip, limit), true)
 end

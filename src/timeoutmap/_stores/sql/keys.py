@@ -178,6 +178,12 @@ class SqlKeys:
         sql = (_ROWS if values else _BARE_ROWS) + "AND {key} > {given} ORDER BY {key} LIMIT ?"
         return self._step(action, Access.READ, Query(sql, (self._name, position, limit)))
 
+    def values(self, position: str) -> tuple[Iterable[tuple[str, str]], str]:
+        sql = "SELECT key, value FROM timeoutmap_key WHERE map = ? AND {key} > {given}"
+        query = Query(sql + " ORDER BY {key} LIMIT ?", (self._name, position, BATCH))
+        rows = self._step(lambda opened: list(opened.results[0]), Access.READ, query)
+        return rows, rows[-1][0] if len(rows) == BATCH else ""
+
     def by_deadline(self, start: int, end: int, skip: int, limit: int) -> list[Row]:
         sql = _BARE_ROWS + "AND deadline >= ? AND deadline < ? ORDER BY deadline LIMIT ? OFFSET ?"
         query = Query(sql, (self._name, start, end, limit, skip))
