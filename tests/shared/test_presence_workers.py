@@ -70,6 +70,24 @@ def test_a_group_retries_in_order_and_passes_to_another_worker(worker):
     assert saved[2:] == [InfoChanged("ann", 2)]
 
 
+def test_a_rooms_group_hears_of_a_user_in_many_rooms_only_while_they_were_a_member(worker):
+    writer, heard = worker(), []
+    for room in range(40):
+        writer.join(room, "ann")
+    writer.flush()
+    with worker() as first:
+        first.subscribe(heard.append, room="x", group="g")
+    enter, leave = partial(writer.join, "x", "ann"), partial(writer.leave, "x", "ann")
+    for call in "before", enter, enter, "member", leave, "between", enter, "again", leave, "after":
+        call() if callable(call) else writer.set_info("ann", call)
+        writer.flush()
+    writer.subscribe(heard.append, room="x", group="g")
+    writer.flush()
+    infos = [event.info for event in heard if isinstance(event, InfoChanged)]
+    assert infos == ["before", "member", "between", "again"]  # each join tells the info too
+    assert len(heard) == 8
+
+
 def test_a_leave_elsewhere_wins_over_a_join_that_arrives_later(open_chat, redis_url, relay):
     slow, quick = open_chat(relay.url), open_chat(redis_url)
     with relay.held():

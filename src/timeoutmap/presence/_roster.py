@@ -1,7 +1,7 @@
 """Who is where, built from the events alone. So a snapshot plus the events equals it."""
 
 import json
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from .._runner import News
@@ -17,7 +17,7 @@ from ._events import (
     TypingStopped,
     status_changed,
 )
-from ._topics import ALL, ROOM, in_room, of_user
+from ._topics import ALL, in_room, of_user, rooms_among
 
 OFFLINE = Status.OFFLINE
 
@@ -68,13 +68,12 @@ class Roster:
                     del rooms[event.room]
 
     def describe(self, topics: tuple[Any, ...], seen_ns: Callable[[Hashable], int]) -> Batch[Any]:
-        rooms: Iterable[Hashable] | None = None
-        first: Any = topics[0] if topics else None
-        if first is ALL:
+        rooms: list[Hashable] | None = None
+        if topics and topics[0] is ALL:
             statuses, infos = self.statuses.copy(), self.infos.copy()
         else:
-            rooms = first[1:] if type(first) is tuple and first and first[0] is ROOM else ()
-            users = self.members.get(first[1], ()) if rooms else topics
+            rooms = rooms_among(topics[:1])
+            users = self.members.get(rooms[0], ()) if rooms else topics
             statuses = {user: self.statuses[user] for user in users if user in self.statuses}
             infos = {user: self.infos[user] for user in users if user in self.infos}
         members, typists = (

@@ -28,3 +28,7 @@ def of_user(user: Hashable, rooms: Iterable[Hashable]) -> tuple[Hashable, ...]:
 def in_room(event: Any) -> tuple[Any, tuple[Hashable, ...]]:
     """Return an event of a room with the topics that hear it."""
     return event, (ALL, (ROOM, event.room))
+
+
+def rooms_among(topics: Iterable[Any]) -> list[Hashable]:
+    return [each[1] for each in topics if type(each) is tuple and each and each[0] is ROOM]

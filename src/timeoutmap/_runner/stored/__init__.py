@@ -29,6 +29,13 @@ from .writer import Writer
 
 R = TypeVar("R")
 
+KnownAt = Callable[[Line, Collection[Hashable], Replica, Keys], Known | None]
+"""Returns the state against which a group with some topics decodes a line."""
+
+
+def _as_in_the_copy(line: Line, topics: object, replica: Replica, keys: Keys) -> Known | None:
+    return replica.keys.get(line.key)
+
 
 class Sharing(NamedTuple):
     """The options that a caller gives with a store."""
@@ -53,13 +60,15 @@ class RuleFeed:
         writer: Writer,
         lease_seconds: float,
         retry: Retry,
+        known_at: KnownAt,
     ) -> None:
         self._runtime, self._stored, self._rule, self._writer = runtime, stored, rule, writer
         self._replica = replica = writer.replica
 
         def decode(line: Line, topics: Collection[Hashable]) -> list[Any]:
             try:
-                note, known = Change.decode(line.value).note, replica.keys.get(line.key)
+                note = Change.decode(line.value).note
+                known = known_at(line, topics, replica, stored.keys)
                 news = rule.news(decode_key(line.key), note, known)[0] if note else []
             except UNREADABLE as error:
                 stored.report_unreadable(line.id or line.key, error)
@@ -133,6 +142,7 @@ class StoredRunner:
         key_name: str,
         shortest_ns: int,
         first_write: tuple[str, Input] | None = None,
+        known_at: KnownAt = _as_in_the_copy,
     ) -> None:
         def make_writer(steps: Steps) -> Writer:
             self._rule = make_rule(steps)
@@ -149,7 +159,7 @@ class StoredRunner:
         self._read_clock = stored.steps.clock.read
         self._replica = self._writer.replica = Replica(runtime, stored, self._rule, view)
         self._feed = feed = RuleFeed(
-            runtime, stored, self._rule, self._writer, lease_seconds, retry
+            runtime, stored, self._rule, self._writer, lease_seconds, retry, known_at
         )
         self.join_group = feed.admissions.join_group
         self._source = StoreSource(runtime, stored, feed, sharing.frequency, lease_seconds / 8)

@@ -14,7 +14,7 @@ A device's flag is in its name, so that a refresh finds only a device that says 
 
 import json
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from ..._core.durations import MILLISECOND_NS
 from ..._runner import News
@@ -34,7 +34,7 @@ from .._events import (
 )
 from .._rules import Person
 from .._small import plus
-from .._topics import ALL, ROOM, TIMEOUTS, in_room, of_user
+from .._topics import ALL, ROOM, TIMEOUTS, in_room, of_user, rooms_among
 
 IDLE, INFO = "a", "i"
 FLAGS = "+acb"  # plain; away; closing; both
@@ -183,10 +183,10 @@ def history(user: Hashable, known: Known) -> list[Any]:
 def encode_news(news: News, person: Person) -> list[list[Any]]:
     """`person` is as the news has left them."""
 
-    def heard_in(topics: tuple[Any, ...]) -> Any:
+    def heard_in(topics: tuple[Hashable, ...]) -> Any:
         # The rooms that hear of a user are part of the news, unless they would outweigh it. Then
         # the log has only how they differ from the rooms of the person, which each copy knows.
-        rooms = {room: None for _, room in topics[2:]}
+        rooms = dict.fromkeys(rooms_among(topics))
         if len(topics) <= _ROOMS_LOGGED:
             return list(rooms)
         return {
@@ -202,7 +202,7 @@ def encode_news(news: News, person: Person) -> list[list[Any]]:
         elif isinstance(event, InfoChanged) and topics[0] is ALL:
             items.append(["I", event.info, heard_in(topics)])
         elif isinstance(event, InfoChanged):  # only for a room that the user has just joined
-            items.append(["i", event.info, cast(Any, topics[0])[1]])
+            items.append(["i", event.info, *rooms_among(topics)])
         elif isinstance(event, DeviceTimedOut):
             items.append(["D", event.device])
         elif isinstance(event, MemberJoined):

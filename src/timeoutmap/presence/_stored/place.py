@@ -14,15 +14,23 @@ from .._events import Contact
 from .._roster import Roster
 from .._rules import SIGNS_OF_LIFE, Timing, Transition
 from . import StoredPresence, as_contacts, contact_rows, devices_of, encode_name
+from .rewind import Rewinder
 
 T = TypeVar("T")
 
 
 class InStore:
     def __init__(self, runtime: Runtime[Any], timing_ns: Timing, sharing: Sharing) -> None:
-        rule = partial(StoredPresence, timing_ns)
+        rule, known_at = partial(StoredPresence, timing_ns), Rewinder().known_at
         self._runner = runner = StoredRunner(
-            runtime, rule, Roster, sharing, "presence", "user", timing_ns.shortest
+            runtime,
+            rule,
+            Roster,
+            sharing,
+            "presence",
+            "user",
+            timing_ns.shortest,
+            known_at=known_at,
         )
         self.join_group, self.sweep, self.stats = runner.join_group, runner.sweep, runner.stats
 
