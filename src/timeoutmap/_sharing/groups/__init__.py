@@ -41,7 +41,8 @@ class Groups:
                 raise InvalidCall(f"the group {name!r} already has a callback in this process")
             other.release()
         lease = Lease(stored, name, self._holder, self._lease_seconds, Place(*stored.log_end()))
-        group = Group(runtime, stored, lease, Handler(callback, self._decode, self._retry))
+        handler = Handler(callback, self._decode, self._retry, frozenset(callback.topics))
+        group = Group(runtime, stored, lease, handler)
         # This stores a new group's place, so that it misses nothing from now on.
         group.claim(eager=True)
         if not runtime.driver.can_start():

@@ -110,7 +110,7 @@ class Retries:
         if found is None:
             return Task(GAP_LINE, 0, None)
         line, index = found
-        events = self._handler.decode(line, self._handler.callback.topics)
+        events = self._handler.decode(line, self._handler.topics)
         return Task(line, index, events[index] if index < len(events) else None)
 
     def _move_on(self, queue: Queue) -> None:

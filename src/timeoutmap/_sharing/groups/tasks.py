@@ -30,6 +30,7 @@ class Handler(NamedTuple):
     callback: Callback
     decode: Decode
     retry: Retry
+    topics: frozenset[Hashable]  # the callback's, which may be a great many users
 
 
 @dataclass(eq=False, slots=True)

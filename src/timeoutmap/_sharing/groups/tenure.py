@@ -154,7 +154,7 @@ class Tenure:
         self.runner.issue_fence(task)
 
     def _issue(self, entry: Entry) -> None:
-        decode, topics = self._handler.decode, self._handler.callback.topics
+        decode, topics = self._handler.decode, self._handler.topics
         queues, next_id, tasks = self._parked.queues, self._read_to.next_id, []
         for line in lines(entry, self._stored.report_unreadable):
             if (line.id or 0) >= next_id:
