@@ -17,6 +17,8 @@ def encode_key(key: object, what: str = "key") -> str:
     """Equal keys give the same text, and unequal ones never do."""
     if type(key) is str and len(key) <= LONGEST_KEY:
         text = encode_basestring_ascii(key)
+    elif type(key) is int and key.bit_length() <= 64:
+        text = str(key)
     else:
         try:
             text = dumps(_as_json(key, what))
@@ -43,6 +45,8 @@ def _as_json(key: object, what: str) -> object:
 def decode_key(text: str) -> Any:
     if not text:
         raise ValueError("a key can't be empty")
+    if text.isdigit():
+        return int(text)
     return data if type(data := decode_value(text)) is str else _from_json(data)
 
 
