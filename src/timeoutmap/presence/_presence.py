@@ -37,6 +37,8 @@ OnTimeout = Callable[[DeviceTimedOut[U]], T]
 
 _LONGEST_INFO = 4096
 
+_as_typed = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
+
 
 class Presence(Service, Generic[U, R]):
     """Who is online, away or typing, in which rooms, and on which devices.
@@ -167,8 +169,7 @@ class Presence(Service, Generic[U, R]):
         """
         text = "" if info is None else encode_value(info, "info")
         # The stored text spells each letter beyond ASCII in six characters, which count as one.
-        as_typed = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
-        if len(text) > _LONGEST_INFO and (size := len(as_typed(info))) > _LONGEST_INFO:
+        if len(text) > _LONGEST_INFO and (size := len(_as_typed(info))) > _LONGEST_INFO:
             raise InvalidValue(f"info is limited to 4,096 characters of JSON, and this is {size:,}")
         self._place.write(user, (Transition.set_info, text))
 

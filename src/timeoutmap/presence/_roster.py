@@ -6,6 +6,7 @@ from typing import Any
 
 from .._runner import News
 from .._runtime.bus import Batch
+from .._stores.codec import dumps
 from ._events import (
     InfoChanged,
     MemberJoined,
@@ -57,7 +58,7 @@ class Roster:
         elif kind is InfoChanged and event.info is None:
             self.infos.pop(event.user, None)
         elif kind is InfoChanged:
-            self.infos[event.user] = json.dumps(event.info, separators=(",", ":"))
+            self.infos[event.user] = dumps(event.info)
         elif isinstance(event, RoomEvent):
             rooms = self.members if kind is MemberJoined or kind is MemberLeft else self.typists
             if kind is MemberJoined or kind is TypingStarted:

@@ -27,6 +27,8 @@ from ._topics import ROOM, TIMEOUTS, in_room, of_user
 
 ONLINE, AWAY, OFFLINE = Status
 
+_sorted_text = json.JSONEncoder(sort_keys=True).encode
+
 
 @dataclass(frozen=True, slots=True)
 class Timing:
@@ -179,7 +181,7 @@ class Transition:
     def set_info(self, info: str) -> None:
         person = self.person
         person.info_until = self.now + self._timing.remember
-        if _meaning(info) != _meaning(person.info):
+        if not _is_same(info, person.info):
             person.info = info
             self._tell(InfoChanged(self.user, json.loads(info) if info else None))
 
@@ -275,6 +277,8 @@ class Transition:
 SIGNS_OF_LIFE = Transition.heartbeat, Transition.activity, Transition.join, Transition.typing
 
 
-def _meaning(info: str) -> str:
-    """Return the same text for equal JSON. Comparing the objects would take `1` for `true`."""
-    return info and json.dumps(json.loads(info), sort_keys=True)
+def _is_same(one: str, other: str) -> bool:
+    """Compare JSON, whatever its keys' order. Comparing the objects would take `1` for `true`."""
+    if one == other or len(one) != len(other):
+        return one == other
+    return _sorted_text(json.loads(one)) == _sorted_text(json.loads(other))

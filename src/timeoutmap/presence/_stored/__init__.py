@@ -70,7 +70,7 @@ class StoredPresence:
         if not (sign := sign_of(input)):
             return [] if call is Transition.set_info else None
         if call is Transition.join:  # it may be a reconnect, which wakes no one
-            return [(name, timing.timeout) for name in device_names(sign[0])[:2]]
+            return [(name, timing.timeout) for name in device_names(sign[0])[:2]] if known else []
         timers = [(IDLE, timing.away_after or FAR // 2)]
         if call is Transition.typing:
             timers.append((typing_name(input[1]), timing.typing_for))
@@ -98,7 +98,7 @@ class StoredPresence:
             elif call in (Transition.typing, Transition.stop_typing):
                 parts.add(typing_name(input[1]))
                 removals |= {typing_name(input[1]), removal_of(input[1], None)}
-        return parts, removals
+        return parts & known.parts.keys(), removals
 
     def run(self, case: Case) -> Update:
         head, person = self._kept.pop(case.key, ("", None))

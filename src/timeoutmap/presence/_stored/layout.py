@@ -43,6 +43,8 @@ _ROOMS_LOGGED = 32
 _ROOM_EVENTS = {"L": MemberLeft, "T": TypingStarted, "E": TypingStopped}
 _LETTERS: dict[type, str] = {kind: letter for letter, kind in _ROOM_EVENTS.items()}
 
+_parse = json.JSONDecoder().raw_decode  # `loads` spends half its time looking for white space
+
 
 class Head(NamedTuple):
     status: str = "offline"
@@ -54,7 +56,7 @@ class Head(NamedTuple):
 
     @classmethod
     def decode(cls, state: str) -> "Head":
-        return cls(*json.loads(state)) if state else cls()
+        return cls(*_parse(state)[0]) if state else cls()
 
 
 class Note(NamedTuple):
@@ -67,7 +69,7 @@ class Note(NamedTuple):
 
     @classmethod
     def decode(cls, text: str) -> "Note":
-        return cls(*json.loads(text))
+        return cls(*_parse(text)[0])
 
     def silent_devices(self) -> set[Any]:
         return {item[1] for item in self.items if item[0] == "D"}
@@ -94,7 +96,7 @@ def device_names(device: Any) -> list[str]:
 
 
 def stored_device_name(known: Known, device: Any) -> str | None:
-    return next((name for name in device_names(device) if name in known.parts), None)
+    return next(filter(known.parts.__contains__, device_names(device)), None)
 
 
 def device_of(name: str) -> Any:
@@ -197,7 +199,7 @@ def encode_news(news: News, person: Person) -> list[list[Any]]:
     items: list[list[Any]] = []
     for event, topics in news:
         if isinstance(event, StatusChanged):
-            seen_ms = round(event.last_seen.timestamp() * 1000) if event.last_seen else 0
+            seen_ms = round(seen.timestamp() * 1000) if (seen := event.last_seen) else 0
             items.append(["S", event.status, event.previous, seen_ms, heard_in(topics)])
         elif isinstance(event, InfoChanged) and topics[0] is ALL:
             items.append(["I", event.info, heard_in(topics)])
