@@ -46,9 +46,6 @@ class Roster:
         statuses = self.statuses
         return {user: statuses[user] for user in self.members.get(room, ())}
 
-    def info_of(self, user: Hashable) -> Any:
-        return json.loads(text) if (text := self.infos.get(user)) else None
-
     def apply(self, event: Any) -> None:
         kind = type(event)
         if kind is StatusChanged and event.status is OFFLINE:
@@ -83,7 +80,20 @@ class Roster:
         )
         count = len(statuses) + len(infos) + sum(map(len, [*members.values(), *typists.values()]))
         sightings = list(map(seen_ns, statuses))
-        return _as_events(statuses, sightings, infos, members, typists, bool(rooms)), count
+
+        def events() -> Iterator[Any]:  # which runs later, and so may use only the copies
+            for (user, status), seen in zip(statuses.items(), sightings, strict=True):
+                yield status_changed(user, status, OFFLINE, seen)
+            for room, users in members.items():
+                for user in users:
+                    yield MemberJoined(room, user, status=statuses[user])
+                    if rooms and user in infos:
+                        yield InfoChanged(user, json.loads(infos.pop(user)))
+            yield from (InfoChanged(user, json.loads(text)) for user, text in infos.items())
+            for room, users in typists.items():
+                yield from (TypingStarted(room, user) for user in users)
+
+        return events(), count
 
     def correct(self, key: Hashable, history: list[Any]) -> News:
         for rooms in self.members, self.typists:
@@ -100,9 +110,8 @@ class Roster:
         ended = [TypingStopped(room, key) for room in typing_in if room not in right.typists]
         left = [MemberLeft(room, key) for room in member_of if room not in right.members]
         changed: list[Any] = [StatusChanged(key, new, old)] * (old is not new)
-        changed += [InfoChanged(key, right.info_of(key))] * (
-            right.info_of(key) != self.info_of(key)
-        )
+        if (info := right.infos.get(key)) != self.infos.get(key):
+            changed.append(InfoChanged(key, info and json.loads(info)))
         came = [MemberJoined(r, key, status=new) for r in right.members if r not in member_of]
         began = [TypingStarted(room, key) for room in right.typists if room not in typing_in]
         return [
@@ -110,23 +119,3 @@ class Roster:
             *((event, of_user(key, member_of)) for event in changed),
             *map(in_room, (*came, *began)),
         ]
-
-
-def _as_events(
-    statuses: dict[Any, Status],
-    sightings: list[int],
-    infos: dict[Hashable, str],
-    members: dict[Hashable, list[Hashable]],
-    typists: dict[Hashable, list[Hashable]],
-    is_of_room: bool,
-) -> Iterator[Any]:
-    for (user, status), seen_ns in zip(statuses.items(), sightings, strict=True):
-        yield status_changed(user, status, OFFLINE, seen_ns)
-    for room, users in members.items():
-        for user in users:
-            yield MemberJoined(room, user, status=statuses[user])
-            if is_of_room and user in infos:
-                yield InfoChanged(user, json.loads(infos.pop(user)))
-    yield from (InfoChanged(user, json.loads(text)) for user, text in infos.items())
-    for room, users in typists.items():
-        yield from (TypingStarted(room, user) for user in users)

@@ -79,18 +79,6 @@ class Transition:
     the caller has another form for it.
     """
 
-    __slots__ = (
-        "_timing",
-        "_wall_ns",
-        "gone",
-        "news",
-        "now",
-        "person",
-        "seen",
-        "timed_out",
-        "user",
-    )
-
     def __init__(
         self, user: Hashable, person: Person, timing: Timing, wall_ns: Callable[[int], int]
     ) -> None:

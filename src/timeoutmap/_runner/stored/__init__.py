@@ -1,6 +1,6 @@
 """A rule's states in a store: inputs are buffered, and reads come from a local copy."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
@@ -21,7 +21,7 @@ from ..._sharing.steps import Steps
 from ..._sharing.stored import StoredKeys
 from ..._stores.codec import UNREADABLE, decode_key, encode_key
 from ..._stores.log import Line
-from ..._stores.protocols import PATIENCE_SECONDS, Found, Keys, Terms
+from ..._stores.protocols import PATIENCE_SECONDS, Keys, Terms
 from ..protocols import Input, View
 from .protocols import Change, Known, StoredRule
 from .replica import Replica
@@ -82,6 +82,8 @@ class RuleFeed:
 
         self._groups = Groups(runtime, stored, lease_seconds, decode, retry)
         self.admissions = Admissions(runtime, stored, self._groups)
+        self.keep_leases, self.release = self._groups.keep_leases, self._groups.release
+        self.end = self.admissions.end
 
     def open(self) -> None:
         if not self._replica.exists:
@@ -114,15 +116,6 @@ class RuleFeed:
     def meanwhile(self) -> None:
         self._stored.send(is_nested=True)
         self.keep_leases()
-
-    def keep_leases(self) -> None:
-        self._groups.keep_leases()
-
-    def release(self) -> None:
-        self._groups.release()
-
-    def end(self) -> None:
-        self.admissions.end()
 
     def after_fork(self) -> None:
         self._replica.to_visit.clear()
@@ -213,22 +206,17 @@ class StoredRunner:
         text = encode_key(key, self._key_name)
         return self.read(lambda: answer(self._replica.keys.get(text)))
 
-    async def look(
-        self, keys: list[str], rows_of: Callable[[str, Known | None], Iterable[str]], waiter: Waiter
-    ) -> Found:
-        """Return some keys' rows from the store itself, after this process's buffered writes."""
+    async def ask(
+        self, question: Callable[[Keys, dict[str, Known]], R], waiter: Waiter, insist: bool = True
+    ) -> R:
+        """Put a question to the store itself, after our buffered writes. It also gets the copy.
 
-        def call() -> Found:
-            known = self._replica.keys
-            return self._stored.keys.look([r for k in keys for r in rows_of(k, known.get(k))], [])
-
-        return await self._stored.ask_as(waiter, call)
-
-    async def ask(self, question: Callable[[Keys, dict[str, Known]], R], waiter: Waiter) -> R:
-        """Put a question to the store itself, after our buffered writes. It also gets the copy."""
+        Unless we `insist`, it doesn't wait for writes that keep losing a race.
+        """
 
         def call() -> R:
-            self._feed.finish_sending()
+            if insist:
+                self._feed.finish_sending()
             return question(self._stored.keys, self._replica.keys)
 
         return await self._stored.ask_as(waiter, call)

@@ -11,25 +11,14 @@ from ..._runner import Input, News
 from ..._runner.stored.protocols import SEPARATOR, Case, Change, Known, Stamped, Update
 from ..._sharing.steps import Steps, milliseconds
 from ..._stores.codec import decode_key, encode_key
-from ..._stores.protocols import FAR, Found
+from ..._stores.protocols import FAR, Keys
 from .._events import Contact, DeviceTimedOut, Status
 from .._rules import Person, Timing, Transition
 from . import layout
 from .calls import REPLAY, sign_of, unwrapped
 from .edits import Edits
 from .healing import Memory
-from .layout import (
-    IDLE,
-    INFO,
-    Head,
-    Note,
-    device_name,
-    device_names,
-    hold_name,
-    removal_of,
-    stored_device_name,
-    typing_name,
-)
+from .layout import IDLE, INFO, Head, Note, device_name, removal_of, stored_device_name, typing_name
 from .visit import Visit
 
 _BIG = 64  # parts, beyond which a person is kept between runs rather than built afresh
@@ -48,17 +37,13 @@ class StoredPresence:
     shared_key = ""
 
     def __init__(self, timing_ns: Timing, steps: Steps) -> None:
-        self._timing = Timing(
-            *(span_ns and milliseconds(span_ns) for span_ns in astuple(timing_ns))
-        )
+        self._timing = Timing(*(span and milliseconds(span) for span in astuple(timing_ns)))
         self._clock = steps.clock
         self._memory = Memory(timing_ns.timeout)
-        self.accept = self._memory.note_call
+        self.accept, self.after_fork = self._memory.note_call, self._memory.after_fork
+        self.recover, self.history = self._memory.note_gap, layout.history
         self._kept: dict[str, tuple[str, Person]] = {}  # each with the head that it stands for
         self._last_run: dict[str, Person] = {}
-
-    def after_fork(self) -> None:
-        self._memory.after_fork()
 
     def commutes(self, input: Input) -> bool:
         return input[0] in _COMMUTING
@@ -70,7 +55,8 @@ class StoredPresence:
         if not (sign := sign_of(input)):
             return [] if call is Transition.set_info else None
         if call is Transition.join:  # it may be a reconnect, which wakes no one
-            return [(name, timing.timeout) for name in device_names(sign[0])[:2]] if known else []
+            names = layout.device_names(sign[0])[:2] if known else []
+            return [(name, timing.timeout) for name in names]
         timers = [(IDLE, timing.away_after or FAR // 2)]
         if call is Transition.typing:
             timers.append((typing_name(input[1]), timing.typing_for))
@@ -94,7 +80,7 @@ class StoredPresence:
                 parts.add(stored_device_name(known, sign[0]) or IDLE)
                 removals.add(device_name(sign[0]))
             if call in (Transition.join, Transition.hold, Transition.leave):
-                removals |= {hold_name(input[1], input[2]), removal_of(input[1], None)}
+                removals |= {layout.hold_name(input[1], input[2]), removal_of(input[1], None)}
             elif call in (Transition.typing, Transition.stop_typing):
                 parts.add(typing_name(input[1]))
                 removals |= {typing_name(input[1]), removal_of(input[1], None)}
@@ -153,12 +139,6 @@ class StoredPresence:
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
         return ()
 
-    def recover(self, before: dict[str, Known]) -> Iterable[str]:
-        return self._memory.note_gap(before)
-
-    def history(self, key: Hashable, known: Known) -> list[Any]:
-        return layout.history(key, known)
-
     def seen_ns(self, known: Known) -> int:
         return (Head.decode(known.state).seen or 0) * MILLISECOND_NS
 
@@ -170,19 +150,16 @@ class StoredPresence:
 
 
 def devices_of(known: Known | None) -> set[Any]:
-    return {
-        device and decode_key(device)
-        for device in map(layout.device_of, layout.devices_in(known or Known()))
-    }
+    return {each and decode_key(each) for each in map(layout.device_of, layout.devices_in(known))}
 
 
-def contact_rows(user: str, known: Known | None) -> list[str]:
-    """Return the keys of the rows that `as_contacts` needs."""
-    devices = layout.devices_in(known) if known else ()
-    return [user, *(user + SEPARATOR + name for name in (INFO, IDLE, *devices))]
-
-
-def as_contacts(users: list[str], found: Found) -> list[Contact]:
+def read_contacts(users: list[str], keys: Keys, copy: dict[str, Known]) -> list[Contact]:
+    parts = [
+        user + SEPARATOR + name
+        for user in users
+        for name in (INFO, IDLE, *layout.devices_in(copy.get(user)))
+    ]
+    found = keys.look(users + parts, [])
     seen: dict[str, int] = {}
     for key, row in found.rows.items():
         user, _, name = key.partition(SEPARATOR)

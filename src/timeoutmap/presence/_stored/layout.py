@@ -142,8 +142,8 @@ def split_value(value: str) -> tuple[int, str]:
     return int(stamp), info
 
 
-def devices_in(known: Known) -> Iterator[str]:
-    return (name for name in known.parts if name[0] == "d")
+def devices_in(known: Known | None) -> Iterator[str]:
+    return (name for name in (known.parts if known else ()) if name[0] == "d")
 
 
 def as_person(known: Known) -> Person:

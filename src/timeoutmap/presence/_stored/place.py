@@ -13,7 +13,7 @@ from ..._stores.codec import encode_key
 from .._events import Contact
 from .._roster import Roster
 from .._rules import SIGNS_OF_LIFE, Timing, Transition
-from . import StoredPresence, as_contacts, contact_rows, devices_of, encode_name
+from . import StoredPresence, devices_of, encode_name, read_contacts
 from .rewind import Rewinder
 
 T = TypeVar("T")
@@ -63,7 +63,5 @@ class InStore:
         return self._runner.read_known(user, devices_of)
 
     async def contacts(self, users: list[Any], waiter: Waiter) -> list[Contact]:
-        keys = [encode_key(user, "user") for user in users]
-        return (
-            as_contacts(keys, await self._runner.look(keys, contact_rows, waiter)) if keys else []
-        )
+        question = partial(read_contacts, [encode_key(user, "user") for user in users])
+        return await self._runner.ask(question, waiter, insist=False) if users else []
