@@ -9,7 +9,7 @@ from .._runtime.bus import Callback, Inbox, Listener, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import weakly
 from .._stores.codec import check_name
-from .groups import Groups
+from .groups import Groups, OnJoined
 from .stored import StoredKeys
 
 
@@ -31,13 +31,15 @@ class Admissions:
         stored.outbox.hold_for(partial(weakly(self._admit_held), listener, admit))
         stored.link.wake()
 
-    def join_group(self, name: str, callback: Callback) -> Subscription:
+    def join_group(
+        self, name: str, callback: Callback, on_joined: OnJoined | None = None
+    ) -> Subscription:
         runtime = self._runtime
         check_name("group", name)
         if (other := self._members.get(name)) and other.active:
             raise InvalidCall(f"the group {name!r} already has a callback in this process")
         if runtime.may_write():
-            self.let_in(callback, partial(weakly(self._groups.join), name, callback))
+            self.let_in(callback, partial(weakly(self._groups.join), name, callback, on_joined))
             self._members[name] = callback
             runtime.start_if_possible()
         return Subscription(runtime.canceller(callback))

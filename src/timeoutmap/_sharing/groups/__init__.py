@@ -1,6 +1,7 @@
 """Named groups: one process at a time runs a group's callback, for each event at least once."""
 
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 from ..._core.errors import InvalidCall
@@ -13,7 +14,10 @@ from .lease import Lease, Place, count_parked, group_space, read_place
 from .parked import parked_keys
 from .tasks import Decode, Handler
 
-__all__ = ["Groups", "count_parked", "group_space", "parked_keys", "read_place"]
+__all__ = ["Groups", "OnJoined", "count_parked", "group_space", "parked_keys", "read_place"]
+
+OnJoined = Callable[[int], object]
+"""It is given the id in the log after which the group hears every event."""
 
 
 class Groups:
@@ -33,7 +37,7 @@ class Groups:
         # All joins share it, so one that is repeated recognises a claim whose reply was lost.
         self._holder = secrets.token_hex(8)
 
-    def join(self, name: str, callback: Callback) -> None:
+    def join(self, name: str, callback: Callback, on_joined: OnJoined | None) -> None:
         """Add this process to a group. After `StoreUnavailable`, this may be called again."""
         runtime, stored = self._runtime, self._stored
         if other := self._groups.get(name):
@@ -48,6 +52,8 @@ class Groups:
             group.release()
         self._groups[name] = group
         runtime.lock.run(runtime.keep_alive, None, True)
+        if on_joined:
+            on_joined(lease.progress.place.cursor)
 
     def tend(self, end: int, eager: bool) -> bool:
         """Keep the leases, and issue the next events. Return whether there are more."""
