@@ -60,7 +60,7 @@ class RuleFeed:
         def decode(line: Line, topics: Collection[Hashable]) -> list[Any]:
             try:
                 note, known = Change.decode(line.value).note, replica.keys.get(line.key)
-                news = rule.news(decode_key(line.key), note, known)[0] if note else []
+                news = rule.news(decode_key(line.key), note, known, line.id)[0] if note else []
             except UNREADABLE as error:
                 stored.report_unreadable(line.id or line.key, error)
                 return []

@@ -116,8 +116,10 @@ class StoredRule(Protocol):
     def counted(self, old_tag: str, new_tag: str, note: str) -> list[str]:
         """Return which of the store's "joins", "timeouts" and "removals" a new tag adds to."""
 
-    def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
-        """Return a change's events, and whether its key has timed out."""
+    def news(
+        self, key: Hashable, note: str, known: Known | None, id: int | None
+    ) -> tuple[News, bool]:
+        """Return a change's events, and whether its key has timed out. `id` is its line's."""
 
     def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
         """See a change. Return the news for this process, and whether it has `further_inputs`."""

@@ -90,15 +90,15 @@ class Replica:
     def _take_in(self, entry: Entry) -> None:
         for line in lines(entry, self._stored.report_unreadable):
             try:
-                self._runtime.lock.run(self._take, line.key, Change.decode(line.value))
+                self._runtime.lock.run(self._take, line.key, Change.decode(line.value), line.id)
             except UNREADABLE as error:
                 self._stored.report_unreadable(line.id or line.key, error)
 
-    def _take(self, key: str, change: Change) -> None:
+    def _take(self, key: str, change: Change, id: int | None) -> None:
         _apply(self.keys, key, change)
         if change.note:
             news: News
-            news, timed_out = self._rule.news(decode_key(key), change.note, self.keys.get(key))
+            news, timed_out = self._rule.news(decode_key(key), change.note, self.keys.get(key), id)
             news, has_inputs = self._rule.observe(key, change, news)
             self.announcer.announce(news, timed_out)
             if has_inputs:

@@ -134,7 +134,9 @@ class StoredPresence:
             return ["timeouts" if note and Note.decode(note).timed_out else "removals"]
         return ["joins"] if is_present and not was_present else []
 
-    def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
+    def news(
+        self, key: Hashable, note: str, known: Known | None, id: int | None
+    ) -> tuple[News, bool]:
         decoded = Note.decode(note)
         return layout.decode_news(key, decoded.items, known), decoded.timed_out
 

@@ -102,7 +102,9 @@ class StoredWatchdog:
         holds = {"joins": not old_tag, "timeouts": new_tag == Health.DOWN, "removals": not new_tag}
         return [count for count in holds if holds[count]]
 
-    def news(self, key: Hashable, note: str, known: Known | None) -> tuple[News, bool]:
+    def news(
+        self, key: Hashable, note: str, known: Known | None, id: int | None
+    ) -> tuple[News, bool]:
         news: News = []
         events = []
         for item in json.loads(note):
