@@ -218,7 +218,7 @@ class WatchdogReader(_TaggedReader):
         for text in stored:
             with suppress(*UNREADABLE):
                 wanted |= {text: decode_key(text)} if text != FEED_KEY else {}
-        watched = read_watched(self._rule, wanted, self.keys, {})
+        watched = read_watched(self._rule, wanted, self.keys)
         return {
             text: KeyInfo(
                 key,
