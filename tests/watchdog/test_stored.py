@@ -2,13 +2,18 @@
 
 import asyncio
 import sqlite3
+import threading
 from contextlib import closing
+from functools import partial
+from operator import attrgetter
 
 import pytest
 from relay import Relay, eventually
 from support import at, wait_until
 
-from timeoutmap import IncompatibleStore, InvalidType, InvalidValue, Presence
+from timeoutmap import IncompatibleStore, InvalidType, InvalidValue, Presence, Retry
+from timeoutmap._runner.stored.writer import Writer
+from timeoutmap._sharing.groups.group import Group
 from timeoutmap._sharing.steps import Steps
 from timeoutmap.schedule import cron
 from timeoutmap.watchdog import Down, FeedLost, FeedRestored, Health, Recovered, Watchdog
@@ -157,22 +162,132 @@ def test_writes_that_wait_out_an_outage_keep_their_order(stopped, stack):
     assert {key: each.timeout for key, each in dog.watched().items()} == {"a": 60, "b": 60}
 
 
-@on_sqlite
-@pytest.mark.parametrize("call", ["expect", "snooze"])
-def test_a_call_does_not_undo_a_heartbeat_that_races_with_it(stopped, monkeypatch, call):
-    def revise_late(steps, revisions):
-        monkeypatch.setattr(Steps, "revise", revise)
-        other.heartbeat("a")
-        other.flush()
-        return revise(steps, revisions)
+def before_next(monkeypatch, owner, name, action, on_any_thread=False):
+    """Have an action cut in just before the next call that this thread makes of a method."""
+    method, thread = getattr(owner, name), threading.current_thread()
 
-    dog, other, revise = stopped.make(60), stopped.make(60), Steps.revise
-    for _ in range(2):
-        dog.heartbeat("a")
-        stopped.advance(20)
-    monkeypatch.setattr(Steps, "revise", revise_late)
-    dog.expect("a", timeout=60) if call == "expect" else dog.snooze("a", 50)
-    assert dog.get("a").last_seen == at(40)
+    def late(*args, **options):
+        if on_any_thread or threading.current_thread() is thread:
+            monkeypatch.setattr(owner, name, method)
+            action()
+        return method(*args, **options)
+
+    monkeypatch.setattr(owner, name, late)
+
+
+def race(stopped, monkeypatch, dog, call, rival):
+    """Have `rival` come between the look that `call` needs and its write, a second later."""
+
+    def cut_in():
+        stopped.jump(1)
+        rival()
+
+    def call_and_send():  # this holds the link, so that its thread can't send the call first
+        call()
+        before_next(monkeypatch, Steps, "revise", cut_in)
+        stored.send()
+
+    (stored := dog._place._runner._stored).ask(call_and_send)
+
+
+@pytest.mark.parametrize("learn", [False, True])
+def test_no_call_undoes_a_heartbeat_that_races_with_it(stopped, monkeypatch, learn):
+    dog, other = stopped.make(600, learn=learn), stopped.make(600, learn=learn)
+    calls = {
+        "shorter": lambda key: dog.expect(key, timeout=100),
+        "snooze": lambda key: dog.snooze(key, 50),
+        "fail": lambda key: dog.fail(key, "disk"),
+        "forget": dog.forget,
+    }
+    if learn:  # otherwise a heartbeat is a refresh, and has no look to race with
+        calls["heartbeat"] = dog.heartbeat
+    for key in calls:
+        dog.heartbeat(key)
+    stopped.advance(20)
+    news = stopped.listen(dog)
+    for second, (key, call) in enumerate(calls.items(), 21):
+        rival = lambda key=key: (other.heartbeat(key), other.flush())  # noqa: E731
+        race(stopped, monkeypatch, dog, partial(call, key), rival)
+        stopped.advance(0.001)
+        assert dog.get(key).health is Health.UP, key
+        assert abs(dog.get(key).last_seen - at(second)).total_seconds() < 0.01, key
+    assert news() == [Down("fail"), Recovered("fail")]
+    stopped.advance(90)
+    assert news() == []
+    stopped.advance(10)
+    assert news() == [Down("shorter")]
+
+
+def test_a_call_that_arrives_late_undoes_no_later_one(stopped):
+    def call_and_be_overtaken():  # this holds the link, so the calls wait in the buffer
+        slow.expect("expected", timeout=5)
+        slow.snooze("snoozed", 0)
+        for key in "heard", "again", "failed":
+            slow.forget(key)
+        stopped.jump(1)
+        for key in "expected", "again":
+            quick.expect(key, timeout=30)
+        quick.snooze("snoozed", 99)
+        quick.heartbeat("heard")
+        quick.fail("failed", "disk")
+        quick.flush()
+
+    slow, quick = stopped.make(60), stopped.make(60)
+    for key in "snoozed", "heard", "again", "failed":
+        quick.expect(key, timeout=10)
+    stopped.settle()
+    slow._place._runner._stored.ask(call_and_be_overtaken)
+    assert {key: (each.timeout, each.health) for key, each in slow.watched().items()} == {
+        "expected": (30, "new"),
+        "again": (30, "new"),
+        "snoozed": (10, "new"),
+        "heard": (60, "up"),
+        "failed": (60, "down"),
+    }
+    assert slow.get("snoozed").snoozed_until == at(100)
+
+
+def test_new_options_reach_the_keys_though_the_process_that_brought_them_dies(stopped, monkeypatch):
+    stopped.make(1000).heartbeat("a")
+    stopped.close()
+    with monkeypatch.context() as patch:
+        patch.setattr(Writer, "sweep", lambda writer: writer._steps.sweep())  # it visits no key
+        stopped.make(10)
+        stopped.close()
+    news = stopped.listen(join(stopped))
+    stopped.advance(11)
+    assert news() == [Down("a")]
+
+
+def test_a_group_that_joins_as_a_key_goes_down_hears_it_once(stopped, monkeypatch):
+    dog, other, heard = stopped.make(60), stopped.make(60), []
+    other.fail("before", "disk")
+    other.flush()
+    before_next(monkeypatch, Group, "claim", lambda: (other.fail("a", "no"), other.flush()), True)
+    dog.on_alarm(heard.append, group="pager")
+    stopped.settle()
+    assert sorted(each.key for each in heard) == ["a", "before"]
+
+
+def test_an_event_has_one_id_in_every_process_and_attempt(stopped):
+    def page(event):
+        attempts.append(event.id)
+        if len(attempts) == 1:
+            raise OSError
+
+    dog = stopped.make(60, retry=Retry(attempts=2, delay=0.001), on_error=lambda *_: None)
+    attempts, here, there = [], stopped.listen(dog), stopped.listen(stopped.make(60))
+    dog.on_alarm(page, group="pager")
+    dog._place._runner._stored.ask(  # so that all this is one change of each key
+        lambda: [(dog.fail(key, "disk"), dog.heartbeat(key), dog.fail(key, "fan")) for key in "ab"]
+    )
+    events = sorted(here(), key=attrgetter("id"))
+    assert [type(each) for each in events] == [Down, Recovered, Down] * 2
+    assert len(ids := {each.id for each in events}) == 6
+    assert ids == {each.id for each in there()}
+    wait_until(lambda: stopped.advance(1) or len(attempts) == 5)
+    assert attempts.count(attempts[0]) == 2
+    assert {*attempts} == {each.id for each in events if isinstance(each, Down)}
 
 
 @on_redis

@@ -32,6 +32,9 @@ PAUSES_KEPT = 16
 FAR = 1 << 50
 """A deadline, or a span, that never comes to an end."""
 
+OWN_SPAN = -1
+"""As a refresh's span, it stands for each row's own. The refresh misses a row that has none."""
+
 LATE_MS = 1500
 """A batch that took longer than this to arrive is refused. Its sender has given up, or has the
 store's clock wrong, and in either case sends again what still matters."""
@@ -78,12 +81,19 @@ class Row(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A row that belongs to another key's state. An empty value deletes it."""
+    """A row that belongs to another key's state. An empty value deletes it.
+
+    A refresh or another writer may have moved the row's `seen` on since it was read. A part that
+    gives `seen_before` doesn't undo that. If the stored `seen` is no longer that, and is later than
+    the part's, the row keeps it and lives for `span` from then, even one that was to be deleted.
+    """
 
     key: str
     value: str = ""
     deadline: int = FAR
     seen: int = 0
+    span: int = 0  # for a refresh by `OWN_SPAN`. It is stored only along with `seen_before`.
+    seen_before: int | None = None
 
 
 class Revision(NamedTuple):
@@ -99,6 +109,7 @@ class Revision(NamedTuple):
     old_tag: str = ""
     new_tag: str = ""  # a word by which keys are counted and listed, such as a status
     counted: Sequence[str] = ()  # which of "joins", "timeouts" and "removals" go up by one
+    further_lines: Sequence[str] = ()  # what to log straight after `line`
 
 
 class StoreTime(NamedTuple):
@@ -129,6 +140,7 @@ class Refresh(NamedTuple):
     made_us: int
     span: int
     keys: list[str]
+    seen_at: int = 0  # an earlier wall time to count from
 
 
 class Entry(NamedTuple):
@@ -229,9 +241,10 @@ class Keys(Protocol):
     def refresh(
         self, refreshes: Sequence[Refresh], sent_us: int, max_advance_ms: int
     ) -> tuple[int, set[str] | None]:
-        """Put deadlines off. Return the map's clock, and the keys that were absent or overdue.
+        """Put deadlines off. Return the map's clock, and the keys that it missed.
 
-        A batch that is too late does nothing, and gets `None` for those.
+        It misses a key that is absent or overdue. A batch that is too late does nothing, and
+        gets `None` for the keys.
         """
 
     def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]: ...

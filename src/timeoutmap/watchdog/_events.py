@@ -1,4 +1,7 @@
-"""What a `Watchdog` reports. Two events are equal if they are of one kind and have one key."""
+"""What a `Watchdog` reports. Two events are equal if they are of one kind and have one key.
+
+An event that comes from a store's log has an `id`, which is the same in every process and repeat.
+"""
 
 from abc import ABC
 from dataclasses import dataclass, field
@@ -25,6 +28,7 @@ class Late(Generic[K_co]):
 
     key: K_co
     last_seen: datetime | None = field(default=None, compare=False, kw_only=True)
+    id: int | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +36,14 @@ class Down(Generic[K_co]):
     """A key has been silent for its timeout, or has failed.
 
     `reason` is what `fail` was given, or `None` for silence. `reminder` is 0 for the alarm itself,
-    and then counts its repeats.
+    and then counts its repeats. With a store, `id` is the same in every process and on a retry.
     """
 
     key: K_co
     last_seen: datetime | None = field(default=None, compare=False, kw_only=True)
     reason: str | None = field(default=None, compare=False, kw_only=True)
     reminder: int = field(default=0, compare=False, kw_only=True)
+    id: int | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +54,7 @@ class Recovered(Generic[K_co]):
     last_seen: datetime | None = field(default=None, compare=False, kw_only=True)
     previous: Health = field(default=Health.DOWN, compare=False, kw_only=True)
     silent_for: timedelta = field(default=timedelta(0), compare=False, kw_only=True)
+    id: int | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +65,7 @@ class FeedLost:
     last_seen: datetime | None = field(default=None, compare=False, kw_only=True)
     reason: None = field(default=None, repr=False, kw_only=True)
     reminder: int = field(default=0, compare=False, kw_only=True)
+    id: int | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +75,7 @@ class FeedRestored:
     key: None = field(default=None, repr=False)
     last_seen: datetime | None = field(default=None, compare=False, kw_only=True)
     silent_for: timedelta = field(default=timedelta(0), compare=False, kw_only=True)
+    id: int | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from typing import Any
 from .._core.durations import MICROSECOND_NS, NEVER, SECOND_NS, to_datetime
 from ._events import Down, Health, Late, Recovered, Watched
 from ._gaps import Gaps
-from ._settings import Options, Settings
-from ._state import CAREFUL, LEARNING, PLAIN, UNDATED, Feed, Times, Watch
+from ._settings import USUAL, Options, Settings
+from ._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, UNDATED, Feed, Times, Watch
 
 NEW, UP, LATE, DOWN = Health
 
@@ -82,18 +82,26 @@ class Transition:
         watch.reason, watch.failed = reason, at
         if watch.health is not DOWN and watch.snoozed <= at:
             self._go_down(at)
-        if watch.seen is not None and at < watch.heard:  # another process's heartbeat overtook it
+        if self._was_heard_since():
             watch.reason = None
-            self._come_up(watch.seen)
+            self._come_up(watch.seen or 0)
 
     def snooze(self, span: int) -> None:
         if span or self.watch.snoozed > self._at:
             self.watch.snoozed = self._at + span
 
     def forget(self) -> None:
-        self.is_watched = False
+        watch = self.watch
+        if self._was_heard_since() or self._at < watch.failed:  # that call began to watch it anew
+            watch.settings, watch.gaps, watch.snoozed = USUAL, None, LONG_AGO
+        else:
+            self.is_watched = False
 
     # Questions.
+
+    def _was_heard_since(self) -> bool:
+        """Return whether another process's heartbeat has overtaken the call on its way here."""
+        return self._at < self.watch.heard and self._at_wall < (self.watch.seen or 0)
 
     def spans(self) -> tuple[int, int]:
         """Return the timeout in force, and the silence that makes the key late, or zero."""

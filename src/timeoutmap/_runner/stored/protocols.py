@@ -6,9 +6,9 @@ that off is a plain refresh inside the store, which can't conflict with anything
 replaces the head by compare-and-set, and is logged, so that each process can keep a copy.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ..._stores.protocols import FAR, Row, StoreTime
 from ..protocols import Input, News
@@ -68,6 +68,8 @@ class NewPart(NamedTuple):
     value: str = ""
     deadline: int = FAR
     seen: int = 0
+    span: int = 0  # this and the next are as on `Part`
+    seen_before: int | None = None
     is_logged: bool = True  # if not, no copy knows of it, and a change to it is no news
 
 
@@ -77,6 +79,11 @@ class Update(NamedTuple):
     parts: dict[str, NewPart]
     removals: dict[str, int]
     note: str
+    ids: int = 1  # how many of the log's ids it takes, for a rule that gives each event its own
+
+
+Timer: TypeAlias = tuple[str, int] | tuple[str, int, int]
+"""A part's name, and the `span` and any `seen_at` of its `Refresh`."""
 
 
 class StoredRule(Protocol):
@@ -91,8 +98,8 @@ class StoredRule(Protocol):
     def commutes(self, input: Input) -> bool:
         """Return whether, in a run of such inputs, a repeat may replace its like."""
 
-    def timers(self, key: str, known: Known | None, input: Input) -> list[tuple[str, int]] | None:
-        """Return the parts whose deadlines an input puts off, each with its span.
+    def timers(self, key: str, known: Known | None, input: Input) -> Sequence[Timer] | None:
+        """Return the parts whose deadlines an input puts off.
 
         If it commutes and they are all there, it needs nothing more. `None` says that no later
         input may be taken ahead of this one.

@@ -29,9 +29,10 @@ def revision_for(
         new,
         update.deadline,
         line,
-        [Part(key + SEPARATOR + name, *part[:3]) for name, part in update.parts.items()],
+        [Part(key + SEPARATOR + name, *part[:-1]) for name, part in update.parts.items()],
         [(key + SEPARATOR + name, made_us) for name, made_us in update.removals.items()],
         old_tag,
         new_tag,
         rule.counted(old_tag, new_tag, update.note) if old_tag != new_tag else (),
+        [Change(new, "", {}).encode()] * (update.ids - 1) if update.ids > 1 else (),
     )

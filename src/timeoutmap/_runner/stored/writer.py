@@ -115,7 +115,7 @@ class Writer:
     def _refresh(self, batch: list[tuple[str, Buffered]]) -> dict[str, Backlog] | None:
         """Put off what deadlines we can. Return the keys that need more than that."""
         rule, keys, stamp = self._rule, self.replica.keys, self._steps.clock.stamper()
-        groups: dict[tuple[int, int], Refresh] = {}
+        groups: dict[tuple[int, tuple[int, ...]], Refresh] = {}
         needy: set[str] = set()
         for key, write in batch:
             for made_ns, input in (write,) if isinstance(write, tuple) else write.after([]):
@@ -125,10 +125,10 @@ class Writer:
                 if timers is None:
                     break
                 made_us = stamp(made_ns)
-                for name, span in timers:  # the store keeps milliseconds, so those share a stamp
-                    if (group := groups.get(when := (made_us // 1000, span))) is None:
-                        group = groups[when] = Refresh(made_us, span, [])
-                    group.keys.append(key + SEPARATOR + name)
+                for timer in timers:  # the store keeps milliseconds, so those share a stamp
+                    if (group := groups.get(when := (made_us // 1000, timer[1:]))) is None:
+                        group = groups[when] = Refresh(made_us, timer[1], [], *timer[2:])
+                    group.keys.append(key + SEPARATOR + timer[0])
         missed = self._steps.refresh(list(groups.values())) if groups else set[str]()
         if missed is None:
             return None

@@ -147,17 +147,25 @@ class RedisKeys:
     def refresh(
         self, refreshes: Sequence[Refresh], sent_us: int, max_advance_ms: int
     ) -> tuple[int, set[str] | None]:
-        parts = ["\n".join((f"{made_us}\n{span}", *keys)) for made_us, span, keys in refreshes]
-        clock_us, *missed = self._write("refresh", SHRINKS, max_advance_ms, sent_us, *parts)
+        text = "\n".join(
+            "\t".join((f"{made_us} {span} {seen_at}", *keys))
+            for made_us, span, keys, seen_at in refreshes
+        )
+        clock_us, *missed = self._write("refresh", SHRINKS, max_advance_ms, sent_us, text)
         return clock_us, set(split_lines(missed[0])) if missed else None
 
     def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
         lines = []
-        for key, old, new, deadline, line, parts, removals, old_tag, new_tag, counted in revisions:
+        for each in revisions:
+            key, old, new, deadline, line, parts, removals, old_tag, new_tag, counted, more = each
             lines.append(f"K{key}\t{old}\t{new}\t{deadline}\t{line}\t{old_tag}\t{new_tag}")
-            lines += [f"P{name}\t{value}\t{until}\t{seen}" for name, value, until, seen in parts]
-            lines += [f"X{name}\t{made_us}" for name, made_us in removals]
-            lines += [f"N{count}\t" for count in counted]
+            for name, value, until, seen, span, before in parts:
+                row = f"{name}\t{value}\t{until}\t{seen}"
+                lines.append(f"P{row}" if before is None else f"G{row}\t{span}\t{before}")
+            if removals or counted or more:
+                lines += [f"X{name}\t{made_us}" for name, made_us in removals]
+                lines += [f"N{count}\t" for count in counted]
+                lines += [f"L{key}\t{line}" for line in more]
         flags = GROWS if any(each.new and not each.old for each in revisions) else SHRINKS
         reply = self._write("revise", flags, max_advance_ms, "\n".join(lines))
         return [answer == "1" for answer in reply]

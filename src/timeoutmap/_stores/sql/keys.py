@@ -262,8 +262,10 @@ class SqlKeys:
             if (clock_us := opened.time.clock_us) - sent_us > LATE_MS * 1000:
                 return clock_us, None
             changes, missed = opened.changes(opened.results[0]), set[str]()
-            for made_us, span, keys in refreshes:
-                missed.update(key for key in keys if not changes.refresh(key, made_us, span))
+            for made_us, span, keys, seen_at in refreshes:
+                missed.update(
+                    key for key in keys if not changes.refresh(key, made_us, span, seen_at)
+                )
             opened.save(changes, max_advance_ms)
             return clock_us, missed
 

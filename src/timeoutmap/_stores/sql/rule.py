@@ -7,6 +7,7 @@ from ..protocols import (
     BEAT,
     FORGET,
     GET,
+    OWN_SPAN,
     PAUSES_KEPT,
     REMEMBERED_MS,
     REMOVE,
@@ -14,6 +15,7 @@ from ..protocols import (
     TOUCH,
     TRANSIT_MS,
     Detail,
+    Part,
     Revision,
     Row,
     StoreTime,
@@ -129,14 +131,20 @@ class Changes:
             self._write(kind, name, key, made_us, detail or _PLAIN, timeout)
         return found
 
-    def refresh(self, name: str, made_us: int, span: int) -> bool:
-        """Put a deadline off, and return whether the key was there and not overdue."""
-        key, time = self.keys.get(name), self._time
-        if key is None or key.deadline < time.now:
+    def refresh(self, name: str, made_us: int, span: int, seen_at: int) -> bool:
+        """Put a deadline off, and return whether the key needs no more than that."""
+        key, time, is_own = self.keys.get(name), self._time, span == OWN_SPAN
+        if key is None or key.deadline < time.now or (is_own and not key.timeout):
+            return False
+        was_set_back = key.seen > time.wall
+        if was_set_back and seen_at:  # the two times can't be compared
             return False
         seen = min(made_us, time.clock_us) // 1000 - self._meta.skew
-        if (seen >= key.seen or key.seen > time.wall) and (age := time.since(seen)) <= span:
-            key.seen, key.deadline, self.changed[name] = seen, time.now - age + span, None
+        seen = min(seen, seen_at) if seen_at else seen
+        # A row's own span may end before its timer does, so an old sign of life still counts there.
+        if (seen >= key.seen or was_set_back) and ((age := time.since(seen)) <= span or is_own):
+            key.seen, key.deadline = seen, time.now - age + (key.timeout if is_own else span)
+            self.changed[name] = None
         return True
 
     def revise(self, revision: Revision) -> bool:
@@ -145,9 +153,9 @@ class Changes:
         if (stored := key.value if (key := self.keys.get(name)) else "") != revision.old:
             return stored == revision.new
         if revision.new != revision.old:
-            self._put(name, revision.new, revision.deadline, wall)
+            self._put(Part(name, revision.new, revision.deadline, wall))
         for part in revision.parts:
-            self._put(*part)
+            self._put(part)
         for removed, made_us in revision.removals:
             self._remember(removed, made_us)
         if revision.new_tag != revision.old_tag:
@@ -156,15 +164,19 @@ class Changes:
                 tags |= {tag: tags.get(tag, 0) + change} if tag else {}
         for count in revision.counted:
             setattr(self._meta, count, getattr(self._meta, count) + 1)
-        if revision.line:
-            self.lines.append(as_text(CHANGED, name, wall, revision.line))
+        for line in (revision.line, *revision.further_lines) if revision.line else ():
+            self.lines.append(as_text(CHANGED, name, wall, line))
         return True
 
-    def _put(self, name: str, value: str, deadline: int, seen: int) -> None:
-        self._meta.size += bool(value) - (self.keys.pop(name, None) is not None)
-        self.changed[name] = None
+    def _put(self, part: Part) -> None:
+        name, value, deadline, seen, span, seen_before = part
+        old, self.changed[name] = self.keys.pop(name, None), None
+        if old and seen_before is not None and seen_before != old.seen > seen:
+            value, seen = value or old.value, old.seen
+            deadline = self._time.now - self._time.since(seen) + span
+        self._meta.size += bool(value) - bool(old)
         if value:
-            self.keys[name] = Key(deadline, seen, 0, 0, 0, 0, 0, value)
+            self.keys[name] = Key(deadline, seen, span, 0, 0, 0, 0, value)
 
     def time_out(self, name: str) -> None:
         key = self._leave(name, TIMED_OUT)

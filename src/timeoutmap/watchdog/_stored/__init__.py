@@ -9,10 +9,10 @@ from typing import Any, cast
 from ..._core.durations import to_datetime
 from ..._runner import Input
 from ..._runner.stored import Sharing, StoredRunner
-from ..._runner.stored.protocols import SEPARATOR, Known
+from ..._runner.stored.protocols import Known
 from ..._runtime.bus import Callback, Subscription
 from ..._runtime.runtime import Runtime
-from ..._runtime.waiting import Waiter
+from ..._runtime.waiting import Waiter, weakly
 from ..._stores.codec import UNREADABLE, encode_key
 from ..._stores.protocols import BATCH, Keys
 from .._board import GREETING, Board
@@ -21,7 +21,7 @@ from .._feed import HEARTBEAT
 from .._rules import Transition
 from .._settings import Options
 from . import layout
-from .layout import FEED_KEY, StoreTimes
+from .layout import FEED_KEY, OF_PART
 from .rule import StoredWatchdog
 from .visit import DECLARE, DECLARE_IF_ABSENT, GREET
 
@@ -72,51 +72,39 @@ class InStore:
         return self._runner.read(lambda: cast(Board, self._runner.view).counts())
 
     def join_group(self, name: str, callback: Callback) -> Subscription:
-        subscription = self._runner.join_group(name, callback)
-        if (GREETING, name) in callback.topics:
-            self._runner.write_unstarted(FEED_KEY, (GREET, name))
-        return subscription
+        greet = partial(weakly(self._greet), name) if (GREETING, name) in callback.topics else None
+        return self._runner.join_group(name, callback, greet)
+
+    def _greet(self, group: str, cursor: int) -> None:
+        self._runner.write_unstarted(FEED_KEY, (GREET, (group, cursor)))
 
     async def _describe(self, keys: list[Hashable], waiter: Waiter) -> dict[Any, Watched[Any]]:
         texts = {encode_key(key): key for key in keys}
-        return await self._runner.ask(partial(read_watched, self._rule, texts), waiter)
+        return await self._runner.ask(lambda keys, _: read_watched(self._rule, texts, keys), waiter)
 
 
 def read_watched(
-    rule: StoredWatchdog, wanted: dict[str, Any], store: Keys, guesses: dict[str, Known]
+    rule: StoredWatchdog, wanted: dict[str, Any], store: Keys
 ) -> dict[Any, Watched[Any]]:
     """Return how some keys, given by their stored text, stand at this moment. Change nothing."""
-    heads = {text: each.head for text in (FEED_KEY, *wanted) if (each := guesses.get(text))}
-    described: dict[Any, Watched[Any]] = {}
-    while wanted:  # a part's name is in its head, so a wrong guess of the head costs another look
-        parts = {t: t + SEPARATOR + layout.part_name(heads.get(t, "")) for t in (FEED_KEY, *wanted)}
-        time, rows, _ = store.look([*parts, *parts.values()], [])
-        heads, times = {text: rows[text].value for text in parts if text in rows}, StoreTimes(time)
-        missed = {t for t in heads if parts[t] != t + SEPARATOR + layout.part_name(heads[t])}
-        if FEED_KEY in missed:
-            continue
-        common = rule.common_in(rows, times)
-        for text, key in wanted.items():
-            if text in heads and text not in missed:
-                with suppress(*UNREADABLE):  # one bad row mustn't hide the other keys
-                    watch, _ = layout.decode(Known(heads[text]).state)
-                    layout.add_part(watch, rows.get(parts[text]), times.now)
-                    change = Transition(key, watch, common.options, common.feed, times, times.now)
-                    change.finish()
-                    described[key] = change.describe()
-        wanted = {text: key for text, key in wanted.items() if text in missed}
+    names = [name for text in (FEED_KEY, *wanted) for name in (text, text + OF_PART)]
+    time, rows, _ = store.look(names, [])
+    (common, times), described = rule.shared_in(rows, time), {}
+    for text, key in wanted.items():
+        with suppress(*UNREADABLE):  # the key is absent, or its bad row mustn't hide the others
+            watch = layout.decode(Known(rows[text].value).state)
+            seen_ms = layout.add_part(watch, rows.get(text + OF_PART), times.now)
+            change = Transition(key, watch, common.options, common.feed, times, times.now)
+            if seen_ms:
+                change.take(HEARTBEAT, *times.when(times.stamp(seen_ms)))
+            change.finish()
+            described[key] = change.describe()
     return described
 
 
 def read_feed_lost(rule: StoredWatchdog, store: Keys) -> datetime | None:
     """Return when the feed was lost, if it is, whether or not that is announced. Change nothing."""
-    head = ""
-    while True:  # as above, the part's name is known only from the head
-        part = FEED_KEY + SEPARATOR + layout.part_name(head)
-        time, rows, _ = store.look([FEED_KEY, part], [])
-        guess, head = head, rows[FEED_KEY].value if FEED_KEY in rows else ""
-        if layout.part_name(guess) == layout.part_name(head):
-            break
-    common = rule.common_in(rows, times := StoreTimes(time))
+    time, rows, _ = store.look([FEED_KEY, FEED_KEY + OF_PART], [])
+    common, times = rule.shared_in(rows, time)
     lost = common.feed.lost_at(common.options.feed_timeout)
     return to_datetime(times.wall(lost)) if lost <= times.now else None

@@ -1,20 +1,21 @@
 """How a watch is stored, and how its events are logged.
 
-A key has a head and one part. The head holds what changes seldom, and begins with the part's name.
-The part has the key's next timer as its deadline, and holds what a heartbeat changes, so a
-heartbeat without news is never logged. While a heartbeat need only put that deadline off, the part
-is named after the span by which it does. A writer whose copy is out of date then refreshes a row
-that isn't there, and so learns that it has to run the rule.
+A key has a head and one part. The head holds what changes seldom. The part holds what a heartbeat
+changes, and has the key's next timer as its deadline, so a heartbeat without news is never logged.
+While a heartbeat need only put that deadline off, the part has a span of its own. Otherwise a
+refresh misses it, and the writer learns that it has to run the rule.
 
 The feed is stored in the same way. Its head also has all that the keys share.
 """
 
 import json
-import re
+import struct
+import zlib
 from dataclasses import MISSING, dataclass, field, fields
 from datetime import UTC, timedelta
+from functools import cached_property
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, timestamp, to_datetime
 from ..._runner.stored.protocols import SEPARATOR, NewPart
@@ -28,17 +29,34 @@ from .._gaps import Gaps
 from .._settings import Options, Settings, Slots, shared_settings
 from .._state import LONG_AGO, PLAIN, Feed, Watch
 
-FEED_KEY = "null"
+FEED_KEY, PART = "null", "t"
+OF_PART = SEPARATOR + PART
 
-_TIMER = "t"
-_TOLD = re.compile(r'"told":(\d+)')
-_IN_HEAD = "began since health reason failed snoozed alarmed reminder is_held".split()  # noqa: SIM905
+_IN_HEAD = "began since health reason failed snoozed alarmed reminder".split()  # noqa: SIM905
 _DEFAULTS = {each.name: each.default for each in fields(Watch) if each.default is not MISSING}
 _EVENTS: dict[str, Any] = {
     kind.__name__: kind for kind in (Late, Down, Recovered, FeedLost, FeedRestored)
 }
+_DETAILS = {
+    kind: [each.name for each in fields(kind) if each.name not in ("key", "id")]
+    for kind in _EVENTS.values()
+}
+_GAPS = struct.Struct("<Bddddq")  # writing floats out in digits would cost more than learning does
 _fields_of_gaps = attrgetter(*(each.name for each in fields(Gaps)))
 _MICROSECOND = timedelta(microseconds=1)
+
+
+class State(NamedTuple):
+    """The rule's text in a head. The first words spare most readers the decoding of the rest."""
+
+    heartbeat_kind: str
+    tag: str  # the health by which the store lists the key. The feed has none.
+    basis: str  # what of the feed's head it was decided on
+    data: str
+
+    @classmethod
+    def split(cls, text: str) -> "State":
+        return cls(*text.split(" ", 3))
 
 
 @dataclass
@@ -48,7 +66,28 @@ class Common:
     options: Options
     declared_us: int  # the stamp of the options
     feed: Feed
-    groups: list[str] = field(default_factory=list)  # those of `on_alarm`, in the order they came
+    # The groups of `on_alarm` in the order they came, each with the id after which it reads the log
+    groups: dict[str, int] = field(default_factory=dict)
+
+    def basis_of(self, watch: Watch) -> str:
+        """Return what a key's state rests on: the options, and the groups told or the lost feed."""
+        if watch.health is Health.DOWN:
+            return f"{self._digest}:{len(self.groups)}"
+        return f"{self._digest}:held" if watch.is_held else self._digest
+
+    @cached_property
+    def current_bases(self) -> set[str]:
+        """A key that has any other basis is behind, and any process that sees so runs the rule."""
+        held = [f"{self._digest}:held"] if self.feed.watch.health is Health.DOWN else []
+        return {self._digest, f"{self._digest}:{len(self.groups)}", *held}
+
+    def groups_untold(self, basis: str) -> list[tuple[str, int]]:
+        """Return the groups that have come since a key that is down was last decided on."""
+        return list(self.groups.items())[int(basis.partition(":")[2]) :]
+
+    @cached_property
+    def _digest(self) -> str:
+        return f"{zlib.crc32(dumps(self.options).encode()):x}"
 
 
 class StoreTimes:
@@ -76,20 +115,12 @@ class StoreTimes:
         wall = self.wall_now - (self._time.clock_us - made_us) * MICROSECOND_NS
         return self.moment(wall, self.now), wall
 
-
-def part_name(head: str) -> str:
-    """Return the name of the part that belongs to a stored head."""
-    name = head.partition(" ")[2].partition(" ")[0]
-    return name if name.isdecimal() else _TIMER
+    def stamp(self, wall_ms: int) -> int:
+        return self._time.clock_us - (self.wall_now - wall_ms * MILLISECOND_NS) // MICROSECOND_NS
 
 
-def span_ms(name: str) -> int:
-    """Return by how much a heartbeat puts off a part's deadline, or zero if that isn't enough."""
-    return 0 if name == _TIMER else int(name)
-
-
-def encode(watch: Watch, span: int, extras: dict[str, Any]) -> tuple[str, str, NewPart]:
-    """Return a key's state, its part's name, and the part. `span` is that of its first timer."""
+def encode(watch: Watch, tag: str, basis: str, **extras: Any) -> str:
+    """Return the state for a watch's head."""
     data = {n: value for n in _IN_HEAD if (value := getattr(watch, n)) != _DEFAULTS.get(n)}
     if watch.health in (Health.LATE, Health.DOWN):
         data["seen"] = watch.seen  # for the event that stands
@@ -97,51 +128,57 @@ def encode(watch: Watch, span: int, extras: dict[str, Any]) -> tuple[str, str, N
         timeout, late_after, slots = watch.settings
         schedule = slots and [slots.timetable.to_json(), zone_to_json(slots.zone)]
         data["settings"] = timeout, late_after, schedule
-    name = str(milliseconds(span)) if watch.heartbeat_kind == PLAIN else _TIMER
-    value = heartbeats_of(watch)
-    deadline, seen = min(watch.due // MILLISECOND_NS, FAR), (watch.seen or 0) // MILLISECOND_NS
-    return f"{name} {dumps(data | extras)}", name, NewPart(value, deadline, seen, is_logged=False)
+    return f"{watch.heartbeat_kind} {tag} {basis} {dumps(data | extras)}"
 
 
-def decode(state: str) -> tuple[Watch, dict[str, Any]]:
-    """Return a watch, and the extras. Until `add_part`, it lacks what the heartbeats have said."""
-    data = json.loads(state.partition(" ")[2])
-    watch = Watch(heard=0, **{n: data.pop(n) for n in (*_IN_HEAD, "seen") if n in data})
+def decode(state: str) -> Watch:
+    """Return a watch. Until `add_part`, it lacks what the heartbeats have said."""
+    return _as_watch(json.loads(State.split(state).data))
+
+
+def _as_watch(data: dict[str, Any]) -> Watch:
+    watch = Watch(heard=0, **{n: data[n] for n in (*_IN_HEAD, "seen") if n in data})
     watch.health = Health(watch.health)
     if "settings" in data:
-        watch.settings = _as_settings(*data.pop("settings"))
-    return watch, data
+        watch.settings = _as_settings(*data["settings"])
+    return watch
 
 
-def add_part(watch: Watch, row: Row | None, now: int) -> bool:
-    """Complete a watch, and return whether its part was sound. Without one, it counts from now."""
+def encode_part(watch: Watch, span: int, old: Row | None) -> NewPart:
+    """Return what is to replace the part `old`. `span` is that of the key's first timer."""
+    span_ms = milliseconds(span) if watch.heartbeat_kind == PLAIN else 0
+    gaps = _GAPS.pack(*_fields_of_gaps(watch.gaps)).hex() if watch.gaps else ""
+    value = f"{span_ms},{watch.heard},{'' if watch.seen is None else watch.seen},{gaps}"
+    deadline = min(watch.due // MILLISECOND_NS, FAR)
+    return NewPart(value, deadline, _seen_ms(watch), span_ms, old.seen if old else 0, False)
+
+
+def add_part(watch: Watch, row: Row | None, now: int) -> int:
+    """Complete a watch. If its part is missing or unreadable, it counts from now.
+
+    Return the row's `seen` if that is a heartbeat which the rule has yet to take, as when it raced
+    with the writing of the part. Otherwise return zero.
+    """
+    watch.heard = now
+    if row is None:
+        return 0
     try:
-        heard, seen, gaps = json.loads(row.value if row else "")
-        watch.heard, watch.seen, watch.gaps = int(heard), seen and int(seen), gaps and Gaps(*gaps)
-        is_sound = True
-    except UNREADABLE:
-        watch.heard, is_sound = now, False
-    span = span_ms(row.key.rpartition(SEPARATOR)[2]) if row else 0
-    if row and span and row.seen != (watch.seen or 0) // MILLISECOND_NS:  # it was refreshed
-        watch.heard, watch.seen = (row.deadline - span) * MILLISECOND_NS, row.seen * MILLISECOND_NS
-    return is_sound
+        span, heard, seen, gaps = row.value.split(",")
+        span_ms, watch.heard, watch.seen = int(span), int(heard), int(seen) if seen else None
+        watch.gaps = Gaps(*_GAPS.unpack(bytes.fromhex(gaps))) if gaps else None
+    except (ValueError, struct.error):
+        return row.seen
+    if row.seen == _seen_ms(watch):
+        return 0
+    if not span_ms:
+        return row.seen
+    # It was refreshed, and that is all that the heartbeat had to do.
+    watch.heard, watch.seen = (row.deadline - span_ms) * MILLISECOND_NS, row.seen * MILLISECOND_NS
+    return 0
 
 
-def heartbeats_of(watch: Watch) -> str:
-    """Return the value of a watch's part."""
-    return dumps([watch.heard, watch.seen, watch.gaps and _fields_of_gaps(watch.gaps)])
-
-
-def is_held(head: str) -> bool:
-    """Return whether a key's alarm waits for the feed."""
-    # Searching the text spares decoding nearly all heads. A quote in a reason is escaped.
-    return '"is_held":true' in head
-
-
-def groups_told(head: str) -> int | None:
-    """Return how many groups know that a key is down, or `None` if it isn't."""
-    found = _TOLD.search(head)
-    return int(found[1]) if found else None
+def _seen_ms(watch: Watch) -> int:
+    return watch.seen // MILLISECOND_NS if watch.seen and watch.seen > 0 else 0
 
 
 def _as_settings(timeout: int, late_after: int, schedule: list[Any] | None) -> Settings:
@@ -149,28 +186,25 @@ def _as_settings(timeout: int, late_after: int, schedule: list[Any] | None) -> S
     return shared_settings(timeout, late_after, slots or None)
 
 
-def extras_of(common: Common) -> dict[str, Any]:
-    return {
-        "options": common.options,
-        "declared": common.declared_us,
-        "outages": common.feed.outages,
-        "groups": common.groups,
-    }
+def encode_common(common: Common) -> str:
+    shared = common.options, common.declared_us, common.feed.outages, common.groups
+    return encode(common.feed.watch, "", "", shared=shared)
 
 
 def decode_common(state: str) -> Common | None:
     """Return `None` if it is missing or unreadable, since that mustn't cost the other keys."""
     try:
-        watch, extras = decode(state)
-        feed = Feed(watch, [(lost, restored) for lost, restored in extras["outages"]])
-        return Common(Options(*extras["options"]), extras["declared"], feed, extras["groups"])
+        data = json.loads(State.split(state).data)
+        options, declared_us, outages, groups = data["shared"]
+        feed = Feed(_as_watch(data), [(lost, restored) for lost, restored in outages])
+        return Common(Options(*options), declared_us, feed, dict(groups))
     except UNREADABLE:
         return None
 
 
 def encode_event(event: Any, group: str | None = None) -> dict[str, Any]:
     """With a `group`, the event is for that alone."""
-    data = {each.name: getattr(event, each.name) for each in fields(event) if each.kw_only}
+    data = {name: getattr(event, name) for name in _DETAILS[type(event)]}
     if event.last_seen:
         data["last_seen"] = timestamp("last_seen", event.last_seen)
     if "silent_for" in data:
@@ -178,7 +212,7 @@ def encode_event(event: Any, group: str | None = None) -> dict[str, Any]:
     return data | {"event": type(event).__name__, "group": group}
 
 
-def decode_event(key: Any, data: dict[str, Any]) -> tuple[Any, str | None]:
+def decode_event(key: Any, data: dict[str, Any], id: int | None) -> tuple[Any, str | None]:
     kind, group = _EVENTS[data.pop("event")], data.pop("group")
     if data["last_seen"] is not None:
         data["last_seen"] = to_datetime(data["last_seen"])
@@ -186,4 +220,4 @@ def decode_event(key: Any, data: dict[str, Any]) -> tuple[Any, str | None]:
         data["silent_for"] *= _MICROSECOND
     if "previous" in data:
         data["previous"] = Health(data["previous"])
-    return kind(key, **data), group
+    return kind(key, id=id, **data), group

@@ -5,18 +5,22 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from ..._core.clock import SystemClock
+from ..._core.durations import MILLISECOND_NS
 from ..._runner import Input, News
-from ..._runner.stored.protocols import SEPARATOR, Case, Change, Known, Update
+from ..._runner.stored.protocols import Case, Change, Known, Timer, Update
 from ..._stores.codec import UNREADABLE
-from ..._stores.protocols import Row
-from .._board import GREETING, as_news, standing_of, went_down
+from ..._stores.protocols import OWN_SPAN, Row, StoreTime
+from .._board import ALARMS, GREETING, as_news, standing_of, went_down
 from .._events import Health
 from .._feed import new_feed
 from .._rules import Transition
 from .._settings import Options, Settings
+from .._state import PLAIN
 from . import layout
-from .layout import FEED_KEY, Common, StoreTimes
-from .visit import FORGOTTEN, GREET, visit_feed, visit_key
+from .layout import FEED_KEY, OF_PART, PART, Common, State, StoreTimes
+from .visit import FORGOTTEN, GREET, is_overtaken, overtakers, visit_feed, visit_key
+
+_PLAIN = str(PLAIN)
 
 
 class StoredWatchdog:
@@ -31,9 +35,14 @@ class StoredWatchdog:
     def __init__(self, options: Options) -> None:
         self.options = options  # the store's, once we have seen them
         self.may_have_feed = True  # until the store says otherwise
-        self._common: Common | None = None  # as of the last change that we have seen
+        self._bases: set[str] = set()  # those that are current, as of the last change we have seen
+        self._restored_at = 0  # the feed's last return, as of the same
         self._searched: dict[str, Known] | None = None  # the copy that `affected` last saw
-        self._last_look: tuple[object, Any] = None, None  # its rows, and the `Common` in them
+        self._last_look: tuple[object, Any] = (
+            None,
+            None,
+        )  # its rows, and what `shared_in` made of it
+        self._alarm_ids: dict[str, int] = {}  # of the keys that we have seen go down
         self._expected: dict[str, Settings] = {}
         self._greetings: list[Input] = []
         self._to_heal: set[str] = set()
@@ -46,11 +55,10 @@ class StoredWatchdog:
     def commutes(self, input: Input) -> bool:
         return input[0] is Transition.heartbeat
 
-    def timers(self, key: str, known: Known | None, input: Input) -> list[tuple[str, int]] | None:
-        if known and input[0] is Transition.heartbeat and input[1] is None:
-            name = layout.part_name(known.head)
-            if span_ms := layout.span_ms(name):
-                return [(name, span_ms)]
+    def timers(self, key: str, known: Known | None, input: Input) -> list[Timer] | None:
+        if known and input[0] is Transition.heartbeat and known.state.startswith(_PLAIN):
+            seen_ms = 0 if input[1] is None else max(input[1] // MILLISECOND_NS, 1)
+            return [(PART, OWN_SPAN, seen_ms)]
         return None
 
     def note_refreshed(self, key: str, input: Input) -> None:
@@ -67,36 +75,35 @@ class StoredWatchdog:
         return []
 
     def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
-        return {layout.part_name(known.head)}, {FORGOTTEN} if inputs else set()
+        removals = {name for input in inputs for name in overtakers(input[0])}
+        return {PART}, removals if known.head else {FORGOTTEN, *removals}
 
     def run(self, case: Case) -> Update:
+        alarm_id = self._alarm_ids.get(case.key)
         if case.key == FEED_KEY:
-            return visit_feed(case, self.options)
-        for _, input in case.inputs:
-            if input[0] is Transition.expect:
-                self._expected[case.key] = input[1]
-            elif input[0] is Transition.forget:
+            return visit_feed(case, self.options, alarm_id)
+        for made_us, (call, *details) in case.inputs:
+            if call is Transition.expect and not is_overtaken(case, made_us, call):
+                self._expected[case.key] = details[0]
+            elif call is Transition.forget:
                 self._expected.pop(case.key, None)
         if case.shared is not self._last_look[0]:  # a batch's keys share one look
-            self._last_look = case.shared, self.common_in(case.shared, StoreTimes(case.time))
-        return visit_key(case, self._last_look[1])
+            self._last_look = case.shared, self.shared_in(case.shared, case.time)
+        common, times = self._last_look[1]
+        return visit_key(case, common, times, alarm_id)
 
-    def common_in(self, rows: dict[str, Row], times: StoreTimes) -> Common:
-        """Return what the keys share, from some rows of the store."""
-        if (head := rows.get(FEED_KEY)) and (
-            common := layout.decode_common(Known(head.value).state)
-        ):
-            part = rows.get(FEED_KEY + SEPARATOR + layout.part_name(head.value))
-            layout.add_part(common.feed.watch, part, times.now)
-            return common
-        return Common(self.options, 0, new_feed(times.now, times.wall_now))
+    def shared_in(self, rows: dict[str, Row], time: StoreTime) -> tuple[Common, StoreTimes]:
+        """Return what the keys share, from one look at the store."""
+        head, times = rows.get(FEED_KEY), StoreTimes(time)
+        if common := head and layout.decode_common(Known(head.value).state):
+            layout.add_part(common.feed.watch, rows.get(FEED_KEY + OF_PART), times.now)
+        return common or Common(self.options, 0, new_feed(times.now, times.wall_now)), times
 
     def note_stored(self, key: str, head: str) -> None:
         self._to_heal.discard(key)
 
     def tag(self, state: str) -> str:
-        watch, extras = layout.decode(state)
-        return "" if "options" in extras else watch.health.value
+        return State.split(state).tag
 
     def counted(self, old_tag: str, new_tag: str, note: str) -> list[str]:
         holds = {"joins": not old_tag, "timeouts": new_tag == Health.DOWN, "removals": not new_tag}
@@ -107,45 +114,51 @@ class StoredWatchdog:
     ) -> tuple[News, bool]:
         news: News = []
         events = []
-        for item in json.loads(note):
-            event, group = layout.decode_event(key, item)
+        for index, item in enumerate(json.loads(note)):
+            event, group = layout.decode_event(key, item, id and id + index)
             if group is None:
                 events.append(event)
             news += as_news([event]) if group is None else [(event, ((GREETING, group),))]
-        standing = standing_of(key, layout.decode(known.state)[0] if known else None)
+        standing = standing_of(key, layout.decode(known.state) if known else None)
         return [*news, (standing, ())], went_down(events)
 
     def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
-        if not change.head:
+        state = Known(change.head).state
+        if not state:
             self._expected.pop(key, None)
         elif key in self._expected and key not in self._to_heal:  # anyone may change its settings
-            self._expected[key] = layout.decode(Known(change.head).state)[0].settings
-        return news, self._is_behind(change.head)
+            self._expected[key] = layout.decode(state).settings
+        *events, (standing, _) = news
+        for event, topics in events:
+            if ALARMS in topics:
+                self._alarm_ids[key] = event.id
+        if standing.event is None:
+            self._alarm_ids.pop(key, None)
+        return news, self._is_behind(key, change.head)
 
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
         if (common := layout.decode_common(keys.get(FEED_KEY, Known()).state)) is None:
             return ()
-        before, self._common = self._common, common
-        is_new_copy, self._searched = keys is not self._searched, keys
         self.options, self.may_have_feed = common.options, bool(common.options.feed_timeout)
-        if before and before.options != common.options:
-            return keys
-        # Each process that starts changes the feed's head, and so does each reminder. Only a new
-        # group or the feed's return is worth a search of all keys.
-        was = before and (before.groups, before.feed.restored_at)
-        if not is_new_copy and was == (common.groups, common.feed.restored_at):
+        before, self._bases = self._bases, common.current_bases
+        has_returned = common.feed.restored_at != self._restored_at
+        self._restored_at = common.feed.restored_at
+        is_new_copy, self._searched = keys is not self._searched, keys
+        # Each process that starts changes the feed's head, and so does each reminder. Only new
+        # options, a new group or the feed's return is worth a search of all keys.
+        if before <= self._bases and before and not (is_new_copy or has_returned):
             return ()
-        return [key for key, each in keys.items() if self._is_behind(each.head)]
+        return [key for key, each in keys.items() if self._is_behind(key, each.head)]
 
     def recover(self, before: dict[str, Known]) -> Iterable[str]:
         self._to_heal = {FEED_KEY, *self._expected}
         return list(self._to_heal)
 
     def history(self, key: Hashable, known: Known) -> list[Any]:
-        return [standing_of(key, layout.decode(known.state)[0])]
+        return [standing_of(key, layout.decode(known.state))]
 
     def seen_ns(self, known: Known) -> int:
-        return layout.decode(known.state)[0].seen or 0
+        return layout.decode(known.state).seen or 0
 
     def upgrade(self, text: str) -> Update:
         raise ValueError("format 1 had no watchdogs")
@@ -153,17 +166,16 @@ class StoredWatchdog:
     def after_fork(self) -> None:
         self._to_heal.clear()
 
-    def _is_behind(self, head: str) -> bool:
-        """Return whether a key was decided on before a group joined, or the feed came back."""
-        if (common := self._common) is None:
-            return False
-        if (told := layout.groups_told(head)) is not None:
-            return told != len(common.groups)
-        return layout.is_held(head) and common.feed.watch.health is not Health.DOWN
+    def _is_behind(self, key: str, head: str) -> bool:
+        """Return whether a key was decided on before the options, groups or feed were as now."""
+        words = head.split(" ", 4)  # the tokens, and then a `State`
+        return (
+            bool(self._bases) and key != FEED_KEY and len(words) > 3 and words[3] not in self._bases
+        )
 
 
 def _settings_in(known: Known) -> Settings | None:
     try:
-        return layout.decode(known.state)[0].settings
+        return layout.decode(known.state).settings
     except UNREADABLE:  # as is the state of a key that isn't there
         return None

@@ -2,73 +2,93 @@
 
 from typing import Any
 
-from ..._runner.stored.protocols import Case, NewPart, Update
+from ..._core.durations import MILLISECOND_NS
+from ..._runner.stored.protocols import Case, NewPart, Stamped, Update
 from ..._stores.codec import dumps
 from ..._stores.protocols import FAR
 from .._board import standing_of
 from .._events import Health
-from .._feed import FEED, new_feed, step_feed
+from .._feed import FEED, HEARTBEAT, new_feed, step_feed
 from .._rules import Transition
 from .._settings import Options
 from .._state import Watch
 from . import layout
-from .layout import Common, StoreTimes
-
-FORGOTTEN = "forgotten"
-"""The name under which a `forget` is remembered, so that no older write undoes it."""
+from .layout import PART, Common, State, StoreTimes
 
 # The inputs that only the feed takes. Each has one argument.
 DECLARE, DECLARE_IF_ABSENT, GREET = "declare", "declare if absent", "greet"
 
-_NEAR_MS = 2000
+# A call may arrive after a later one from another process. A watch has the times of its heartbeat
+# and its failure. The other calls leave their stamps in the store, as removals with these names.
+STAMPED: dict[Any, str] = {Transition.expect: "e", Transition.snooze: "s", Transition.forget: "f"}
+FORGOTTEN = STAMPED[Transition.forget]
 
 
-def visit_key(case: Case, common: Common) -> Update:
-    times = StoreTimes(case.time)
-    watch, extras = layout.decode(case.known.state) if case.known.head else (None, {})
-    stored = _add_part(case, watch, times) if watch else None
-    greetings = _greetings(case.key, watch, common.groups[extras.get("told", 0) :])
+def overtakers(call: Any) -> tuple[str, ...]:
+    """Return the names of the stamps that void a call if they are later than its own."""
+    if call is Transition.forget:
+        return FORGOTTEN, STAMPED[Transition.expect]
+    return (FORGOTTEN, STAMPED[call]) if call in STAMPED else (FORGOTTEN,)
+
+
+def is_overtaken(case: Case, made_us: int, call: Any) -> bool:
+    stamps = case.removals
+    return bool(stamps) and any(made_us < stamps.get(name, 0) for name in overtakers(call))
+
+
+def visit_key(case: Case, common: Common, times: StoreTimes, alarm_id: int | None) -> Update:
+    """`alarm_id` is that of the key's last alarm, if this process has read it in the log."""
+    state, items, removals = case.known.state, [], {}
+    watch = layout.decode(state) if state else None
+    inputs = _load(case, watch, times)
+    if watch and watch.health is Health.DOWN:
+        groups = common.groups_untold(State.split(state).basis)
+        items += _greetings(case.key, watch, groups, alarm_id)
     change = Transition(case.key, watch, common.options, common.feed, times, times.now)
-    removals: dict[str, int] = {}
-    for made_us, input in case.inputs:
-        if made_us >= case.removals.get(FORGOTTEN, 0):
+    for made_us, input in inputs:
+        if not is_overtaken(case, made_us, input[0]):
             change.take(input, *times.when(made_us))
-            removals |= {FORGOTTEN: made_us} if input[0] is Transition.forget else {}
+            if name := STAMPED.get(input[0]):
+                removals[name] = made_us
     change.finish()
-    items = [*greetings, *map(layout.encode_event, change.events)]
+    items += map(layout.encode_event, change.events)
     if not change.is_watched:
-        gone = dict.fromkeys(case.rows, NewPart(is_logged=False))
-        return Update("", FAR, gone, removals, dumps(items) if case.known.head or items else "")
-    timeout, late_after = change.spans()
-    extras = {"told": len(common.groups)} if change.watch.health is Health.DOWN else {}
-    update = _update(case, change.watch, stored, late_after or timeout, extras, items)
-    return update._replace(removals=removals)
+        gone = {n: NewPart(seen_before=row.seen, is_logged=False) for n, row in case.rows.items()}
+        return Update("", FAR, gone, removals, dumps(items) if state or items else "", len(items))
+    watch, (timeout, late_after) = change.watch, change.spans()
+    state = layout.encode(watch, watch.health, common.basis_of(watch))
+    return _update(case, state, watch, late_after or timeout, items, removals)
 
 
-def visit_feed(case: Case, own: Options) -> Update:
+def visit_feed(case: Case, own: Options, alarm_id: int | None) -> Update:
     """`own` are the options to store if there are none, and no input brings any."""
     times, common = StoreTimes(case.time), layout.decode_common(case.known.state)
-    stored = _add_part(case, common.feed.watch, times) if common else None
+    inputs = _load(case, common.feed.watch, times) if common else case.inputs
     common = common or Common(own, 0, new_feed(times.now, times.wall_now))
-    events, greetings, heard = [], [], []
-    for made_us, (call, argument) in case.inputs:
+    events, items, heard = [], [], []
+    for made_us, (call, argument) in inputs:
         if call is Transition.heartbeat:
             heard.append(times.when(made_us))
-        elif call == GREET and argument not in common.groups:
-            common.groups.append(argument)
-            greetings += _greetings(FEED, common.feed.watch, [argument])
+        elif call == GREET and argument[0] not in common.groups:
+            common.groups.update([argument])
+            if common.feed.watch.health is Health.DOWN:
+                items += _greetings(FEED, common.feed.watch, [argument], alarm_id)
         elif call == DECLARE and made_us >= common.declared_us:
             events += _declare(common, argument, made_us, times)
     events += step_feed(common.feed, common.options, times, times.now, heard)
-    items = [*greetings, *map(layout.encode_event, events)]
-    watch, span = common.feed.watch, common.options.feed_timeout
-    return _update(case, watch, stored, span, layout.extras_of(common), items)
+    items += map(layout.encode_event, events)
+    state = layout.encode_common(common)
+    return _update(case, state, common.feed.watch, common.options.feed_timeout, items, {})
 
 
-def _add_part(case: Case, watch: Watch, times: StoreTimes) -> str | None:
-    """Complete a watch, and return what the store knows of its heartbeats, if anything."""
-    row = case.rows.get(layout.part_name(case.known.head))
-    return layout.heartbeats_of(watch) if layout.add_part(watch, row, times.now) else None
+def _load(case: Case, watch: Watch | None, times: StoreTimes) -> list[Stamped]:
+    """Complete a watch, and return its inputs, with any heartbeat that raced with the last write.
+
+    A part that has no head is what such a heartbeat has kept from being forgotten.
+    """
+    row = case.rows.get(PART)
+    seen_ms = layout.add_part(watch, row, times.now) if watch else row and row.seen
+    return [Stamped(times.stamp(seen_ms), HEARTBEAT), *case.inputs] if seen_ms else case.inputs
 
 
 def _declare(common: Common, options: Options, made_us: int, times: StoreTimes) -> list[Any]:
@@ -83,31 +103,30 @@ def _declare(common: Common, options: Options, made_us: int, times: StoreTimes) 
     return events
 
 
-def _greetings(key: Any, watch: Watch | None, groups: list[str]) -> list[dict[str, Any]]:
-    if watch is None or watch.health is not Health.DOWN:
-        return []
-    return [layout.encode_event(standing_of(key, watch).event, group) for group in groups]
+def _greetings(
+    key: Any, watch: Watch, groups: list[tuple[str, int]], alarm_id: int | None
+) -> list[dict[str, Any]]:
+    """Tell new groups of an alarm that stands, except those that find it ahead in the log."""
+    # The log's ids are above the wall time in microseconds, which gives the least that it can be.
+    alarm_id = alarm_id or watch.since // MILLISECOND_NS * 1000 + 1
+    names = [name for name, cursor in groups if alarm_id <= cursor]
+    return [layout.encode_event(standing_of(key, watch).event, name) for name in names]
 
 
 def _update(
     case: Case,
+    state: str,
     watch: Watch,
-    stored: str | None,
     span: int,
-    extras: dict[str, Any],
     items: list[dict[str, Any]],
+    removals: dict[str, int],
 ) -> Update:
-    state, name, part = layout.encode(watch, span, extras)
-    parts = {other: NewPart(is_logged=False) for other in case.rows if other != name}
-    old = case.rows.get(name)
-    # Another process may have refreshed the part since we looked, and writing it would undo that
-    # heartbeat. So it is left alone if all that is wrong with it is that its timer comes early.
-    # When that is due, refreshes miss it, and it can be put off safely.
-    if not (old and part.value == stored and case.time.now <= old.deadline <= part.deadline):
-        parts[name] = part
-    # A part is written without a change of the head, and so without a check for other writers.
-    # That mustn't lose a heartbeat to a process that is deciding on an alarm, nor lose the one
-    # heartbeat of a night. A note does change the head.
-    is_delicate = old and (old.deadline < case.time.now + _NEAR_MS or watch.settings.slots)
-    has_note = items or state != case.known.state or (parts and case.inputs and is_delicate)
-    return Update(state, FAR, parts, {}, dumps(items) if has_note else "")
+    part = layout.encode_part(watch, span, old := case.rows.get(PART))
+    parts = {name: NewPart(is_logged=False) for name in case.rows if name != PART}
+    if not old or (old.value, old.deadline) != (part.value, part.deadline):
+        parts[PART] = part
+    # If the timer is due, another process may be deciding on an alarm, which our call would have
+    # prevented. A note changes the head, so that only one of the two decisions is stored.
+    is_contested = case.inputs and old and old.deadline < case.time.now
+    has_note = items or state != case.known.state or is_contested
+    return Update(state, FAR, parts, removals, dumps(items) if has_note else "", len(items))
