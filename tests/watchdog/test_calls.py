@@ -164,6 +164,24 @@ def test_a_snooze_holds_alarms_back_heartbeats_or_not(place):
     assert dog.get("dead").snoozed_until is None
 
 
+def test_a_key_that_fails_while_snoozed_is_down_at_once_and_its_alarm_waits(place):
+    dog = place.make(600)
+    news = place.listen(dog)
+    for key in "failed", "back":
+        dog.heartbeat(key)
+        dog.snooze(key, 100)
+    place.advance(10)
+    for key in "failed", "back":
+        dog.fail(key, "oops")
+    down = dog.watched(Health.DOWN)
+    assert [(each.since, each.deadline) for each in down.values()] == [(at(10), None)] * 2
+    place.advance(10)
+    dog.heartbeat("back")
+    assert (news(), dog.watched(Health.UP)["back"].since) == ([], at(20))
+    place.advance(81)
+    assert (news(), dog.get("failed").since) == ([Down("failed")], at(10))
+
+
 def test_a_snooze_holds_reminders_back_and_zero_ends_it(place):
     dog = place.make(60, remind_every=10)
     news = place.listen(dog)

@@ -35,6 +35,11 @@ class Key:
     reminder: int = 0
     remind_at: float = inf
 
+    @property
+    def is_down(self):
+        """A failure counts at once, even if a snooze holds its alarm back."""
+        return self.health == "down" or self.reason is not None
+
 
 class Model:
     """`now` leaves out the pauses, and `wall` doesn't. The feed is the key `None`."""
@@ -54,7 +59,7 @@ class Model:
         key, seen = self._watch(name), self.wall - age
         heard = self.now_at[seen]
         silence = self.now - self._silent_from(key, heard, seen)
-        is_stale = silence >= key.timeout and (key.health == "down" or key.seen is None)
+        is_stale = silence >= key.timeout and (key.is_down or key.seen is None)
         if heard >= max(key.failed, -inf if key.seen is None else key.heard) and not is_stale:
             key.heard, key.seen, key.reason = heard, seen, None
             if not (key.health == "late" and silence >= key.late_after):
@@ -117,12 +122,10 @@ class Model:
     def watched(self):
         return {
             name: (
-                key.health,
+                "down" if key.is_down else key.health,
                 date(key.seen),
                 key.timeout / 1000,
-                None
-                if key.health == "down"
-                else date(self.start(key) + key.timeout + self.wall - self.now),
+                None if key.is_down else date(self.start(key) + key.timeout + self.wall - self.now),
                 key.reason,
             )
             for name, key in self.keys.items()

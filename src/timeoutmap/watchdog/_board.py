@@ -35,7 +35,7 @@ def standing_of(key: Hashable, watch: Watch | None) -> Standing:
     event = standing_event(key, watch)
     if key is FEED:
         return Standing(key, None, of_feed(event) if isinstance(event, Down) else None, watch.seen)
-    return Standing(key, watch.health, event, watch.seen)
+    return Standing(key, watch.shown, event, watch.seen)
 
 
 def as_news(events: list[Any]) -> News:

@@ -62,12 +62,14 @@ class Transition:
         timeout, late_after = self.spans()
         silence = self._now - self._silent_from(at, seen)
         is_first_and_dated = watch.seen is None and seen_at is not None
-        if silence >= timeout and (watch.health is DOWN or is_first_and_dated):
+        if silence >= timeout and (watch.shown is DOWN or is_first_and_dated):
             return
         self._learn(at)
         silent_since = watch.began if watch.seen is None else watch.seen
-        watch.heard, watch.seen, watch.reason = at, seen, None
-        if not (watch.health is LATE and 0 < late_after <= silence):
+        watch.heard, watch.seen = at, seen
+        if watch.health is LATE and 0 < late_after <= silence:
+            watch.reason = None
+        else:
             self._come_up(silent_since)
 
     def expect(self, settings: Settings) -> None:
@@ -79,11 +81,12 @@ class Transition:
         watch, at = self.watch, self._at
         if at < watch.failed:
             return
+        if watch.shown is not DOWN:
+            watch.since = max(self._times.wall(at), watch.since)
         watch.reason, watch.failed = reason, at
         if watch.health is not DOWN and watch.snoozed <= at:
             self._go_down(at)
         if self._was_heard_since():
-            watch.reason = None
             self._come_up(watch.seen or 0)
 
     def snooze(self, span: int) -> None:
@@ -114,10 +117,10 @@ class Transition:
 
     def describe(self) -> Watched[Any]:
         watch, timeout = self.watch, self.spans()[0]
-        start = NEVER if watch.health is DOWN else self._start(timeout)
+        start = NEVER if watch.shown is DOWN else self._start(timeout)
         return Watched(
             self.key,
-            watch.health,
+            watch.shown,
             to_datetime(watch.since),
             last_seen(watch),
             timeout / SECOND_NS,
@@ -212,7 +215,9 @@ class Transition:
 
     def _become(self, health: Health, at: int) -> None:
         watch = self.watch
-        watch.health, watch.since = health, max(self._times.wall(at), watch.since)
+        if watch.reason is None:  # a failure counts from when it was reported
+            watch.since = max(self._times.wall(at), watch.since)
+        watch.health = health
         self.events.append(standing_event(self.key, watch))
 
     def _go_down(self, at: int) -> None:
@@ -223,8 +228,8 @@ class Transition:
 
     def _come_up(self, silent_since: int) -> None:
         watch, previous, seen = self.watch, self.watch.health, self.watch.seen or 0
-        if previous is not UP:
-            watch.health, watch.since = UP, seen
+        if watch.shown is not UP:
+            watch.health, watch.since, watch.reason = UP, seen, None
         if previous is LATE or previous is DOWN:
             silence = timedelta(microseconds=max(seen - silent_since, 0) // MICROSECOND_NS)
             self.events.append(

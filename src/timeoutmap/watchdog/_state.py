@@ -39,10 +39,10 @@ class Times(Protocol):
 
 @dataclass(slots=True)
 class Watch:
-    """One key. Its health is what has been announced, so a snooze or a lost feed holds it still."""
+    """One key. Its `health` is what has been announced, so a snooze or a lost feed holds it still."""
 
     began: int  # the wall time from which it has been watched
-    since: int  # the wall time at which it came to have this health
+    since: int  # the wall time at which it came to have the health that is shown
     heard: int  # the moment of its last heartbeat, or else of its beginning
     seen: int | None = None  # the wall time of its last heartbeat
     health: Health = Health.NEW
@@ -56,6 +56,11 @@ class Watch:
     is_held: bool = False  # whether an alarm waits for the feed to come back
     heartbeat_kind: int = CAREFUL
     due: int = 0  # the moment at which the runner is to look at it again
+
+    @property
+    def shown(self) -> Health:
+        """The health that reads give. A failure counts at once, even if its alarm has to wait."""
+        return self.health if self.reason is None else Health.DOWN
 
 
 @dataclass(slots=True)

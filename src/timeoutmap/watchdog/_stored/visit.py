@@ -56,7 +56,7 @@ def visit_key(case: Case, common: Common, times: StoreTimes, alarm_id: int | Non
         gone = {n: NewPart(seen_before=row.seen, is_logged=False) for n, row in case.rows.items()}
         return Update("", FAR, gone, removals, dumps(items) if state or items else "", len(items))
     watch, (timeout, late_after) = change.watch, change.spans()
-    state = layout.encode(watch, watch.health, common.basis_of(watch))
+    state = layout.encode(watch, watch.shown, common.basis_of(watch))
     return _update(case, state, watch, late_after or timeout, items, removals)
 
 
