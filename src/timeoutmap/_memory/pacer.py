@@ -26,13 +26,15 @@ class Pacer:
     the slack follows the usual lateness.
 
     `calm_until` is a reading of the clock before which nothing is out of the ordinary: the table
-    is open, no pause has begun, no poll is overdue, no key is overdue, and no key is inherited.
-    It may be earlier than it need be, but never later.
+    is open, no pause has begun, no poll is overdue, and no key is overdue. Nor is any key
+    inherited, unless the table `checks_inherited` itself. It may be earlier than it need be, but
+    never later.
 
     The methods are steps, apart from `attend`.
     """
 
     __slots__ = (
+        "_checks_inherited",
         "_deadlines",
         "_forgives",
         "_frequency_ns",
@@ -56,7 +58,9 @@ class Pacer:
         frequency: Duration | None,
         pauses: Pauses,
         clock: Clock | None,
+        checks_inherited: bool = False,
     ) -> None:
+        self._checks_inherited = checks_inherited
         self._runtime, self._deadlines, self._timeout_range = runtime, deadlines, timeout_range
         self._frequency_ns = nanoseconds("frequency", 2 if frequency is None else frequency)
         forgive = one_of("pauses", pauses, ("forgive", "count")) == "forgive"
@@ -122,7 +126,8 @@ class Pacer:
     def update(self) -> None:
         """Make `calm_until` as late as it can be."""
         deadlines, timeline = self._deadlines, self.timeline
-        if self._runtime.is_open and not (deadlines.inherited or process.may_fork_unnoticed()):
+        inherited = deadlines.inherited and not self._checks_inherited
+        if self._runtime.is_open and not (inherited or process.may_fork_unnoticed()):
             earliest = deadlines.index.earliest + timeline.lost_ns
             self.calm_until = min(timeline.horizon, self._overdue_at, earliest)
         else:
