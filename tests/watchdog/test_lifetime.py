@@ -119,6 +119,35 @@ def test_a_child_alarms_for_its_own_keys_and_once_it_has_any_for_the_feed():
 
 
 @needs_fork
+def test_inherited_keys_stay_the_parents_and_slow_no_heartbeat_down():
+    program = """
+    from timeoutmap._runner.local import StateTable
+
+    def work():
+        for key in "own", "adopted":
+            dog.heartbeat(key)
+        clock.advance(1)
+        dog.heartbeat("own")
+        StateTable.beat, beat = None, StateTable.beat  # only the slow way needs this
+        dog.heartbeat("own")
+        StateTable.beat = beat
+        dog.heartbeat("adopted later")
+        clock.advance(20)
+        print(*sorted(dog.watched("down")))
+
+    clock = ManualClock()
+    dog = Watchdog(10, clock=clock)
+    dog.on_alarm(lambda event: print(event.key))
+    for key in "inherited", "adopted", "adopted later":
+        dog.heartbeat(key)
+    in_child(work)
+    """
+    *alarms, down = run_python(FORK + program)
+    assert sorted(alarms) == ["adopted", "adopted later", "own"]
+    assert "inherited" in down
+
+
+@needs_fork
 def test_a_child_writes_to_the_store(store):
     program = """
     with Watchdog(60, store=sys.argv[1]) as dog:

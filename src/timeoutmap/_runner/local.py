@@ -172,7 +172,9 @@ class LocalRunner(Generic[S]):
         def timers() -> tuple[int, int]:
             return rule.shortest_ns, rule.longest_ns
 
-        self._pacer = Pacer(runtime, deadlines, timers, frequency, pauses, clock)
+        self._pacer = Pacer(
+            runtime, deadlines, timers, frequency, pauses, clock, checks_inherited=True
+        )
         self.wall_ns = self._pacer.timeline.wall
         rule = make_rule(self._pacer.timeline)
         self._deadlines, self._refresh = deadlines, rule.refresh
@@ -200,8 +202,10 @@ class LocalRunner(Generic[S]):
                 lock.busy = True
                 mutex.acquire()
                 lock.busy = True
-                pacer, refresh = self._pacer, self._refresh
-                read, state = pacer.read, self._deadlines.values.get(key)
+                pacer, refresh, deadlines = self._pacer, self._refresh, self._deadlines
+                read, state = pacer.read, deadlines.values.get(key)
+                if deadlines.inherited and key in deadlines.inherited:
+                    state = None  # it has to be adopted first
                 if state is not None and (now := read()) < pacer.calm_until:
                     if pacer.timeline.lost_ns:
                         now -= pacer.timeline.lost_ns

@@ -39,7 +39,7 @@ class Times(Protocol):
 
 @dataclass(slots=True)
 class Watch:
-    """One key. Its `health` is what has been announced, so a snooze or a lost feed holds it still."""
+    """One key. Its `health` is what has been announced, which a snooze or a lost feed holds."""
 
     began: int  # the wall time from which it has been watched
     since: int  # the wall time at which it came to have the health that is shown
