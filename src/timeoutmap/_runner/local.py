@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 from .._core.arguments import one_of, whole_number
 from .._core.clock import Clock
 from .._core.deadlines import Deadlines
-from .._core.durations import Duration
+from .._core.durations import NEVER, Duration
 from .._core.index import INDEXES, IndexName
 from .._core.stats import Stats
 from .._core.timeline import Timeline
@@ -45,8 +45,7 @@ class StateTable(Generic[S]):
         self._changing: tuple[Hashable, Input | None] | None = None
 
     def write(self, key: Hashable, input: Input) -> None:
-        now = self.pacer.timeline.now()
-        self.bring_up_to_date([key], now)
+        self.bring_up_to_date((key,), now := self.pacer.timeline.now())
         if self._rule.is_sign_of_life(input):
             self._adopt(key)
             if not self._view.is_live(key):
@@ -57,7 +56,7 @@ class StateTable(Generic[S]):
 
     def beat(self, key: Hashable, first: Any, second: Any) -> None:
         pacer, now = self.pacer, self.pacer.timeline.now()
-        self.bring_up_to_date([key], now)
+        self.bring_up_to_date((key,), now)
         state = self.deadlines.values.get(key)
         if state is None or not self._rule.refresh(state, first, second, now):
             self.write(key, self._rule.heartbeat(first, second))
@@ -73,7 +72,7 @@ class StateTable(Generic[S]):
 
     def bring_up_to_date(self, keys: Iterable[Hashable], now: int) -> None:
         stamps = self.deadlines.stamps
-        for key in [key for key in keys if stamps.get(key, now + 1) <= now]:
+        for key in [key for key in keys if stamps.get(key, NEVER) <= now]:
             self._step(key, None, now)
 
     def _step(self, key: Hashable, input: Input | None, now: int) -> None:

@@ -38,14 +38,15 @@ def standing_of(key: Hashable, watch: Watch | None) -> Standing:
     return Standing(key, watch.shown, event, watch.seen)
 
 
-def as_news(events: list[Any]) -> News:
-    return [
-        (each, (ALL, ALARMS) if isinstance(each, Down | FeedLost) else (ALL,)) for each in events
-    ]
-
-
-def went_down(events: list[Any]) -> bool:
-    return any(isinstance(event, Down) and not event.reminder for event in events)
+def as_news(events: list[Any]) -> tuple[News, bool]:
+    """Return the events with their topics, and whether a key has gone down."""
+    news: News = []
+    went_down = False
+    for event in events:
+        kind = type(event)
+        news.append((event, (ALL, ALARMS) if kind is Down or kind is FeedLost else (ALL,)))
+        went_down |= kind is Down and not event.reminder
+    return news, went_down
 
 
 class Board:
@@ -53,6 +54,7 @@ class Board:
 
     def __init__(self) -> None:
         self.by_health: dict[Health, dict[Hashable, None]] = {health: {} for health in Health}
+        self._size = 0
         self._departures = dict.fromkeys(Health, 0)  # since each dict was last made
         self._standing: dict[Hashable, Any] = {}
 
@@ -65,29 +67,34 @@ class Board:
 
     def apply(self, event: Any) -> None:
         if type(event) is Standing:
-            key = event.key
-            for health, keys in self.by_health.items():
-                if health is event.health:
-                    keys[key] = None
-                elif key in keys:
-                    del keys[key]
-                    self._note_departure(health)
-            if event.event is None:
+            key, health, standing, _ = event
+            if health is None or key not in self.by_health[health]:
+                self._move(key, health)
+            if standing is None:
                 self._standing.pop(key, None)
             else:
-                self._standing[key] = event.event
+                self._standing[key] = standing
 
-    def _note_departure(self, health: Health) -> None:
-        # A dict keeps the places of the keys that have left it, and a listing would walk them.
-        self._departures[health] += 1
-        if self._departures[health] > 4 * len(self.by_health[health]) + 64:
-            self.by_health[health], self._departures[health] = dict(self.by_health[health]), 0
+    def _move(self, key: Hashable, health: Health | None) -> None:
+        for old, keys in self.by_health.items():
+            if key in keys:
+                del keys[key]
+                self._size -= 1
+                # A dict keeps the places of the keys that have left it, and a listing walks them.
+                self._departures[old] += 1
+                if self._departures[old] > 4 * len(keys) + 64:
+                    self.by_health[old], self._departures[old] = dict(keys), 0
+                break
+        if health is not None:
+            self.by_health[health][key] = None
+            self._size += 1
 
     def is_live(self, key: Hashable) -> bool:
-        return any(key in keys for keys in self.by_health.values())
+        new, up, late, down = self.by_health.values()
+        return key in up or key in down or key in new or key in late
 
     def __len__(self) -> int:
-        return sum(map(len, self.by_health.values()))
+        return self._size
 
     def describe(
         self, topics: tuple[Hashable, ...], seen_ns: Callable[[Hashable], int]
@@ -95,6 +102,7 @@ class Board:
         return iter([*self._standing.values()]), len(self._standing)
 
     def correct(self, key: Hashable, history: list[Any]) -> News:
+        self._size = sum(self.counts().values())  # a move may have been cut short
         standing = history[0] if history else Standing(key)
         told, untold = self._standing.get(key), list[Any]()
         if told and standing.health is Health.UP:
@@ -104,4 +112,4 @@ class Board:
             untold.append(FeedRestored(last_seen=standing.last_seen))
         elif standing.event and standing.event != told:
             untold.append(standing.event)
-        return [*as_news(untold), (standing, ())]
+        return [*as_news(untold)[0], (standing, ())]

@@ -1,6 +1,6 @@
 """A watchdog's keys in memory."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from .._runner.local import LocalRunner
 from .._runtime.bus import Callback, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter
-from ._board import Board, as_news, standing_of, went_down
+from ._board import Board, Standing, as_news, standing_of
 from ._events import Health, Watched
 from ._feed import FEED, new_feed, step_feed
 from ._rules import Transition
@@ -21,6 +21,7 @@ from ._settings import Options
 from ._state import CAREFUL, LEARNING, UNDATED, Watch
 
 _BEGINNINGS = Transition.heartbeat, Transition.expect, Transition.fail
+_WELL = Health.NEW, Health.UP
 
 _KEYS_A_STEP = 200
 _SHORTEST_PACED_NS = 100 * MILLISECOND_NS  # a learnt timeout mustn't make the poller spin
@@ -43,34 +44,50 @@ class WatchdogRule:
     ) -> Outcome[Watch]:
         if key is FEED:
             events = step_feed(self._feed, self._options, self._timeline, now, [])
-            return self._outcome(key, self._feed.watch, events, now)
-        change = self._transition(key, state, now)
+            watch = self._feed.watch
+            return _outcome(watch, events, standing_of(FEED, watch), now)
+        change = Transition(key, state, self._options, self._feed, self._timeline, now)
+        shown = state and state.shown
         if input:
             change.take(input, now, self._timeline.wall(now))
         change.finish()
-        if change.is_watched and change.watch.is_held:
-            self._held.add(key)
-        else:
+        visit: list[Hashable]
+        events, visit = change.events, []
+        if not change.is_watched:
             self._held.discard(key)
+            return _outcome(None, events, Standing(key), now)
+        if (watch := change.watch).is_held:
+            self._held.add(key)
+        elif self._held:
+            self._held.discard(key)
+        if events and not input:  # time passing ends with the event that now stands
+            standing = Standing(key, watch.shown, events[-1], watch.seen)
+        elif events or watch.shown is not shown or shown not in _WELL:
+            standing = standing_of(key, watch)
+        else:
+            standing = None
         # The feed comes second. Its return releases the alarms that it held, and the key that
         # has just been heard mustn't be among them.
-        feed_events, visit = list[Any](), list[Hashable]()
-        if input and input[0] is Transition.heartbeat and self._feed_timeout:
+        if input and self._feed_timeout and input[0] is Transition.heartbeat:
             feed_events, visit = self._hear_feed(now)
-        timeout, late_after = change.spans()
-        self.shortest_ns = min(self.shortest_ns, max(late_after or timeout, _SHORTEST_PACED_NS))
-        watch = change.watch if change.is_watched else None
-        return self._outcome(key, watch, feed_events + change.events, now, visit)
+            events = feed_events + events
+        if change.span < self.shortest_ns:
+            self.shortest_ns = min(self.shortest_ns, max(change.span, _SHORTEST_PACED_NS))
+        return _outcome(watch, events, standing, now, visit)
 
     def refresh(self, state: Watch, seen_at: int | None, _: None, now: int) -> bool:
-        if not (kind := state.heartbeat_kind) or seen_at is not None:
+        if not (kind := state.heartbeat_kind):
             return False
         if self._feed_timeout:
             feed = self._feed.watch
             if now >= feed.heard + self._feed_timeout or not feed.heartbeat_kind:
                 return False
             feed.heard, feed.seen = now, UNDATED
-        heard, state.heard, state.seen = state.heard, now, UNDATED
+        heard = state.heard
+        if seen_at is None or seen_at >= self._timeline.wall(now):
+            state.heard, state.seen = now, UNDATED
+        elif (now := self._timeline.moment(seen_at, now)) >= heard:
+            state.heard, state.seen = now, seen_at
         if (
             kind == LEARNING
             and (gaps := state.gaps)
@@ -113,17 +130,19 @@ class WatchdogRule:
         self._restored_at = self._feed.restored_at
         return events, [FEED, *self._held] if events else []
 
-    def _outcome(
-        self,
-        key: Hashable,
-        watch: Watch | None,
-        events: list[Any],
-        now: int,
-        visit: list[Hashable] | None = None,
-    ) -> Outcome[Watch]:
-        news = [*as_news(events), (standing_of(key, watch), ())]
-        due = min(watch.due, now + LONGEST_NS) if watch else 0
-        return Outcome(watch, due, news, went_down(events), visit or ())
+
+def _outcome(
+    watch: Watch | None,
+    events: list[Any],
+    standing: Standing | None,
+    now: int,
+    visit: Sequence[Hashable] = (),
+) -> Outcome[Watch]:
+    news, went_down = as_news(events)
+    if standing:
+        news.append((standing, ()))
+    due = min(watch.due, now + LONGEST_NS) if watch else 0
+    return Outcome(watch, due, news, went_down, visit)
 
 
 class InMemory:

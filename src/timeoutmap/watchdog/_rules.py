@@ -36,6 +36,7 @@ class Transition:
         self._at, self._at_wall = now, 0
         if watch.seen == UNDATED:
             watch.seen = times.wall(watch.heard)
+        self._set_spans()
 
     def take(self, input: tuple[Any, ...], at: int, at_wall: int) -> None:
         """Take one of the calls below, with its arguments."""
@@ -59,15 +60,14 @@ class Transition:
             at, seen = min(self._times.moment(seen_at, self._now), at), seen_at
         if at < watch.failed or (watch.seen is not None and at < watch.heard):
             return
-        timeout, late_after = self.spans()
         silence = self._now - self._silent_from(at, seen)
         is_first_and_dated = watch.seen is None and seen_at is not None
-        if silence >= timeout and (watch.shown is DOWN or is_first_and_dated):
+        if silence >= self._timeout and (watch.shown is DOWN or is_first_and_dated):
             return
         self._learn(at)
         silent_since = watch.began if watch.seen is None else watch.seen
         watch.heard, watch.seen = at, seen
-        if watch.health is LATE and 0 < late_after <= silence:
+        if watch.health is LATE and 0 < self._late_after <= silence:
             watch.reason = None
         else:
             self._come_up(silent_since)
@@ -75,6 +75,7 @@ class Transition:
     def expect(self, settings: Settings) -> None:
         self._begin()
         self.watch.settings = settings
+        self._set_spans()
 
     def fail(self, reason: str) -> None:
         self._begin()
@@ -97,6 +98,7 @@ class Transition:
         watch = self.watch
         if self._was_heard_since() or self._at < watch.failed:  # that call began to watch it anew
             watch.settings, watch.gaps, watch.snoozed = USUAL, None, LONG_AGO
+            self._set_spans()
         else:
             self.is_watched = False
 
@@ -106,18 +108,9 @@ class Transition:
         """Return whether another process's heartbeat has overtaken the call on its way here."""
         return self._at < self.watch.heard and self._at_wall < (self.watch.seen or 0)
 
-    def spans(self) -> tuple[int, int]:
-        """Return the timeout in force, and the silence that makes the key late, or zero."""
-        options, watch = self._options, self.watch
-        timeout = watch.settings.timeout or options.timeout
-        if watch.gaps and watch.gaps.learnt and self._learns():
-            timeout = min(timeout, watch.gaps.learnt)
-        late_after = watch.settings.late_after or options.late_after * timeout // options.timeout
-        return timeout, late_after if late_after < timeout else 0
-
     def describe(self) -> Watched[Any]:
-        watch, timeout = self.watch, self.spans()[0]
-        start = NEVER if watch.shown is DOWN else self._start(timeout)
+        watch, timeout = self.watch, self._timeout
+        start = NEVER if watch.shown is DOWN else self._start()
         return Watched(
             self.key,
             watch.shown,
@@ -132,22 +125,23 @@ class Transition:
     # Time passing.
 
     def _catch_up(self, until: int) -> None:
-        watch, every = self.watch, self._options.remind_every
+        watch = self.watch
         if not self.is_watched or until < watch.snoozed:
             return
-        if watch.health is not DOWN and watch.reason is not None:
+        if watch.health is DOWN:
+            if (every := self._options.remind_every) and (first := self._reminder_time()) <= until:
+                watch.alarmed = until - (until - first) % every  # those that were missed give one
+                watch.reminder += 1
+                self.events.append(standing_event(self.key, watch))
+        elif watch.reason is not None:
             self._go_down(watch.snoozed)
-        if watch.health is not DOWN:
+        elif until >= watch.heard + self.span or watch.settings.slots:  # no alarm comes sooner
             late_at, down_at = self._alarm_times()
-            latest = min(until, self._feed_lost_at - 1)
+            latest = until if until < self._feed_lost_at else self._feed_lost_at - 1
             if late_at <= latest:
                 self._become(LATE, late_at)
             if down_at <= latest:
                 self._go_down(down_at)
-        elif every and (first := self._reminder_time()) <= until:
-            watch.alarmed = until - (until - first) % every  # those that were missed give one
-            watch.reminder += 1
-            self.events.append(standing_event(self.key, watch))
 
     def _next_timer(self) -> int:
         watch, now = self.watch, self._now
@@ -155,8 +149,8 @@ class Transition:
             return self._reminder_time() if self._options.remind_every else NEVER
         if watch.reason is not None:
             return watch.snoozed
-        (timeout, late_after), due = self.spans(), min(self._alarm_times())
-        span = late_after or timeout
+        (late_at, down_at), span = self._alarm_times(), self.span
+        due = down_at if late_at == NEVER else late_at
         if due <= now:
             # Whenever the feed comes back, its grace lasts at least this long. A key that has had
             # its grace already is visited at that time.
@@ -170,27 +164,28 @@ class Transition:
 
     def _alarm_times(self) -> tuple[int, int]:
         """Return the moments at which silence is to make the key late, and down."""
-        watch, (timeout, late_after) = self.watch, self.spans()
-        if (start := self._start(timeout)) == NEVER:
+        watch = self.watch
+        if (start := self._start()) == NEVER:
             return NEVER, NEVER
-        late_at, down_at = (
-            max(start + late_after, watch.snoozed),
-            max(start + timeout, watch.snoozed),
-        )
-        gets_late = late_after and watch.health is not LATE and late_at < down_at
-        return late_at if gets_late else NEVER, down_at
+        if (down_at := start + self._timeout) <= watch.snoozed:
+            return NEVER, watch.snoozed
+        if not self._late_after or watch.health is LATE:
+            return NEVER, down_at
+        return max(start + self._late_after, watch.snoozed), down_at
 
     def _reminder_time(self) -> int:
         """A key that was found down late is reminded of no sooner than the next regular time."""
         return max(self.watch.alarmed + self._options.remind_every, self.watch.snoozed)
 
-    def _start(self, timeout: int) -> int:
+    def _start(self) -> int:
         """Return the moment from which the present silence counts."""
         watch = self.watch
         start = self._silent_from(watch.heard, watch.seen)
+        if not (self._feed and self._feed.outages):
+            return start
         # Only the first outage gives grace, or a feed that keeps failing would hide a dead key.
-        for lost, restored in self._feed.outages_after(start) if self._feed else ():
-            if max(start + timeout, watch.snoozed) < lost:
+        for lost, restored in self._feed.outages_after(start):
+            if max(start + self._timeout, watch.snoozed) < lost:
                 break
             if watch.seen is None or watch.heard <= lost:
                 return restored
@@ -212,6 +207,23 @@ class Transition:
     def _begin(self) -> None:
         if not self.is_watched:
             self.watch, self.is_watched = Watch(self._at_wall, self._at_wall, self._at), True
+            self._set_spans()
+
+    def _set_spans(self) -> None:
+        """Work out the timeout in force, any silence that makes the key late, and the shorter."""
+        options, gaps, (timeout, late_after, slots) = (
+            self._options,
+            self.watch.gaps,
+            self.watch.settings,
+        )
+        self._learns = options.learn and not (timeout or slots)
+        timeout = timeout or options.timeout
+        if self._learns and gaps and 0 < gaps.learnt < timeout:
+            timeout = gaps.learnt
+        if options.late_after and not late_after:
+            late_after = options.late_after * timeout // options.timeout
+        self._timeout, self._late_after = timeout, late_after if late_after < timeout else 0
+        self.span = self._late_after or timeout
 
     def _become(self, health: Health, at: int) -> None:
         watch = self.watch
@@ -240,13 +252,9 @@ class Transition:
 
     # Learning.
 
-    def _learns(self) -> bool:
-        settings = self.watch.settings
-        return self._options.learn and not (settings.timeout or settings.slots)
-
     def _learn(self, at: int) -> None:
         watch = self.watch
-        if self._learns():
+        if self._learns:
             watch.gaps = watch.gaps or Gaps()
             is_undisturbed = (
                 self._times.paused_at < watch.heard >= watch.snoozed
@@ -255,12 +263,13 @@ class Transition:
             )
             if watch.seen is not None and is_undisturbed:
                 watch.gaps.learn(at - watch.heard, self._options.timeout)
+                self._set_spans()
 
     def _heartbeat_kind(self) -> int:
         watch = self.watch
         if watch.health is not UP or watch.settings.slots or watch.reason is not None:
             return CAREFUL
-        if not self._learns():
+        if not self._learns:
             return PLAIN
         return LEARNING if watch.gaps and watch.snoozed <= watch.heard else CAREFUL
 

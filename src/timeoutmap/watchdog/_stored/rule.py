@@ -10,7 +10,7 @@ from ..._runner import Input, News
 from ..._runner.stored.protocols import Case, Change, Known, Timer, Update
 from ..._stores.codec import UNREADABLE
 from ..._stores.protocols import OWN_SPAN, Row, StoreTime
-from .._board import ALARMS, GREETING, as_news, standing_of, went_down
+from .._board import ALARMS, GREETING, as_news, standing_of
 from .._events import Health
 from .._feed import new_feed
 from .._rules import Transition
@@ -112,15 +112,17 @@ class StoredWatchdog:
     def news(
         self, key: Hashable, note: str, known: Known | None, id: int | None
     ) -> tuple[News, bool]:
-        news: News = []
+        greetings: News = []
         events = []
         for index, item in enumerate(json.loads(note)):
             event, group = layout.decode_event(key, item, id and id + index)
             if group is None:
                 events.append(event)
-            news += as_news([event]) if group is None else [(event, ((GREETING, group),))]
+            else:
+                greetings.append((event, ((GREETING, group),)))
+        news, went_down = as_news(events)
         standing = standing_of(key, layout.decode(known.state) if known else None)
-        return [*news, (standing, ())], went_down(events)
+        return [*greetings, *news, (standing, ())], went_down
 
     def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
         state = Known(change.head).state

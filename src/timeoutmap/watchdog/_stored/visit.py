@@ -55,9 +55,9 @@ def visit_key(case: Case, common: Common, times: StoreTimes, alarm_id: int | Non
     if not change.is_watched:
         gone = {n: NewPart(seen_before=row.seen, is_logged=False) for n, row in case.rows.items()}
         return Update("", FAR, gone, removals, dumps(items) if state or items else "", len(items))
-    watch, (timeout, late_after) = change.watch, change.spans()
+    watch = change.watch
     state = layout.encode(watch, watch.shown, common.basis_of(watch))
-    return _update(case, state, watch, late_after or timeout, items, removals)
+    return _update(case, state, watch, change.span, items, removals)
 
 
 def visit_feed(case: Case, own: Options, alarm_id: int | None) -> Update:
