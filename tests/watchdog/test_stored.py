@@ -16,7 +16,7 @@ from timeoutmap._runner.stored.writer import Writer
 from timeoutmap._sharing.groups.group import Group
 from timeoutmap._sharing.steps import Steps
 from timeoutmap.schedule import cron
-from timeoutmap.watchdog import Down, FeedLost, FeedRestored, Health, Recovered, Watchdog
+from timeoutmap.watchdog import Down, FeedLost, FeedRestored, Health, Late, Recovered, Watchdog
 from timeoutmap.watchdog._opening import open_stored
 
 on_sqlite = pytest.mark.parametrize("stopped", ["sqlite"], indirect=True)
@@ -216,6 +216,22 @@ def test_no_call_undoes_a_heartbeat_that_races_with_it(stopped, monkeypatch, lea
     assert news() == []
     stopped.advance(10)
     assert news() == [Down("shorter")]
+
+
+def test_learning_keeps_to_a_keys_own_late_after_and_logs_nothing(stopped):
+    dog = stopped.make(1000, learn=True)
+    dog.expect("own", late_after=40)
+    news, keys = stopped.listen(dog), dog._place._runner._stored.keys
+    for count in range(8):
+        for key in "own", "usual":
+            dog.heartbeat(key)
+        stopped.advance(30)
+        if count == 0:
+            logged = dog._place._runner._stored.ask(keys.summary).total
+    assert dog._place._runner._stored.ask(keys.summary).total == logged
+    assert dog.get("own").timeout == dog.get("usual").timeout < 1000
+    stopped.advance(11)
+    assert news() == [Late("own")]
 
 
 def test_a_call_that_arrives_late_undoes_no_later_one(stopped):

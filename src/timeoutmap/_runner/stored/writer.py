@@ -2,16 +2,16 @@
 
 import secrets
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import compress, islice
 from typing import TypeAlias
 
 from ..._core.errors import StoreUnavailable
 from ..._core.logger import log
 from ..._sharing.steps import Steps
 from ..._stores.codec import UNREADABLE
-from ..._stores.protocols import BATCH, Found, Part, Refresh, Revision, StoreFull, Swept
+from ..._stores.protocols import BATCH, FAR, Found, Part, Refresh, Revision, StoreFull, Swept
 from ..protocols import Input
-from .protocols import SEPARATOR, Case, Change, Known, Stamped, StoredRule
+from .protocols import SEPARATOR, Amending, Case, Change, Known, Stamped, StoredRule
 from .replica import Replica
 from .revisions import revision_for, tokens_of
 
@@ -60,9 +60,10 @@ Buffered: TypeAlias = tuple[int, Input] | Backlog
 class Writer:
     """The outbox's `Writes` for a rule.
 
-    Most inputs only put deadlines off, so each is first tried as a refresh. For the rest, the rule
-    runs on the replica's state, and the result is stored if the head is still the replica's. A key
-    that keeps losing that race stays in the outbox, and holds up no other.
+    Most inputs only put deadlines off, so each is first tried as a refresh. Some others change only
+    one part, and need only that read. For the rest, the rule runs on the replica's state. A result
+    is stored if the head is still the replica's. A key that keeps losing that race stays in the
+    outbox, and holds up no other.
     """
 
     replica: Replica
@@ -70,6 +71,7 @@ class Writer:
     def __init__(self, steps: Steps, rule: StoredRule) -> None:
         self.is_behind = False  # whether a key has been left for a later try
         self._steps, self._rule = steps, rule
+        self._amending = rule if isinstance(rule, Amending) else None
 
     def merge(self, older: Buffered, newer: Buffered) -> Buffered:
         if isinstance(older, tuple) and isinstance(newer, tuple) and older[1] == newer[1]:
@@ -86,7 +88,10 @@ class Writer:
         return _BYTES_AN_INPUT * self.count(write)
 
     def deliver(self, batch: list[tuple[str, Buffered]]) -> None:
-        pending = self._steps.until_in_time(lambda: self._refresh(batch))
+        rest = self._steps.until_in_time(lambda: self._refresh(batch))
+        if self._amending and self._rule.shared_key not in rest:  # which would have to come first
+            self._amend(rest, self._amending)
+        pending = {key: self._as_backlog(write) for key, write in rest.items()}
         try:
             self._settle(pending, {})
         finally:
@@ -112,7 +117,7 @@ class Writer:
         backlog.add(*write, self._rule.commutes(write[1]))
         return backlog
 
-    def _refresh(self, batch: list[tuple[str, Buffered]]) -> dict[str, Backlog] | None:
+    def _refresh(self, batch: list[tuple[str, Buffered]]) -> dict[str, Buffered] | None:
         """Put off what deadlines we can. Return the keys that need more than that."""
         rule, keys, stamp = self._rule, self.replica.keys, self._steps.clock.stamper()
         groups: dict[tuple[int, tuple[int, ...]], Refresh] = {}
@@ -136,7 +141,24 @@ class Writer:
         for key, write in batch:
             if key not in needy and isinstance(write, tuple):
                 rule.note_refreshed(key, write[1])
-        return {key: self._as_backlog(write) for key, write in batch if key in needy}
+        return {key: write for key, write in batch if key in needy}
+
+    def _amend(self, rest: dict[str, Buffered], rule: Amending) -> None:
+        """Store the inputs that change only one part, and delete their keys from `rest`."""
+        keys, plans = self.replica.keys, []
+        for key, write in rest.items():
+            known = keys.get(key)
+            if known and isinstance(write, tuple) and (name := rule.part_to_amend(known, write[1])):
+                plans.append((key, known.head, key + SEPARATOR + name, write))
+        if not plans:
+            return
+        found = self._steps.look([*(plan[2] for plan in plans), *self._shared_rows()], [])
+        amend, stamp, revisions = rule.amender(found), self._stamper(found), []
+        for key, head, name, (made_ns, input) in plans:
+            if (row := found.rows.get(name)) and (part := amend(row, stamp(made_ns), input)):
+                revisions.append(Revision(key, head, head, FAR, "", [Part(name, *part[:-1])]))
+        for each in compress(revisions, self._steps.revise(revisions) if revisions else ()):
+            del rest[each.key]
 
     def _settle(self, pending: dict[str, Backlog], due: dict[str, list[str]]) -> None:
         """Run the rule for some keys, and delete from `pending` those whose result is stored."""
@@ -162,19 +184,27 @@ class Writer:
             plans[key] = known, inputs, parts.union(due.get(key, ())), removals
         shared = self.replica.keys.get(rule.shared_key) or Known()
         rows = [*plans, *(key + SEPARATOR + name for key in plans for name in plans[key][2])]
-        if rule.shared_key:
-            names = rule.wants(shared, [], [])[0]
-            rows += rule.shared_key, *(rule.shared_key + SEPARATOR + name for name in names)
         found = self._steps.look(
-            list(dict.fromkeys(rows)),
+            list(dict.fromkeys([*rows, *self._shared_rows()])),
             [key + SEPARATOR + name for key in plans for name in plans[key][3]],
         )
-        stamp, revisions = self._steps.clock.stamper(), []
+        stamp, revisions = self._stamper(found), []
         for key, plan in plans.items() if _head_in(found, rule.shared_key) == shared.head else ():
             if _head_in(found, key) == plan[0].head:
                 revisions.append(self._decide(key, *plan, found, stamp, token))
         for step in _in_steps(revisions):
             self._store(step, pending, token)
+
+    def _shared_rows(self) -> list[str]:
+        if not (key := self._rule.shared_key):
+            return []
+        names = self._rule.wants(self.replica.keys.get(key) or Known(), [], [])[0]
+        return [key, *(key + SEPARATOR + name for name in names)]
+
+    def _stamper(self, found: Found) -> Callable[[int], int]:
+        """Return a function from readings to stamps, none of which is later than the look."""
+        stamp, latest_us = self._steps.clock.stamper(), found.time.clock_us
+        return lambda made_ns: min(stamp(made_ns), latest_us)
 
     def _decide(
         self,
@@ -187,14 +217,14 @@ class Writer:
         stamp: Callable[[int], int],
         token: str,
     ) -> Revision:
-        prefix, time = key + SEPARATOR, found.time
+        prefix = key + SEPARATOR
         case = Case(
             key,
             known,
-            [Stamped(min(stamp(made_ns), time.clock_us), input) for made_ns, input in inputs],
+            [Stamped(stamp(made_ns), input) for made_ns, input in inputs],
             {name: row for name in parts if (row := found.rows.get(prefix + name))},
             {name: made for name in removals if (made := found.removals.get(prefix + name))},
-            time,
+            found.time,
             found.rows,
         )
         try:

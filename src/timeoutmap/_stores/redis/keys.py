@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..._core.errors import InvalidValue
+from ..codec import dumps
 from ..protocols import (
     BEAT,
     Applied,
@@ -155,19 +156,15 @@ class RedisKeys:
         return clock_us, set(split_lines(missed[0])) if missed else None
 
     def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
-        lines = []
-        for each in revisions:
-            key, old, new, deadline, line, parts, removals, old_tag, new_tag, counted, more = each
-            lines.append(f"K{key}\t{old}\t{new}\t{deadline}\t{line}\t{old_tag}\t{new_tag}")
-            for name, value, until, seen, span, before in parts:
-                row = f"{name}\t{value}\t{until}\t{seen}"
-                lines.append(f"P{row}" if before is None else f"G{row}\t{span}\t{before}")
-            if removals or counted or more:
-                lines += [f"X{name}\t{made_us}" for name, made_us in removals]
-                lines += [f"N{count}\t" for count in counted]
-                lines += [f"L{key}\t{line}" for line in more]
         flags = GROWS if any(each.new and not each.old for each in revisions) else SHRINKS
-        reply = self._write("revise", flags, max_advance_ms, "\n".join(lines))
+        # Most revisions only replace parts, and the script is spared their other fields.
+        brief = [
+            each
+            if each.line or each.removals or each.new != each.old
+            else (each.key, each.old, each.parts)
+            for each in revisions
+        ]
+        reply = self._write("revise", flags, max_advance_ms, dumps(brief))
         return [answer == "1" for answer in reply]
 
     def tagged(self, tag: str, after: str, limit: int) -> list[str]:

@@ -36,53 +36,57 @@ function steps.refresh(sent_us, text)
   return {clock_us, concat(missed, '\n')}
 end
 
-local function fields(count) return string.rep('([^\t]*)\t', count - 1) .. '(.*)' end
-local THREE_FIELDS, FIVE_FIELDS, SIX_FIELDS = fields(3), fields(5), fields(6)
-
--- A revision is a line that begins with "K". After it come its parts ("P", or "G" for one with a
--- `seen_before`), its removals ("X"), the counts that it adds to ("N") and its further lines ("L").
+-- The revisions come as JSON, since reading their long texts with patterns takes Lua far longer.
 function steps.revise(text)
-  local answers, fits, gone, deadlines, seens, values = {}, false, {}, {}, {}, {}
-  local guarded, details, spans, spanless = {}, {}, {}, {}
-  local function put(name, value, deadline, seen)
-    if value == '' then gone[#gone + 1] = name return end
-    local n = #values
-    deadlines[n + 1], deadlines[n + 2], seens[n + 1], seens[n + 2] = deadline, name, name, seen
-    values[n + 1], values[n + 2] = name, value
-  end
-  for letter, name, rest in string.gmatch(text, '(%u)([^\t]+)\t([^\n]*)') do
-    if letter == 'K' then
-      local old, new, deadline, line, old_tag, new_tag = match(rest, SIX_FIELDS)
-      local found = call('HGET', VALUES, name) or ''
-      fits = found == old
-      answers[#answers + 1] = (fits or found == new) and '1' or '0'
-      if fits and new ~= old then put(name, new, deadline, as_text[wall]) end
-      if fits and line ~= '' then log('C', name, as_text[wall], line) end
-      if fits and old_tag ~= new_tag then
+  local revisions, answers, heads, names, parts = cjson.decode(text), {}, {}, {}, {}
+  for i, revision in ipairs(revisions) do heads[i] = revision[1] end
+  for i, found in ipairs(many('HMGET', VALUES, heads)) do
+    local name, old, new, deadline, line, own_parts, removed, old_tag, new_tag, counted, further_lines = unpack(revisions[i])
+    local is_brief = not deadline  -- it has only a key, the value to expect, and parts
+    if is_brief then new, own_parts = old, new end
+    found = found or ''
+    answers[i] = (found == old or found == new) and '1' or '0'
+    for j = 1, found == old and #own_parts or 0 do parts[#parts + 1] = own_parts[j] end
+    if found == old and not is_brief then
+      if new ~= old then parts[#parts + 1] = {name, new, deadline, wall, 0, cjson.null} end
+      if line ~= '' then
+        log('C', name, as_text[wall], line)
+        for _, further in ipairs(further_lines) do log('C', name, as_text[wall], further) end
+      end
+      if old_tag ~= new_tag then
         if old_tag ~= '' then call('ZREM', TAGS, old_tag .. ' ' .. name) end
         if new_tag ~= '' then call('ZADD', TAGS, 0, new_tag .. ' ' .. name) end
       end
-    elseif fits and letter == 'P' then
-      put(name, match(rest, THREE_FIELDS))
-    elseif fits and letter == 'G' then
-      guarded[#guarded + 1], details[#details + 1] = name, rest
-    elseif fits and letter == 'L' then
-      log('C', name, as_text[wall], rest)
-    elseif fits and letter == 'N' then
-      meta[name] = meta[name] + 1
-    elseif fits then
-      removals[name] = number(call('ZMSCORE', REMOVALS, name)[1])
-      remember(name, number(rest))
+      for _, count in ipairs(counted) do meta[count] = meta[count] + 1 end
+      for _, removal in ipairs(removed) do
+        removals[removal[1]] = number(call('ZMSCORE', REMOVALS, removal[1])[1])
+        remember(removal[1], removal[2])
+      end
     end
   end
-  for i, stored_seen in ipairs(many('HMGET', SEEN, guarded)) do
-    local name, value, deadline, seen, span, seen_before = guarded[i], match(details[i], FIVE_FIELDS)
-    if stored_seen and stored_seen ~= seen_before and number(stored_seen) > number(seen) then
-      if value == '' then value = call('HGET', VALUES, name) end
-      seen, deadline = stored_seen, int(now - since(number(stored_seen)) + span)
+
+  for _, part in ipairs(parts) do
+    if part[6] ~= cjson.null then names[#names + 1] = part[1] end
+  end
+  local heard, place = many('HMGET', SEEN, names), 0
+  local gone, deadlines, seens, values, spans, spanless, n = {}, {}, {}, {}, {}, {}, 0
+  for _, part in ipairs(parts) do
+    local name, value, deadline, seen, span, seen_before = unpack(part)
+    if seen_before ~= cjson.null then
+      place = place + 1
+      local stored_seen = number(heard[place])
+      if stored_seen and stored_seen ~= seen_before and stored_seen > seen then
+        if value == '' then value = call('HGET', VALUES, name) end
+        seen, deadline = stored_seen, now - since(stored_seen) + span
+      end
+      if span == 0 then spanless[#spanless + 1] = name
+      else spans[#spans + 1], spans[#spans + 2] = name, as_text[span] end
     end
-    put(name, value, deadline, seen)
-    if span == '0' then spanless[#spanless + 1] = name else spans[#spans + 1], spans[#spans + 2] = name, span end
+    if value == '' then gone[#gone + 1] = name else
+      n = n + 2
+      deadlines[n - 1], deadlines[n], seens[n - 1], seens[n] = as_text[deadline], name, name, as_text[seen]
+      values[n - 1], values[n] = name, value
+    end
   end
   delete(gone)
   many('HDEL', OWN, spanless)

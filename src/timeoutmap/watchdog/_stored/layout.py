@@ -27,7 +27,7 @@ from ...schedule._walltime import zone_from_json, zone_to_json
 from .._events import Down, FeedLost, FeedRestored, Health, Late, Recovered
 from .._gaps import Gaps
 from .._settings import Options, Settings, Slots, shared_settings
-from .._state import LONG_AGO, PLAIN, Feed, Watch
+from .._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, Feed, Watch
 
 FEED_KEY, PART = "null", "t"
 OF_PART = SEPARATOR + PART
@@ -128,7 +128,11 @@ def encode(watch: Watch, tag: str, basis: str, **extras: Any) -> str:
         timeout, late_after, slots = watch.settings
         schedule = slots and [slots.timetable.to_json(), zone_to_json(slots.zone)]
         data["settings"] = timeout, late_after, schedule
-    return f"{watch.heartbeat_kind} {tag} {basis} {dumps(data | extras)}"
+    # A heartbeat that learns is taken without the head, and so can't know of a key's `late_after`.
+    kind = (
+        CAREFUL if watch.heartbeat_kind == LEARNING and "settings" in data else watch.heartbeat_kind
+    )
+    return f"{kind} {tag} {basis} {dumps(data | extras)}"
 
 
 def decode(state: str) -> Watch:
