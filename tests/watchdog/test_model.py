@@ -60,7 +60,7 @@ class Model:
         heard = self.now_at[seen]
         silence = self.now - self._silent_from(key, heard, seen)
         is_stale = silence >= key.timeout and (key.is_down or key.seen is None)
-        if heard >= max(key.failed, -inf if key.seen is None else key.heard) and not is_stale:
+        if heard >= key.failed and (key.seen is None or seen >= key.seen) and not is_stale:
             key.heard, key.seen, key.reason = heard, seen, None
             if not (key.health == "late" and silence >= key.late_after):
                 self._come_up(name, key)
@@ -265,7 +265,7 @@ def test_in_memory(monkeypatch, seed):
     assert len(kinds) == 3 + 2 * has_feed
 
 
-@pytest.mark.parametrize("seed", [0])
+@pytest.mark.parametrize("seed", [0, 7])
 def test_on_a_store(stopped, monkeypatch, seed):
     monkeypatch.setattr(Steps, "max_advance_ms", TICK)
     dogs = [stopped.make(TIMEOUT / 1000, **options(has_feed=True)) for _ in range(2)]

@@ -86,8 +86,10 @@ class WatchdogRule:
         heard = state.heard
         if seen_at is None or seen_at >= self._timeline.wall(now):
             state.heard, state.seen = now, UNDATED
-        elif (now := self._timeline.moment(seen_at, now)) >= heard:
+        elif (now := self._timeline.moment(seen_at, now)) > heard:
             state.heard, state.seen = now, seen_at
+        else:
+            return False
         if (
             kind == LEARNING
             and (gaps := state.gaps)

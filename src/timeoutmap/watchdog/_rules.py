@@ -41,12 +41,16 @@ class Transition:
     def take(self, input: tuple[Any, ...], at: int, at_wall: int) -> None:
         """Take one of the calls below, with its arguments."""
         self._at, self._at_wall = at, at_wall
-        self._catch_up(at)
+        # On a store the feed's return is taken first, even if this very call has brought it about.
+        outages = self._feed.outages if self._feed else ()
+        self._catch_up(
+            at, outages[-1][0] if outages and at <= outages[-1][1] else self._feed_lost_at
+        )
         input[0](self, *input[1:])
 
     def finish(self) -> None:
         """Bring the key up to now, and say in its watch what comes next."""
-        self._catch_up(self._now)
+        self._catch_up(self._now, self._feed_lost_at)
         watch = self.watch
         watch.is_held, watch.heartbeat_kind = False, self._heartbeat_kind()
         watch.due = self._next_timer()
@@ -58,7 +62,8 @@ class Transition:
         watch, at, seen = self.watch, self._at, self._at_wall
         if seen_at is not None and seen_at < seen:
             at, seen = min(self._times.moment(seen_at, self._now), at), seen_at
-        if at < watch.failed or (watch.seen is not None and at < watch.heard):
+        # The wall times within a pause have one moment, and only they can tell which came first.
+        if at < watch.failed or (watch.seen is not None and (at, seen) < (watch.heard, watch.seen)):
             return
         silence = self._now - self._silent_from(at, seen)
         is_first_and_dated = watch.seen is None and seen_at is not None
@@ -124,7 +129,7 @@ class Transition:
 
     # Time passing.
 
-    def _catch_up(self, until: int) -> None:
+    def _catch_up(self, until: int, feed_lost_at: int) -> None:
         watch = self.watch
         if not self.is_watched or until < watch.snoozed:
             return
@@ -137,7 +142,7 @@ class Transition:
             self._go_down(watch.snoozed)
         elif until >= watch.heard + self.span or watch.settings.slots:  # no alarm comes sooner
             late_at, down_at = self._alarm_times()
-            latest = until if until < self._feed_lost_at else self._feed_lost_at - 1
+            latest = min(until, feed_lost_at - 1)
             if late_at <= latest:
                 self._become(LATE, late_at)
             if down_at <= latest:

@@ -50,7 +50,7 @@ class InStore:
     def heartbeat(self, key: Hashable, seen_at: int | None, _: None) -> None:
         write = self._runner.write_encoded
         write(encode_key(key), HEARTBEAT if seen_at is None else (Transition.heartbeat, seen_at))
-        # The feed comes second, so that its return can't release an alarm for this very key.
+        # The feed comes second, so that its return can't reach the store in an earlier batch.
         if self._has_own_feed or self._rule.may_have_feed:
             write(FEED_KEY, HEARTBEAT)
 
