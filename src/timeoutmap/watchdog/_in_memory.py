@@ -46,19 +46,17 @@ class WatchdogRule:
             events = step_feed(self._feed, self._options, self._timeline, now, [])
             watch = self._feed.watch
             return _outcome(watch, events, standing_of(FEED, watch), now)
-        change = Transition(key, state, self._options, self._feed, self._timeline, now)
-        shown = state and state.shown
+        change, shown = self._transition(key, state, now), state and state.shown
         if input:
             change.take(input, now, self._timeline.wall(now))
         change.finish()
-        visit: list[Hashable]
         events, visit = change.events, []
         if not change.is_watched:
             self._held.discard(key)
             return _outcome(None, events, Standing(key), now)
         if (watch := change.watch).is_held:
             self._held.add(key)
-        elif self._held:
+        else:
             self._held.discard(key)
         if events and not input:  # time passing ends with the event that now stands
             standing = Standing(key, watch.shown, events[-1], watch.seen)
@@ -69,8 +67,10 @@ class WatchdogRule:
         # The feed comes second. Its return releases the alarms that it held, and the key that
         # has just been heard mustn't be among them.
         if input and self._feed_timeout and input[0] is Transition.heartbeat:
-            feed_events, visit = self._hear_feed(now)
-            events = feed_events + events
+            heard = [(now, self._timeline.wall(now))]
+            if feed_events := step_feed(self._feed, self._options, self._timeline, now, heard):
+                events, visit = feed_events + events, [FEED, *self._held]
+            self._restored_at = self._feed.restored_at
         if change.span < self.shortest_ns:
             self.shortest_ns = min(self.shortest_ns, max(change.span, _SHORTEST_PACED_NS))
         return _outcome(watch, events, standing, now, visit)
@@ -124,13 +124,6 @@ class WatchdogRule:
 
     def _transition(self, key: Hashable, state: Watch | None, now: int) -> Transition:
         return Transition(key, state, self._options, self._feed, self._timeline, now)
-
-    def _hear_feed(self, now: int) -> tuple[list[Any], list[Hashable]]:
-        """Return the feed's events, and the keys that have to be looked at for them."""
-        heard = [(now, self._timeline.wall(now))]
-        events = step_feed(self._feed, self._options, self._timeline, now, heard)
-        self._restored_at = self._feed.restored_at
-        return events, [FEED, *self._held] if events else []
 
 
 def _outcome(

@@ -171,7 +171,7 @@ class Writer:
             if not pending or replica.is_moving or not replica.exists:
                 return
             # Our own last changes reach the replica only through the log, like anyone's.
-            while replica.follow(None, _nothing):
+            while replica.follow(None, lambda: None):
                 pass
             self._try(pending, due)
 
@@ -269,7 +269,3 @@ def _in_steps(revisions: list[Revision]) -> Iterator[list[Revision]]:
             step, parts = [], 0
     if step:
         yield step
-
-
-def _nothing() -> None:
-    pass

@@ -75,7 +75,7 @@ class Common:
             return f"{self._digest}:{len(self.groups)}"
         return f"{self._digest}:held" if watch.is_held else self._digest
 
-    @cached_property
+    @property
     def current_bases(self) -> set[str]:
         """A key that has any other basis is behind, and any process that sees so runs the rule."""
         held = [f"{self._digest}:held"] if self.feed.watch.health is Health.DOWN else []
@@ -128,16 +128,19 @@ def encode(watch: Watch, tag: str, basis: str, **extras: Any) -> str:
         timeout, late_after, slots = watch.settings
         schedule = slots and [slots.timetable.to_json(), zone_to_json(slots.zone)]
         data["settings"] = timeout, late_after, schedule
-    # A heartbeat that learns is taken without the head, and so can't know of a key's `late_after`.
-    kind = (
-        CAREFUL if watch.heartbeat_kind == LEARNING and "settings" in data else watch.heartbeat_kind
-    )
+    kind = watch.heartbeat_kind
+    if kind == LEARNING and "settings" in data:  # `amend` can't see the key's own `late_after`
+        kind = CAREFUL
     return f"{kind} {tag} {basis} {dumps(data | extras)}"
 
 
 def decode(state: str) -> Watch:
     """Return a watch. Until `add_part`, it lacks what the heartbeats have said."""
     return _as_watch(json.loads(State.split(state).data))
+
+
+def has_settings(state: str) -> bool:
+    return '"settings":' in state  # a quote in a reason is escaped
 
 
 def _as_watch(data: dict[str, Any]) -> Watch:

@@ -6,10 +6,9 @@ from functools import partial
 from typing import Any
 
 from ..._core.clock import SystemClock
-from ..._core.durations import MILLISECOND_NS
+from ..._core.durations import MILLISECOND_NS, NEVER
 from ..._runner import Input, News
 from ..._runner.stored.protocols import Case, Change, Known, NewPart, Timer, Update
-from ..._stores.codec import UNREADABLE
 from ..._stores.protocols import OWN_SPAN, Found, Row, StoreTime
 from .._board import ALARMS, GREETING, as_news, standing_of
 from .._events import Health
@@ -37,21 +36,18 @@ class StoredWatchdog:
         self.options = options  # the store's, once we have seen them
         self.may_have_feed = True  # until the store says otherwise
         self._bases: set[str] = set()  # those that are current, as of the last change we have seen
-        self._restored_at = 0  # the feed's last return, as of the same
-        self._searched: dict[str, Known] | None = None  # the copy that `affected` last saw
-        self._last_look: tuple[object, Any] = (
-            None,
-            None,
-        )  # its rows, and what `shared_in` made of it
+        # The copy that `affected` last searched, and what it searched for.
+        self._searched: tuple[object, object] = None, None
+        self._last_look: tuple[object, Any] = None, None  # its rows, and `shared_in` of them
         self._alarm_ids: dict[str, int] = {}  # of the keys that we have seen go down
         self._expected: dict[str, Settings] = {}
-        self._greetings: list[Input] = []
+        self._groups: dict[str, None] = {}
         self._to_heal: set[str] = set()
         self._read_clock = SystemClock().read
 
     def accept(self, key: str, input: Input, made_ns: int) -> None:
-        if input[0] == GREET and input not in self._greetings:
-            self._greetings.append(input)
+        if input[0] == GREET:
+            self._groups[input[1][0]] = None
 
     def commutes(self, input: Input) -> bool:
         return input[0] is Transition.heartbeat
@@ -63,9 +59,8 @@ class StoredWatchdog:
         return None
 
     def part_to_amend(self, known: Known, input: Input) -> str:
-        return (
-            PART if input[0] is Transition.heartbeat and known.state.startswith(_LEARNING) else ""
-        )
+        is_heartbeat = input[0] is Transition.heartbeat
+        return PART if is_heartbeat and known.state.startswith(_LEARNING) else ""
 
     def amender(self, found: Found) -> Callable[[Row, int, Input], NewPart | None]:
         return partial(amend, *self.shared_in(found.rows, found.time))
@@ -76,10 +71,10 @@ class StoredWatchdog:
     def further_inputs(self, key: str, known: Known) -> list[tuple[int, Input]]:
         if key not in self._to_heal:
             return []
-        if key == FEED_KEY:
-            return [(self._read_clock(), input) for input in self._greetings]
+        if key == FEED_KEY:  # a group's place may be lost too, so it is told of all that stands
+            return [(self._read_clock(), (GREET, (name, NEVER))) for name in [*self._groups]]
         # Another process's heartbeat may have brought the key back first, without its settings.
-        if key in self._expected and not any(_settings_in(known) or ()):
+        if key in self._expected and not layout.has_settings(known.state):
             return [(self._read_clock(), (Transition.expect, self._expected[key]))]
         return []
 
@@ -151,13 +146,12 @@ class StoredWatchdog:
         if (common := layout.decode_common(keys.get(FEED_KEY, Known()).state)) is None:
             return ()
         self.options, self.may_have_feed = common.options, bool(common.options.feed_timeout)
-        before, self._bases = self._bases, common.current_bases
-        has_returned = common.feed.restored_at != self._restored_at
-        self._restored_at = common.feed.restored_at
-        is_new_copy, self._searched = keys is not self._searched, keys
         # Each process that starts changes the feed's head, and so does each reminder. Only new
         # options, a new group or the feed's return is worth a search of all keys.
-        if before <= self._bases and before and not (is_new_copy or has_returned):
+        cause = common.options, len(common.groups), common.feed.restored_at
+        (searched, searched_for), self._searched = self._searched, (keys, cause)
+        self._bases = common.current_bases
+        if keys is searched and cause == searched_for:
             return ()
         return [key for key, each in keys.items() if self._is_behind(key, each.head)]
 
@@ -179,14 +173,5 @@ class StoredWatchdog:
 
     def _is_behind(self, key: str, head: str) -> bool:
         """Return whether a key was decided on before the options, groups or feed were as now."""
-        words = head.split(" ", 4)  # the tokens, and then a `State`
-        return (
-            bool(self._bases) and key != FEED_KEY and len(words) > 3 and words[3] not in self._bases
-        )
-
-
-def _settings_in(known: Known) -> Settings | None:
-    try:
-        return layout.decode(known.state).settings
-    except UNREADABLE:  # as is the state of a key that isn't there
-        return None
+        words = head.split(" ", 4) if self._bases and key != FEED_KEY else []
+        return len(words) > 3 and words[3] not in self._bases  # the tokens come before the `State`
