@@ -35,6 +35,11 @@ class Key:
     reminder: int = 0
     remind_at: float = inf
 
+    @property
+    def is_down(self):
+        """A failure counts at once, even if a snooze holds its alarm back."""
+        return self.health == "down" or self.reason is not None
+
 
 class Model:
     """`now` leaves out the pauses, and `wall` doesn't. The feed is the key `None`."""
@@ -54,8 +59,8 @@ class Model:
         key, seen = self._watch(name), self.wall - age
         heard = self.now_at[seen]
         silence = self.now - self._silent_from(key, heard, seen)
-        is_stale = silence >= key.timeout and (key.health == "down" or key.seen is None)
-        if heard >= max(key.failed, -inf if key.seen is None else key.heard) and not is_stale:
+        is_stale = silence >= key.timeout and (key.is_down or key.seen is None)
+        if heard >= key.failed and (key.seen is None or seen >= key.seen) and not is_stale:
             key.heard, key.seen, key.reason = heard, seen, None
             if not (key.health == "late" and silence >= key.late_after):
                 self._come_up(name, key)
@@ -117,12 +122,10 @@ class Model:
     def watched(self):
         return {
             name: (
-                key.health,
+                "down" if key.is_down else key.health,
                 date(key.seen),
                 key.timeout / 1000,
-                None
-                if key.health == "down"
-                else date(self.start(key) + key.timeout + self.wall - self.now),
+                None if key.is_down else date(self.start(key) + key.timeout + self.wall - self.now),
                 key.reason,
             )
             for name, key in self.keys.items()
@@ -262,7 +265,7 @@ def test_in_memory(monkeypatch, seed):
     assert len(kinds) == 3 + 2 * has_feed
 
 
-@pytest.mark.parametrize("seed", [0])
+@pytest.mark.parametrize("seed", [0, 7])
 def test_on_a_store(stopped, monkeypatch, seed):
     monkeypatch.setattr(Steps, "max_advance_ms", TICK)
     dogs = [stopped.make(TIMEOUT / 1000, **options(has_feed=True)) for _ in range(2)]

@@ -6,8 +6,8 @@ from typing import Any
 from .._core.durations import MICROSECOND_NS, NEVER, SECOND_NS, to_datetime
 from ._events import Down, Health, Late, Recovered, Watched
 from ._gaps import Gaps
-from ._settings import Options, Settings
-from ._state import CAREFUL, LEARNING, PLAIN, UNDATED, Feed, Times, Watch
+from ._settings import USUAL, Options, Settings
+from ._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, UNDATED, Feed, Times, Watch
 
 NEW, UP, LATE, DOWN = Health
 
@@ -36,16 +36,21 @@ class Transition:
         self._at, self._at_wall = now, 0
         if watch.seen == UNDATED:
             watch.seen = times.wall(watch.heard)
+        self._set_spans()
 
     def take(self, input: tuple[Any, ...], at: int, at_wall: int) -> None:
         """Take one of the calls below, with its arguments."""
         self._at, self._at_wall = at, at_wall
-        self._catch_up(at)
+        # On a store the feed's return is taken first, even if this very call has brought it about.
+        outages = self._feed.outages if self._feed else ()
+        self._catch_up(
+            at, outages[-1][0] if outages and at <= outages[-1][1] else self._feed_lost_at
+        )
         input[0](self, *input[1:])
 
     def finish(self) -> None:
         """Bring the key up to now, and say in its watch what comes next."""
-        self._catch_up(self._now)
+        self._catch_up(self._now, self._feed_lost_at)
         watch = self.watch
         watch.is_held, watch.heartbeat_kind = False, self._heartbeat_kind()
         watch.due = self._next_timer()
@@ -57,59 +62,63 @@ class Transition:
         watch, at, seen = self.watch, self._at, self._at_wall
         if seen_at is not None and seen_at < seen:
             at, seen = min(self._times.moment(seen_at, self._now), at), seen_at
-        if at < watch.failed or (watch.seen is not None and at < watch.heard):
+        # The wall times within a pause have one moment, and only they can tell which came first.
+        if at < watch.failed or (watch.seen is not None and (at, seen) < (watch.heard, watch.seen)):
             return
-        timeout, late_after = self.spans()
         silence = self._now - self._silent_from(at, seen)
         is_first_and_dated = watch.seen is None and seen_at is not None
-        if silence >= timeout and (watch.health is DOWN or is_first_and_dated):
+        if silence >= self._timeout and (watch.shown is DOWN or is_first_and_dated):
             return
         self._learn(at)
         silent_since = watch.began if watch.seen is None else watch.seen
-        watch.heard, watch.seen, watch.reason = at, seen, None
-        if not (watch.health is LATE and 0 < late_after <= silence):
+        watch.heard, watch.seen = at, seen
+        if watch.health is LATE and 0 < self._late_after <= silence:
+            watch.reason = None
+        else:
             self._come_up(silent_since)
 
     def expect(self, settings: Settings) -> None:
         self._begin()
         self.watch.settings = settings
+        self._set_spans()
 
     def fail(self, reason: str) -> None:
         self._begin()
         watch, at = self.watch, self._at
         if at < watch.failed:
             return
+        if watch.shown is not DOWN:
+            watch.since = max(self._times.wall(at), watch.since)
         watch.reason, watch.failed = reason, at
         if watch.health is not DOWN and watch.snoozed <= at:
             self._go_down(at)
-        if watch.seen is not None and at < watch.heard:  # another process's heartbeat overtook it
-            watch.reason = None
-            self._come_up(watch.seen)
+        if self._was_heard_since():
+            self._come_up(watch.seen or 0)
 
     def snooze(self, span: int) -> None:
         if span or self.watch.snoozed > self._at:
             self.watch.snoozed = self._at + span
 
     def forget(self) -> None:
-        self.is_watched = False
+        watch = self.watch
+        if self._was_heard_since() or self._at < watch.failed:  # that call began to watch it anew
+            watch.settings, watch.gaps, watch.snoozed = USUAL, None, LONG_AGO
+            self._set_spans()
+        else:
+            self.is_watched = False
 
     # Questions.
 
-    def spans(self) -> tuple[int, int]:
-        """Return the timeout in force, and the silence that makes the key late, or zero."""
-        options, watch = self._options, self.watch
-        timeout = watch.settings.timeout or options.timeout
-        if watch.gaps and watch.gaps.learnt and self._learns():
-            timeout = min(timeout, watch.gaps.learnt)
-        late_after = watch.settings.late_after or options.late_after * timeout // options.timeout
-        return timeout, late_after if late_after < timeout else 0
+    def _was_heard_since(self) -> bool:
+        """Return whether another process's heartbeat has overtaken the call on its way here."""
+        return self._at < self.watch.heard and self._at_wall < (self.watch.seen or 0)
 
     def describe(self) -> Watched[Any]:
-        watch, timeout = self.watch, self.spans()[0]
-        start = NEVER if watch.health is DOWN else self._start(timeout)
+        watch, timeout = self.watch, self._timeout
+        start = NEVER if watch.shown is DOWN else self._start()
         return Watched(
             self.key,
-            watch.health,
+            watch.shown,
             to_datetime(watch.since),
             last_seen(watch),
             timeout / SECOND_NS,
@@ -120,23 +129,24 @@ class Transition:
 
     # Time passing.
 
-    def _catch_up(self, until: int) -> None:
-        watch, every = self.watch, self._options.remind_every
+    def _catch_up(self, until: int, feed_lost_at: int) -> None:
+        watch = self.watch
         if not self.is_watched or until < watch.snoozed:
             return
-        if watch.health is not DOWN and watch.reason is not None:
+        if watch.health is DOWN:
+            if (every := self._options.remind_every) and (first := self._reminder_time()) <= until:
+                watch.alarmed = until - (until - first) % every  # those that were missed give one
+                watch.reminder += 1
+                self.events.append(standing_event(self.key, watch))
+        elif watch.reason is not None:
             self._go_down(watch.snoozed)
-        if watch.health is not DOWN:
+        elif until >= watch.heard + self.span or watch.settings.slots:  # no alarm comes sooner
             late_at, down_at = self._alarm_times()
-            latest = min(until, self._feed_lost_at - 1)
+            latest = min(until, feed_lost_at - 1)
             if late_at <= latest:
                 self._become(LATE, late_at)
             if down_at <= latest:
                 self._go_down(down_at)
-        elif every and (first := self._reminder_time()) <= until:
-            watch.alarmed = until - (until - first) % every  # those that were missed give one
-            watch.reminder += 1
-            self.events.append(standing_event(self.key, watch))
 
     def _next_timer(self) -> int:
         watch, now = self.watch, self._now
@@ -144,8 +154,8 @@ class Transition:
             return self._reminder_time() if self._options.remind_every else NEVER
         if watch.reason is not None:
             return watch.snoozed
-        (timeout, late_after), due = self.spans(), min(self._alarm_times())
-        span = late_after or timeout
+        (late_at, down_at), span = self._alarm_times(), self.span
+        due = down_at if late_at == NEVER else late_at
         if due <= now:
             # Whenever the feed comes back, its grace lasts at least this long. A key that has had
             # its grace already is visited at that time.
@@ -159,27 +169,28 @@ class Transition:
 
     def _alarm_times(self) -> tuple[int, int]:
         """Return the moments at which silence is to make the key late, and down."""
-        watch, (timeout, late_after) = self.watch, self.spans()
-        if (start := self._start(timeout)) == NEVER:
+        watch = self.watch
+        if (start := self._start()) == NEVER:
             return NEVER, NEVER
-        late_at, down_at = (
-            max(start + late_after, watch.snoozed),
-            max(start + timeout, watch.snoozed),
-        )
-        gets_late = late_after and watch.health is not LATE and late_at < down_at
-        return late_at if gets_late else NEVER, down_at
+        if (down_at := start + self._timeout) <= watch.snoozed:
+            return NEVER, watch.snoozed
+        if not self._late_after or watch.health is LATE:
+            return NEVER, down_at
+        return max(start + self._late_after, watch.snoozed), down_at
 
     def _reminder_time(self) -> int:
         """A key that was found down late is reminded of no sooner than the next regular time."""
         return max(self.watch.alarmed + self._options.remind_every, self.watch.snoozed)
 
-    def _start(self, timeout: int) -> int:
+    def _start(self) -> int:
         """Return the moment from which the present silence counts."""
         watch = self.watch
         start = self._silent_from(watch.heard, watch.seen)
+        if not (self._feed and self._feed.outages):
+            return start
         # Only the first outage gives grace, or a feed that keeps failing would hide a dead key.
-        for lost, restored in self._feed.outages_after(start) if self._feed else ():
-            if max(start + timeout, watch.snoozed) < lost:
+        for lost, restored in self._feed.outages_after(start):
+            if max(start + self._timeout, watch.snoozed) < lost:
                 break
             if watch.seen is None or watch.heard <= lost:
                 return restored
@@ -201,10 +212,29 @@ class Transition:
     def _begin(self) -> None:
         if not self.is_watched:
             self.watch, self.is_watched = Watch(self._at_wall, self._at_wall, self._at), True
+            self._set_spans()
+
+    def _set_spans(self) -> None:
+        """Work out the timeout in force, any silence that makes the key late, and the shorter."""
+        options, gaps, (timeout, late_after, slots) = (
+            self._options,
+            self.watch.gaps,
+            self.watch.settings,
+        )
+        self._learns = options.learn and not (timeout or slots)
+        timeout = timeout or options.timeout
+        if self._learns and gaps and 0 < gaps.learnt < timeout:
+            timeout = gaps.learnt
+        if options.late_after and not late_after:
+            late_after = options.late_after * timeout // options.timeout
+        self._timeout, self._late_after = timeout, late_after if late_after < timeout else 0
+        self.span = self._late_after or timeout
 
     def _become(self, health: Health, at: int) -> None:
         watch = self.watch
-        watch.health, watch.since = health, max(self._times.wall(at), watch.since)
+        if watch.reason is None:  # a failure counts from when it was reported
+            watch.since = max(self._times.wall(at), watch.since)
+        watch.health = health
         self.events.append(standing_event(self.key, watch))
 
     def _go_down(self, at: int) -> None:
@@ -215,8 +245,8 @@ class Transition:
 
     def _come_up(self, silent_since: int) -> None:
         watch, previous, seen = self.watch, self.watch.health, self.watch.seen or 0
-        if previous is not UP:
-            watch.health, watch.since = UP, seen
+        if watch.shown is not UP:
+            watch.health, watch.since, watch.reason = UP, seen, None
         if previous is LATE or previous is DOWN:
             silence = timedelta(microseconds=max(seen - silent_since, 0) // MICROSECOND_NS)
             self.events.append(
@@ -227,13 +257,9 @@ class Transition:
 
     # Learning.
 
-    def _learns(self) -> bool:
-        settings = self.watch.settings
-        return self._options.learn and not (settings.timeout or settings.slots)
-
     def _learn(self, at: int) -> None:
         watch = self.watch
-        if self._learns():
+        if self._learns:
             watch.gaps = watch.gaps or Gaps()
             is_undisturbed = (
                 self._times.paused_at < watch.heard >= watch.snoozed
@@ -242,12 +268,13 @@ class Transition:
             )
             if watch.seen is not None and is_undisturbed:
                 watch.gaps.learn(at - watch.heard, self._options.timeout)
+                self._set_spans()
 
     def _heartbeat_kind(self) -> int:
         watch = self.watch
         if watch.health is not UP or watch.settings.slots or watch.reason is not None:
             return CAREFUL
-        if not self._learns():
+        if not self._learns:
             return PLAIN
         return LEARNING if watch.gaps and watch.snoozed <= watch.heard else CAREFUL
 

@@ -69,7 +69,7 @@ class RuleFeed:
             try:
                 note = Change.decode(line.value).note
                 known = known_at(line, topics, replica, stored.keys)
-                news = rule.news(decode_key(line.key), note, known)[0] if note else []
+                news = rule.news(decode_key(line.key), note, known, line.id)[0] if note else []
             except UNREADABLE as error:
                 stored.report_unreadable(line.id or line.key, error)
                 return []

@@ -92,7 +92,9 @@ class Replica:
     def _take(self, line: Line, change: Change) -> None:
         _apply(self.keys, key := line.key, change)
         if change.note:
-            logged, timed_out = self._rule.news(decode_key(key), change.note, self.keys.get(key))
+            logged, timed_out = self._rule.news(
+                decode_key(key), change.note, self.keys.get(key), line.id
+            )
             news, has_inputs = self._rule.observe(key, change, logged)
             if len(news) < len(logged):
                 self._withhold(line.id or 0, [each for each in logged if each not in news])
