@@ -103,6 +103,18 @@ def test_ctrl_c_in_a_callback_reaches_the_caller(manual_clock):
     assert gone == ["a", "b"]
 
 
+def test_joins_and_removals_stop_at_the_very_limit_of_undelivered_events():
+    with TimeoutMap(600, driver="manual", max_keys=101) as m:
+        m.subscribe(lambda event: None)
+        m.insert_or_update("stays")
+        for key in range(50):
+            m.insert_or_update(key)
+            m.remove(key)
+        assert m.stats().backlog == 101
+        with pytest.raises(MapFull, match="await callbacks"):
+            m.insert_or_update("late")
+
+
 def test_undelivered_events_fill_the_map(manual_clock):
     gone = []
     m = TimeoutMap(10, clock=manual_clock, max_keys=3, on_timeout=gone.append)

@@ -11,7 +11,7 @@ import pytest
 from relay import Relay, eventually
 from support import at, wait_until
 
-from timeoutmap import IncompatibleStore, InvalidType, InvalidValue, Presence, Retry
+from timeoutmap import IncompatibleStore, InvalidType, InvalidValue, MapFull, Presence, Retry
 from timeoutmap._runner.stored.writer import Writer
 from timeoutmap._sharing.groups.group import Group
 from timeoutmap._sharing.steps import Steps
@@ -45,6 +45,22 @@ def test_states_settings_and_what_was_learnt_outlive_a_restart(stopped):
     assert after == before
     assert (after["failed"].reason, after["late"].health) == ("disk", Health.LATE)
     assert after["learnt"].timeout < 1000
+
+
+def test_max_keys_limits_the_keys_of_all_processes(stopped):
+    one, two = (stopped.make(60, feed_timeout=100, max_keys=2) for _ in range(2))
+    one.heartbeat("a")
+    one.flush()
+    one.expect("b")
+    stopped.advance(61)
+    assert {*two.watched()} == {"a", "b"}
+    for add in two.heartbeat, two.expect, lambda key: two.fail(key, "no"):
+        with pytest.raises(MapFull, match="max_keys is 2"):
+            add("c")
+    two.forget("b")
+    two.flush()
+    two.heartbeat("c")
+    assert {*two.watched()} == {"a", "c"}
 
 
 def test_the_latest_constructors_options_stand_for_all(stopped):

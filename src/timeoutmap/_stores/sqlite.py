@@ -6,9 +6,9 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from .due import find_due
 from .protocols import BATCH, PATIENCE_SECONDS, NoSuchFile, Record, Swap, Terms
 from .sql.database import COLUMNS, Access, Query, Transaction
 from .sql.keys import SqlKeys
+from .sqlite_rows import replace, select, select_within
 
 R = TypeVar("R")
 
@@ -60,23 +61,17 @@ class _Transaction:
         self._db = db
 
     def fetch(self, *queries: Query) -> list[Iterable[Any]]:
-        cursors = ((self._db.execute(_in_dialect(sql), args), most) for sql, args, most in queries)
-        return [_within(most, rows) if most else rows for rows, most in cursors]
+        return [
+            (partial(select_within, most) if most else select)(self._db, _in_dialect(sql), args)
+            for sql, args, most in queries
+        ]
 
     def execute(self, query: Query) -> None:
         self._db.execute(_in_dialect(query.sql), query.args)
 
     def put(self, table: str, name: str, rows: Sequence[Sequence[object]]) -> None:
         if rows:
-            sql = f"REPLACE INTO {table} ({COLUMNS[table]}) VALUES (?{', ?' * len(rows[0])})"
-            self._db.executemany(sql, [(name, *row) for row in rows])
-
-
-def _within(most_bytes: int, rows: Iterable[Any]) -> Iterator[Any]:
-    for row in rows:
-        yield row
-        if (most_bytes := most_bytes - len(row[-1])) <= 0:
-            return
+            replace(self._db, f"{table} ({COLUMNS[table]})", name, rows)
 
 
 class SQLiteStore:

@@ -164,10 +164,6 @@ class StoredRunner:
     def view(self) -> View:
         return self._replica.announcer.view
 
-    def write(self, key: Hashable, input: Input, begins_something: bool = False) -> None:
-        """Buffer an input, all of whose details must be storable."""
-        self.write_encoded(encode_key(key, self._key_name), input, begins_something)
-
     def check_room(self, key: Hashable) -> None:
         """Raise `MapFull` unless a key is live, or may become so, as far as the copy tells."""
         view, max_keys = self._replica.announcer.view, self._stored.max_keys
@@ -180,7 +176,7 @@ class StoredRunner:
             self._stored.outbox.add(text, (made_ns := self._read_clock(), input))
             self._rule.accept(text, input, made_ns)
 
-    def write_encoded(self, text: str, input: Input, begins_something: bool = False) -> None:
+    def write(self, text: str, input: Input, begins_something: bool = False) -> None:
         made_ns = self._read_clock()
         if self._runtime.prepare_write():
             if begins_something:

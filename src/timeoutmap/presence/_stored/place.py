@@ -41,7 +41,7 @@ class InStore:
     def heartbeat(self, user: Hashable, device: Hashable, away: bool) -> None:
         key, input = encode_key(user, "user"), (Transition.heartbeat, encode_name(device), away)
         self._runner.check_room(user)
-        self._runner.write_encoded(key, input)
+        self._runner.write(key, input)
 
     def write(self, user: Hashable, input: Input) -> None:
         key, (call, *args) = encode_key(user, "user"), input
@@ -51,7 +51,7 @@ class InStore:
             args = list(map(encode_name, args))
         if is_sign := call in SIGNS_OF_LIFE:
             self._runner.check_room(user)
-        self._runner.write_encoded(key, (call, *args), is_sign or call is Transition.set_info)
+        self._runner.write(key, (call, *args), is_sign or call is Transition.set_info)
 
     def read(self, users: Callable[[], Iterable[Hashable]] | None, answer: Callable[[], T]) -> T:
         return self._runner.read(answer)

@@ -48,14 +48,18 @@ class InStore:
         return self._declared or self._rule.options
 
     def heartbeat(self, key: Hashable, seen_at: int | None, _: None) -> None:
-        write = self._runner.write_encoded
-        write(encode_key(key), HEARTBEAT if seen_at is None else (Transition.heartbeat, seen_at))
+        text, write = encode_key(key), self._runner.write
+        self._runner.check_room(key)
+        write(text, HEARTBEAT if seen_at is None else (Transition.heartbeat, seen_at))
         # The feed comes second, so that its return can't reach the store in an earlier batch.
         if self._has_own_feed or self._rule.may_have_feed:
             write(FEED_KEY, HEARTBEAT)
 
     def write(self, key: Hashable, input: Input) -> None:
-        self._runner.write(key, input, begins_something=input[0] is Transition.fail)
+        text = encode_key(key)
+        if input[0] in (Transition.expect, Transition.fail):
+            self._runner.check_room(key)
+        self._runner.write(text, input, begins_something=input[0] is Transition.fail)
 
     async def get(self, key: Hashable, waiter: Waiter) -> Watched[Any] | None:
         return (await self._describe([key], waiter)).get(key)

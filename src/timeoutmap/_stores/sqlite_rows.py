@@ -1,0 +1,57 @@
+"""Moving many rows to and from SQLite in a few calls.
+
+The `sqlite3` module lets go of the GIL for each row that it writes, and for each field that it
+reads. While another thread computes, getting it back can take 5 ms each time, so a batch would hold
+the file's write lock for many seconds. Rows therefore go in long statements, and come back as JSON.
+"""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+_MOST_ROWS = 256
+
+_as_json: dict[str, str] = {}  # each query, in the form that gives its rows as one text
+
+
+def select(db: sqlite3.Connection, sql: str, args: Sequence[object]) -> Iterable[Any]:
+    """Return a query's rows, which may hold only texts, integers and nulls."""
+    if sql not in _as_json:
+        width = len(db.execute(f"SELECT * FROM ({sql}) LIMIT 0", args).description)
+        names = ", ".join(f"c{number}" for number in range(width))
+        rows = f"SELECT group_concat(json_array({names})) FROM found"
+        _as_json[sql] = f"WITH found ({names}) AS ({sql}) {rows}"
+    try:
+        ((text,),) = db.execute(_as_json[sql], args)
+    except sqlite3.DataError:  # they come to more than SQLite's longest text
+        return db.execute(sql, args)
+    return json.loads(f"[{text}]") if text else []
+
+
+def select_within(
+    most_bytes: int, db: sqlite3.Connection, sql: str, args: Sequence[object]
+) -> Iterator[Any]:
+    """Yield a query's rows until their last fields come to `most_bytes`, reading few more."""
+    paged, done, count = f"SELECT * FROM ({sql}) LIMIT ? OFFSET ?", 0, 8
+    while rows := list(select(db, paged, (*args, count, done))):
+        for row in rows:
+            yield row
+            if (most_bytes := most_bytes - len(row[-1])) <= 0:
+                return
+        if len(rows) < count:
+            return
+        done, count = done + count, 4 * count
+
+
+def replace(db: sqlite3.Connection, into: str, first: str, rows: Sequence[Sequence[Any]]) -> None:
+    """Insert or replace rows, each of which gets `first` as its first field."""
+    width, done = len(rows[0]), 0
+    most = min(_MOST_ROWS, (db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) - 1) // width)
+    while left := min(len(rows) - done, most):
+        count = 1 << left.bit_length() - 1  # a power of two, so that few statements are compiled
+        values = ", ".join([f"(?1{', ?' * width})"] * count)
+        fields = chain.from_iterable(rows[done : done + count])
+        db.execute(f"REPLACE INTO {into} VALUES {values}", [first, *fields])
+        done += count
