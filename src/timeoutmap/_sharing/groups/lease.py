@@ -88,11 +88,13 @@ class Lease:
 
     def save(self, progress: Progress, hold: bool = True) -> None:
         """Store the progress, and renew the lease or give it up. Raises `LeaseLost`."""
-        asked, now_ms, found = self._look()
-        if found and found.task != self._holder:
-            raise LeaseLost
-        if not self._write(found, progress, asked, now_ms, hold):
-            raise LeaseLost
+        for _ in range(2):  # a write also fails if the store has lost the record since the look
+            asked, now_ms, found = self._look()
+            if found and found.task != self._holder:
+                break
+            if self._write(found, progress, asked, now_ms, hold):
+                return
+        raise LeaseLost
 
     def renew_if_due(self) -> None:
         if self.is_due:

@@ -84,9 +84,11 @@ local function write(operation, name, key, made, detail, timeout)
     key = {deadline = '0', timeout = false, seen = '0', beat = made, born = made, valued = removed, timed = removed}
   end
   local seen = operation == 'B' and (made_us - made_us % 1000) / 1000 - meta.skew or wall
+  local added_us = made_us
   if detail ~= '' then
     value, valued, own, timed, seen_at = match(detail, '\t([^\t]*)\t(%d+)\t(%d+)\t(%d+)\t(%d+)')
     valued, timed = math.min(valued, made_us), math.min(timed, made_us)
+    if value ~= '' then added_us = valued end
     value = value ~= '' and valued >= number(marks(name, key).valued) and value
     own, seen_at = own ~= '0' and timed >= number(marks(name, key).timed) and own, seen_at ~= '0' and number(seen_at)
     seen = math.min(seen, seen_at or seen)
@@ -94,7 +96,15 @@ local function write(operation, name, key, made, detail, timeout)
   local span, age, last_seen = number(own or key.timeout or timeout), since(seen), number(key.seen)
   local is_latest = seen >= last_seen or last_seen > wall
   if seen_at and (age >= span or not is_latest) or age > span and age > TRANSIT_MS then return end
-  if value then marks(name, key).valued = int(valued) call('HSET', VALUES, name, value) end
+  if value then
+    key.valued = int(valued)
+    call('HSET', VALUES, name, value)
+    if operation ~= 'T' then key.born = key.valued elseif number(key.beat) <= valued then key.born = key.beat end
+  -- A value is never later than the last heartbeat, so most writes needn't look at the marks.
+  elseif operation ~= 'T' and added_us < (last_seen + meta.skew + 1) * 1000
+      and added_us <= number(marks(name, key).valued) and added_us > number(key.born) then
+    key.born = int(added_us)
+  end
   if own then key.timeout, marks(name, key).timed = own, int(timed) call('HSET', OWN, name, own) end
   if is_latest then
     key.seen, key.deadline = as_text[seen], as_text[now - age + span]
@@ -106,19 +116,25 @@ local function write(operation, name, key, made, detail, timeout)
   changed[#changed + 1] = name
 end
 
-local function remove(name, key, made)
+local function remove(name, key, made, timeout)
   local made_us = number(made)
   remember(name, made_us)
-  if not key or made_us < math.max(marks(name, key).born, math.min(key.valued, key.beat)) then return false end
-  leave('R', {name})
-  meta.removals = meta.removals + 1
-  if made_us < number(key.beat) then
+  if not key then return false end
+  local removes = number(marks(name, key).born) <= made_us
+  if removes then
+    leave('R', {name})
+    meta.removals = meta.removals + 1
+    if number(key.beat) <= made_us then return true end
     key.born, key.valued = key.beat, made
-    if number(key.timed) <= made_us then key.timeout, key.timed = false, made end
-    if key.timeout then call('HSET', OWN, name, key.timeout) end
-    join(name, key, '')
   end
-  return true
+  key.valued = int(math.max(key.valued, made_us))
+  if number(key.timed) <= made_us then
+    key.deadline = int(key.deadline + timeout - (key.timeout or timeout))
+    key.timeout, key.timed = false, made
+  end
+  if key.timeout then call('HSET', OWN, name, key.timeout) else call('HDEL', OWN, name) end
+  if removes then join(name, key, '') else changed[#changed + 1] = name end
+  return removes
 end
 
 local answers, no_room = {}, {}
@@ -139,7 +155,7 @@ local function take_each(text, timeout, is_full)
       found = name .. '\t' .. key.deadline .. '\t' .. key.seen .. '\t' .. (call('HGET', VALUES, name) or '')
     end
     if operation == 'R' then
-      if not remove(name, key, made) then found = '' end
+      if not remove(name, key, made, timeout) then found = '' end
     elseif operation == 'F' then
       meta.forgotten = math.max(meta.forgotten, made)
     elseif operation ~= 'G' and operation ~= (key and 'I' or 'T') then

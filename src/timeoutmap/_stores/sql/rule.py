@@ -90,7 +90,7 @@ class Key:
     seen: int
     timeout: int  # its own, or zero
     beat: int  # the stamp of the last write that would have added it
-    born: int  # the stamp of the one that did
+    born: int  # the same up to its value, or the stamp of the write that did add it
     valued: int  # a value with an earlier stamp has been replaced or removed
     timed: int  # the same for its own timeout
     value: str
@@ -124,7 +124,7 @@ class Changes:
             key = None
         found = Row(name, key.deadline, key.seen, key.value) if key and kind != BEAT else None
         if kind == REMOVE:
-            return found if self._remove(name, key, made_us) else None
+            return found if self._remove(name, key, made_us, timeout) else None
         if kind == FORGET:
             self._meta.forgotten = max(self._meta.forgotten, made_us)
         elif kind != GET and kind != (SET_IF_ABSENT if key else TOUCH):
@@ -203,6 +203,10 @@ class Changes:
             return
         if value and (valued_us := min(valued_us, made_us)) >= key.valued:
             key.value, key.valued = value, valued_us
+            if kind != TOUCH or key.beat <= valued_us:
+                key.born = key.beat if kind == TOUCH else valued_us
+        elif kind != TOUCH and (added_us := valued_us if value else made_us) <= key.valued:
+            key.born = max(key.born, added_us)
         if retimes:
             key.timeout, key.timed = own, timed_us
         if is_latest:
@@ -215,19 +219,25 @@ class Changes:
         if is_new:
             self._join(name, key)
 
-    def _remove(self, name: str, key: Key | None, made_us: int) -> bool:
+    def _remove(self, name: str, key: Key | None, made_us: int, timeout: int) -> bool:
         self._remember(name, made_us)
-        # A later `touch` alone saves nothing, since it would have found the key gone.
-        if key is None or made_us < max(key.born, min(key.valued, key.beat)):
-            return False  # what is here now came after it
-        self._leave(name, REMOVED)
-        self._meta.removals += 1
-        if made_us < key.beat:  # a later heartbeat has overtaken it, and so brings the key back
+        if key is None:
+            return False
+        if removes := key.born <= made_us:  # or else what is here now came after it
+            self._leave(name, REMOVED)
+            self._meta.removals += 1
+            # A later heartbeat that has overtaken it brings the key back. A later `touch` doesn't,
+            # since it would have found the key gone.
+            if key.beat <= made_us:
+                return True
             key.born, key.value, key.valued = key.beat, "", made_us
-            if key.timed <= made_us:
-                key.timeout, key.timed = 0, made_us
+        key.valued, self.changed[name] = max(key.valued, made_us), None
+        if key.timed <= made_us:
+            key.deadline += timeout - (key.timeout or timeout)
+            key.timeout, key.timed = 0, made_us
+        if removes:
             self._join(name, key)
-        return True
+        return removes
 
     def _remember(self, name: str, made_us: int) -> None:
         meta = self._meta
