@@ -3,6 +3,8 @@
 import importlib
 import inspect
 import os
+import pydoc
+import re
 
 import pytest
 from support import ROOT, run_python
@@ -29,7 +31,8 @@ def test_every_public_name_has_a_docstring_and_a_place_in_the_docs(name):
         thing = getattr(module, public)
         if inspect.isclass(thing) or inspect.isfunction(thing):
             assert thing.__doc__
-            assert "._" not in thing.__module__
+            shown = pydoc.render_doc(thing, renderer=pydoc.plaintext)
+            assert re.findall(r"timeoutmap[\w.]*\._[\w.]+|See `\w+\.\w+", shown) == []
         for member, code in inspect.getmembers(thing, inspect.isfunction):
             if member[0] != "_" and code.__module__.startswith("timeoutmap"):
                 assert inspect.getdoc(code), f"{public}.{member}"

@@ -1,5 +1,6 @@
 """Notice silence: a mapping whose keys leave, and are reported, when their heartbeats stop."""
 
+from ._core.clock import Clock, Follower
 from ._core.errors import (
     Closed,
     DataLost,
@@ -11,12 +12,15 @@ from ._core.errors import (
     StoreUnavailable,
     TimeoutMapError,
 )
-from ._core.events import Event, Gap, Joined, Removed, TimeOut
+from ._core.events import Event, Gap, Joined, KeyEvent, Removed, TimeOut
 from ._core.naming import adopt_public_names as _adopt_public_names
 from ._core.retry import Retry
 from ._core.stats import Stats
 from ._map import TimeoutMap
-from ._runtime.bus import Stream, Subscription
+from ._mapping import ExpiringMapping, Unset
+from ._runtime.bus import Inbox, Stream, Subscription
+from ._runtime.service import HasRuntime, Service
+from ._stores import RedisClient
 from .presence import (
     Contact,
     DeviceTimedOut,
@@ -64,4 +68,15 @@ __all__ = [
     "TypingStopped",
 ]
 
-_adopt_public_names(globals())
+_adopt_public_names(
+    globals(),
+    Clock,
+    ExpiringMapping,
+    Follower,
+    HasRuntime,
+    Inbox,
+    KeyEvent,
+    RedisClient,
+    Service,
+    Unset,
+)

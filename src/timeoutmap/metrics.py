@@ -48,7 +48,7 @@ _COUNTERS = {
 _BY_STATUS = {"watchdog": ("watched_keys", "health"), "presence": ("users", "status")}
 
 
-class _HasStats(Protocol):
+class HasStats(Protocol):
     def stats(self) -> Any: ...
 
 
@@ -107,7 +107,7 @@ class _Collector(Collector):
 class StatsCollector(_Collector):
     """Exports the `stats()` of this process's maps, presences, watchdogs and schedulers."""
 
-    def __init__(self, sources: Mapping[str, _HasStats]) -> None:
+    def __init__(self, sources: Mapping[str, HasStats]) -> None:
         self._sources = sources
 
     def _add_to(self, families: _Families) -> None:

@@ -8,6 +8,8 @@ from ._events import (
     MemberJoined,
     MemberLeft,
     PresenceEvent,
+    RoomEvent,
+    Sighting,
     Status,
     StatusChanged,
     TypingStarted,
@@ -29,4 +31,4 @@ __all__ = [
     "TypingStopped",
 ]
 
-_adopt_public_names(globals())
+_adopt_public_names(globals(), RoomEvent, Sighting)

@@ -26,7 +26,7 @@ class Status(StrEnum):
     OFFLINE = "offline"
 
 
-class _Sighting:
+class Sighting:
     """Holds `last_seen` outside a dataclass's fields, so that `asdict` of an event stays JSON."""
 
     __slots__ = ("_seen_ns",)
@@ -41,7 +41,7 @@ class _Sighting:
 
 
 @dataclass(frozen=True, slots=True)
-class StatusChanged(_Sighting, Generic[U_co]):
+class StatusChanged(Sighting, Generic[U_co]):
     """A user's status changed."""
 
     user: U_co

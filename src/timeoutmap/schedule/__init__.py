@@ -4,10 +4,12 @@ from .._core.errors import UnknownJob
 from .._core.naming import adopt_public_names as _adopt_public_names
 from .._core.retry import Retry
 from ._job import Job, PastRun
-from ._run import Run, current_run
+from ._run import Claim, Run, current_run
 from ._runs import SchedulerStats
 from ._schedule import Schedule, cron, every, once
-from ._scheduler import Scheduler
+from ._scheduler import JobOptions, Scheduler
+from ._state import State
+from ._timetable import Timetable
 
 __all__ = [
     "Job",
@@ -24,4 +26,4 @@ __all__ = [
     "once",
 ]
 
-_adopt_public_names(globals())
+_adopt_public_names(globals(), Claim, JobOptions, State, Timetable)

@@ -112,7 +112,7 @@ class Job:
         ]
 
     def unschedule(self) -> bool:
-        """Stop running this job in this process. See `Scheduler.unschedule`."""
+        """Stop running this job in this process. A stored job stays for the others."""
         return self._unschedule(self._id)
 
     def __repr__(self) -> str:

@@ -311,7 +311,11 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         return self._feed.admissions.join_group(group, listener)
 
     def events(self, initial: bool = False, max_backlog: int = 10_000) -> Stream[Event[K, V]]:
-        """Return every event from now on, as a stream. See `TimeoutMap.events`."""
+        """Return every event from now on, as a stream.
+
+        With `initial`, it first gives a `Joined` for each key. A reader that falls more than
+        `max_backlog` events behind gets `Gap()`, and then a fresh snapshot if `initial`.
+        """
         return self._runtime.stream(KINDS.values(), initial, max_backlog)
 
 

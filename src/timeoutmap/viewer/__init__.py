@@ -34,5 +34,3 @@ __all__ = [
 ]
 
 _adopt_public_names(globals())
-
-_adopt_public_names(globals())
