@@ -107,10 +107,11 @@ class KeyTable(Generic[K, V]):
             self._runtime.lock.release_later(deadlines.values.get(key))
             deadlines.values[key] = value
         bucket = deadlines.set(key, seen, now, span_ns)
-        if (span_ns < usual_ns and span_ns < pacer.paced_for_ns) or seen_at is not None:
-            pacer.hasten(seen + span_ns, now)
-        elif span_ns < usual_ns or not left_ns:
-            pacer.note_deadline(seen + span_ns)
+        if span_ns < usual_ns or not left_ns:  # otherwise the deadline has only been put off
+            if seen_at is not None or span_ns < min(usual_ns, pacer.paced_for_ns):
+                pacer.hasten(seen + span_ns, now)
+            else:
+                pacer.note_deadline(seen + span_ns)
         if pacer.calm_until <= now < deadlines.index.earliest:
             pacer.update()
         if left_ns:
