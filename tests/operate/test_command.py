@@ -4,12 +4,15 @@ import json
 import os
 import pty
 import signal
+from contextlib import closing
 from datetime import datetime
 
 import pytest
 from support import free_port, run_python, wait_until
 
 from timeoutmap._cli import root
+from timeoutmap._stores import open_store
+from timeoutmap._stores.protocols import Record, Swap
 from timeoutmap.schedule import Scheduler, every
 from timeoutmap.shared import SharedTimeoutMap
 
@@ -190,6 +193,25 @@ def test_a_job_is_run_by_hand_and_its_history_is_listed(cli, sqlite_url):
     assert list(past) == ["slot", "attempt", "started", "finished", "error", "manual"]
 
 
+def test_the_list_shows_each_job_and_no_secret(cli, sqlite_url):
+    def send(url, token, to):
+        raise OSError(f"{token} was refused by {url}")
+
+    cli.use(sqlite_url)
+    with Scheduler(store=sqlite_url, on_error=lambda *_: None) as worker:
+        params = {"url": "db://me:hunter2@host", "token": "s3cret", "to": ["ops"]}
+        worker.add("a", every(1000).starting(0), send, params=params)
+        wait_until(lambda: worker.history("a"))
+    with closing(open_store(sqlite_url)) as opened:
+        opened.records("jobs:default").swap([Swap("b", "", Record("b", "1", None, "task", "{"))])
+    failing, damaged = cli("schedule", "list").splitlines()
+    assert failing.endswith("OSError: *** was refused by ***")
+    assert "\tunreadable\t" in damaged
+    job = json.loads(cli("schedule", "list", "--json"))[0]
+    assert job["last_error"] == "OSError: *** was refused by ***"
+    assert job["params"] == {"url": "db://me:***@host", "token": "***", "to": ["ops"]}
+
+
 def test_next_says_a_schedule_in_words(cli):
     words, *times = cli("schedule", "next", "0 9 * * mon", "--tz", "UTC").splitlines()
     assert (words, len(times)) == ("at 09:00 on Monday (UTC)", 5)
@@ -211,6 +233,7 @@ def test_next_says_a_schedule_in_words(cli):
         ("schedule history nope --store {store}", "no job 'nope'"),
         ("schedule remove nope --store {store}", "no job 'nope'"),
         ("schedule list --name typo --store {store}", "no set of jobs 'typo'"),
+        ("schedule pause a --name typo --store {store}", "no set of jobs 'typo'"),
         ("keys beat | --timeout 1 --store {store}", "blank"),
         ("keys list redis:/:hunter2|x@127.0.0.1", "extra argument"),
         ("schedule list", "TIMEOUTMAP_STORE"),

@@ -7,10 +7,11 @@ import pytest
 from support import wait_until
 
 from timeoutmap import Retry
-from timeoutmap._display import key_text, masked
+from timeoutmap._core.masking import masked
+from timeoutmap._display import key_text
 from timeoutmap._stores import open_store
 from timeoutmap._stores.protocols import Record, Swap
-from timeoutmap.schedule import Scheduler, cron, once
+from timeoutmap.schedule import Scheduler, cron, every, once
 from timeoutmap.viewer import StoreView
 
 
@@ -43,6 +44,21 @@ def test_jobs_are_paged_and_their_trouble_is_found_wherever_it_is(store):
     assert [(run.outcome, run.error) for run in failing.history] == [("failed", failing.last_error)]
     assert "s3cret" not in repr(failing)
     assert "hunter2" not in repr(failing)
+
+
+def test_an_error_stays_masked_when_the_params_change(sqlite_url):
+    def send(key, url):
+        jobs.update("a", params={"key": "new", "url": ""})
+        raise OSError(f"{key} was refused by {url}")
+
+    params = {"key": "s3cret", "url": "db://me:hunter2@host"}
+    jobs = Scheduler(store=sqlite_url, driver="manual", on_error=lambda *_: None)
+    with jobs, StoreView(sqlite_url) as view:
+        jobs.add("a", every(1000).starting(0), send, params=params)
+        wait_until(jobs.run_pending)
+        assert jobs.get("a").last_error == "OSError: s3cret was refused by db://me:***@host"
+        for job in view.job("default", "a"), *view.jobs():
+            assert job.last_error == job.history[0].error == "OSError: *** was refused by ***"
 
 
 @pytest.mark.parametrize(

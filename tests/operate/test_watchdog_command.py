@@ -158,3 +158,16 @@ def test_listings_only_look_and_can_be_filtered(cli, sqlite_url):
     assert row.startswith("pump\tdown")
     with StoreView(sqlite_url) as view:
         assert "pump" not in [each.key for each in view.events("default")]
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_watch_prints_no_password(cli, dog, options):
+    dog.fail("pump", "no route to mqtt://me:hunter2@broker")
+    dog.flush()
+    watcher = cli.start("watch", "--name", "default", *options)
+    assert "mqtt://me:***@broker" in watcher.stdout.readline()
+
+
+def test_watch_says_what_there_is_to_follow(cli, dog):
+    errors = cli.run("watch", "--name", "typo")[2]
+    assert errors.endswith("has no map or watchdog 'typo'; it has the watchdog 'default'\n")

@@ -27,7 +27,7 @@ _ADVICE = {
 }
 
 
-def find_map(name: str, may_be_new: bool) -> "MapInfo | None":
+def find_map(name: str, may_be_new: bool, wanted: str = "map") -> "MapInfo | None":
     """Return what is stored under a name. Unless it `may_be_new`, there must be something."""
     from ..viewer import StoreView
 
@@ -36,7 +36,8 @@ def find_map(name: str, may_be_new: bool) -> "MapInfo | None":
         StoreView(common.store_url()) as view,
     ):
         if (stored := view.map(name)) is None and not may_be_new:
-            view.keys(name, limit=1)  # raises, and says which maps there are
+            others = ", ".join(f"the {m.kind} {m.name!r}" for m in view.maps()[:10]) or "none"
+            raise click.ClickException(f"{view.label} has no {wanted} {name!r}; it has {others}")
         return stored
     return None
 

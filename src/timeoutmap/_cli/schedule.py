@@ -2,8 +2,9 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,15 +13,21 @@ import click
 
 from .._core.durations import parse_duration
 from .._core.errors import InvalidValue, UnknownJob
-from .._display import job_data, printable, relative, states
+from .._core.masking import masked_json
+from .._display import printable, relative
 from . import common
 from .common import DurationType, json_option, name_option, store_option
 
 if TYPE_CHECKING:
     from ..schedule import Job, Schedule, Scheduler
-    from ..viewer import RunInfo
+    from ..viewer import JobInfo, RunInfo, StoreView
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_LISTED = (
+    "id task schedule states next_run retry_at last_run last_error "
+    "paused running overdue runs missed"
+)
 
 
 def _job_options(command: F) -> F:
@@ -58,16 +65,26 @@ def _params(pairs: tuple[str, ...]) -> dict[str, Any]:
 
 
 @contextmanager
+def _view(name: str) -> Iterator["StoreView"]:
+    """Open the store, which must have a set of jobs of that name."""
+    from ..viewer import StoreView
+
+    with StoreView(common.store_url()) as view:
+        if name not in (*(sets := view.job_sets()), "default"):
+            others = ", ".join(map(repr, sets[:10])) or "none"
+            raise click.ClickException(f"{view.label} has no set of jobs {name!r}; it has {others}")
+        yield view
+
+
+@contextmanager
 def _scheduler(name: str, create: bool = False) -> Iterator["Scheduler"]:
     """It is never started, so it runs nothing."""
     from ..schedule import Scheduler
-    from ..viewer import StoreView
 
-    url = common.store_url()
-    if not create:
-        with StoreView(url) as view:
-            view.job_sets()
-    with closing(Scheduler(store=url, name=name, driver="manual")) as jobs:
+    with (
+        nullcontext() if create else _view(name),
+        closing(Scheduler(store=common.store_url(), name=name, driver="manual")) as jobs,
+    ):
         yield jobs
 
 
@@ -179,9 +196,7 @@ def history(id: str, name: str, limit: int, in_json: bool) -> None:
     Example:
       timeoutmap schedule history nightly
     """
-    from ..viewer import StoreView
-
-    with StoreView(common.store_url()) as view:
+    with _view(name) as view:
         job = view.job(name, id)
     if job is None:
         raise UnknownJob(id)
@@ -229,30 +244,21 @@ def list_jobs(name: str, in_json: bool) -> None:
     Example:
       timeoutmap schedule list --json
     """
-    from ..viewer import StoreView
-
-    with StoreView(common.store_url()) as view:
-        jobs, sets = view.jobs(name), view.job_sets()
-    if name not in (*sets, "default"):
-        others = ", ".join(map(repr, sets[:10])) or "none"
-        raise click.ClickException(f"{view.label} has no set of jobs {name!r}; it has {others}")
+    with _view(name) as view:
+        jobs = view.job_page(name, limit=sys.maxsize).jobs
+        params = {job.id: masked_json(job.params) for job in view.jobs(name)} if in_json else {}
     if in_json:
-        common.print_json([{**job_data(job), "params": job.params} for job in jobs])
+        fields = _LISTED.split()
+        common.print_json([common.pick(j, fields) | {"params": params.get(j.id)} for j in jobs])
     else:
         rows = map(_row, jobs)
         common.print_rows(["Job", "Task", "Schedule", "State", "Next", "Last", "Last error"], rows)
 
 
-def _row(job: "Job") -> list[str]:
-    times = relative(None if job.paused else job.next_run), relative(job.last_run)
-    return [
-        job.id,
-        job.task,
-        str(job.schedule),
-        ", ".join(states(job)),
-        *times,
-        job.last_error or "",
-    ]
+def _row(job: "JobInfo") -> list[str]:
+    states = ", ".join(job.states).replace("overdue", "overdue, unclaimed")
+    times = relative(None if job.paused else job.retry_at or job.next_run), relative(job.last_run)
+    return [job.id, job.task, job.schedule, states, *times, job.last_error or ""]
 
 
 @schedule.command("next")

@@ -21,6 +21,7 @@ import click
 from .._core.errors import StoreUnavailable
 from .._core.events import Event, Gap, Joined, TimeOut
 from .._core.logger import log
+from .._core.masking import masked
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
 from .._runtime.bus import Stream
@@ -93,7 +94,7 @@ def watch(
     if group is not None and not (shared and command):
         raise click.UsageError("--group needs --exec, and a shared map or a watchdog")
     name = "default" if name is None else name
-    stored = find_map(name, may_be_new=bool(timeout)) if shared else None
+    stored = find_map(name, bool(timeout), "map or watchdog") if shared else None
     keys: Any
     if is_watchdog := stored is not None and stored.kind == "watchdog":
         if timeout or pauses:
@@ -225,12 +226,13 @@ def _alarm_as_text(event: Any) -> str:
     if reminder := getattr(event, "reminder", 0):
         line += f" (reminder {reminder})"
     reason = getattr(event, "reason", None)
-    return f"{line}: {printable(reason)}" if reason else line
+    return f"{line}: {printable(masked(reason))}" if reason else line
 
 
 def _alarm_as_json(event: Any) -> str:
-    names = "key", "last_seen", "reason", "reminder"
-    return _encode({"event": _word(event), **{name: getattr(event, name, None) for name in names}})
+    data = {name: getattr(event, name, None) for name in ("key", "last_seen", "reason", "reminder")}
+    data["reason"] = data["reason"] and masked(data["reason"])
+    return _encode({"event": _word(event), **data})
 
 
 def _print_lines(events: Stream[Event], as_line: Callable[[Any], str]) -> None:

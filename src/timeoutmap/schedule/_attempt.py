@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .._core.masking import masked
+
 _KEPT = 20
 
 
@@ -27,6 +29,10 @@ class Outcome(NamedTuple):
     started_after_us: int = 0
     finished_after_us: int = 0
     is_cut_short: bool = False  # it stopped for the loss of its lease, so the slot isn't done
+    masked_error: str | None = None  # without the run's params, which the job may later lose
+
+    def masking(self, params: object) -> "Outcome":
+        return self._replace(masked_error=masked(self.error, params)) if self.error else self
 
 
 class Entry(NamedTuple):
@@ -48,17 +54,30 @@ def with_entry(history: str, attempt: Attempt, outcome: Outcome) -> str:
     """
     if history.count("\n") >= _KEPT:
         history = history[: history.rindex("\n", 0, -1) + 1]
-    error, started_us, finished_us, _ = outcome
+    error, started_us, finished_us, _, shown = outcome
+    errors = json.dumps([error, shown] if shown and shown != error else [error]) if error else ""
     late_us = attempt.claimed_us and attempt.claimed_us - attempt.slot_us  # format 1 didn't note it
     return (
         f"{attempt.slot_us} {attempt.number} {late_us + started_us} {finished_us - started_us} "
-        f"{attempt.request} {json.dumps(error) if error else ''}\n{history}"
+        f"{attempt.request} {errors}\n{history}"
     )
 
 
 def entries(history: str) -> Iterator[Entry]:
     for line in history.splitlines():
-        *numbers, error = line.split(" ", 5)
+        *numbers, errors = line.split(" ", 5)
         slot_us, number, late_us, took_us, request = map(int, numbers)
         times = slot_us + late_us, slot_us + late_us + took_us
-        yield Entry(slot_us, number, *times, json.loads(error) if error else None, request > 0)
+        yield Entry(slot_us, number, *times, json.loads(errors)[0] if errors else None, request > 0)
+
+
+def masked_errors(last: str | None, history: str, params: object) -> tuple[str | None, str]:
+    """Return a last error and a history that show neither these params nor their runs' own."""
+    lines, shown = history.split("\n"), dict[str, str]()
+    for at, line in enumerate(lines):
+        numbers, bracket, rest = line.partition("[")
+        if bracket:
+            errors = json.loads(bracket + rest)
+            shown[errors[0]] = masked(errors[-1], params)
+            lines[at] = numbers + json.dumps([shown[errors[0]]])
+    return last and (shown.get(last) or masked(last, params)), "\n".join(lines)

@@ -88,7 +88,8 @@ class Leases:
                 if state.paused:
                     self.withdraw(id)
             elif state:
-                state.finish(token, outcomes[token], now_us)
+                outcome = outcomes[token]
+                state.finish(token, outcome and outcome.masking(claims[id].spec.params), now_us)
             return state
 
         # A record that someone keeps locked waits for the next round, and holds up no other.

@@ -9,6 +9,7 @@ from typing import Any
 from .._core.deadlines import Deadlines
 from .._core.durations import MICROSECOND_NS, NEVER
 from .._core.index import SortedIndex
+from .._core.masking import masked_urls
 from .._runtime.bus import Callback
 from .._runtime.runtime import Runtime
 from ._abandoning import TimedCalls
@@ -122,7 +123,7 @@ class Runs:
             if claim.reason == OVERRAN or self.clock_ns() > claim.deadline_ns:
                 raise TimeoutError(f"{run.key}: {OVERRAN}")
         except BaseException as failure:
-            error = f"{type(failure).__name__}: {failure}"[:_LONGEST_ERROR]
+            error = masked_urls(f"{type(failure).__name__}: {failure}"[:_LONGEST_ERROR])
             if calls.is_interruption(failure):
                 claim.cut_short()
                 raise

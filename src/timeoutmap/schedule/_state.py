@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from .._core.errors import InvalidValue
 from .._core.retry import wait_us
-from ._attempt import Attempt, Outcome, entries, with_entry
+from ._attempt import Attempt, Outcome, entries, masked_errors, with_entry
 from ._holds import Hold, Holds, IsLive, with_hold
 from ._slots import first_slots, last_slot
 from ._spec import Spec
@@ -73,6 +73,12 @@ class State:
 
     def copy(self) -> "State":
         return State(*fields_of(self))
+
+    def mask_errors(self) -> "State":
+        """Make this fit to be shown, and no longer fit to be stored."""
+        params = self.spec.params
+        self.last_error, self.history = masked_errors(self.last_error, self.history, params)
+        return self
 
     # Editing.
 

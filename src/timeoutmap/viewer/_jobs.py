@@ -1,12 +1,12 @@
 """A set of stored jobs."""
 
 from .._core.errors import DataLost
-from .._display import JOB_STATES, job_states, masked
 from .._stores.protocols import Record, Records
 from ..schedule import Job, PastRun
+from ..schedule._state import State
 from ..schedule._stored import StoredJobs, decode
 from ..schedule._walltime import in_zone
-from ._records import JobInfo, JobPage, JobSetInfo, RunInfo
+from ._records import JOB_STATES, OVERDUE_SECONDS, JobInfo, JobPage, JobSetInfo, RunInfo
 
 Found = tuple[int, Record]
 """A job's record, after the store's time in microseconds."""
@@ -23,13 +23,28 @@ def find_jobs(records: Records, search: str = "") -> list[Found]:
     return [found[id] for id in sorted(found)]
 
 
-def as_job(now_us: int, record: Record) -> Job:
-    return Job(record.id, decode(record), now_us, lambda _: False)
+def as_job(now_us: int, id: str, state: State) -> Job:
+    return Job(id, state, now_us, lambda _: False)
+
+
+def masked_job(now_us: int, record: Record) -> Job:
+    return as_job(now_us, record.id, decode(record).mask_errors())
+
+
+def job_states(job: Job) -> tuple[str, ...]:
+    holds = {
+        "paused": job.paused,
+        "running": job.running,
+        "failing": job.last_error is not None,
+        "retrying": job.retry_at is not None,
+        "overdue": job.overdue > OVERDUE_SECONDS,
+    }
+    return tuple(filter(holds.get, holds)) or ("scheduled" if job.next_run else "ended",)
 
 
 def states_of(now_us: int, record: Record) -> tuple[str, ...]:
     try:
-        return job_states(as_job(now_us, record))
+        return job_states(as_job(now_us, record.id, decode(record)))
     except DataLost:
         return ("unreadable",)
 
@@ -56,10 +71,10 @@ def job_page(found: list[Found], state: str, position: str, limit: int) -> JobPa
 
 def job_info(now_us: int, record: Record) -> JobInfo:
     try:
-        job = as_job(now_us, record)
+        state = decode(record).mask_errors()
     except DataLost as error:
         return JobInfo(record.id, record.task, ("unreadable",), last_error=str(error))
-    spec, params = decode(record).spec, job.params
+    job, spec = as_job(now_us, record.id, state), state.spec
     zone = in_zone(now_us, spec.timetable.shown_in(spec.zone)).tzinfo
     return JobInfo(
         job.id,
@@ -70,20 +85,19 @@ def job_info(now_us: int, record: Record) -> JobInfo:
         job.next_run,
         job.retry_at,
         job.last_run,
-        job.last_error and masked(job.last_error, params),
+        job.last_error,
         job.paused,
         job.running,
         job.overdue,
         job.runs,
         job.missed,
-        tuple(_run_info(run, params) for run in job.history),
+        tuple(map(_run_info, job.history)),
     )
 
 
-def _run_info(run: PastRun, params: object) -> RunInfo:
+def _run_info(run: PastRun) -> RunInfo:
     # Two times of one zone would be subtracted by the clock on the wall, which may have changed.
     duration = round(run.finished.timestamp() - run.started.timestamp(), 6)
     outcome = "succeeded" if run.error is None else "failed"
-    error = run.error and masked(run.error, params)
     times = run.started, run.finished
-    return RunInfo(run.slot, run.attempt, *times, error, run.manual, duration, outcome)
+    return RunInfo(run.slot, run.attempt, *times, run.error, run.manual, duration, outcome)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from .._core.durations import MILLISECOND_NS, to_datetime
-from .._display import OVERDUE_SECONDS, masked
+from .._core.masking import masked
 from .._runner.stored.protocols import SEPARATOR, Known
 from .._stores.codec import UNREADABLE, decode_key
 from .._stores.protocols import BATCH, Keys, Row, Summary
@@ -16,7 +16,7 @@ from ..watchdog._settings import Options
 from ..watchdog._stored import read_feed_lost, read_watched
 from ..watchdog._stored.layout import FEED_KEY
 from ..watchdog._stored.rule import StoredWatchdog
-from ._records import KeyInfo
+from ._records import OVERDUE_SECONDS, KeyInfo
 from ._search import bad_position, read_numbers
 
 # This counts only if the store has lost the watchdog's own options.

@@ -7,7 +7,7 @@ from datetime import datetime
 from math import inf
 
 from .._core.durations import MICROSECOND_NS, to_datetime
-from .._display import masked
+from .._core.masking import masked
 from .._runner.stored.protocols import Change
 from .._stores.codec import UNREADABLE, decode_key
 from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, ignore, lines

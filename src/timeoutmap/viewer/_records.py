@@ -7,6 +7,20 @@ from typing import Any
 from .._core.stats import Stats
 from ..schedule import PastRun
 
+OVERDUE_SECONDS = 2
+"""What is due for longer than this isn't merely waiting for the next poll."""
+
+JOB_STATES = (
+    "scheduled",
+    "running",
+    "paused",
+    "failing",
+    "retrying",
+    "overdue",
+    "ended",
+    "unreadable",
+)
+
 TROUBLE_KINDS = (
     "feed_lost",
     "down",

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from .._core.errors import DataLost, InvalidValue, brief
 from .._core.logger import log
-from .._display import JOB_STATES
 from .._sharing.groups import count_parked, group_space, parked_keys, read_place
 from .._stores import StoreAddress, open_store
 from .._stores.codec import UNREADABLE, check_name, decode_key
@@ -20,6 +19,7 @@ from ._keys import key_page
 from ._kinds import MapReader, reader_for
 from ._log import event_page
 from ._records import (
+    JOB_STATES,
     TROUBLE_KINDS,
     EventInfo,
     EventPage,
@@ -145,11 +145,11 @@ class StoreView:
         return _jobs.job_info(now_ms * 1000, found[0]) if found else None
 
     def jobs(self, name: str = "default", search: str = "", limit: int | None = None) -> list[Job]:
-        """Return jobs as a scheduler would, with params and raw errors. To show, use `job_page`."""
+        """Return the readable jobs as a scheduler would, but with their errors masked."""
         jobs = []
         for found in _jobs.find_jobs(self._job_records(name), search)[:limit]:
             try:
-                jobs.append(_jobs.as_job(*found))
+                jobs.append(_jobs.masked_job(*found))
             except DataLost as error:
                 log.warning("%s", error)
         return jobs

@@ -6,7 +6,8 @@ from urllib.parse import urlencode
 
 import jinja2
 
-from .._display import JOB_STATES, key_text, printable, relative, roughly
+from .._display import key_text, printable, relative, roughly
+from ..viewer._records import JOB_STATES
 from ._query import Query
 
 

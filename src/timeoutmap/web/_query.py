@@ -44,7 +44,11 @@ class Query:
 
     def find_jobs(self, view: StoreView, limit: int) -> dict[str, JobPage]:
         """Return a page of the set that is named, or else the first page of each set."""
-        names, position = ([self.set], self.position) if self.set else (view.job_sets(), "")
+        names, position = view.job_sets(), ""
+        if self.set:
+            if self.set not in (*names, "default"):
+                raise InvalidValue(f"there is no set of jobs {brief(self.set)}")
+            names, position = [self.set], self.position
         return {
             name: view.job_page(name, self.q, position, limit, state=self.state) for name in names
         }
