@@ -86,3 +86,16 @@ def test_mistakes(jobs):
             call("a")
     with pytest.raises(ValueError, match="limit"):
         jobs.history("a", -1)
+
+
+def test_no_password_reaches_the_log_or_the_history(make, clock, caplog):
+    url, jobs = "db://me:hunter2@host", make(None).start()
+
+    def connect():
+        raise OSError(f"no route to {url}")
+
+    jobs.add("a", every(10), connect)
+    clock.advance(10)
+    assert jobs.history("a")[0].error == "OSError: no route to db://me:***@host"
+    assert "OSError: no route to db://me:***@host" in caplog.text
+    assert "hunter2" not in caplog.text
