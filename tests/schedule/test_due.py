@@ -1,12 +1,12 @@
 """Finding our own due records among those of others, on each store."""
 
 import random
-import time
 
 import pytest
 from support import START
 
-from timeoutmap._stores import due, open_store
+from timeoutmap._stores import open_store
+from timeoutmap._stores.due import find_due
 from timeoutmap._stores.protocols import Record, Swap
 from timeoutmap.schedule import Scheduler, once
 from timeoutmap.testing import ManualClock
@@ -27,8 +27,7 @@ def fill(records, rows):
         assert all(records.swap(swaps[start : start + 1000]))
 
 
-def test_random_records_agree_with_a_model(records, monkeypatch):
-    monkeypatch.setattr(due, "_FIRST_LOOK", 2)  # so that a few records take every path
+def test_random_records_agree_with_a_model(records):
     dice, model = random.Random(0), {}
     tasks = ["a", "a b", "ab", "A", 'q"\\', "t\tn\n", "é", "😀" * 200, *map(str, range(12))]
     for turn in range(150):
@@ -44,39 +43,33 @@ def test_random_records_agree_with_a_model(records, monkeypatch):
         limit = dice.choice([1, 3, 20, 200])
         waking = [each for each in model.values() if each and each.wake is not None]
         ours = [each for each in waking if each.wake <= NOW and each.task not in skip]
-        now, found, next_wake = records.due(skip, limit, NOW)
+        now, found, next_wake = find_due(records, set(tasks) - skip, limit, NOW)
         assert [each.wake for each in found] == sorted(each.wake for each in ours)[:limit]
         assert len(set(found) & set(ours)) == len(found)
         later = min((each.wake for each in waking if each.wake > NOW), default=None)
         assert (now, next_wake) == (NOW, later)
 
 
-def cost_seconds(records):
-    costs = []
-    for _ in range(10):
-        began = time.perf_counter()
-        assert [each.id for each in records.due(["theirs"], 100, NOW)[1]] == ["ours"]
-        costs.append(time.perf_counter() - began)
-    return min(costs)
-
-
-def test_the_cost_does_not_grow_with_the_due_records_of_others(records):
-    fill(records, [("ours", NOW, "ours"), *((f"a{n}", 1, "theirs") for n in range(1000))])
-    few = cost_seconds(records)
-    fill(records, ((f"b{n}", 1, "theirs") for n in range(30_000)))
-    assert cost_seconds(records) < 4 * few
-
-
-@pytest.mark.parametrize("each", [1, 20])
-def test_many_unknown_tasks_take_few_reads(records, job_store, stack, monkeypatch, each):
+@pytest.mark.parametrize("each", [1, 20, 5000])
+def test_the_due_records_of_others_are_not_read(records, job_store, stack, monkeypatch, each):
     fill(records, ((str(n), n + 1, f"task {n // each}") for n in range(5000)))
-    reads, real = [], type(records).due
-    monkeypatch.setattr(type(records), "due", lambda *args: reads.append(1) or real(*args))
+    rows = []
+
+    def counting(real):
+        def read(*args):
+            found = real(*args)
+            rows.extend(found[1] if isinstance(found, tuple) else found)
+            return found
+
+        return read
+
+    for name in "earliest", "by_wake", "by_task":
+        monkeypatch.setattr(type(records), name, counting(getattr(type(records), name)))
     jobs = Scheduler(store=job_store, clock=ManualClock(START))
     stack.callback(jobs.close)
     jobs.add("ours", once(0), lambda: None)
     assert jobs.run_pending() == 1
-    assert len(reads) < 15
+    assert len(rows) < 500
 
 
 def test_records_that_another_process_takes_meanwhile_make_us_look_again(records, monkeypatch):
@@ -89,7 +82,7 @@ def test_records_that_another_process_takes_meanwhile_make_us_look_again(records
         return get(ids)
 
     monkeypatch.setattr(records, "get", take_and_get)
-    assert records.due(["theirs"], 1, NOW) == (NOW, [], NOW)
+    assert find_due(records, ["ours"], 1, NOW) == (NOW, [], NOW)
 
 
 @pytest.mark.parametrize("job_store", ["redis"], indirect=True)
@@ -97,4 +90,4 @@ def test_records_that_another_process_takes_meanwhile_make_us_look_again(records
 def test_an_evicted_index_is_rebuilt(records, redis_server, index):
     fill(records, [("ours", NOW, "ours"), *((str(n), 1, "theirs") for n in range(1000))])
     assert redis_server.command("DEL", f"timeoutmap:records:{{jobs:default}}:{index}")
-    assert [each.id for each in records.due(["theirs"], 100, NOW)[1]] == ["ours"]
+    assert [each.id for each in find_due(records, ["ours"], 100, NOW)[1]] == ["ours"]

@@ -162,6 +162,7 @@ def test_mistakes_change_nothing(jobs, log):
         (lambda: jobs.add("a", "@daily", log), "schedule"),
         (lambda: jobs.add("a", every(1), lambda x: x), "missing a required argument"),
         (lambda: jobs.add("a", every(1), log, params={"x": object()}), "must be JSON"),
+        (lambda: jobs.update("a", params={"x": {1}, "url": "db://me:pw@h"}), r"me:\*\*\*@"),
         (lambda: jobs.add("a", every(1), log, catch_up="some"), "'some'"),
         (lambda: jobs.add("a", every(1).until(at(-1)), log), "no time left"),
         (lambda: jobs.add(" ", every(1), log), "id"),

@@ -267,13 +267,17 @@ class Records(Protocol):
     def scan(self, position: str) -> tuple[list[Record], str]:
         """Return some records, and where to go on. "" starts and ends."""
 
-    def due(
-        self, skip: Collection[str], limit: int, now: int | None
-    ) -> tuple[int, list[Record], int | None]:
-        """Return the earliest due records whose task is not in `skip`, and the next wake time.
+    def earliest(self, limit: int, now: int | None) -> tuple[int, list[Record], int | None]:
+        """Return the earliest due records, and the next wake time.
 
         `now` stands in for the store's time under a manual clock.
         """
+
+    def by_wake(self, limit: int, now: int) -> list[tuple[str, str]]:
+        """Return the task and id of the earliest due records, in order."""
+
+    def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str, str]]:
+        """Return the wake time, task and id of the earliest due records, `limit` for each task."""
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]: ...
 

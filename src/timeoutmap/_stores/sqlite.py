@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 from .._core.errors import InvalidValue, StoreUnavailable
 from .._runtime import process
 from . import redact, sqlite_schema
-from .due import find_due
 from .protocols import BATCH, PATIENCE_SECONDS, NoSuchFile, Record, Swap, Terms
 from .sql.database import COLUMNS, Access, Query, Transaction
 from .sql.keys import SqlKeys
@@ -229,7 +228,6 @@ def _read_clock(db: sqlite3.Connection) -> int:
 
 class SQLiteRecords:
     _SELECT = "SELECT id, version, wake, task, body FROM timeoutmap_record WHERE space = ? AND "
-    _BY_TASK = "timeoutmap_record INDEXED BY records_by_task WHERE space = ? AND wake IS NOT NULL"
 
     def __init__(self, store: SQLiteStore, space: str, access: Access) -> None:
         self._run, self._space, self._access = store.run, space, access
@@ -248,11 +246,6 @@ class SQLiteRecords:
         records = self._run(lambda db: self._select(db, page, position, BATCH), Access.READ)
         return records, records[-1].id if len(records) == BATCH else ""
 
-    def due(
-        self, skip: Collection[str], limit: int, now: int | None
-    ) -> tuple[int, list[Record], int | None]:
-        return find_due(self, skip, limit, now)
-
     def earliest(self, limit: int, now: int | None) -> tuple[int, list[Record], int | None]:
         def step(db: sqlite3.Connection) -> tuple[int, list[Record], int | None]:
             moment = now or _read_clock(db)
@@ -269,22 +262,9 @@ class SQLiteRecords:
             lambda db: db.execute(sql, (self._space, now, limit)).fetchall(), Access.READ
         )
 
-    def tasks(self, limit: int) -> list[tuple[int, str]]:
-        sql = f"SELECT wake, task FROM {self._BY_TASK} AND task >= ? ORDER BY task, wake LIMIT 1"
-
-        def step(db: sqlite3.Connection) -> list[tuple[int, str]]:
-            found: list[tuple[int, str]] = []
-            least = ""
-            while len(found) < limit and (row := db.execute(sql, (self._space, least)).fetchone()):
-                found.append(row)
-                least = row[1] + "\0"  # the first text that sorts after it
-            return found
-
-        return self._run(step, Access.READ)
-
-    def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str]]:
-        sql = f"""SELECT wake, id FROM {self._BY_TASK}
-            AND task = ? AND wake <= ? ORDER BY wake LIMIT ?"""
+    def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str, str]]:
+        sql = """SELECT wake, task, id FROM timeoutmap_record INDEXED BY records_by_task
+            WHERE space = ? AND task = ? AND wake <= ? ORDER BY wake LIMIT ?"""
         each = [(self._space, task, now, limit) for task in tasks]
         return self._run(
             lambda db: [row for args in each for row in db.execute(sql, args)], Access.READ

@@ -35,7 +35,7 @@ class Declarations:
     a live holder. If it has none, the `add` writes our hold ahead, which spares a process that
     starts alone from writing all its jobs a second time.
 
-    The link's user calls the methods, except `start`, `release` and `after_fork`.
+    The link's user calls the methods, except `start`, `note_task`, `release` and `after_fork`.
     """
 
     def __init__(self, jobs: StoredJobs, roster: Roster, runs: Runs, by_clock: bool) -> None:
@@ -94,6 +94,11 @@ class Declarations:
     @property
     def has_work(self) -> bool:
         return self._is_starting or self.needs_review
+
+    def note_task(self, name: str) -> None:
+        """A job that was added before its task was registered can be held from now on."""
+        if self.is_started and any(each.spec.task == name for each in self._all.copy().values()):
+            self.needs_review = True
 
     def forget(self, id: str) -> None:
         self._put(id, None)

@@ -132,7 +132,6 @@ class LeasedJobs:
     ) -> None:
         self._ask(partial(self._declarations.add, id, spec, fingerprint, has_task, note))
         self.leases.ignored.discard(id)
-        self.leases.foreign.discard(spec.task)
         self._look_soon()
 
     def release(self, id: str) -> None:
@@ -140,8 +139,7 @@ class LeasedJobs:
         self._declarations.release(id)
 
     def note_task(self, name: str) -> None:
-        self.leases.foreign.discard(name)
-        self._declarations.needs_review = self.takes_jobs
+        self._declarations.note_task(name)
 
     # For the dispatcher.
 

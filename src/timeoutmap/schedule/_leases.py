@@ -34,14 +34,13 @@ class Leases:
         self._local = local  # a job in memory hides the stored one of its id
         self._jobs, self._runs, self._lease_us = jobs, runs, lease_us
         self._clock_ns = runs.clock_ns
-        self.foreign: set[str] = set()  # tasks that are unknown here
         self.ignored: set[str] = set()  # jobs that are not to run here
         self.next_wake_us: int | None = None
         self.forget()
         self._unreadable: set[str] = set()  # versions
         self._unfit: dict[str, Callable[..., object]] = {}  # versions, and what they don't fit
         self._warned: set[str] = set()  # tasks
-        self._passed = self._read_ahead = self.latest_us = 0
+        self._passed = self.latest_us = 0
 
     def forget(self) -> None:
         """Hold nothing, as in a forked child."""
@@ -108,17 +107,13 @@ class Leases:
     def claim(self, by_us: int | None = None) -> tuple[list[Claim], float]:
         """Claim a batch of due jobs. Return the claims, and the seconds until more may be due.
 
-        One read finds the due records. Those that this process can't or mustn't run are passed
-        over, and an unknown task is left out of later reads. `State.claim` then runs on each of
-        the rest, and one write stores the results. A job that changed in between is another's.
+        One read finds our due records. Those that this process mustn't run are passed over.
+        `State.claim` then runs on each of the rest, and one write stores the results. A job that
+        changed in between is another's.
         """
         began_ns, claims, missed = self._clock_ns(), dict[str, Claim](), dict[str, int]()
-        limit, passed, foreign = (
-            _CLAIMS + self._passed + self._read_ahead,
-            self._passed,
-            len(self.foreign),
-        )
-        now_us, records, self.next_wake_us = self._jobs.due(list(self.foreign), limit)
+        limit, passed = _CLAIMS + self._passed, self._passed
+        now_us, records, self.next_wake_us = self._jobs.due(self._runs.tasks, limit)
         claimed_ns, alone = self._clock_ns(), list[str]()
         self._check_clock(now_us)
         jobs: dict[str, Record | None] = {
@@ -126,9 +121,6 @@ class Leases:
             for record in self._ours_among(records)[:_CLAIMS]
             if by_us is None or (record.wake or 0) * 1000 <= by_us
         }
-        # Where there are many unknown tasks, a longer read finds the rest in fewer trips.
-        self._read_ahead = min(30 * len(self.foreign), 20_000) * (len(self.foreign) > foreign)
-        sees_further = self._passed > passed or self._read_ahead
 
         def revision(id: str, state: State | None, now_us: int) -> State | None:
             assert state
@@ -161,7 +153,7 @@ class Leases:
         self._runs.counts.missed += sum(count for id, count in missed.items() if id not in lost)
         if lost and len(lost) == len(missed):
             return [], 0.02
-        if jobs or (len(records) == limit and sees_further):
+        if jobs or (len(records) == limit and self._passed > passed):
             return list(won.values()), 0
         return [], NEVER if self.next_wake_us is None else (self.next_wake_us - now_us) / SECOND_US
 
@@ -170,9 +162,7 @@ class Leases:
         ours, unfit, self._unfit, self._passed = [], self._unfit, {}, 0
         for record in records:
             id, function = record.id, self._runs.tasks.find(record.id, record.task)
-            if record.task and not function:  # anyone may clear a marker away, which has no task
-                self.foreign.add(record.task)
-            elif function and unfit.get(record.version) is function:
+            if function and unfit.get(record.version) is function:
                 self._unfit[record.version] = function
                 self._passed += 1
             elif self._is_barred(id) or record.version in self._unreadable:

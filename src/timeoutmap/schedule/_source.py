@@ -15,7 +15,11 @@ Edit: TypeAlias = Callable[[str, State | None, int], State]
 
 @dataclass(slots=True)
 class Tasks:
-    """The functions that this process can run."""
+    """The functions that this process can run.
+
+    As a collection, it has the tasks of the records that this process may claim. Those include "",
+    since anyone may clear away the marker of a spent job.
+    """
 
     by_name: dict[str, Callable[..., object]] = field(default_factory=dict)
     by_job: dict[str, Callable[..., object]] = field(default_factory=dict)  # given to `add`
@@ -23,6 +27,15 @@ class Tasks:
     def find(self, id: str, task: str) -> Callable[..., object] | None:
         own = task == id and self.by_job.get(id)
         return own or self.by_name.get(task) or self.by_job.get(task)
+
+    def __contains__(self, task: object) -> bool:
+        return task in self.by_job or task in self.by_name or task == ""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({"", *self.by_name.copy(), *self.by_job.copy()})
+
+    def __len__(self) -> int:
+        return 1 + len(self.by_name) + len(self.by_job)
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .._core.arguments import one_of
 from .._core.errors import InvalidType, InvalidValue
+from .._core.masking import masked
 from .._core.retry import Retry, delays_us
 from .._stores.codec import decode_value, dumps, encode_value
 from ._schedule import Schedule, timetable_of
@@ -125,15 +126,17 @@ _KINDS: dict[str, tuple[Any, str]] = {
 
 def _json_object(name: str, value: object) -> dict[str, Any]:
     if type(value) is not dict and not isinstance(value, Mapping):
-        raise InvalidType(f"{name} must be a dict, not {value!r}")
+        raise InvalidType(f"{name} must be a dict, not a {type(value).__name__}")
     copy = dict(value)
     for key, each in copy.items():
         # Encoding is slow, and most hold only what is plainly JSON.
         kind = type(each)
         plain = each.bit_length() < 64 if kind in (int, bool) else kind is str and len(each) < 1000
         if not (plain and type(key) is str and len(copy) < 100):
-            copy = decode_value(encode_value(copy, name))  # shares nothing with the caller
-            break
+            try:
+                return dict(decode_value(encode_value(copy, name)))  # shares nothing with `value`
+            except InvalidType as error:  # it quotes the params
+                raise InvalidType(masked(str(error))) from None
     return copy
 
 

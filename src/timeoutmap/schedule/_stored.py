@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from .._core.errors import DataLost, StoreUnavailable
 from .._stores.codec import UNREADABLE, dumps
+from .._stores.due import find_due
 from .._stores.protocols import BATCH, PATIENCE_SECONDS, Record, Records, Swap
 from ._attempt import Attempt
 from ._holds import Hold
@@ -73,10 +74,9 @@ class StoredJobs:
             records, position = self._records.scan(position or "")
             yield from ((now_us, record) for record in records if record.task)
 
-    def due(self, skip: Collection[str], limit: int) -> tuple[int, list[Record], int | None]:
-        now_ms, records, wake_ms = self._records.due(
-            skip, limit, self._clock_us and self._clock_us() // 1000
-        )
+    def due(self, tasks: Collection[str], limit: int) -> tuple[int, list[Record], int | None]:
+        given_ms = self._clock_us() // 1000 if self._clock_us else None
+        now_ms, records, wake_ms = find_due(self._records, tasks, limit, given_ms)
         return self.to_us(now_ms), records, wake_ms and wake_ms * 1000
 
     def remove(self, id: str) -> bool:

@@ -1,10 +1,9 @@
 """Sets of records on PostgreSQL. Each step is one statement, so none waits for a client."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..due import find_due
 from ..protocols import BATCH, Record, Swap
 from .transaction import BY_INDEX
 
@@ -12,7 +11,6 @@ _NOW_MS = "(extract(epoch FROM clock_timestamp()) * 1000 - 0.5)::bigint"
 _COLUMNS = "id, version, wake, task, body"
 _SELECT = f"SELECT {_COLUMNS} FROM timeoutmap_record WHERE space = %(space)s"
 _WAKING = "FROM timeoutmap_record WHERE space = %(space)s AND wake IS NOT NULL"
-_TASK = 'task COLLATE "C"'
 _GIVEN = """json_to_recordset(%(rows)s::json)
     AS new (id text COLLATE "C", expected text, version text, wake bigint, task text, body text)"""
 # A row that another writer has locked counts as changed. Waiting for it could deadlock.
@@ -49,11 +47,6 @@ class PostgresRecords:
         rows = self._query(f"{_SELECT} AND id > %(id)s ORDER BY id LIMIT {BATCH}", id=position)
         return [Record(*row) for row in rows], rows[-1][0] if len(rows) == BATCH else ""
 
-    def due(
-        self, skip: Collection[str], limit: int, now: int | None
-    ) -> tuple[int, list[Record], int | None]:
-        return find_due(self, skip, limit, now)
-
     def earliest(self, limit: int, now: int | None) -> tuple[int, list[Record], int | None]:
         sql = f"""{BY_INDEX};
             WITH clock AS MATERIALIZED (SELECT coalesce(%(now)s::bigint, {_NOW_MS}) AS now)
@@ -68,20 +61,10 @@ class PostgresRecords:
         sql = f"SELECT task, id {_WAKING} AND wake <= %(now)s ORDER BY wake LIMIT %(limit)s"
         return self._query(f"{BY_INDEX}; {sql}", now=now, limit=limit)
 
-    def tasks(self, limit: int) -> list[tuple[int, str]]:
-        first = f"ORDER BY {_TASK}, wake + 0 LIMIT 1"
-        sql = f"""{BY_INDEX};
-            WITH RECURSIVE found (first_wake, name) AS (
-                (SELECT wake, task {_WAKING} {first})
-                UNION ALL SELECT next.* FROM found,
-                    LATERAL (SELECT wake, task {_WAKING} AND {_TASK} > name {first}) AS next)
-            SELECT * FROM found LIMIT %(limit)s"""
-        return self._query(sql, limit=limit)
-
-    def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str]]:
+    def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str, str]]:
         sql = f"""{BY_INDEX};
             SELECT r.* FROM unnest(%(tasks)s::text[]) AS name, LATERAL (
-                SELECT wake, id {_WAKING} AND {_TASK} = name AND wake + 0 <= %(now)s
+                SELECT wake, task, id {_WAKING} AND task COLLATE "C" = name AND wake + 0 <= %(now)s
                 ORDER BY wake + 0 LIMIT %(limit)s) AS r"""
         return self._query(sql, tasks=list(tasks), now=now, limit=limit)
 

@@ -18,11 +18,6 @@ local function parse(record) return string.match(record or '', '^([^\t]*)\t([^\t
 local SHIFT = 1e15
 local function task_and_wake(task, wake) return task .. string.format('\t%016.0f', wake + SHIFT) end
 
-local function parse_entry(entry)
-  local task, shifted, id = string.match(entry, '([^\t]*)\t([^\t]*)\t(.*)')
-  return task, string.format('%.0f', shifted - SHIFT), id
-end
-
 local function index(id, wake, task)
   if not tonumber(wake) then return end
   call('ZADD', WAKES, wake, task .. '\t' .. id)
@@ -92,24 +87,13 @@ function steps.by_wake(limit, time)
   return table.concat(call('ZRANGEBYSCORE', WAKES, '-inf', time, 'LIMIT', 0, limit), '\n')
 end
 
-function steps.tasks(limit)
-  local found, from = {}, '-'
-  for i = 1, tonumber(limit) do
-    local entry = call('ZRANGEBYLEX', TASKS, from, '+', 'LIMIT', 0, 1)[1]
-    if not entry then break end
-    local task, wake = parse_entry(entry)
-    found[i], from = wake .. '\t' .. task, '(' .. task .. '\n' -- a newline sorts just after a tab
-  end
-  return table.concat(found, '\n')
-end
-
 function steps.by_task(tasks, limit, time)
   local found = {}
   for task in string.gmatch(tasks, '[^\n]+') do
     local from, to = '(' .. task, '(' .. task_and_wake(task, time + 1)
     for _, entry in ipairs(call('ZRANGEBYLEX', TASKS, from, to, 'LIMIT', 0, limit)) do
-      local _, wake, id = parse_entry(entry)
-      found[#found + 1] = wake .. '\t' .. id
+      local shifted, id = string.match(entry, '\t([^\t]*)\t(.*)')
+      found[#found + 1] = string.format('%.0f\t', shifted - SHIFT) .. task .. '\t' .. id
     end
   end
   return table.concat(found, '\n')

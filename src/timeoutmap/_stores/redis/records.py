@@ -1,11 +1,10 @@
 """A set of records on Redis."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..codec import dumps
-from ..due import find_due
 from ..protocols import Record, Swap
 from .server import GROWS, READS, SHRINKS, Server, key_names, split_lines
 
@@ -18,11 +17,11 @@ def _records(text: str) -> list[Record]:
     ]
 
 
-def _pairs(text: str) -> list[Any]:
-    """Read lines that each hold two JSON texts, with a tab between."""
+def _rows(text: str, width: int) -> list[Any]:
+    """Read lines that each hold `width` JSON texts, with tabs between."""
     # One call to the decoder for all of them is several times quicker than one for each.
     values = json.loads("[" + text.replace("\t", ",").replace("\n", ",") + "]")
-    return list(zip(values[::2], values[1::2], strict=True))
+    return list(zip(*[iter(values)] * width, strict=True))
 
 
 class RedisRecords:
@@ -41,23 +40,15 @@ class RedisRecords:
         text, position = self._run(READS, "scan", position or 0)
         return _records(text), "" if position == "0" else position
 
-    def due(
-        self, skip: Collection[str], limit: int, now: int | None
-    ) -> tuple[int, list[Record], int | None]:
-        return find_due(self, skip, limit, now)
-
     def earliest(self, limit: int, now: int | None) -> tuple[int, list[Record], int | None]:
         time, text, wake = self._run(SHRINKS, "earliest", limit, now or "")
         return time, _records(text), int(wake) if wake else None
 
     def by_wake(self, limit: int, now: int) -> list[tuple[str, str]]:
-        return _pairs(self._run(READS, "by_wake", limit, now))
+        return _rows(self._run(READS, "by_wake", limit, now), 2)
 
-    def tasks(self, limit: int) -> list[tuple[int, str]]:
-        return _pairs(self._run(READS, "tasks", limit))
-
-    def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str]]:
-        return _pairs(self._run(READS, "by_task", "\n".join(map(dumps, tasks)), limit, now))
+    def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str, str]]:
+        return _rows(self._run(READS, "by_task", "\n".join(map(dumps, tasks)), limit, now), 3)
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
         lines = []
