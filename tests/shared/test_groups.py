@@ -378,7 +378,7 @@ def test_sleeping_events_cost_a_round_nothing(join, stored, intercept):
     m.close()
     m = join(receiver := Receiver(), MUCH_LATER)
     m.flush()
-    for method in "get", "swap", "scan", "due":
+    for method in "get", "swap", "scan", "earliest":
         intercept(method, lambda call, what, *a: (touched.append(what), call(what, *a))[1])
     m.setdefault("other")
     m.flush()

@@ -1,6 +1,6 @@
 """This process's share of a store's jobs: it claims them, keeps their leases, and settles them."""
 
-import secrets
+import os
 from collections.abc import Callable, Container
 
 from .._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
@@ -92,7 +92,9 @@ class Leases:
             return state
 
         # A record that someone keeps locked waits for the next round, and holds up no other.
-        for id in self._jobs.revise_once(list(claims), revision):
+        # A renewal must read the job, since a lease is counted by the store's own clock.
+        revise = self._jobs.revise_once if renew else self._jobs.revise_claimed
+        for id in revise(list(claims), revision):
             outcomes.pop(claims.pop(id).attempt.token, None)
         for id, claim in claims.items():
             if kept.get(id):
@@ -134,7 +136,7 @@ class Leases:
                 return state
             alone.extend([id] * is_rerun)
             if function and (
-                attempt := state.claim(now_us, secrets.token_hex(8), now_us + self._lease_us)
+                attempt := state.claim(now_us, os.urandom(8).hex(), now_us + self._lease_us)
             ):
                 lease_ends_ns = self._trusted_until_ns(began_ns)
                 claims[id] = Claim(
@@ -144,7 +146,7 @@ class Leases:
             return state
 
         try:
-            lost = self._jobs.try_revise(jobs, revision, now_us)
+            lost = self._jobs.try_revise(jobs, revision, now_us, to_keep=claims)
         except DataLost:
             self._set_aside_unreadable(jobs)
             return [], 0

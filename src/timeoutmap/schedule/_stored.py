@@ -1,11 +1,12 @@
 """Jobs in a store: each is a record, changed by running the rules and then compare-and-set."""
 
 import json
+import os
 import random
-import secrets
 import time
-from collections.abc import Callable, Collection, Iterator
-from math import ceil
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from itertools import starmap
+from math import ceil, inf
 from time import monotonic
 from typing import TypeAlias
 
@@ -31,8 +32,8 @@ def decode(record: Record) -> State:
     try:
         spec, _, progress = record.body.partition("\t")
         state = State(Spec.decode(spec), *json.loads(progress))
-        state.attempts = tuple([Attempt(*each) for each in state.attempts])
-        state.holds = tuple(map(Hold._make, state.holds))
+        state.attempts = tuple(starmap(Attempt, state.attempts))
+        state.holds = tuple(starmap(Hold, state.holds))
         state.standing = state.standing or state.declared  # format 1 had only the one
     except UNREADABLE as error:
         raise DataLost(f"the stored job {record.id!r} is unreadable; remove it") from error
@@ -51,7 +52,9 @@ class StoredJobs:
     def __init__(self, records: Records, clock_us: Callable[[], int] | None) -> None:
         self._records, self._clock_us = records, clock_us
         self._encoded: tuple[Spec | None, str] = None, ""
-        self._last_look = 0.0, 0, False  # when, the store's milliseconds, and if a job was missing
+        self._claimed: dict[str, tuple[Record, State]] = {}
+        self._last_look = -inf, 0  # the monotonic time, and the store's milliseconds
+        self._was_missing = False  # whether the last revision was of a job that wasn't there
 
     def to_us(self, store_ms: int) -> int:
         return self._clock_us() if self._clock_us else store_ms * 1000
@@ -77,6 +80,7 @@ class StoredJobs:
     def due(self, tasks: Collection[str], limit: int) -> tuple[int, list[Record], int | None]:
         given_ms = self._clock_us() // 1000 if self._clock_us else None
         now_ms, records, wake_ms = find_due(self._records, tasks, limit, given_ms)
+        self._last_look = monotonic(), now_ms
         return self.to_us(now_ms), records, wake_ms and wake_ms * 1000
 
     def remove(self, id: str) -> bool:
@@ -100,32 +104,46 @@ class StoredJobs:
         lost: list[str] = []
         for start in range(0, len(ids), BATCH):
             now_ms, records = self._records.get(batch := ids[start : start + BATCH])
-            self._last_look = monotonic(), now_ms, len(records) < len(batch)
+            self._last_look, self._was_missing = (monotonic(), now_ms), len(records) < len(batch)
             jobs = dict.fromkeys(batch) | {record.id: record for record in records}
             lost += self.try_revise(jobs, revision, self.to_us(now_ms), skip_unreadable)
         return lost
 
     def add(self, id: str, revision: Revision) -> None:
         """Do what `revise` does. In a run of new jobs, don't look first: that halves the trips."""
-        looked, now_ms, was_new = self._last_look
-        if was_new and (since_seconds := monotonic() - looked) < 1:
-            now_us = self.to_us(now_ms + ceil(since_seconds * 1000))
-            if not self.try_revise({id: None}, revision, now_us):
-                return
-        self.revise([id], revision)
+        if not self._was_missing or self._revise_unread({id: None}, revision):
+            self.revise([id], revision)
+
+    def revise_claimed(self, ids: list[str], revision: Revision) -> list[str]:
+        """Do what `revise_once` does. A job is mostly still as our claim left it, so try that."""
+        guesses = {id: self._claimed[id][0] for id in ids[:BATCH] if id in self._claimed}
+        done = guesses.keys() - self._revise_unread(guesses, revision)
+        return self.revise_once([id for id in ids if id not in done], revision)
+
+    def _revise_unread(self, guesses: Mapping[str, Record | None], revision: Revision) -> set[str]:
+        """Return the jobs that were guessed wrongly, or all if we don't know the store's time."""
+        looked_seconds, now_ms = self._last_look
+        if (since_seconds := monotonic() - looked_seconds) >= 1:
+            return set(guesses)
+        return self.try_revise(guesses, revision, self.to_us(now_ms + ceil(since_seconds * 1000)))
 
     def try_revise(
         self,
-        jobs: dict[str, Record | None],
+        jobs: Mapping[str, Record | None],
         revision: Revision,
         now_us: int,
         skip_unreadable: bool = False,
+        to_keep: Container[str] = (),
     ) -> set[str]:
-        """Apply `revision` to the jobs as they were read. Return those that had changed since."""
+        """Apply `revision` to the jobs as they were read. Return those that had changed since.
+
+        What is written for the jobs in `to_keep` is kept until they are next revised.
+        """
         swaps = []
         for id, old in jobs.items():
+            known, state = self._claimed.pop(id, (None, None))
             try:
-                state = old and decode(old)
+                state = state if old is known else old and decode(old)
             except DataLost:
                 if skip_unreadable:
                     continue
@@ -139,8 +157,14 @@ class StoredJobs:
                     continue
                 wake_ms = None if (wake_us := state.wake_us) is None else -(-wake_us // 1000)
                 task = "" if state.is_spent else state.spec.task
-                new = Record(id, secrets.token_hex(8), wake_ms, task, body)
+                new = Record(id, os.urandom(8).hex(), wake_ms, task, body)
             if new or old:
-                swaps.append(Swap(id, old.version if old else "", new))
-        done = self._records.swap(swaps) if swaps else []
-        return {swap.id for swap, stored in zip(swaps, done, strict=True) if not stored}
+                swaps.append((Swap(id, old.version if old else "", new), state))
+        lost = set()
+        done = self._records.swap([swap for swap, _ in swaps]) if swaps else []
+        for ((id, _, new), state), is_stored in zip(swaps, done, strict=True):
+            if not is_stored:
+                lost.add(id)
+            elif new and state and id in to_keep:
+                self._claimed[id] = new, state
+        return lost

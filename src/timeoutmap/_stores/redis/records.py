@@ -4,17 +4,19 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ..codec import dumps
+from ..codec import decode_value, dumps
 from ..protocols import Record, Swap
 from .server import GROWS, READS, SHRINKS, Server, key_names, split_lines
 
 
 def _records(text: str) -> list[Record]:
-    fields = (line.split("\t", 4) for line in split_lines(text))
-    return [
-        Record(json.loads(id), version, int(wake) if wake else None, json.loads(task), body)
-        for id, version, wake, task, body in fields
-    ]
+    """Read lines that hold an id and the rest of its record in turn."""
+    lines, records = split_lines(text), []
+    for id, line in zip(lines[::2], lines[1::2], strict=True):
+        version, wake, task, body = line.split("\t", 3)
+        wake_ms = int(wake) if wake else None
+        records.append(Record(decode_value(id), version, wake_ms, decode_value(task), body))
+    return records
 
 
 def _rows(text: str, width: int) -> list[Any]:
@@ -55,6 +57,6 @@ class RedisRecords:
         for id, expected, new in swaps:
             wake = "" if new is None or new.wake is None else new.wake
             text = f"{new.version}\t{wake}\t{dumps(new.task)}\t{new.body}" if new else ""
-            lines.append(f"{dumps(id)}\t{expected}\t{text}")
+            lines.append(f"{dumps(id)}\t{expected}\t{text}\n")
         flags = SHRINKS if any(swap.expected for swap in swaps) else GROWS
-        return list(map(bool, self._run(flags, "swap", "\n".join(lines))))
+        return [answer == "1" for answer in self._run(flags, "swap", "".join(lines))]
