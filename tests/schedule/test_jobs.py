@@ -251,6 +251,33 @@ def test_the_store_loses_its_jobs(make, job_store, clock, log, lose_data, errors
     assert (log, errors) == ([10, 20], [(DataLost, None)])
 
 
+def test_reminders_outlive_a_loss_as_they_last_stood(make, job_store, clock, log, lose_data):
+    jobs, other = make(job_store, on_error=lambda *_: None).start(), make(job_store)
+    other.task("remind")(log)
+    for id, second in {"sent": 1, "overdue": 3, "waiting": 100, "moved": 7, "cancelled": 8}.items():
+        jobs.add(id, once(at(second)), "remind")
+    jobs.add("timer", once(110), "remind")
+    other.add("moved", once(at(120)), "remind")
+    other.remove("cancelled")
+    clock.advance(2)
+    other.run_pending()
+    clock.advance(3)
+    lose_data(job_store)
+    clock.advance(1)
+    jobs.task("remind")(log)
+    clock.advance(200)
+    assert log == [1, 3, 100, 110, 120]
+
+
+def test_a_reminder_that_ran_just_before_a_loss_stays_done(make, sqlite_url, clock, log, lose_data):
+    jobs = make(sqlite_url, on_error=lambda *_: None)
+    jobs.task("remind")(lambda: (log(), lose_data(sqlite_url)))
+    jobs.add("a", once(at(1)), "remind")
+    jobs.start()
+    clock.advance(100)
+    assert log == [1]
+
+
 def test_another_zone_resets_only_a_job_that_depends_on_it(make, sqlite_url, clock, log):
     for zone in "UTC", "Asia/Tokyo":
         with make(sqlite_url, tz=zone) as jobs:

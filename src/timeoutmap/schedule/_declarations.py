@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .._core.errors import DataLost, StoreUnavailable
 from ._holds import Hold, without
+from ._reminders import Reminders
 from ._roster import Roster
 from ._runs import Runs
 from ._spec import Spec
@@ -43,11 +44,10 @@ class Declarations:
         self.needs_review = False  # set when we may be able to hold more
         self._jobs, self._roster, self._runs, self._by_clock = jobs, roster, runs, by_clock
         self._all: dict[str, _Declaration] = {}
+        self.reminders = Reminders(jobs)
         self._released: set[str] = set()
         self._digest = self._adds = 0
-        self._all_are_held = (
-            True  # whether each add so far has written our hold, if it may have one
-        )
+        self._all_are_held = True  # whether each add has written our hold, if it may have one
         self._has_news = False  # whether the roster has yet to be told of an add
         self._reviewed = 0, 0  # the roster's `departures` and `joined` at the last review
         self._looked_seconds = self._counted_seconds = 0.0
@@ -64,20 +64,20 @@ class Declarations:
         old, new = self._all.get(id), _Declaration(spec, fingerprint)
         # Each add arms a timer anew, and a reminder by task name is moved by whoever is asked to.
         # Neither is a part of the program that an older process should ever put back.
-        is_kept = spec.is_function or not spec.timetable.is_once
+        is_kept, stored = not spec.is_reminder, None
         may_hold = is_kept and not spec.timetable.is_timer
         is_own = has_task and may_hold
         if not self._looked_seconds or (self.is_started and not self._roster.joined):
             self._visit()
 
         def revision(id: str, state: State | None, now_us: int) -> State:
-            nonlocal new
+            nonlocal new, stored
             state = declare(state, spec, fingerprint, now_us, is_own, old is not None)
             new = new._replace(since_us=None)
             if is_own and (self.is_started or not any(map(self._roster.is_live, state.holds))):
                 is_same = old and old.fingerprint == fingerprint and self._holds(state)
                 new = self._hold(state, old if old and is_same else new, now_us)
-            note(state, now_us)
+            note(stored := state, now_us)
             return state
 
         self._jobs.add(id, revision)
@@ -86,6 +86,7 @@ class Declarations:
         if old and old.since_us is not None and new.since_us is None:
             self._end_holds([id])
         self._put(id, new if is_kept else None)
+        self.reminders.note(id, stored)
         self._note_add()
 
     def start(self) -> None:
@@ -102,6 +103,7 @@ class Declarations:
 
     def forget(self, id: str) -> None:
         self._put(id, None)
+        self.reminders.note(id, None)
 
     def release(self, id: str) -> None:
         """Have the next `keep` forget a job, and end our hold on it."""
@@ -118,7 +120,10 @@ class Declarations:
             self._released.difference_update(released)
         is_due = self._by_clock or monotonic() >= self._looked_seconds + roster.look_seconds
         if is_due or self.has_work:
+            news = self.reminders.read_some()
             self._visit()
+            for each in () if roster.has_lost_data else news:
+                self.reminders.note(*each)
         seen = roster.departures, roster.joined
         if self._is_starting and roster.joined:
             self._is_starting = False
@@ -131,6 +136,7 @@ class Declarations:
         if roster.has_lost_data:
             self._all_are_held = False
             self._review(restore=True)
+            self.reminders.restore(roster.intact_us)
             roster.has_lost_data = False
             self._runs.report(DataLost("the store lost jobs; this process declares its own again"))
         elif self.is_started and (self.needs_review or seen != self._reviewed):
@@ -140,6 +146,7 @@ class Declarations:
     def after_fork(self) -> None:
         self.is_started = self._is_starting = self.needs_review = self._all_are_held = False
         self._roster.forget()
+        self.reminders = Reminders(self._jobs)  # the parent looks after its own
 
     def _visit(self, ended_holds: bool = False) -> None:
         self._roster.visit(self._digest | 1 if self.is_started else 0, self._has_news, ended_holds)

@@ -232,6 +232,8 @@ class LeasedJobs:
             claims, wait_seconds = self.leases.claim(by_us) if claim else ([], NEVER)
         except TimeoutMapError as error:
             return self._fail(error)
+        for each in claims:
+            self._declarations.reminders.note(each.job_id, None)
         self._runs.track(self, claims)
         self._is_down = False
         return claims, wait_seconds

@@ -42,6 +42,7 @@ class Roster:
         self._life_us, self._renewal_us = lease_us * 6 // 10, lease_us // 4
         self.look_seconds = min(self._renewal_us / SECOND_US, 1)
         self.has_lost_data = False  # until the caller resets it
+        self.intact_us = 0  # when we last looked, and found nothing lost
         self.has_company = False  # whether anyone else has written since we first looked
         self._page, self._has_looked = _Page(), False
         self.forget()
@@ -128,8 +129,10 @@ class Roster:
         self._has_looked = True
         if self._is_older(page):
             self.has_lost_data, self._entry, self.joined = True, None, 0
+        now_us = self._to_us(now_ms)
+        self.intact_us = self.intact_us if self.has_lost_data else now_us
         self._page = _Page(page.born, page.serial, page.departures, 0, dict(page.entries))
-        return self._to_us(now_ms), version, page
+        return now_us, version, page
 
     def _is_older(self, page: _Page) -> bool:
         """Return whether a page lacks something that we have seen or written."""

@@ -35,6 +35,10 @@ class Spec(NamedTuple):
     retry: Retry | None = None
     max_duration_us: int | None = None
 
+    @property
+    def is_reminder(self) -> bool:
+        return not self.is_function and self.timetable.is_once
+
     def changed(self, options: dict[str, Any]) -> "Spec":
         return self._replace(**check_options(options))
 

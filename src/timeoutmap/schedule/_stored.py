@@ -5,6 +5,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from contextlib import suppress
 from itertools import starmap
 from math import ceil, inf
 from time import monotonic
@@ -69,6 +70,13 @@ class StoredJobs:
     def get(self, id: str) -> tuple[int, State | None]:
         now_ms, found = self._records.get([id])
         return self.to_us(now_ms), decode(found[0]) if found else None
+
+    def get_readable(self, ids: list[str]) -> tuple[int, dict[str, State]]:
+        (now_ms, found), states = self._records.get(ids), {}
+        for record in found:
+            with suppress(DataLost):
+                states[record.id] = decode(record)
+        return self.to_us(now_ms), states
 
     def scan(self) -> Iterator[tuple[int, Record]]:
         """Yield the jobs. The roster and the markers of spent jobs have no task."""
