@@ -74,7 +74,7 @@ def test_every_timeout_is_listed_with_its_last_heartbeat(store, view):
     assert sum(len(page.events) for page in pages(view.log, "m", limit=700)) == 3050
 
 
-def test_keys_that_nothing_times_out_are_overdue(store, view, impatient):
+def test_keys_that_nothing_times_out_are_overdue(store, view, impatient, monkeypatch):
     with shared(store) as m:
         m.insert_or_update("fine")
         for n in range(30):
@@ -85,6 +85,9 @@ def test_keys_that_nothing_times_out_are_overdue(store, view, impatient):
     assert sorted(all_keys(view, "m", limit=4, status="overdue")) == list(range(30))
     assert all_keys(view, "m", "2", status="overdue")[0] == 2
     assert (all_keys(view, "m"), view.map("m").timeouts) == (["fine"], 0)
+    for most in 5, 1:  # so that SQL has too many to count on one side, and then on both
+        monkeypatch.setattr("timeoutmap._stores.sql.keys.BATCH", most)
+        assert view.map("m").counts == {"present": 1, "overdue": 30}
 
 
 def test_a_presence_counts_as_stats_does_and_says_when_its_time_stopped(store, view, impatient):

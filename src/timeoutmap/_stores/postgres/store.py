@@ -31,6 +31,12 @@ _PATIENCE_SECONDS = 2  # the least that libpq takes for connecting
 # fail, where it should only find that the version has changed.
 _BEFORE_QUERY = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {GIVE_UP}"
 
+# One seek for each space, where DISTINCT would read every record.
+_SPACES = """WITH RECURSIVE found (name) AS (SELECT min(space) FROM timeoutmap_record
+        UNION ALL SELECT (SELECT min(space) FROM timeoutmap_record WHERE space > name)
+        FROM found WHERE name IS NOT NULL)
+    SELECT name FROM found WHERE name IS NOT NULL"""
+
 
 def from_url(url: str, create: bool) -> "PostgresStore":
     check_escaping(url)
@@ -101,7 +107,7 @@ class PostgresStore:
         return PostgresRecords(self._query, space)
 
     def names(self) -> tuple[list[str], list[str]]:
-        spaces = self._query("SELECT DISTINCT space FROM timeoutmap_record ORDER BY 1", {})
+        spaces = self._query(_SPACES, {})
         maps = self._query("SELECT map FROM timeoutmap_map ORDER BY 1", {}, since_format=2)
         return [name for (name,) in maps], [space for (space,) in spaces]
 

@@ -1,6 +1,7 @@
 """A map's atomic steps as transactions: fetch what the rule needs, and write what it changed."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -144,8 +145,11 @@ class SqlKeys:
         def look(opened: _OpenMap) -> int | None:
             return opened.time.now if opened.exists else None
 
-        def count(opened: _OpenMap) -> Summary:
-            m, time, ((overdue,),) = opened.meta, opened.time, opened.results[0]
+        def count(opened: _OpenMap) -> Summary | None:
+            m, time, ((found,),) = opened.meta, opened.time, opened.results[0]
+            if found == most:
+                return None
+            overdue = found if side == "<" else m.size - found
             counts = (
                 m.size - overdue,
                 m.joins,
@@ -161,8 +165,14 @@ class SqlKeys:
 
         if (now := self._step(look, Access.READ)) is None:
             return None
-        sql = "SELECT count(*) FROM timeoutmap_key WHERE map = ? AND deadline < ?"
-        return self._step(count, Access.READ, Query(sql, (self._name, now)))
+        # Counting reads each row. A map that is polled has few overdue keys, and one that isn't
+        # soon has few others, so try whether either side is short.
+        for side, most in ("<", BATCH), (">=", BATCH), ("<", sys.maxsize):
+            rows = f"SELECT 1 FROM timeoutmap_key WHERE map = ? AND deadline {side} ?"
+            sql = f"SELECT count(*) FROM ({rows} ORDER BY deadline LIMIT ?) AS found"
+            if summary := self._step(count, Access.READ, Query(sql, (self._name, now, most))):
+                break
+        return summary
 
     def get(self, keys: Sequence[str]) -> tuple[int, int, list[Row]]:
         def action(opened: _OpenMap) -> tuple[int, int, list[Row]]:
