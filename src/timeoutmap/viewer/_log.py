@@ -21,6 +21,7 @@ _WORDS = {JOINED: "joined", TIMED_OUT: "timeout", REMOVED: "removed"}
 _KINDS = {word: kind for kind, word in _WORDS.items()}
 _FEED_WORDS = {"FeedLost": "feed_lost", "FeedRestored": "feed_restored"}
 _MOST_STEPS = 100
+_LINES = 64
 
 
 def event_page(
@@ -33,7 +34,7 @@ def event_page(
     # Once all that ever happened have been found, the rest of the log needn't be read.
     most = logged.get(event, 0) if is_plain and event else inf
     found: list[EventInfo] = []
-    count = min(limit + 1, BATCH)
+    count = 1  # of entries; on a busy map, the last one alone fills a page
     for _ in range(_MOST_STEPS):
         if len(found) >= most or not (entries := keys.tail(count, last)):
             return EventPage(found, "")
@@ -45,14 +46,18 @@ def event_page(
                     if len(found) >= limit:
                         return EventPage(found, f"{entry.last}.{(line.id or 0) + 1}")
                     found += new
-        last, count = entries[-1].previous, min(4 * count, BATCH)
+        last, count = entries[-1].previous, min(max(4 * count, limit), BATCH)
     return EventPage(found, f"{last}.{last + 1}")
 
 
 def _lines_of(entry: Entry, kind: str | None) -> Iterator[Line]:
-    """Yield the newest first. An entry without a line of the `kind` isn't worth parsing."""
+    """Yield the newest first. An entry may have 1,000 lines, so parse only as far as is read."""
     if kind is None or entry.text.startswith(kind) or f"\n{kind}" in entry.text:
-        yield from reversed([line for line in lines(entry, ignore) if kind in (None, line.kind)])
+        texts = entry.text.split("\n")
+        for end in range(len(texts), 0, -_LINES):
+            text = "\n".join(texts[max(end - _LINES, 0) : end])
+            part = entry._replace(last=entry.last - len(texts) + end, text=text)
+            yield from reversed([line for line in lines(part, ignore) if kind in (None, line.kind)])
 
 
 def _events(entry: Entry, line: Line, summary: Summary) -> list[EventInfo]:
