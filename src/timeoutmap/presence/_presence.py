@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Executor
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Generic, overload
+from typing import TYPE_CHECKING, Any, Generic, overload
 
 from typing_extensions import TypeVar
 
@@ -14,7 +14,7 @@ from .._core.clock import Clock, check_clock
 from .._core.durations import Duration, nanoseconds
 from .._core.errors import InvalidType, InvalidValue, brief
 from .._core.index import IndexName
-from .._core.retry import DEFAULT_RETRY, Retry
+from .._core.retry import DEFAULT_RETRY, Retry, check_retry
 from .._core.stats import Stats
 from .._memory.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
@@ -23,16 +23,21 @@ from .._runtime.runtime import ErrorHandler, Runtime
 from .._runtime.service import Service
 from .._runtime.waiting import Awaiting, Blocking, run_to_end
 from .._stores import StoreAddress
-from .._stores.codec import encode_value
+from .._stores.codec import check_name, encode_value
 from ._events import Contact, DeviceTimedOut, PresenceEvent, R, Status, U
-from ._places import InMemory, Place
-from ._rules import Timing, Transition
-from ._topics import ALL, TIMEOUTS, USER
+from ._in_memory import InMemory
+from ._rules import OFFLINE, Timing, Transition
+from ._topics import ALL, ROOM, TIMEOUTS
+
+if TYPE_CHECKING:
+    from ._stored.place import InStore
 
 T = TypeVar("T", default=Any)
 OnTimeout = Callable[[DeviceTimedOut[U]], T]
 
 _LONGEST_INFO = 4096
+
+_as_typed = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
 
 
 class Presence(Service, Generic[U, R]):
@@ -56,8 +61,8 @@ class Presence(Service, Generic[U, R]):
             buffered, and reads come from a local copy; after `flush` it shows our own writes.
         lease, retry: For groups, as on `SharedTimeoutMap`.
 
-    The other options are those of `TimeoutMap`. `max_keys` counts the users who are not offline,
-    or with a store, those whose writes wait for it.
+    The other options are those of `TimeoutMap`. `max_keys` counts the users who are not offline.
+    With a store it also limits the writes that wait for it.
     """
 
     def __init__(
@@ -89,6 +94,10 @@ class Presence(Service, Generic[U, R]):
             nanoseconds("remember", remember),
         )
         check_clock(clock)
+        # A program's store may be optional, and a mistake in these should show without it too.
+        check_name("name", name)
+        nanoseconds("lease", lease)
+        check_retry(retry)
         self._runtime = runtime = Runtime[Any](
             self,
             _lane_of,
@@ -97,7 +106,7 @@ class Presence(Service, Generic[U, R]):
             on_error=on_error,
             by_clock=bool(clock and clock.manual),
         )
-        self._place: Place
+        self._place: InMemory | InStore
         if store is None:
             options = {"frequency": frequency, "index": index, "pauses": pauses, "clock": clock}
             self._place = InMemory(runtime, timing, max_keys=max_keys, **options)
@@ -106,10 +115,10 @@ class Presence(Service, Generic[U, R]):
         else:
             # A program that has no store shouldn't pay for importing these.
             from .._runner.stored import Sharing
-            from ._stored.place import InStore
+            from ._stored import place
 
             sharing = Sharing(store, name, "forgive", lease, retry, frequency, max_keys)
-            self._place = InStore(runtime, timing, sharing)
+            self._place = place.InStore(runtime, timing, sharing)
         self._heartbeat = self._place.heartbeat
 
     # Writes. Those that begin something raise `MapFull` while `max_keys` events await callbacks.
@@ -126,7 +135,10 @@ class Presence(Service, Generic[U, R]):
         self._place.write(user, (Transition.activity, device))
 
     def disconnect(self, user: U, device: Hashable = None, linger: Duration | None = None) -> None:
-        """Note a clean close. The device goes after the usual `linger`, or this one."""
+        """Note a clean close. The device goes after the usual `linger`, or this one.
+
+        For a device that lingers already, only a `linger` that ends sooner has any effect.
+        """
         linger_ns = None if linger is None else nanoseconds("linger", linger, zero=True)
         self._place.write(user, (Transition.disconnect, device, linger_ns))
 
@@ -157,8 +169,7 @@ class Presence(Service, Generic[U, R]):
         """
         text = "" if info is None else encode_value(info, "info")
         # The stored text spells each letter beyond ASCII in six characters, which count as one.
-        as_typed = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
-        if len(text) > _LONGEST_INFO and (size := len(as_typed(info))) > _LONGEST_INFO:
+        if len(text) > _LONGEST_INFO and (size := len(_as_typed(info))) > _LONGEST_INFO:
             raise InvalidValue(f"info is limited to 4,096 characters of JSON, and this is {size:,}")
         self._place.write(user, (Transition.set_info, text))
 
@@ -166,7 +177,10 @@ class Presence(Service, Generic[U, R]):
 
     def status(self, user: U) -> Status:
         """Return a user's status. Someone unknown is offline."""
-        return self._place.status(user)
+        place = self._place
+        if place.is_calm():  # then no timer is due, and one look into a dict needs no lock
+            return place.roster.statuses.get(user, OFFLINE)
+        return place.read(lambda: [user], lambda: place.roster.statuses.get(user, OFFLINE))
 
     def contacts(self, users: Iterable[U]) -> dict[U, Contact]:
         """Return each user's status, last sign of life and info, offline and unknown ones too.
@@ -199,7 +213,10 @@ class Presence(Service, Generic[U, R]):
 
     def members(self, room: R) -> dict[U, Status]:
         """Return a room's members."""
-        return self._place.members(room)
+        place = self._place
+        return place.read(
+            lambda: place.roster.members.get(room, ()), lambda: place.roster.statuses_in(room)
+        )
 
     def typists(self, room: R) -> set[U]:
         """Return who is typing in a room."""
@@ -293,10 +310,10 @@ def _users(users: Iterable[U]) -> list[U]:
 def _topics(room: object, users: Iterable[Any] | None) -> tuple[Hashable, ...]:
     if users is None:
         hash(room)
-        return (ALL if room is None else room,)
+        return (ALL if room is None else (ROOM, room),)
     if room is not None:
         raise InvalidValue("give room= or users=, not both; make a subscription for each")
-    return tuple((USER, user) for user in _users(users))
+    return tuple(_users(users))
 
 
 def _lane_of(event: object) -> Hashable:

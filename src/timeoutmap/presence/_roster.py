@@ -1,11 +1,12 @@
 """Who is where, built from the events alone. So a snapshot plus the events equals it."""
 
 import json
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from .._runner import News
 from .._runtime.bus import Batch
+from .._stores.codec import dumps
 from ._events import (
     InfoChanged,
     MemberJoined,
@@ -17,7 +18,7 @@ from ._events import (
     TypingStopped,
     status_changed,
 )
-from ._topics import ALL, USER, of_user
+from ._topics import ALL, in_room, of_user, rooms_among
 
 OFFLINE = Status.OFFLINE
 
@@ -45,9 +46,6 @@ class Roster:
         statuses = self.statuses
         return {user: statuses[user] for user in self.members.get(room, ())}
 
-    def info_of(self, user: Hashable) -> Any:
-        return json.loads(text) if (text := self.infos.get(user)) else None
-
     def apply(self, event: Any) -> None:
         kind = type(event)
         if kind is StatusChanged and event.status is OFFLINE:
@@ -57,7 +55,7 @@ class Roster:
         elif kind is InfoChanged and event.info is None:
             self.infos.pop(event.user, None)
         elif kind is InfoChanged:
-            self.infos[event.user] = json.dumps(event.info, separators=(",", ":"))
+            self.infos[event.user] = dumps(event.info)
         elif isinstance(event, RoomEvent):
             rooms = self.members if kind is MemberJoined or kind is MemberLeft else self.typists
             if kind is MemberJoined or kind is TypingStarted:
@@ -68,13 +66,12 @@ class Roster:
                     del rooms[event.room]
 
     def describe(self, topics: tuple[Any, ...], seen_ns: Callable[[Hashable], int]) -> Batch[Any]:
-        rooms: Iterable[Hashable] | None = None
-        if topics == (ALL,):
+        rooms: list[Hashable] | None = None
+        if topics and topics[0] is ALL:
             statuses, infos = self.statuses.copy(), self.infos.copy()
         else:
-            is_list = not topics or (type(topics[0]) is tuple and topics[0][:1] == (USER,))
-            rooms = () if is_list else topics
-            users = [user for _, user in topics] if is_list else self.members.get(topics[0], ())
+            rooms = rooms_among(topics[:1])
+            users = self.members.get(rooms[0], ()) if rooms else topics
             statuses = {user: self.statuses[user] for user in users if user in self.statuses}
             infos = {user: self.infos[user] for user in users if user in self.infos}
         members, typists = (
@@ -83,7 +80,20 @@ class Roster:
         )
         count = len(statuses) + len(infos) + sum(map(len, [*members.values(), *typists.values()]))
         sightings = list(map(seen_ns, statuses))
-        return _as_events(statuses, sightings, infos, members, typists, bool(rooms)), count
+
+        def events() -> Iterator[Any]:  # which runs later, and so may use only the copies
+            for (user, status), seen in zip(statuses.items(), sightings, strict=True):
+                yield status_changed(user, status, OFFLINE, seen)
+            for room, users in members.items():
+                for user in users:
+                    yield MemberJoined(room, user, status=statuses[user])
+                    if rooms and user in infos:
+                        yield InfoChanged(user, json.loads(infos.pop(user)))
+            yield from (InfoChanged(user, json.loads(text)) for user, text in infos.items())
+            for room, users in typists.items():
+                yield from (TypingStarted(room, user) for user in users)
+
+        return events(), count
 
     def correct(self, key: Hashable, history: list[Any]) -> News:
         for rooms in self.members, self.typists:
@@ -100,33 +110,12 @@ class Roster:
         ended = [TypingStopped(room, key) for room in typing_in if room not in right.typists]
         left = [MemberLeft(room, key) for room in member_of if room not in right.members]
         changed: list[Any] = [StatusChanged(key, new, old)] * (old is not new)
-        changed += [InfoChanged(key, right.info_of(key))] * (
-            right.info_of(key) != self.info_of(key)
-        )
+        if (info := right.infos.get(key)) != self.infos.get(key):
+            changed.append(InfoChanged(key, info and json.loads(info)))
         came = [MemberJoined(r, key, status=new) for r in right.members if r not in member_of]
         began = [TypingStarted(room, key) for room in right.typists if room not in typing_in]
         return [
-            *((event, (ALL, event.room)) for event in (*ended, *left)),
+            *map(in_room, (*ended, *left)),
             *((event, of_user(key, member_of)) for event in changed),
-            *((event, (ALL, event.room)) for event in (*came, *began)),
+            *map(in_room, (*came, *began)),
         ]
-
-
-def _as_events(
-    statuses: dict[Any, Status],
-    sightings: list[int],
-    infos: dict[Hashable, str],
-    members: dict[Hashable, list[Hashable]],
-    typists: dict[Hashable, list[Hashable]],
-    is_of_room: bool,
-) -> Iterator[Any]:
-    for (user, status), seen_ns in zip(statuses.items(), sightings, strict=True):
-        yield status_changed(user, status, OFFLINE, seen_ns)
-    for room, users in members.items():
-        for user in users:
-            yield MemberJoined(room, user, status=statuses[user])
-            if is_of_room and user in infos:
-                yield InfoChanged(user, json.loads(infos.pop(user)))
-    yield from (InfoChanged(user, json.loads(text)) for user, text in infos.items())
-    for room, users in typists.items():
-        yield from (TypingStarted(room, user) for user in users)

@@ -23,9 +23,11 @@ from ._events import (
     status_changed,
 )
 from ._small import NO_HOLDS, NO_TIMERS, Holds, ManyHolds, Names, Timers, minus, plus, rebuilt
-from ._topics import ALL, TIMEOUTS, of_user
+from ._topics import ROOM, TIMEOUTS, in_room, of_user
 
 ONLINE, AWAY, OFFLINE = Status
+
+_sorted_text = json.JSONEncoder(sort_keys=True).encode
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,18 +79,6 @@ class Transition:
     the caller has another form for it.
     """
 
-    __slots__ = (
-        "_timing",
-        "_wall_ns",
-        "gone",
-        "news",
-        "now",
-        "person",
-        "seen",
-        "timed_out",
-        "user",
-    )
-
     def __init__(
         self, user: Hashable, person: Person, timing: Timing, wall_ns: Callable[[int], int]
     ) -> None:
@@ -122,14 +112,15 @@ class Transition:
 
     def disconnect(self, device: Hashable, linger: int | None) -> None:
         person = self.person
-        if person.devices.get(device) is not None and device not in person.closing:
-            person.seen, person.closing = (
-                max(person.seen or 0, self.seen),
-                plus(person.closing, device),
-            )
-            linger = self._timing.linger if linger is None else linger
-            person.devices = person.devices.start(device, self.now + linger)
-            self._fire_timers()
+        if (deadline := person.devices.get(device)) is None:
+            return
+        # A socket's own cleanup often repeats the call, and mustn't undo a deploy's long linger.
+        if device in person.closing and (linger is None or self.now + linger >= deadline):
+            return
+        linger = self._timing.linger if linger is None else linger
+        person.seen, person.closing = max(person.seen or 0, self.seen), plus(person.closing, device)
+        person.devices = person.devices.start(device, self.now + linger)
+        self._fire_timers()
 
     def join(self, room: Hashable, device: Hashable) -> None:
         person = self.person
@@ -147,9 +138,9 @@ class Transition:
         person, is_new = self.person, not self.person.holds.has_room(room)
         person.holds = person.holds.add(room, holder)
         if is_new:
-            self.news.append((MemberJoined(room, self.user, status=person.status), (ALL, room)))
+            self.news.append(in_room(MemberJoined(room, self.user, status=person.status)))
             if person.info:  # the room had no way to hear it
-                self.news.append((InfoChanged(self.user, json.loads(person.info)), (room,)))
+                self.news.append((InfoChanged(self.user, json.loads(person.info)), ((ROOM, room),)))
 
     def leave(self, room: Hashable, device: Hashable) -> None:
         self.release(room, self.person.holds.holders_of(room) if device is None else [device])
@@ -161,24 +152,24 @@ class Transition:
         if not person.holds.has_room(room):
             self.stop_typing(room)
             if was_member:
-                self.news.append((MemberLeft(room, self.user), (ALL, room)))
+                self.news.append(in_room(MemberLeft(room, self.user)))
 
     def typing(self, room: Hashable, device: Hashable) -> None:
         self.act(device)
         person = self.person
         if person.typing.get(room) is None:
-            self.news.append((TypingStarted(room, self.user), (ALL, room)))
+            self.news.append(in_room(TypingStarted(room, self.user)))
         person.typing = person.typing.start(room, self.now + self._timing.typing_for)
 
     def stop_typing(self, room: Hashable) -> None:
         if self.person.typing.get(room) is not None:
             self.person.typing.stop(room)
-            self.news.append((TypingStopped(room, self.user), (ALL, room)))
+            self.news.append(in_room(TypingStopped(room, self.user)))
 
     def set_info(self, info: str) -> None:
         person = self.person
         person.info_until = self.now + self._timing.remember
-        if _meaning(info) != _meaning(person.info):
+        if not _is_same(info, person.info):
             person.info = info
             self._tell(InfoChanged(self.user, json.loads(info) if info else None))
 
@@ -246,8 +237,8 @@ class Transition:
 
     def _go_offline(self, timed_out: bool) -> None:
         person, user, self.timed_out = self.person, self.user, timed_out
-        self.news += [(TypingStopped(room, user), (ALL, room)) for room in person.typing.names()]
-        self.news += [(MemberLeft(room, user), (ALL, room)) for room in person.holds.rooms()]
+        self.news += [in_room(TypingStopped(room, user)) for room in person.typing.names()]
+        self.news += [in_room(MemberLeft(room, user)) for room in person.holds.rooms()]
         self._set_status(OFFLINE)
         self._clear()
 
@@ -271,6 +262,11 @@ class Transition:
             person.status = status
 
 
-def _meaning(info: str) -> str:
-    """Return the same text for equal JSON. Comparing the objects would take `1` for `true`."""
-    return info and json.dumps(json.loads(info), sort_keys=True)
+SIGNS_OF_LIFE = Transition.heartbeat, Transition.activity, Transition.join, Transition.typing
+
+
+def _is_same(one: str, other: str) -> bool:
+    """Compare JSON, whatever its keys' order. Comparing the objects would take `1` for `true`."""
+    if one == other or len(one) != len(other):
+        return one == other
+    return _sorted_text(json.loads(one)) == _sorted_text(json.loads(other))

@@ -1,12 +1,12 @@
 """A rule's states in a store: inputs are buffered, and reads come from a local copy."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from ..._core.durations import SECOND_NS, Duration, nanoseconds
-from ..._core.errors import StoreUnavailable
+from ..._core.errors import MapFull, StoreUnavailable
 from ..._core.retry import Retry, check_retry
 from ..._core.stats import Stats
 from ..._memory.sweeper import check_backlog
@@ -21,13 +21,20 @@ from ..._sharing.steps import Steps
 from ..._sharing.stored import StoredKeys
 from ..._stores.codec import UNREADABLE, decode_key, encode_key
 from ..._stores.log import Line
-from ..._stores.protocols import PATIENCE_SECONDS, Found, Keys, Terms
+from ..._stores.protocols import PATIENCE_SECONDS, Keys, Terms
 from ..protocols import Input, View
 from .protocols import Change, Known, StoredRule
 from .replica import Replica
 from .writer import Writer
 
 R = TypeVar("R")
+
+KnownAt = Callable[[Line, Collection[Hashable], Replica, Keys], Known | None]
+"""Returns the state against which a group with some topics decodes a line."""
+
+
+def _as_in_the_copy(line: Line, topics: object, replica: Replica, keys: Keys) -> Known | None:
+    return replica.keys.get(line.key)
 
 
 class Sharing(NamedTuple):
@@ -53,21 +60,30 @@ class RuleFeed:
         writer: Writer,
         lease_seconds: float,
         retry: Retry,
+        known_at: KnownAt,
     ) -> None:
         self._runtime, self._stored, self._rule, self._writer = runtime, stored, rule, writer
         self._replica = replica = writer.replica
 
         def decode(line: Line, topics: Collection[Hashable]) -> list[Any]:
             try:
-                note, known = Change.decode(line.value).note, replica.keys.get(line.key)
-                news = rule.news(decode_key(line.key), note, known)[0] if note else []
+                note = Change.decode(line.value).note
+                known = known_at(line, topics, replica, stored.keys)
+                news = rule.news(decode_key(line.key), note, known, line.id)[0] if note else []
             except UNREADABLE as error:
                 stored.report_unreadable(line.id or line.key, error)
                 return []
-            return [event for event, heard in news if any(topic in topics for topic in heard)]
+            withheld = replica.withheld.get(line.id or 0, ())
+            return [
+                None if (event, heard) in withheld else event
+                for event, heard in news
+                if any(topic in topics for topic in heard)
+            ]
 
         self._groups = Groups(runtime, stored, lease_seconds, decode, retry)
         self.admissions = Admissions(runtime, stored, self._groups)
+        self.keep_leases, self.release = self._groups.keep_leases, self._groups.release
+        self.end = self.admissions.end
 
     def open(self) -> None:
         if not self._replica.exists:
@@ -91,7 +107,8 @@ class RuleFeed:
                 return
 
     def tend(self, end: int, eager: bool) -> bool:
-        return self._groups.tend(end, eager)
+        # Only the replica finds out which events this process skips, so no group may pass it.
+        return self._groups.tend(min(end, self._replica.cursor), eager)
 
     def has_work(self) -> bool:
         return bool(self._replica.to_visit)
@@ -99,15 +116,6 @@ class RuleFeed:
     def meanwhile(self) -> None:
         self._stored.send(is_nested=True)
         self.keep_leases()
-
-    def keep_leases(self) -> None:
-        self._groups.keep_leases()
-
-    def release(self) -> None:
-        self._groups.release()
-
-    def end(self) -> None:
-        self.admissions.end()
 
     def after_fork(self) -> None:
         self._replica.to_visit.clear()
@@ -127,6 +135,7 @@ class StoredRunner:
         key_name: str,
         shortest_ns: int,
         first_write: tuple[str, Input] | None = None,
+        known_at: KnownAt = _as_in_the_copy,
     ) -> None:
         def make_writer(steps: Steps) -> Writer:
             self._rule = make_rule(steps)
@@ -143,7 +152,7 @@ class StoredRunner:
         self._read_clock = stored.steps.clock.read
         self._replica = self._writer.replica = Replica(runtime, stored, self._rule, view)
         self._feed = feed = RuleFeed(
-            runtime, stored, self._rule, self._writer, lease_seconds, retry
+            runtime, stored, self._rule, self._writer, lease_seconds, retry, known_at
         )
         self.join_group = feed.admissions.join_group
         self._source = StoreSource(runtime, stored, feed, sharing.frequency, lease_seconds / 8)
@@ -158,6 +167,12 @@ class StoredRunner:
     def write(self, key: Hashable, input: Input, begins_something: bool = False) -> None:
         """Buffer an input, all of whose details must be storable."""
         self.write_encoded(encode_key(key, self._key_name), input, begins_something)
+
+    def check_room(self, key: Hashable) -> None:
+        """Raise `MapFull` unless a key is live, or may become so, as far as the copy tells."""
+        view, max_keys = self._replica.announcer.view, self._stored.max_keys
+        if len(view) >= max_keys and not view.is_live(key) and not self._runtime.closed:
+            raise MapFull(f"max_keys is {max_keys}, and that many keys are live")
 
     def write_unstarted(self, text: str, input: Input) -> None:
         """Buffer an input of the rule's own. This starts nothing, so it needs no event loop."""
@@ -191,22 +206,17 @@ class StoredRunner:
         text = encode_key(key, self._key_name)
         return self.read(lambda: answer(self._replica.keys.get(text)))
 
-    async def look(
-        self, keys: list[str], rows_of: Callable[[str, Known | None], Iterable[str]], waiter: Waiter
-    ) -> Found:
-        """Return some keys' rows from the store itself, after this process's buffered writes."""
+    async def ask(
+        self, question: Callable[[Keys, dict[str, Known]], R], waiter: Waiter, insist: bool = True
+    ) -> R:
+        """Put a question to the store itself, after our buffered writes. It also gets the copy.
 
-        def call() -> Found:
-            known = self._replica.keys
-            return self._stored.keys.look([r for k in keys for r in rows_of(k, known.get(k))], [])
-
-        return await self._stored.ask_as(waiter, call)
-
-    async def ask(self, question: Callable[[Keys, dict[str, Known]], R], waiter: Waiter) -> R:
-        """Put a question to the store itself, after our buffered writes. It also gets the copy."""
+        Unless we `insist`, it doesn't wait for writes that keep losing a race.
+        """
 
         def call() -> R:
-            self._feed.finish_sending()
+            if insist:
+                self._feed.finish_sending()
             return question(self._stored.keys, self._replica.keys)
 
         return await self._stored.ask_as(waiter, call)

@@ -139,7 +139,7 @@ class Tenure:
         if gap:
             self._issue_gap(entries[0].previous if entries else cursor)
         for entry in entries:
-            if self._has_parked_too_many():
+            if self._has_parked_too_many() or (entry.last > end and not gap):
                 return False
             self._issue(entry)
         return cursor < end
@@ -154,14 +154,14 @@ class Tenure:
         self.runner.issue_fence(task)
 
     def _issue(self, entry: Entry) -> None:
-        decode, topics = self._handler.decode, self._handler.callback.topics
+        decode, topics = self._handler.decode, self._handler.topics
         queues, next_id, tasks = self._parked.queues, self._read_to.next_id, []
         for line in lines(entry, self._stored.report_unreadable):
             if (line.id or 0) >= next_id:
                 for index, event in enumerate(decode(line, topics)):
                     if line.key in queues:
                         self._retries.park(line, index)
-                    else:
+                    elif event is not None:
                         tasks.append(Task(line, index, event, 0, next(self._serials)))
         self._loose |= dict.fromkeys(tasks, entry._replace(text=""))
         self._read_to = Place(entry.last, entry.total)

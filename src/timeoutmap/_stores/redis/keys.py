@@ -3,10 +3,11 @@
 import os
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..._core.errors import InvalidValue
+from ..codec import dumps
 from ..protocols import (
     BEAT,
     Applied,
@@ -108,6 +109,11 @@ class RedisKeys:
         now, text, position = self._read("scan", position or 0, limit, int(values))
         return now, list(map(_row, split_lines(text))), "" if position == "0" else position
 
+    def values(self, position: str) -> tuple[Iterable[tuple[str, str]], str]:
+        text, position = self._read("values", position or 0)
+        fields = split_lines(text)
+        return zip(fields[::2], fields[1::2], strict=True), "" if position == "0" else position
+
     def by_deadline(self, start: int, end: int, skip: int, limit: int) -> list[Row]:
         return list(map(_row, split_lines(self._read("by_deadline", start, end, skip, limit))))
 
@@ -147,19 +153,23 @@ class RedisKeys:
     def refresh(
         self, refreshes: Sequence[Refresh], sent_us: int, max_advance_ms: int
     ) -> tuple[int, set[str] | None]:
-        parts = ["\n".join((f"{made_us}\n{span}", *keys)) for made_us, span, keys in refreshes]
-        clock_us, *missed = self._write("refresh", SHRINKS, max_advance_ms, sent_us, *parts)
+        text = "\n".join(
+            "\t".join((f"{made_us} {span} {seen_at}", *keys))
+            for made_us, span, keys, seen_at in refreshes
+        )
+        clock_us, *missed = self._write("refresh", SHRINKS, max_advance_ms, sent_us, text)
         return clock_us, set(split_lines(missed[0])) if missed else None
 
     def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
-        lines = []
-        for key, old, new, deadline, line, parts, removals, old_tag, new_tag, counted in revisions:
-            lines.append(f"K{key}\t{old}\t{new}\t{deadline}\t{line}\t{old_tag}\t{new_tag}")
-            lines += [f"P{name}\t{value}\t{until}\t{seen}" for name, value, until, seen in parts]
-            lines += [f"X{name}\t{made_us}" for name, made_us in removals]
-            lines += [f"N{count}\t" for count in counted]
         flags = GROWS if any(each.new and not each.old for each in revisions) else SHRINKS
-        reply = self._write("revise", flags, max_advance_ms, "\n".join(lines))
+        # Most revisions only replace parts, and the script is spared their other fields.
+        brief = [
+            each
+            if each.line or each.removals or each.new != each.old
+            else (each.key, each.old, each.parts)
+            for each in revisions
+        ]
+        reply = self._write("revise", flags, max_advance_ms, dumps(brief))
         return [answer == "1" for answer in reply]
 
     def tagged(self, tag: str, after: str, limit: int) -> list[str]:

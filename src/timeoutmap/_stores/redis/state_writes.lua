@@ -1,65 +1,96 @@
 -- The steps that write for a rule runner. This follows map_saving.lua.
+-- The rule is that of sql/rule.py, which explains it.
 
--- Each part is a stamp, a span and keys, a line each. The reply is the clock, and the keys that
--- were absent or overdue; or if the batch is too late, the clock alone.
-function steps.refresh(sent_us, ...)
+-- Each line is a stamp, a span and a `seen_at`, and then keys, each after a tab. The reply is the
+-- clock, and the keys that were missed; or if the batch is too late, the clock alone.
+function steps.refresh(sent_us, text)
   if clock_us - sent_us > LATE_MS * 1000 then return {clock_us} end
-  local missed, has_overdue = {}, call('ZCOUNT', DUE, '-inf', '(' .. int(now)) > 0
-  for _, part in ipairs({...}) do
-    local names = split(part)
-    local made_us, span = table.remove(names, 1), number(table.remove(names, 1))
-    local seen = math.floor(math.min(made_us, clock_us) / 1000) - meta.skew
-    local age, seen_text, wall_text = since(seen), int(seen), int(wall)
-    local deadline, heard = int(now - age + span), many('HMGET', SEEN, names)
-    local old, deadlines, hearing, count = has_overdue and many('ZMSCORE', DUE, names) or {}, {}, {}, 0
-    for i = 1, #names do
-      local name, before = names[i], heard[i]
-      if not before or old[i] and number(old[i]) < now then
-        missed[#missed + 1] = name
-      elseif age <= span and (before <= seen_text or before > wall_text) then
-        count = count + 2
-        deadlines[count - 1], deadlines[count], hearing[count - 1], hearing[count] = deadline, name, name, seen_text
-      end
+  local names, whens, count, wants_own = {}, {}, 0, false
+  for made_us, span, seen_at, keys in string.gmatch(text, '(%d+) (%S+) (%d+)([^\n]*)') do
+    local seen, is_dated = math.floor(math.min(made_us, clock_us) / 1000) - meta.skew, seen_at ~= '0'
+    if is_dated then seen = math.min(seen, seen_at) end
+    local when = {seen = seen, age = since(seen), span = number(span), is_dated = is_dated}
+    wants_own = wants_own or when.span == OWN_SPAN
+    for name in string.gmatch(keys, '[^\t]+') do
+      count = count + 1
+      names[count], whens[count] = name, when
     end
-    many('ZADD', DUE, deadlines)
-    many('HSET', SEEN, hearing)
   end
+  local heard, owns = many('HMGET', SEEN, names), wants_own and many('HMGET', OWN, names)
+  local old = call('ZCOUNT', DUE, '-inf', '(' .. int(now)) > 0 and many('ZMSCORE', DUE, names) or {}
+  local missed, latest, deadlines, hearing, n = {}, {}, {}, {}, 0
+  for i = 1, count do
+    local name, when = names[i], whens[i]
+    local before, is_own = latest[name] or number(heard[i]), when.span == OWN_SPAN
+    if not before or old[i] and number(old[i]) < now or is_own and not owns[i] or when.is_dated and before > wall then
+      missed[#missed + 1] = name
+    elseif (before <= when.seen or before > wall) and (is_own or when.age <= when.span) then
+      n, latest[name] = n + 2, when.seen
+      deadlines[n - 1], deadlines[n] = as_text[now - when.age + (is_own and owns[i] or when.span)], name
+      hearing[n - 1], hearing[n] = name, as_text[when.seen]
+    end
+  end
+  many('ZADD', DUE, deadlines)
+  many('HSET', SEEN, hearing)
   save()
   return {clock_us, concat(missed, '\n')}
 end
 
--- A revision is a line that begins with "K". Its parts ("P"), its removals ("X") and the counts that
--- it adds to ("N") follow it.
+-- The revisions come as JSON, since reading their long texts with patterns takes Lua far longer.
 function steps.revise(text)
-  local answers, fits, gone, deadlines, seens, values = {}, false, {}, {}, {}, {}
-  local function put(name, value, deadline, seen)
-    if value == '' then gone[#gone + 1] = name return end
-    local n = #values
-    deadlines[n + 1], deadlines[n + 2], seens[n + 1], seens[n + 2] = deadline, name, name, seen
-    values[n + 1], values[n + 2] = name, value
-  end
-  for letter, name, rest in string.gmatch(text, '(%u)([^\t]+)\t([^\n]*)') do
-    if letter == 'K' then
-      local old, new, deadline, line, old_tag, new_tag = match(rest, '(.-)\t(.-)\t(.-)\t(.-)\t(.-)\t(.*)')
-      local found = call('HGET', VALUES, name) or ''
-      fits = found == old
-      answers[#answers + 1] = (fits or found == new) and '1' or '0'
-      if fits and new ~= old then put(name, new, deadline, as_text[wall]) end
-      if fits and line ~= '' then log('C', name, as_text[wall], line) end
-      if fits and old_tag ~= new_tag then
+  local revisions, answers, heads, names, parts = cjson.decode(text), {}, {}, {}, {}
+  for i, revision in ipairs(revisions) do heads[i] = revision[1] end
+  for i, found in ipairs(many('HMGET', VALUES, heads)) do
+    local name, old, new, deadline, line, own_parts, removed, old_tag, new_tag, counted, further_lines = unpack(revisions[i])
+    local is_brief = not deadline  -- it has only a key, the value to expect, and parts
+    if is_brief then new, own_parts = old, new end
+    found = found or ''
+    answers[i] = (found == old or found == new) and '1' or '0'
+    for j = 1, found == old and #own_parts or 0 do parts[#parts + 1] = own_parts[j] end
+    if found == old and not is_brief then
+      if new ~= old then parts[#parts + 1] = {name, new, deadline, wall, 0, cjson.null} end
+      if line ~= '' then
+        log('C', name, as_text[wall], line)
+        for _, further in ipairs(further_lines) do log('C', name, as_text[wall], further) end
+      end
+      if old_tag ~= new_tag then
         if old_tag ~= '' then call('ZREM', TAGS, old_tag .. ' ' .. name) end
         if new_tag ~= '' then call('ZADD', TAGS, 0, new_tag .. ' ' .. name) end
       end
-    elseif fits and letter == 'P' then
-      put(name, match(rest, '(.-)\t(.-)\t(.*)'))
-    elseif fits and letter == 'N' then
-      meta[name] = meta[name] + 1
-    elseif fits then
-      removals[name] = number(call('ZMSCORE', REMOVALS, name)[1])
-      remember(name, number(rest))
+      for _, count in ipairs(counted) do meta[count] = meta[count] + 1 end
+      for _, removal in ipairs(removed) do
+        removals[removal[1]] = number(call('ZMSCORE', REMOVALS, removal[1])[1])
+        remember(removal[1], removal[2])
+      end
+    end
+  end
+
+  for _, part in ipairs(parts) do
+    if part[6] ~= cjson.null then names[#names + 1] = part[1] end
+  end
+  local heard, place = many('HMGET', SEEN, names), 0
+  local gone, deadlines, seens, values, spans, spanless, n = {}, {}, {}, {}, {}, {}, 0
+  for _, part in ipairs(parts) do
+    local name, value, deadline, seen, span, seen_before = unpack(part)
+    if seen_before ~= cjson.null then
+      place = place + 1
+      local stored_seen = number(heard[place])
+      if stored_seen and stored_seen ~= seen_before and stored_seen > seen then
+        if value == '' then value = call('HGET', VALUES, name) end
+        seen, deadline = stored_seen, now - since(stored_seen) + span
+      end
+      if span == 0 then spanless[#spanless + 1] = name
+      else spans[#spans + 1], spans[#spans + 2] = name, as_text[span] end
+    end
+    if value == '' then gone[#gone + 1] = name else
+      n = n + 2
+      deadlines[n - 1], deadlines[n], seens[n - 1], seens[n] = as_text[deadline], name, name, as_text[seen]
+      values[n - 1], values[n] = name, value
     end
   end
   delete(gone)
+  many('HDEL', OWN, spanless)
+  many('HSET', OWN, spans)
   many('ZADD', DUE, deadlines)
   many('HSET', SEEN, seens)
   many('HSET', VALUES, values)

@@ -34,7 +34,7 @@ from .._events import (
 )
 from .._rules import Person
 from .._small import plus
-from .._topics import ALL, TIMEOUTS, of_user
+from .._topics import ALL, ROOM, TIMEOUTS, in_room, of_user, rooms_among
 
 IDLE, INFO = "a", "i"
 FLAGS = "+acb"  # plain; away; closing; both
@@ -42,6 +42,8 @@ FLAGS = "+acb"  # plain; away; closing; both
 _ROOMS_LOGGED = 32
 _ROOM_EVENTS = {"L": MemberLeft, "T": TypingStarted, "E": TypingStopped}
 _LETTERS: dict[type, str] = {kind: letter for letter, kind in _ROOM_EVENTS.items()}
+
+_parse = json.JSONDecoder().raw_decode  # `loads` spends half its time looking for white space
 
 
 class Head(NamedTuple):
@@ -54,7 +56,7 @@ class Head(NamedTuple):
 
     @classmethod
     def decode(cls, state: str) -> "Head":
-        return cls(*json.loads(state)) if state else cls()
+        return cls(*_parse(state)[0]) if state else cls()
 
 
 class Note(NamedTuple):
@@ -67,7 +69,7 @@ class Note(NamedTuple):
 
     @classmethod
     def decode(cls, text: str) -> "Note":
-        return cls(*json.loads(text))
+        return cls(*_parse(text)[0])
 
     def silent_devices(self) -> set[Any]:
         return {item[1] for item in self.items if item[0] == "D"}
@@ -94,7 +96,7 @@ def device_names(device: Any) -> list[str]:
 
 
 def stored_device_name(known: Known, device: Any) -> str | None:
-    return next((name for name in device_names(device) if name in known.parts), None)
+    return next(filter(known.parts.__contains__, device_names(device)), None)
 
 
 def device_of(name: str) -> Any:
@@ -140,8 +142,8 @@ def split_value(value: str) -> tuple[int, str]:
     return int(stamp), info
 
 
-def devices_in(known: Known) -> Iterator[str]:
-    return (name for name in known.parts if name[0] == "d")
+def devices_in(known: Known | None) -> Iterator[str]:
+    return (name for name in (known.parts if known else ()) if name[0] == "d")
 
 
 def as_person(known: Known) -> Person:
@@ -186,23 +188,23 @@ def encode_news(news: News, person: Person) -> list[list[Any]]:
     def heard_in(topics: tuple[Hashable, ...]) -> Any:
         # The rooms that hear of a user are part of the news, unless they would outweigh it. Then
         # the log has only how they differ from the rooms of the person, which each copy knows.
+        rooms = dict.fromkeys(rooms_among(topics))
         if len(topics) <= _ROOMS_LOGGED:
-            return topics[2:]
-        rooms = set(topics[2:])
+            return list(rooms)
         return {
-            "with": [room for room in topics[2:] if not person.holds.has_room(room)],
+            "with": [room for room in rooms if not person.holds.has_room(room)],
             "without": [room for room in person.holds.rooms() if room not in rooms],
         }
 
     items: list[list[Any]] = []
     for event, topics in news:
         if isinstance(event, StatusChanged):
-            seen_ms = round(event.last_seen.timestamp() * 1000) if event.last_seen else 0
+            seen_ms = round(seen.timestamp() * 1000) if (seen := event.last_seen) else 0
             items.append(["S", event.status, event.previous, seen_ms, heard_in(topics)])
         elif isinstance(event, InfoChanged) and topics[0] is ALL:
             items.append(["I", event.info, heard_in(topics)])
         elif isinstance(event, InfoChanged):  # only for a room that the user has just joined
-            items.append(["i", event.info, *topics])
+            items.append(["i", event.info, *rooms_among(topics)])
         elif isinstance(event, DeviceTimedOut):
             items.append(["D", event.device])
         elif isinstance(event, MemberJoined):
@@ -226,16 +228,14 @@ def decode_news(user: Hashable, items: list[list[Any]], known: Known | None) -> 
             event = status_changed(user, Status(first), Status(rest[0]), rest[1] * MILLISECOND_NS)
             news.append((event, heard_in(rest[2])))
         elif kind in "Ii":
-            topics = heard_in(rest[0]) if kind == "I" else (decode_key(rest[0]),)
+            topics = heard_in(rest[0]) if kind == "I" else ((ROOM, decode_key(rest[0])),)
             news.append((InfoChanged(user, first), topics))
         elif kind == "D":
             news.append((DeviceTimedOut(user, first and decode_key(first)), (TIMEOUTS,)))
         elif kind == "J":
-            room = decode_key(first)
-            news.append((MemberJoined(room, user, status=Status(rest[0])), (ALL, room)))
+            news.append(in_room(MemberJoined(decode_key(first), user, status=Status(rest[0]))))
         else:
-            room = decode_key(first)
-            news.append((_ROOM_EVENTS[kind](room, user), (ALL, room)))
+            news.append(in_room(_ROOM_EVENTS[kind](decode_key(first), user)))
     return news
 
 
