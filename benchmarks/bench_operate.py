@@ -54,7 +54,10 @@ def bench_watch(timed, tmp_path, who, kind, keys, lines):
 
 
 @pytest.mark.parametrize("who", [US, "a bare interpreter"])
-def bench_help(benchmark, record, who):
+def bench_help(benchmark, record, who, monkeypatch, tmp_path):
+    # An installed package has its bytecode, so that must not be compiled anew in each round.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
     command = [COMMAND, "--help"] if who == US else [sys.executable, "-c", ""]
     benchmark.pedantic(lambda: subprocess.run(command, capture_output=True, check=True), rounds=15)
     record("`--help`", who, benchmark.stats.stats.median * 1e3, "ms")

@@ -1,9 +1,13 @@
 """One suite for jobs in memory and on each store, on a manual clock."""
 
+from contextlib import closing
+
 import pytest
 from support import at
 
 from timeoutmap import Closed, DataLost, InvalidCall, TimeoutMapError
+from timeoutmap._stores import open_store
+from timeoutmap._stores.protocols import Record, Swap
 from timeoutmap.schedule import Retry, UnknownJob, cron, current_run, every, once
 
 
@@ -187,6 +191,18 @@ def test_a_clock_that_is_set_back(jobs, clock, log, back, slots):
     jobs.run_pending()
     clock.advance(35 if back == 25 else 10)
     assert log == slots
+
+
+def test_an_unreadable_job_stops_no_other_when_the_clock_is_set_back(make, sqlite_url, clock, log):
+    jobs = make(sqlite_url).start()
+    jobs.add("a", every(10), log)
+    clock.advance(10)
+    with closing(open_store(sqlite_url)) as opened:
+        opened.records("jobs:default").swap([Swap("b", "", Record("b", "1", None, "task", "{"))])
+    clock._origin -= 86_400 * 10**9
+    jobs.run_pending()
+    clock.advance(10)
+    assert log == [10, -86_380]
 
 
 def test_five_workers_declare_one_job(make, job_store, clock, log, other):

@@ -11,9 +11,10 @@ from ._holds import Hold, without
 from ._reminders import Reminders
 from ._roster import Roster
 from ._runs import Runs
-from ._spec import Spec
+from ._source import Changed
+from ._spec import Spec, fingerprint_of
 from ._state import State, declare
-from ._stored import StoredJobs
+from ._stored import StoredJobs, pass_over
 
 _NOTED_ADDS = 20
 """How many adds a second the roster is told of at once. The next visit tells it of the rest."""
@@ -53,41 +54,37 @@ class Declarations:
         self._looked_seconds = self._counted_seconds = 0.0
 
     def add(
-        self,
-        id: str,
-        spec: Spec,
-        fingerprint: str,
-        has_task: bool,
-        note: Callable[[State, int], object],
-    ) -> None:
-        """Declare a job, and hold it if we can. `note` gets the state that is stored, and when."""
+        self, id: str, spec: Spec, function: Callable[..., object] | None, with_zone: bool
+    ) -> Changed:
+        """Declare a job, and hold it if we can. `function` is its task, if that is known here."""
+        fingerprint = fingerprint_of(self._jobs.spec_text(spec), with_zone)
         old, new = self._all.get(id), _Declaration(spec, fingerprint)
         # Each add arms a timer anew, and a reminder by task name is moved by whoever is asked to.
         # Neither is a part of the program that an older process should ever put back.
-        is_kept, stored = not spec.is_reminder, None
-        may_hold = is_kept and not spec.timetable.is_timer
-        is_own = has_task and may_hold
+        may_hold = not (spec.is_reminder or spec.timetable.is_timer)
+        is_own = function is not None and may_hold
         if not self._looked_seconds or (self.is_started and not self._roster.joined):
             self._visit()
 
         def revision(id: str, state: State | None, now_us: int) -> State:
-            nonlocal new, stored
+            nonlocal new
             state = declare(state, spec, fingerprint, now_us, is_own, old is not None)
             new = new._replace(since_us=None)
             if is_own and (self.is_started or not any(map(self._roster.is_live, state.holds))):
                 is_same = old and old.fingerprint == fingerprint and self._holds(state)
                 new = self._hold(state, old if old and is_same else new, now_us)
-            note(stored := state, now_us)
+            self._runs.tasks.note_job(id, function if spec.is_function else None)
             return state
 
-        self._jobs.add(id, revision)
+        state, now_us = self._jobs.change(id, revision, may_be_new=True)
         self._released.discard(id)
         self._all_are_held &= new.since_us is not None or not may_hold
         if old and old.since_us is not None and new.since_us is None:
             self._end_holds([id])
-        self._put(id, new if is_kept else None)
-        self.reminders.note(id, stored)
+        self._put(id, None if spec.is_reminder else new)
+        self.reminders.note(id, state)
         self._note_add()
+        return state, now_us
 
     def start(self) -> None:
         self.is_started = self._is_starting = True
@@ -177,7 +174,7 @@ class Declarations:
 
         self.needs_review = False
         try:
-            self._jobs.revise(list(self._all), revision, skip_unreadable=True)
+            self._jobs.revise(list(self._all), revision, pass_over)
         except BaseException:
             self.needs_review = True
             raise
@@ -203,7 +200,7 @@ class Declarations:
                 state.holds = without(state.holds, self._roster.me)
             return state
 
-        self._jobs.revise(ids, revision, skip_unreadable=True)
+        self._jobs.revise(ids, revision, pass_over)
         self._visit(ended_holds=True)
 
     def _put(self, id: str, new: _Declaration | None) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._core.clock import Clock
@@ -14,8 +14,9 @@ from .._runtime.waiting import Waiter
 from ._attempt import Outcome
 from ._run import Claim
 from ._runs import Runs
-from ._source import Edit
-from ._state import STEP_BACK_US, State
+from ._source import Changed, Edit
+from ._spec import Spec
+from ._state import STEP_BACK_US, State, declare
 
 _FULL_RECHECK_NS = 100 * MILLISECOND_NS
 
@@ -57,8 +58,11 @@ class MemoryJobs:
         now_us = self.now_us()
         return ((id, state, now_us) for id, state in copies if not state.is_spent)
 
-    def change(self, id: str, edit: Edit, is_declared: bool = False) -> None:
-        self._lock.run(self._change, id, edit, is_declared)
+    def add(self, id: str, spec: Spec, function: Callable[..., object] | None) -> Changed | None:
+        return self._lock.run(self._add, id, spec, function)
+
+    def change(self, id: str, edit: Edit) -> Changed | None:
+        return self._lock.run(self._change, id, edit)
 
     def remove(self, id: str) -> bool:
         found = id in self._states
@@ -142,11 +146,16 @@ class MemoryJobs:
         for id, state in list(self._states.items()):
             self._put(id, state)
 
-    def _change(self, id: str, edit: Edit, is_declared: bool) -> None:
-        state = edit(id, self._states.get(id), self.now_us())
-        if is_declared:
-            self._inherited.discard(id)
+    def _add(self, id: str, spec: Spec, function: Callable[..., object] | None) -> Changed:
+        state = declare(self._states.get(id), spec, spec, now_us := self.now_us(), is_again=True)
+        self._runs.tasks.note_job(id, function if spec.is_function else None)
+        self._inherited.discard(id)
         self._put(id, state)
+        return state.copy(), now_us
+
+    def _change(self, id: str, edit: Edit) -> Changed:
+        self._put(id, state := edit(id, self._states.get(id), now_us := self.now_us()))
+        return state.copy(), now_us
 
     def _put(self, id: str, state: State | None) -> None:
         if state is None or (state.is_spent and state.is_gone(self.now_us())):

@@ -20,7 +20,7 @@ from ._leases import Leases
 from ._roster import Roster
 from ._run import Claim
 from ._runs import Runs
-from ._source import Edit
+from ._source import Changed, Edit
 from ._spec import Spec
 from ._state import State
 from ._stored import SPACE, StoredJobs, decode
@@ -56,7 +56,7 @@ class LeasedJobs:
         entries = self.link.store.records(SPACE + name, durable=False)
         self._roster = Roster(entries, self.jobs.to_us, lease_us)
         self._by_clock = bool(clock and clock.manual)
-        self._declarations = Declarations(self.jobs, self._roster, runs, self._by_clock)
+        self.declarations = Declarations(self.jobs, self._roster, runs, self._by_clock)
         self._period_seconds = min(_POLL_SECONDS, lease_us / SECOND_US / 8)
         self._is_down = False
         self.link.attach(self._round, [weakly(self.leases.keep), self._roster.leave])
@@ -77,13 +77,14 @@ class LeasedJobs:
             except DataLost as error:
                 self._runs.report(error)
 
-    def change(self, id: str, edit: Edit) -> None:
-        self._ask(partial(self.jobs.revise, [id], edit))
+    def change(self, id: str, edit: Edit) -> Changed:
+        result = self._ask(partial(self.jobs.change, id, edit))
         self._look_soon()
+        return result
 
     def remove(self, id: str) -> bool:
         def call() -> bool:
-            self._declarations.forget(id)
+            self.declarations.forget(id)
             return self.jobs.remove(id)
 
         self.leases.withdraw(id, by_hand_too=True)
@@ -92,7 +93,7 @@ class LeasedJobs:
     def unschedule(self, id: str) -> None:
         self.leases.ignored.add(id)
         self.leases.withdraw(id, by_hand_too=True)
-        self.release(id)
+        self.declarations.release(id)
 
     async def claim_due(self, waiter: Waiter, by_us: int | None) -> tuple[list[Claim], int | None]:
         if not self._by_clock:
@@ -117,36 +118,25 @@ class LeasedJobs:
     def after_fork(self) -> None:
         self.takes_jobs = self.is_claiming = False
         self.leases.forget()
-        self._declarations.after_fork()
+        self.declarations.after_fork()
         self.link.after_fork()
 
     # For the scheduler.
 
     def add(
-        self,
-        id: str,
-        spec: Spec,
-        fingerprint: str,
-        has_task: bool,
-        note: Callable[[State, int], object],
-    ) -> None:
-        self._ask(partial(self._declarations.add, id, spec, fingerprint, has_task, note))
+        self, id: str, spec: Spec, function: Callable[..., object] | None, with_zone: bool
+    ) -> Changed:
+        result = self._ask(partial(self.declarations.add, id, spec, function, with_zone))
         self.leases.ignored.discard(id)
         self._look_soon()
-
-    def release(self, id: str) -> None:
-        """Stop standing for a job that this process has declared, if it has."""
-        self._declarations.release(id)
-
-    def note_task(self, name: str) -> None:
-        self._declarations.note_task(name)
+        return result
 
     # For the dispatcher.
 
     def take_jobs(self) -> None:
         """Claim jobs from now on, and hold those that this process has declared."""
         if not self.takes_jobs:
-            self._declarations.start()
+            self.declarations.start()
             self.takes_jobs = True
         if self._runtime.driver.polls:
             self.link.start()
@@ -154,7 +144,7 @@ class LeasedJobs:
 
     async def hold_now(self, waiter: Waiter) -> None:
         """Until it is held, what was added before the start is only an edit, which would stay."""
-        if self._declarations.has_work and not self.link.is_nested():
+        if self.declarations.has_work and not self.link.is_nested():
             await self._visit_for(waiter, False, None)
 
     def keep_up(self) -> bool:
@@ -228,12 +218,12 @@ class LeasedJobs:
             if self._runtime.closed:
                 self._roster.leave()
             elif claim or self.takes_jobs:
-                self._declarations.keep()
+                self.declarations.keep()
             claims, wait_seconds = self.leases.claim(by_us) if claim else ([], NEVER)
         except TimeoutMapError as error:
             return self._fail(error)
         for each in claims:
-            self._declarations.reminders.note(each.job_id, None)
+            self.declarations.reminders.note(each.job_id, None)
         self._runs.track(self, claims)
         self._is_down = False
         return claims, wait_seconds

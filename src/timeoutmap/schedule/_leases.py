@@ -12,7 +12,7 @@ from ._run import LEASE_LOST, Claim
 from ._runs import Runs
 from ._spec import params_fit
 from ._state import STEP_BACK_US, State
-from ._stored import StoredJobs, decode
+from ._stored import StoredJobs, pass_over
 from ._walltime import SECOND_US
 
 _CLAIMS = 100
@@ -118,7 +118,7 @@ class Leases:
         now_us, records, self.next_wake_us = self._jobs.due(self._runs.tasks, limit)
         claimed_ns, alone = self._clock_ns(), list[str]()
         self._check_clock(now_us)
-        jobs: dict[str, Record | None] = {
+        jobs = {
             record.id: record
             for record in self._ours_among(records)[:_CLAIMS]
             if by_us is None or (record.wake or 0) * 1000 <= by_us
@@ -145,11 +145,7 @@ class Leases:
             missed[id] = state.missed - before
             return state
 
-        try:
-            lost = self._jobs.try_revise(jobs, revision, now_us, to_keep=claims)
-        except DataLost:
-            self._set_aside_unreadable(jobs)
-            return [], 0
+        lost = self._jobs.try_revise(jobs, revision, now_us, self._set_aside_unreadable, claims)
         won = {id: claim for id, claim in claims.items() if id not in lost}
         self.held |= won
         self._runs.counts.missed += sum(count for id, count in missed.items() if id not in lost)
@@ -177,8 +173,7 @@ class Leases:
         is_taken = id in self.held or id in self._local
         return is_taken or id in self.ignored or self._runs.timed_calls.is_full(id)
 
-    def _set_aside_unfit(self, record: Record | None, function: Callable[..., object]) -> None:
-        assert record
+    def _set_aside_unfit(self, record: Record, function: Callable[..., object]) -> None:
         self._unfit[record.version] = function
         if record.task not in self._warned:
             self._warned.add(record.task)
@@ -191,18 +186,14 @@ class Leases:
         # A little short, so that we have stopped by the time another process may begin.
         return began_ns + self._lease_us * MICROSECOND_NS * 9 // 10
 
-    def _set_aside_unreadable(self, jobs: dict[str, Record | None]) -> None:
-        for record in filter(None, jobs.values()):
-            try:
-                decode(record)
-            except DataLost as error:
-                self._unreadable.add(record.version)
-                self._runs.report(error)
+    def _set_aside_unreadable(self, record: Record, error: DataLost) -> None:
+        self._unreadable.add(record.version)
+        self._runs.report(error)
 
     def _check_clock(self, now_us: int) -> None:
         if self.latest_us - now_us > STEP_BACK_US:
             ids = [record.id for _, record in self._jobs.scan()]
-            self._jobs.revise(ids, _check_clock)
+            self._jobs.revise(ids, _check_clock, pass_over)
         self.latest_us = now_us
 
 

@@ -1,9 +1,10 @@
 """Copies of the `once` jobs that this process has added by task name, in case the store is lost."""
 
+from dataclasses import replace
 from itertools import islice
 
 from ._state import State
-from ._stored import StoredJobs
+from ._stored import StoredJobs, pass_over
 
 _MOST = 10_000
 _CHECKED = 100
@@ -25,7 +26,6 @@ class Reminders:
         self._copies.pop(id, None)
         is_waiting = state and state.spec.is_reminder and state.next_us is not None
         if state and is_waiting and len(self._copies) < _MOST:
-            state.attempts = ()  # those of an earlier slot end with the store's data
             self._copies[id] = state, read_us
 
     def read_some(self) -> list[tuple[str, State | None, int]]:
@@ -42,6 +42,6 @@ class Reminders:
             has_probably_run = not ours.paused and read_us < (ours.next_us or 0) <= intact_us
             if has_probably_run or (stored and stored.planned_us >= ours.planned_us):
                 return stored
-            return ours.copy()
+            return replace(ours, attempts=())  # those of an earlier slot went with the data
 
-        self._jobs.revise(list(self._copies), revision, skip_unreadable=True)
+        self._jobs.revise(list(self._copies), revision, pass_over)

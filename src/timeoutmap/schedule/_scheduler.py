@@ -25,9 +25,9 @@ from ._job import Job, PastRun
 from ._leased import LeasedJobs
 from ._runs import Runs, SchedulerStats
 from ._schedule import Schedule
-from ._source import JobSource
-from ._spec import Spec, check_options, check_params, default_zone, fingerprint_of
-from ._state import State, declare
+from ._source import Changed, JobSource
+from ._spec import Spec, check_options, check_params, default_zone
+from ._state import State
 from ._walltime import find_zone, span_us
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -47,6 +47,13 @@ class JobOptions(TypedDict, total=False):
 
 class Scheduler(Service):
     """Runs jobs on their schedules. Nothing runs until `start`, `with` or `run_pending`.
+
+        with Scheduler(store="sqlite:///jobs.db", tz="Europe/Berlin") as jobs:
+            jobs.add("report", every("mon-fri").at("7:40"), send_report, params={"to": "ops"})
+            jobs.wait()
+
+    A call that needs the store raises `StoreUnavailable` in an outage. For an unknown id, `update`,
+    `pause`, `resume`, `run_now` and `history` raise `UnknownJob`.
 
     Args:
         tz: The zone of schedules that name none. By default it is the local one.
@@ -101,7 +108,7 @@ class Scheduler(Service):
             self._runtime.accept("task", function)
             self._tasks.by_name[name] = function
             if self._leased:
-                self._leased.note_task(name)
+                self._leased.declarations.note_task(name)
             return function
 
         return register
@@ -133,6 +140,7 @@ class Scheduler(Service):
             catch_up: Of the slots that were missed, run only the `"latest"`, or `"all"` in turn.
             grace: Drop a slot that is older than this.
             overlap: Begin a run even while the last one goes on. Not for stored jobs.
+            retry: When and how often to try a failed slot again.
             singleton: With `False`, the job isn't stored, and runs on every node.
             max_duration: Fail a run that takes longer. A coroutine is cancelled, and a function
                 on a worker thread is abandoned.
@@ -157,30 +165,17 @@ class Scheduler(Service):
             self._runtime.accept("task", function := task)
         stored = bool(leased and singleton)
         self._check(spec, function, stored)
-
-        def note(state: State, now_us: int) -> State:
-            results.append(Job(id, state.copy(), now_us, self.unschedule))
-            if function and not named:
-                tasks.by_job[id] = function
-            else:
-                tasks.by_job.pop(id, None)
-            return state
-
-        def edit(id: str, old: State | None, now_us: int) -> State:
-            return note(declare(old, spec, spec, now_us, is_again=True), now_us)
-
-        results = self._prepare_change()
+        self._check_open()
         if leased and stored:
-            fingerprint = fingerprint_of(leased.jobs.spec_text(spec), self._tz is not None)
-            leased.add(id, spec, fingerprint, function is not None, note)
+            result: Changed | None = leased.add(id, spec, function, with_zone=self._tz is not None)
             if id in self._memory:
                 self._memory.remove(id)
         else:
-            self._memory.change(id, edit, is_declared=True)
+            result = self._memory.add(id, spec, function)
             if leased:
-                leased.release(id)
+                leased.declarations.release(id)
         self._dispatcher.note_added(stored)
-        return _last(results)
+        return self._as_job(id, result)
 
     def update(
         self, id: str, schedule: Schedule | None = None, **options: Unpack[JobOptions]
@@ -332,22 +327,18 @@ class Scheduler(Service):
             if state is None or state.is_spent:
                 raise UnknownJob(id)
             edit(state, now_us)
-            results.append(Job(id, state.copy(), now_us, self.unschedule))
             return state
 
-        source, results = self._source_of(id), self._prepare_change()
-        source.change(id, if_known)
-        return _last(results)
+        source = self._source_of(id)
+        self._check_open()
+        return self._as_job(id, source.change(id, if_known))
 
-    def _prepare_change(self) -> list[Job]:
-        """Return a list for the results of a change, which may be tried more than once."""
+    def _check_open(self) -> None:
         process.notice_fork()
         if not self._runtime.may_write():
             raise Closed("this Scheduler is closed")
-        return []
 
-
-def _last(results: list[Job]) -> Job:
-    if not results:
-        raise InvalidCall("a finalizer or a signal handler can't wait for a job to change")
-    return results[-1]
+    def _as_job(self, id: str, result: Changed | None) -> Job:
+        if result is None:
+            raise InvalidCall("a finalizer or a signal handler can't wait for a job to change")
+        return Job(id, *result, self.unschedule)

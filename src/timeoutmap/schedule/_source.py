@@ -12,6 +12,9 @@ from ._state import State
 Edit: TypeAlias = Callable[[str, State | None, int], State]
 """Takes a job's id, its state if it has one, and the time in microseconds. Returns a new state."""
 
+Changed: TypeAlias = tuple[State, int]
+"""A job's state after a change, which no one else holds, and the time in microseconds."""
+
 
 @dataclass(slots=True)
 class Tasks:
@@ -27,6 +30,12 @@ class Tasks:
     def find(self, id: str, task: str) -> Callable[..., object] | None:
         own = task == id and self.by_job.get(id)
         return own or self.by_name.get(task) or self.by_job.get(task)
+
+    def note_job(self, id: str, own_function: Callable[..., object] | None) -> None:
+        if own_function:
+            self.by_job[id] = own_function
+        else:
+            self.by_job.pop(id, None)
 
     def __contains__(self, task: object) -> bool:
         return task in self.by_job or task in self.by_name or task == ""
@@ -53,8 +62,8 @@ class JobSource(Protocol):
 
     def all(self) -> Iterator[tuple[str, State, int]]: ...
 
-    def change(self, id: str, edit: Edit) -> None:
-        """Apply an edit, perhaps more than once. Its last result is what stands."""
+    def change(self, id: str, edit: Edit) -> Changed | None:
+        """Apply an edit, perhaps more than once. Return `None` if that had to be deferred."""
 
     def remove(self, id: str) -> bool:
         """Delete a job everywhere, and return whether there was one."""

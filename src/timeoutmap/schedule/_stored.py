@@ -17,6 +17,7 @@ from .._stores.due import find_due
 from .._stores.protocols import BATCH, PATIENCE_SECONDS, Record, Records, Swap
 from ._attempt import Attempt
 from ._holds import Hold
+from ._source import Changed, Edit
 from ._spec import Spec
 from ._state import State, fields_of
 
@@ -26,7 +27,13 @@ Revision: TypeAlias = Callable[[str, State | None, int], State | None]
 ToMicroseconds: TypeAlias = Callable[[int], int]
 """Takes the store's time in milliseconds. Returns that, or else a manual clock's."""
 
+OnUnreadable: TypeAlias = Callable[[Record, DataLost], object]
+
 SPACE = "jobs:"
+
+
+def pass_over(record: Record, error: DataLost) -> None:
+    """An `OnUnreadable`. The job is reported when it is due."""
 
 
 def decode(record: Record) -> State:
@@ -99,14 +106,16 @@ class StoredJobs:
             back_off(f"the job {id!r}", ends_seconds)
         return False
 
-    def revise(self, ids: list[str], revision: Revision, skip_unreadable: bool = False) -> None:
+    def revise(
+        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable | None = None
+    ) -> None:
         """Apply `revision` to each job, again if someone else got in between."""
         ends_seconds = monotonic() + PATIENCE_SECONDS
-        while ids and (ids := self.revise_once(ids, revision, skip_unreadable)):
+        while ids and (ids := self.revise_once(ids, revision, on_unreadable)):
             back_off(f"the job {ids[0]!r}", ends_seconds)
 
     def revise_once(
-        self, ids: list[str], revision: Revision, skip_unreadable: bool = False
+        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable | None = None
     ) -> list[str]:
         """Return the jobs for which someone else got in between."""
         lost: list[str] = []
@@ -114,13 +123,20 @@ class StoredJobs:
             now_ms, records = self._records.get(batch := ids[start : start + BATCH])
             self._last_look, self._was_missing = (monotonic(), now_ms), len(records) < len(batch)
             jobs = dict.fromkeys(batch) | {record.id: record for record in records}
-            lost += self.try_revise(jobs, revision, self.to_us(now_ms), skip_unreadable)
+            lost += self.try_revise(jobs, revision, self.to_us(now_ms), on_unreadable)
         return lost
 
-    def add(self, id: str, revision: Revision) -> None:
-        """Do what `revise` does. In a run of new jobs, don't look first: that halves the trips."""
-        if not self._was_missing or self._revise_unread({id: None}, revision):
+    def change(self, id: str, edit: Edit, may_be_new: bool = False) -> Changed:
+        """Revise one job. In a run of new jobs, don't look first: that halves the trips."""
+        results: list[Changed] = []
+
+        def revision(id: str, state: State | None, now_us: int) -> State:
+            results.append((state := edit(id, state, now_us), now_us))
+            return state
+
+        if not (may_be_new and self._was_missing) or self._revise_unread({id: None}, revision):
             self.revise([id], revision)
+        return results[-1]
 
     def revise_claimed(self, ids: list[str], revision: Revision) -> list[str]:
         """Do what `revise_once` does. A job is mostly still as our claim left it, so try that."""
@@ -140,7 +156,7 @@ class StoredJobs:
         jobs: Mapping[str, Record | None],
         revision: Revision,
         now_us: int,
-        skip_unreadable: bool = False,
+        on_unreadable: OnUnreadable | None = None,
         to_keep: Container[str] = (),
     ) -> set[str]:
         """Apply `revision` to the jobs as they were read. Return those that had changed since.
@@ -152,10 +168,11 @@ class StoredJobs:
             known, state = self._claimed.pop(id, (None, None))
             try:
                 state = state if old is known else old and decode(old)
-            except DataLost:
-                if skip_unreadable:
-                    continue
-                raise
+            except DataLost as error:
+                if not (old and on_unreadable):
+                    raise
+                on_unreadable(old, error)
+                continue
             spec = state and state.spec
             new, state = None, revision(id, state, now_us)
             if state and not state.is_gone(now_us):

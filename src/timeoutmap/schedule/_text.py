@@ -26,7 +26,10 @@ def _find_day(name: str, text: str) -> int:
     for number, day in enumerate(DAYS):
         if len(name) >= 3 and f"{day.lower()}s".startswith(name):
             return number
-    raise InvalidValue(f"days must be like 'tue', 'mon-fri' or 'sat,sun', not {brief(text)}")
+    raise InvalidValue(
+        f"days must be like 'tue', 'mon-fri' or 'sat,sun', not {brief(text)}; "
+        "write a period as every(minutes=5), and a month as cron('@monthly')"
+    )
 
 
 def parse_time(given: str | time) -> int:
