@@ -205,6 +205,30 @@ def test_an_unreadable_job_stops_no_other_when_the_clock_is_set_back(make, sqlit
     assert log == [10, -86_380]
 
 
+def test_a_job_that_is_damaged_in_its_run_stops_no_other(make, sqlite_url, clock, log):
+    def damage():
+        with closing(open_store(sqlite_url)) as opened:
+            [old] = (records := opened.records("jobs:default")).get(["b"])[1]
+            records.swap([Swap("b", old.version, old._replace(version="1", body="{"))])
+
+    jobs = make(sqlite_url, on_error=lambda *_: None).start()
+    jobs.add("a", every(10), log)
+    jobs.add("b", once(1), damage)
+    clock.advance(10)
+    assert log == [10]
+
+
+def test_jobs_that_have_ended_are_not_remembered(make, sqlite_url, clock, log, monkeypatch):
+    monkeypatch.setattr("timeoutmap.schedule._declarations._FEW_ENDINGS", 5)
+    jobs = make(sqlite_url).start()
+    jobs.task("t")(log)
+    for number in range(50):
+        jobs.add(str(number), every(1).limit(1), "t")
+        clock.advance(1)
+    assert len(log) == 50
+    assert len(jobs._leased.declarations._all) < 10
+
+
 def test_five_workers_declare_one_job(make, job_store, clock, log, other):
     for _ in range(5):
         jobs = make(job_store).start()

@@ -19,6 +19,8 @@ from ._stored import StoredJobs, pass_over
 _NOTED_ADDS = 20
 """How many adds a second the roster is told of at once. The next visit tells it of the rest."""
 
+_FEW_ENDINGS = 1000
+
 
 class _Declaration(NamedTuple):
     spec: Spec
@@ -42,12 +44,13 @@ class Declarations:
 
     def __init__(self, jobs: StoredJobs, roster: Roster, runs: Runs, by_clock: bool) -> None:
         self.is_started = self._is_starting = False
-        self.needs_review = False  # set when we may be able to hold more
+        self.needs_review = False  # set when we may be able to hold more, or to forget many
         self._jobs, self._roster, self._runs, self._by_clock = jobs, roster, runs, by_clock
         self._all: dict[str, _Declaration] = {}
         self.reminders = Reminders(jobs)
         self._released: set[str] = set()
         self._digest = self._adds = 0
+        self._endings = 0  # adds since the last review whose jobs will leave the store unnoticed
         self._all_are_held = True  # whether each add has written our hold, if it may have one
         self._has_news = False  # whether the roster has yet to be told of an add
         self._reviewed = 0, 0  # the roster's `departures` and `joined` at the last review
@@ -83,6 +86,9 @@ class Declarations:
             self._end_holds([id])
         self._put(id, None if spec.is_reminder else new)
         self.reminders.note(id, state)
+        self._endings += may_hold and not spec.is_function and spec.timetable.may_end
+        if self._endings > max(_FEW_ENDINGS, len(self._all) // 2):
+            self.needs_review = True
         self._note_add()
         return state, now_us
 
@@ -172,7 +178,7 @@ class Declarations:
                 results[id] = self._hold(state, ours, now_us)
             return state
 
-        self.needs_review = False
+        self.needs_review, self._endings = False, 0
         try:
             self._jobs.revise(list(self._all), revision, pass_over)
         except BaseException:

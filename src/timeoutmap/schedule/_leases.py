@@ -94,7 +94,7 @@ class Leases:
         # A record that someone keeps locked waits for the next round, and holds up no other.
         # A renewal must read the job, since a lease is counted by the store's own clock.
         revise = self._jobs.revise_once if renew else self._jobs.revise_claimed
-        for id in revise(list(claims), revision):
+        for id in revise(list(claims), revision, pass_over):
             outcomes.pop(claims.pop(id).attempt.token, None)
         for id, claim in claims.items():
             if kept.get(id):

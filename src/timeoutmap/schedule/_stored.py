@@ -138,11 +138,13 @@ class StoredJobs:
             self.revise([id], revision)
         return results[-1]
 
-    def revise_claimed(self, ids: list[str], revision: Revision) -> list[str]:
+    def revise_claimed(
+        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable
+    ) -> list[str]:
         """Do what `revise_once` does. A job is mostly still as our claim left it, so try that."""
         guesses = {id: self._claimed[id][0] for id in ids[:BATCH] if id in self._claimed}
         done = guesses.keys() - self._revise_unread(guesses, revision)
-        return self.revise_once([id for id in ids if id not in done], revision)
+        return self.revise_once([id for id in ids if id not in done], revision, on_unreadable)
 
     def _revise_unread(self, guesses: Mapping[str, Record | None], revision: Revision) -> set[str]:
         """Return the jobs that were guessed wrongly, or all if we don't know the store's time."""

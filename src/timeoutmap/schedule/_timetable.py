@@ -48,6 +48,10 @@ class Timetable(NamedTuple):
         return any(rule.needs_zone for rule in self.rules)
 
     @property
+    def may_end(self) -> bool:
+        return bool(self.limit) or any(rule.end for rule in self.rules)
+
+    @property
     def is_once(self) -> bool:
         # The first test spares most jobs the generator, which shows in the cost of `add`.
         return isinstance(self.rules[0].pattern, Moment) and all(
