@@ -1,9 +1,13 @@
 """One suite for jobs in memory and on each store, on a manual clock."""
 
+from contextlib import closing
+
 import pytest
 from support import at
 
 from timeoutmap import Closed, DataLost, InvalidCall, TimeoutMapError
+from timeoutmap._stores import open_store
+from timeoutmap._stores.protocols import Record, Swap
 from timeoutmap.schedule import Retry, UnknownJob, cron, current_run, every, once
 
 
@@ -162,6 +166,7 @@ def test_mistakes_change_nothing(jobs, log):
         (lambda: jobs.add("a", "@daily", log), "schedule"),
         (lambda: jobs.add("a", every(1), lambda x: x), "missing a required argument"),
         (lambda: jobs.add("a", every(1), log, params={"x": object()}), "must be JSON"),
+        (lambda: jobs.update("a", params={"x": {1}, "url": "db://me:pw@h"}), r"me:\*\*\*@"),
         (lambda: jobs.add("a", every(1), log, catch_up="some"), "'some'"),
         (lambda: jobs.add("a", every(1).until(at(-1)), log), "no time left"),
         (lambda: jobs.add(" ", every(1), log), "id"),
@@ -186,6 +191,42 @@ def test_a_clock_that_is_set_back(jobs, clock, log, back, slots):
     jobs.run_pending()
     clock.advance(35 if back == 25 else 10)
     assert log == slots
+
+
+def test_an_unreadable_job_stops_no_other_when_the_clock_is_set_back(make, sqlite_url, clock, log):
+    jobs = make(sqlite_url).start()
+    jobs.add("a", every(10), log)
+    clock.advance(10)
+    with closing(open_store(sqlite_url)) as opened:
+        opened.records("jobs:default").swap([Swap("b", "", Record("b", "1", None, "task", "{"))])
+    clock._origin -= 86_400 * 10**9
+    jobs.run_pending()
+    clock.advance(10)
+    assert log == [10, -86_380]
+
+
+def test_a_job_that_is_damaged_in_its_run_stops_no_other(make, sqlite_url, clock, log):
+    def damage():
+        with closing(open_store(sqlite_url)) as opened:
+            [old] = (records := opened.records("jobs:default")).get(["b"])[1]
+            records.swap([Swap("b", old.version, old._replace(version="1", body="{"))])
+
+    jobs = make(sqlite_url, on_error=lambda *_: None).start()
+    jobs.add("a", every(10), log)
+    jobs.add("b", once(1), damage)
+    clock.advance(10)
+    assert log == [10]
+
+
+def test_jobs_that_have_ended_are_not_remembered(make, sqlite_url, clock, log, monkeypatch):
+    monkeypatch.setattr("timeoutmap.schedule._declarations._FEW_ENDINGS", 5)
+    jobs = make(sqlite_url).start()
+    jobs.task("t")(log)
+    for number in range(50):
+        jobs.add(str(number), every(1).limit(1), "t")
+        clock.advance(1)
+    assert len(log) == 50
+    assert len(jobs._leased.declarations._all) < 10
 
 
 def test_five_workers_declare_one_job(make, job_store, clock, log, other):
@@ -248,6 +289,33 @@ def test_the_store_loses_its_jobs(make, job_store, clock, log, lose_data, errors
     clock.advance(2)
     clock.advance(8)
     assert (log, errors) == ([10, 20], [(DataLost, None)])
+
+
+def test_reminders_outlive_a_loss_as_they_last_stood(make, job_store, clock, log, lose_data):
+    jobs, other = make(job_store, on_error=lambda *_: None).start(), make(job_store)
+    other.task("remind")(log)
+    for id, second in {"sent": 1, "overdue": 3, "waiting": 100, "moved": 7, "cancelled": 8}.items():
+        jobs.add(id, once(at(second)), "remind")
+    jobs.add("timer", once(110), "remind")
+    other.add("moved", once(at(120)), "remind")
+    other.remove("cancelled")
+    clock.advance(2)
+    other.run_pending()
+    clock.advance(3)
+    lose_data(job_store)
+    clock.advance(1)
+    jobs.task("remind")(log)
+    clock.advance(200)
+    assert log == [1, 3, 100, 110, 120]
+
+
+def test_a_reminder_that_ran_just_before_a_loss_stays_done(make, sqlite_url, clock, log, lose_data):
+    jobs = make(sqlite_url, on_error=lambda *_: None)
+    jobs.task("remind")(lambda: (log(), lose_data(sqlite_url)))
+    jobs.add("a", once(at(1)), "remind")
+    jobs.start()
+    clock.advance(100)
+    assert log == [1]
 
 
 def test_another_zone_resets_only_a_job_that_depends_on_it(make, sqlite_url, clock, log):

@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 from .._core.errors import DataLost, StoreUnavailable
 from ._holds import Hold, without
+from ._reminders import Reminders
 from ._roster import Roster
 from ._runs import Runs
-from ._spec import Spec
+from ._source import Changed
+from ._spec import Spec, fingerprint_of
 from ._state import State, declare
-from ._stored import StoredJobs
+from ._stored import StoredJobs, pass_over
 
 _NOTED_ADDS = 20
 """How many adds a second the roster is told of at once. The next visit tells it of the rest."""
+
+_FEW_ENDINGS = 1000
 
 
 class _Declaration(NamedTuple):
@@ -35,38 +39,33 @@ class Declarations:
     a live holder. If it has none, the `add` writes our hold ahead, which spares a process that
     starts alone from writing all its jobs a second time.
 
-    The link's user calls the methods, except `start`, `release` and `after_fork`.
+    The link's user calls the methods, except `start`, `note_task`, `release` and `after_fork`.
     """
 
     def __init__(self, jobs: StoredJobs, roster: Roster, runs: Runs, by_clock: bool) -> None:
         self.is_started = self._is_starting = False
-        self.needs_review = False  # set when we may be able to hold more
+        self.needs_review = False  # set when we may be able to hold more, or to forget many
         self._jobs, self._roster, self._runs, self._by_clock = jobs, roster, runs, by_clock
         self._all: dict[str, _Declaration] = {}
+        self.reminders = Reminders(jobs)
         self._released: set[str] = set()
         self._digest = self._adds = 0
-        self._all_are_held = (
-            True  # whether each add so far has written our hold, if it may have one
-        )
+        self._endings = 0  # adds since the last review whose jobs will leave the store unnoticed
+        self._all_are_held = True  # whether each add has written our hold, if it may have one
         self._has_news = False  # whether the roster has yet to be told of an add
         self._reviewed = 0, 0  # the roster's `departures` and `joined` at the last review
         self._looked_seconds = self._counted_seconds = 0.0
 
     def add(
-        self,
-        id: str,
-        spec: Spec,
-        fingerprint: str,
-        has_task: bool,
-        note: Callable[[State, int], object],
-    ) -> None:
-        """Declare a job, and hold it if we can. `note` gets the state that is stored, and when."""
+        self, id: str, spec: Spec, function: Callable[..., object] | None, with_zone: bool
+    ) -> Changed:
+        """Declare a job, and hold it if we can. `function` is its task, if that is known here."""
+        fingerprint = fingerprint_of(self._jobs.spec_text(spec), with_zone)
         old, new = self._all.get(id), _Declaration(spec, fingerprint)
         # Each add arms a timer anew, and a reminder by task name is moved by whoever is asked to.
         # Neither is a part of the program that an older process should ever put back.
-        is_kept = spec.is_function or not spec.timetable.is_once
-        may_hold = is_kept and not spec.timetable.is_timer
-        is_own = has_task and may_hold
+        may_hold = not (spec.is_reminder or spec.timetable.is_timer)
+        is_own = function is not None and may_hold
         if not self._looked_seconds or (self.is_started and not self._roster.joined):
             self._visit()
 
@@ -77,16 +76,21 @@ class Declarations:
             if is_own and (self.is_started or not any(map(self._roster.is_live, state.holds))):
                 is_same = old and old.fingerprint == fingerprint and self._holds(state)
                 new = self._hold(state, old if old and is_same else new, now_us)
-            note(state, now_us)
+            self._runs.tasks.note_job(id, function if spec.is_function else None)
             return state
 
-        self._jobs.add(id, revision)
+        state, now_us = self._jobs.change(id, revision, may_be_new=True)
         self._released.discard(id)
         self._all_are_held &= new.since_us is not None or not may_hold
         if old and old.since_us is not None and new.since_us is None:
             self._end_holds([id])
-        self._put(id, new if is_kept else None)
+        self._put(id, None if spec.is_reminder else new)
+        self.reminders.note(id, state)
+        self._endings += may_hold and not spec.is_function and spec.timetable.may_end
+        if self._endings > max(_FEW_ENDINGS, len(self._all) // 2):
+            self.needs_review = True
         self._note_add()
+        return state, now_us
 
     def start(self) -> None:
         self.is_started = self._is_starting = True
@@ -95,8 +99,14 @@ class Declarations:
     def has_work(self) -> bool:
         return self._is_starting or self.needs_review
 
+    def note_task(self, name: str) -> None:
+        """A job that was added before its task was registered can be held from now on."""
+        if self.is_started and any(each.spec.task == name for each in self._all.copy().values()):
+            self.needs_review = True
+
     def forget(self, id: str) -> None:
         self._put(id, None)
+        self.reminders.note(id, None)
 
     def release(self, id: str) -> None:
         """Have the next `keep` forget a job, and end our hold on it."""
@@ -113,7 +123,10 @@ class Declarations:
             self._released.difference_update(released)
         is_due = self._by_clock or monotonic() >= self._looked_seconds + roster.look_seconds
         if is_due or self.has_work:
+            news = self.reminders.read_some()
             self._visit()
+            for each in () if roster.has_lost_data else news:
+                self.reminders.note(*each)
         seen = roster.departures, roster.joined
         if self._is_starting and roster.joined:
             self._is_starting = False
@@ -126,6 +139,7 @@ class Declarations:
         if roster.has_lost_data:
             self._all_are_held = False
             self._review(restore=True)
+            self.reminders.restore(roster.intact_us)
             roster.has_lost_data = False
             self._runs.report(DataLost("the store lost jobs; this process declares its own again"))
         elif self.is_started and (self.needs_review or seen != self._reviewed):
@@ -135,6 +149,7 @@ class Declarations:
     def after_fork(self) -> None:
         self.is_started = self._is_starting = self.needs_review = self._all_are_held = False
         self._roster.forget()
+        self.reminders = Reminders(self._jobs)  # the parent looks after its own
 
     def _visit(self, ended_holds: bool = False) -> None:
         self._roster.visit(self._digest | 1 if self.is_started else 0, self._has_news, ended_holds)
@@ -163,9 +178,9 @@ class Declarations:
                 results[id] = self._hold(state, ours, now_us)
             return state
 
-        self.needs_review = False
+        self.needs_review, self._endings = False, 0
         try:
-            self._jobs.revise(list(self._all), revision, skip_unreadable=True)
+            self._jobs.revise(list(self._all), revision, pass_over)
         except BaseException:
             self.needs_review = True
             raise
@@ -191,7 +206,7 @@ class Declarations:
                 state.holds = without(state.holds, self._roster.me)
             return state
 
-        self._jobs.revise(ids, revision, skip_unreadable=True)
+        self._jobs.revise(ids, revision, pass_over)
         self._visit(ended_holds=True)
 
     def _put(self, id: str, new: _Declaration | None) -> None:

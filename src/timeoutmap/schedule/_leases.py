@@ -1,6 +1,6 @@
 """This process's share of a store's jobs: it claims them, keeps their leases, and settles them."""
 
-import secrets
+import os
 from collections.abc import Callable, Container
 
 from .._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
@@ -12,7 +12,7 @@ from ._run import LEASE_LOST, Claim
 from ._runs import Runs
 from ._spec import params_fit
 from ._state import STEP_BACK_US, State
-from ._stored import StoredJobs, decode
+from ._stored import StoredJobs, pass_over
 from ._walltime import SECOND_US
 
 _CLAIMS = 100
@@ -34,14 +34,13 @@ class Leases:
         self._local = local  # a job in memory hides the stored one of its id
         self._jobs, self._runs, self._lease_us = jobs, runs, lease_us
         self._clock_ns = runs.clock_ns
-        self.foreign: set[str] = set()  # tasks that are unknown here
         self.ignored: set[str] = set()  # jobs that are not to run here
         self.next_wake_us: int | None = None
         self.forget()
         self._unreadable: set[str] = set()  # versions
         self._unfit: dict[str, Callable[..., object]] = {}  # versions, and what they don't fit
         self._warned: set[str] = set()  # tasks
-        self._passed = self._read_ahead = self.latest_us = 0
+        self._passed = self.latest_us = 0
 
     def forget(self) -> None:
         """Hold nothing, as in a forked child."""
@@ -88,11 +87,14 @@ class Leases:
                 if state.paused:
                     self.withdraw(id)
             elif state:
-                state.finish(token, outcomes[token], now_us)
+                outcome = outcomes[token]
+                state.finish(token, outcome and outcome.masking(claims[id].spec.params), now_us)
             return state
 
         # A record that someone keeps locked waits for the next round, and holds up no other.
-        for id in self._jobs.revise_once(list(claims), revision):
+        # A renewal must read the job, since a lease is counted by the store's own clock.
+        revise = self._jobs.revise_once if renew else self._jobs.revise_claimed
+        for id in revise(list(claims), revision, pass_over):
             outcomes.pop(claims.pop(id).attempt.token, None)
         for id, claim in claims.items():
             if kept.get(id):
@@ -107,27 +109,20 @@ class Leases:
     def claim(self, by_us: int | None = None) -> tuple[list[Claim], float]:
         """Claim a batch of due jobs. Return the claims, and the seconds until more may be due.
 
-        One read finds the due records. Those that this process can't or mustn't run are passed
-        over, and an unknown task is left out of later reads. `State.claim` then runs on each of
-        the rest, and one write stores the results. A job that changed in between is another's.
+        One read finds our due records. Those that this process mustn't run are passed over.
+        `State.claim` then runs on each of the rest, and one write stores the results. A job that
+        changed in between is another's.
         """
         began_ns, claims, missed = self._clock_ns(), dict[str, Claim](), dict[str, int]()
-        limit, passed, foreign = (
-            _CLAIMS + self._passed + self._read_ahead,
-            self._passed,
-            len(self.foreign),
-        )
-        now_us, records, self.next_wake_us = self._jobs.due(list(self.foreign), limit)
+        limit, passed = _CLAIMS + self._passed, self._passed
+        now_us, records, self.next_wake_us = self._jobs.due(self._runs.tasks, limit)
         claimed_ns, alone = self._clock_ns(), list[str]()
         self._check_clock(now_us)
-        jobs: dict[str, Record | None] = {
+        jobs = {
             record.id: record
             for record in self._ours_among(records)[:_CLAIMS]
             if by_us is None or (record.wake or 0) * 1000 <= by_us
         }
-        # Where there are many unknown tasks, a longer read finds the rest in fewer trips.
-        self._read_ahead = min(30 * len(self.foreign), 20_000) * (len(self.foreign) > foreign)
-        sees_further = self._passed > passed or self._read_ahead
 
         def revision(id: str, state: State | None, now_us: int) -> State | None:
             assert state
@@ -141,7 +136,7 @@ class Leases:
                 return state
             alone.extend([id] * is_rerun)
             if function and (
-                attempt := state.claim(now_us, secrets.token_hex(8), now_us + self._lease_us)
+                attempt := state.claim(now_us, os.urandom(8).hex(), now_us + self._lease_us)
             ):
                 lease_ends_ns = self._trusted_until_ns(began_ns)
                 claims[id] = Claim(
@@ -150,17 +145,13 @@ class Leases:
             missed[id] = state.missed - before
             return state
 
-        try:
-            lost = self._jobs.try_revise(jobs, revision, now_us)
-        except DataLost:
-            self._set_aside_unreadable(jobs)
-            return [], 0
+        lost = self._jobs.try_revise(jobs, revision, now_us, self._set_aside_unreadable, claims)
         won = {id: claim for id, claim in claims.items() if id not in lost}
         self.held |= won
         self._runs.counts.missed += sum(count for id, count in missed.items() if id not in lost)
         if lost and len(lost) == len(missed):
             return [], 0.02
-        if jobs or (len(records) == limit and sees_further):
+        if jobs or (len(records) == limit and self._passed > passed):
             return list(won.values()), 0
         return [], NEVER if self.next_wake_us is None else (self.next_wake_us - now_us) / SECOND_US
 
@@ -169,9 +160,7 @@ class Leases:
         ours, unfit, self._unfit, self._passed = [], self._unfit, {}, 0
         for record in records:
             id, function = record.id, self._runs.tasks.find(record.id, record.task)
-            if record.task and not function:  # anyone may clear a marker away, which has no task
-                self.foreign.add(record.task)
-            elif function and unfit.get(record.version) is function:
+            if function and unfit.get(record.version) is function:
                 self._unfit[record.version] = function
                 self._passed += 1
             elif self._is_barred(id) or record.version in self._unreadable:
@@ -184,8 +173,7 @@ class Leases:
         is_taken = id in self.held or id in self._local
         return is_taken or id in self.ignored or self._runs.timed_calls.is_full(id)
 
-    def _set_aside_unfit(self, record: Record | None, function: Callable[..., object]) -> None:
-        assert record
+    def _set_aside_unfit(self, record: Record, function: Callable[..., object]) -> None:
         self._unfit[record.version] = function
         if record.task not in self._warned:
             self._warned.add(record.task)
@@ -198,18 +186,14 @@ class Leases:
         # A little short, so that we have stopped by the time another process may begin.
         return began_ns + self._lease_us * MICROSECOND_NS * 9 // 10
 
-    def _set_aside_unreadable(self, jobs: dict[str, Record | None]) -> None:
-        for record in filter(None, jobs.values()):
-            try:
-                decode(record)
-            except DataLost as error:
-                self._unreadable.add(record.version)
-                self._runs.report(error)
+    def _set_aside_unreadable(self, record: Record, error: DataLost) -> None:
+        self._unreadable.add(record.version)
+        self._runs.report(error)
 
     def _check_clock(self, now_us: int) -> None:
         if self.latest_us - now_us > STEP_BACK_US:
             ids = [record.id for _, record in self._jobs.scan()]
-            self._jobs.revise(ids, _check_clock)
+            self._jobs.revise(ids, _check_clock, pass_over)
         self.latest_us = now_us
 
 

@@ -12,10 +12,17 @@ from ._state import State
 Edit: TypeAlias = Callable[[str, State | None, int], State]
 """Takes a job's id, its state if it has one, and the time in microseconds. Returns a new state."""
 
+Changed: TypeAlias = tuple[State, int]
+"""A job's state after a change, which no one else holds, and the time in microseconds."""
+
 
 @dataclass(slots=True)
 class Tasks:
-    """The functions that this process can run."""
+    """The functions that this process can run.
+
+    As a collection, it has the tasks of the records that this process may claim. Those include "",
+    since anyone may clear away the marker of a spent job.
+    """
 
     by_name: dict[str, Callable[..., object]] = field(default_factory=dict)
     by_job: dict[str, Callable[..., object]] = field(default_factory=dict)  # given to `add`
@@ -23,6 +30,21 @@ class Tasks:
     def find(self, id: str, task: str) -> Callable[..., object] | None:
         own = task == id and self.by_job.get(id)
         return own or self.by_name.get(task) or self.by_job.get(task)
+
+    def note_job(self, id: str, own_function: Callable[..., object] | None) -> None:
+        if own_function:
+            self.by_job[id] = own_function
+        else:
+            self.by_job.pop(id, None)
+
+    def __contains__(self, task: object) -> bool:
+        return task in self.by_job or task in self.by_name or task == ""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({"", *self.by_name.copy(), *self.by_job.copy()})
+
+    def __len__(self) -> int:
+        return 1 + len(self.by_name) + len(self.by_job)
 
 
 @dataclass(slots=True)
@@ -40,8 +62,8 @@ class JobSource(Protocol):
 
     def all(self) -> Iterator[tuple[str, State, int]]: ...
 
-    def change(self, id: str, edit: Edit) -> None:
-        """Apply an edit, perhaps more than once. Its last result is what stands."""
+    def change(self, id: str, edit: Edit) -> Changed | None:
+        """Apply an edit, perhaps more than once. Return `None` if that had to be deferred."""
 
     def remove(self, id: str) -> bool:
         """Delete a job everywhere, and return whether there was one."""

@@ -1,19 +1,23 @@
 """Jobs in a store: each is a record, changed by running the rules and then compare-and-set."""
 
 import json
+import os
 import random
-import secrets
 import time
-from collections.abc import Callable, Collection, Iterator
-from math import ceil
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from contextlib import suppress
+from itertools import starmap
+from math import ceil, inf
 from time import monotonic
 from typing import TypeAlias
 
 from .._core.errors import DataLost, StoreUnavailable
 from .._stores.codec import UNREADABLE, dumps
+from .._stores.due import find_due
 from .._stores.protocols import BATCH, PATIENCE_SECONDS, Record, Records, Swap
 from ._attempt import Attempt
 from ._holds import Hold
+from ._source import Changed, Edit
 from ._spec import Spec
 from ._state import State, fields_of
 
@@ -23,15 +27,21 @@ Revision: TypeAlias = Callable[[str, State | None, int], State | None]
 ToMicroseconds: TypeAlias = Callable[[int], int]
 """Takes the store's time in milliseconds. Returns that, or else a manual clock's."""
 
+OnUnreadable: TypeAlias = Callable[[Record, DataLost], object]
+
 SPACE = "jobs:"
+
+
+def pass_over(record: Record, error: DataLost) -> None:
+    """An `OnUnreadable`. The job is reported when it is due."""
 
 
 def decode(record: Record) -> State:
     try:
         spec, _, progress = record.body.partition("\t")
         state = State(Spec.decode(spec), *json.loads(progress))
-        state.attempts = tuple([Attempt(*each) for each in state.attempts])
-        state.holds = tuple(map(Hold._make, state.holds))
+        state.attempts = tuple(starmap(Attempt, state.attempts))
+        state.holds = tuple(starmap(Hold, state.holds))
         state.standing = state.standing or state.declared  # format 1 had only the one
     except UNREADABLE as error:
         raise DataLost(f"the stored job {record.id!r} is unreadable; remove it") from error
@@ -50,7 +60,9 @@ class StoredJobs:
     def __init__(self, records: Records, clock_us: Callable[[], int] | None) -> None:
         self._records, self._clock_us = records, clock_us
         self._encoded: tuple[Spec | None, str] = None, ""
-        self._last_look = 0.0, 0, False  # when, the store's milliseconds, and if a job was missing
+        self._claimed: dict[str, tuple[Record, State]] = {}
+        self._last_look = -inf, 0  # the monotonic time, and the store's milliseconds
+        self._was_missing = False  # whether the last revision was of a job that wasn't there
 
     def to_us(self, store_ms: int) -> int:
         return self._clock_us() if self._clock_us else store_ms * 1000
@@ -66,6 +78,13 @@ class StoredJobs:
         now_ms, found = self._records.get([id])
         return self.to_us(now_ms), decode(found[0]) if found else None
 
+    def get_readable(self, ids: list[str]) -> tuple[int, dict[str, State]]:
+        (now_ms, found), states = self._records.get(ids), {}
+        for record in found:
+            with suppress(DataLost):
+                states[record.id] = decode(record)
+        return self.to_us(now_ms), states
+
     def scan(self) -> Iterator[tuple[int, Record]]:
         """Yield the jobs. The roster and the markers of spent jobs have no task."""
         position, now_us = None, self.to_us(self._records.get([])[0])
@@ -73,10 +92,10 @@ class StoredJobs:
             records, position = self._records.scan(position or "")
             yield from ((now_us, record) for record in records if record.task)
 
-    def due(self, skip: Collection[str], limit: int) -> tuple[int, list[Record], int | None]:
-        now_ms, records, wake_ms = self._records.due(
-            skip, limit, self._clock_us and self._clock_us() // 1000
-        )
+    def due(self, tasks: Collection[str], limit: int) -> tuple[int, list[Record], int | None]:
+        given_ms = self._clock_us() // 1000 if self._clock_us else None
+        now_ms, records, wake_ms = find_due(self._records, tasks, limit, given_ms)
+        self._last_look = monotonic(), now_ms
         return self.to_us(now_ms), records, wake_ms and wake_ms * 1000
 
     def remove(self, id: str) -> bool:
@@ -87,49 +106,75 @@ class StoredJobs:
             back_off(f"the job {id!r}", ends_seconds)
         return False
 
-    def revise(self, ids: list[str], revision: Revision, skip_unreadable: bool = False) -> None:
+    def revise(
+        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable | None = None
+    ) -> None:
         """Apply `revision` to each job, again if someone else got in between."""
         ends_seconds = monotonic() + PATIENCE_SECONDS
-        while ids and (ids := self.revise_once(ids, revision, skip_unreadable)):
+        while ids and (ids := self.revise_once(ids, revision, on_unreadable)):
             back_off(f"the job {ids[0]!r}", ends_seconds)
 
     def revise_once(
-        self, ids: list[str], revision: Revision, skip_unreadable: bool = False
+        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable | None = None
     ) -> list[str]:
         """Return the jobs for which someone else got in between."""
         lost: list[str] = []
         for start in range(0, len(ids), BATCH):
             now_ms, records = self._records.get(batch := ids[start : start + BATCH])
-            self._last_look = monotonic(), now_ms, len(records) < len(batch)
+            self._last_look, self._was_missing = (monotonic(), now_ms), len(records) < len(batch)
             jobs = dict.fromkeys(batch) | {record.id: record for record in records}
-            lost += self.try_revise(jobs, revision, self.to_us(now_ms), skip_unreadable)
+            lost += self.try_revise(jobs, revision, self.to_us(now_ms), on_unreadable)
         return lost
 
-    def add(self, id: str, revision: Revision) -> None:
-        """Do what `revise` does. In a run of new jobs, don't look first: that halves the trips."""
-        looked, now_ms, was_new = self._last_look
-        if was_new and (since_seconds := monotonic() - looked) < 1:
-            now_us = self.to_us(now_ms + ceil(since_seconds * 1000))
-            if not self.try_revise({id: None}, revision, now_us):
-                return
-        self.revise([id], revision)
+    def change(self, id: str, edit: Edit, may_be_new: bool = False) -> Changed:
+        """Revise one job. In a run of new jobs, don't look first: that halves the trips."""
+        results: list[Changed] = []
+
+        def revision(id: str, state: State | None, now_us: int) -> State:
+            results.append((state := edit(id, state, now_us), now_us))
+            return state
+
+        if not (may_be_new and self._was_missing) or self._revise_unread({id: None}, revision):
+            self.revise([id], revision)
+        return results[-1]
+
+    def revise_claimed(
+        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable
+    ) -> list[str]:
+        """Do what `revise_once` does. A job is mostly still as our claim left it, so try that."""
+        guesses = {id: self._claimed[id][0] for id in ids[:BATCH] if id in self._claimed}
+        done = guesses.keys() - self._revise_unread(guesses, revision)
+        return self.revise_once([id for id in ids if id not in done], revision, on_unreadable)
+
+    def _revise_unread(self, guesses: Mapping[str, Record | None], revision: Revision) -> set[str]:
+        """Return the jobs that were guessed wrongly, or all if we don't know the store's time."""
+        looked_seconds, now_ms = self._last_look
+        if (since_seconds := monotonic() - looked_seconds) >= 1:
+            return set(guesses)
+        return self.try_revise(guesses, revision, self.to_us(now_ms + ceil(since_seconds * 1000)))
 
     def try_revise(
         self,
-        jobs: dict[str, Record | None],
+        jobs: Mapping[str, Record | None],
         revision: Revision,
         now_us: int,
-        skip_unreadable: bool = False,
+        on_unreadable: OnUnreadable | None = None,
+        to_keep: Container[str] = (),
     ) -> set[str]:
-        """Apply `revision` to the jobs as they were read. Return those that had changed since."""
+        """Apply `revision` to the jobs as they were read. Return those that had changed since.
+
+        What is written for the jobs in `to_keep` is kept until they are next revised.
+        """
         swaps = []
         for id, old in jobs.items():
+            known, state = self._claimed.pop(id, (None, None))
             try:
-                state = old and decode(old)
-            except DataLost:
-                if skip_unreadable:
-                    continue
-                raise
+                state = state if old is known else old and decode(old)
+            except DataLost as error:
+                if not (old and on_unreadable):
+                    raise
+                on_unreadable(old, error)
+                continue
             spec = state and state.spec
             new, state = None, revision(id, state, now_us)
             if state and not state.is_gone(now_us):
@@ -139,8 +184,14 @@ class StoredJobs:
                     continue
                 wake_ms = None if (wake_us := state.wake_us) is None else -(-wake_us // 1000)
                 task = "" if state.is_spent else state.spec.task
-                new = Record(id, secrets.token_hex(8), wake_ms, task, body)
+                new = Record(id, os.urandom(8).hex(), wake_ms, task, body)
             if new or old:
-                swaps.append(Swap(id, old.version if old else "", new))
-        done = self._records.swap(swaps) if swaps else []
-        return {swap.id for swap, stored in zip(swaps, done, strict=True) if not stored}
+                swaps.append((Swap(id, old.version if old else "", new), state))
+        lost = set()
+        done = self._records.swap([swap for swap, _ in swaps]) if swaps else []
+        for ((id, _, new), state), is_stored in zip(swaps, done, strict=True):
+            if not is_stored:
+                lost.add(id)
+            elif new and state and id in to_keep:
+                self._claimed[id] = new, state
+        return lost

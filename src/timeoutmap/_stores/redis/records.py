@@ -1,28 +1,29 @@
 """A set of records on Redis."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ..codec import dumps
-from ..due import find_due
+from ..codec import decode_value, dumps
 from ..protocols import Record, Swap
 from .server import GROWS, READS, SHRINKS, Server, key_names, split_lines
 
 
 def _records(text: str) -> list[Record]:
-    fields = (line.split("\t", 4) for line in split_lines(text))
-    return [
-        Record(json.loads(id), version, int(wake) if wake else None, json.loads(task), body)
-        for id, version, wake, task, body in fields
-    ]
+    """Read lines that hold an id and the rest of its record in turn."""
+    lines, records = split_lines(text), []
+    for id, line in zip(lines[::2], lines[1::2], strict=True):
+        version, wake, task, body = line.split("\t", 3)
+        wake_ms = int(wake) if wake else None
+        records.append(Record(decode_value(id), version, wake_ms, decode_value(task), body))
+    return records
 
 
-def _pairs(text: str) -> list[Any]:
-    """Read lines that each hold two JSON texts, with a tab between."""
+def _rows(text: str, width: int) -> list[Any]:
+    """Read lines that each hold `width` JSON texts, with tabs between."""
     # One call to the decoder for all of them is several times quicker than one for each.
     values = json.loads("[" + text.replace("\t", ",").replace("\n", ",") + "]")
-    return list(zip(values[::2], values[1::2], strict=True))
+    return list(zip(*[iter(values)] * width, strict=True))
 
 
 class RedisRecords:
@@ -41,29 +42,21 @@ class RedisRecords:
         text, position = self._run(READS, "scan", position or 0)
         return _records(text), "" if position == "0" else position
 
-    def due(
-        self, skip: Collection[str], limit: int, now: int | None
-    ) -> tuple[int, list[Record], int | None]:
-        return find_due(self, skip, limit, now)
-
     def earliest(self, limit: int, now: int | None) -> tuple[int, list[Record], int | None]:
         time, text, wake = self._run(SHRINKS, "earliest", limit, now or "")
         return time, _records(text), int(wake) if wake else None
 
     def by_wake(self, limit: int, now: int) -> list[tuple[str, str]]:
-        return _pairs(self._run(READS, "by_wake", limit, now))
+        return _rows(self._run(READS, "by_wake", limit, now), 2)
 
-    def tasks(self, limit: int) -> list[tuple[int, str]]:
-        return _pairs(self._run(READS, "tasks", limit))
-
-    def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str]]:
-        return _pairs(self._run(READS, "by_task", "\n".join(map(dumps, tasks)), limit, now))
+    def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str, str]]:
+        return _rows(self._run(READS, "by_task", "\n".join(map(dumps, tasks)), limit, now), 3)
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
         lines = []
         for id, expected, new in swaps:
             wake = "" if new is None or new.wake is None else new.wake
             text = f"{new.version}\t{wake}\t{dumps(new.task)}\t{new.body}" if new else ""
-            lines.append(f"{dumps(id)}\t{expected}\t{text}")
+            lines.append(f"{dumps(id)}\t{expected}\t{text}\n")
         flags = SHRINKS if any(swap.expected for swap in swaps) else GROWS
-        return list(map(bool, self._run(flags, "swap", "\n".join(lines))))
+        return [answer == "1" for answer in self._run(flags, "swap", "".join(lines))]
