@@ -32,6 +32,8 @@ _DIALECT = {
     "size": "length",
 }
 
+_AMONG = "id IN (SELECT value FROM json_each(?))"
+
 _WAL_BYTES = 4_000_000  # about where SQLite would checkpoint by itself
 
 _never_closed: list[object] = []
@@ -69,8 +71,7 @@ class _Transaction:
         self._db.execute(_in_dialect(query.sql), query.args)
 
     def put(self, table: str, name: str, rows: Sequence[Sequence[object]]) -> None:
-        if rows:
-            replace(self._db, f"{table} ({COLUMNS[table]})", name, rows)
+        replace(self._db, f"{table} ({COLUMNS[table]})", name, rows)
 
 
 class SQLiteStore:
@@ -221,6 +222,11 @@ def _read_clock(db: sqlite3.Connection) -> int:
     return wall
 
 
+def _listed(ids: Sequence[str]) -> str:
+    # Older versions of SQLite decode an escaped emoji wrongly, as two separate surrogates.
+    return json.dumps(ids, ensure_ascii=False)
+
+
 class SQLiteRecords:
     _SELECT = "SELECT id, version, wake, task, body FROM timeoutmap_record WHERE space = ? AND "
 
@@ -228,13 +234,13 @@ class SQLiteRecords:
         self._run, self._space, self._access = store.run, space, access
 
     def _select(self, db: sqlite3.Connection, condition: str, *args: object) -> list[Record]:
-        return list(map(Record._make, db.execute(self._SELECT + condition, (self._space, *args))))
+        return list(map(Record._make, select(db, self._SELECT + condition, (self._space, *args))))
 
     def get(self, ids: Sequence[str]) -> tuple[int, list[Record]]:
-        among = "id IN (SELECT value FROM json_each(?))"
-        # Older versions of SQLite decode an escaped emoji wrongly, as two separate surrogates.
-        listed = json.dumps(ids, ensure_ascii=False)
-        return self._run(lambda db: (_read_clock(db), self._select(db, among, listed)), Access.READ)
+        listed = _listed(ids)
+        return self._run(
+            lambda db: (_read_clock(db), self._select(db, _AMONG, listed)), Access.READ
+        )
 
     def scan(self, position: str) -> tuple[list[Record], str]:
         page = "id > ? ORDER BY id LIMIT ?"
@@ -254,7 +260,7 @@ class SQLiteRecords:
         sql = """SELECT task, id FROM timeoutmap_record
             WHERE space = ? AND wake <= ? ORDER BY wake LIMIT ?"""
         return self._run(
-            lambda db: db.execute(sql, (self._space, now, limit)).fetchall(), Access.READ
+            lambda db: [*map(tuple, select(db, sql, (self._space, now, limit)))], Access.READ
         )
 
     def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str, str]]:
@@ -262,20 +268,23 @@ class SQLiteRecords:
             WHERE space = ? AND task = ? AND wake <= ? ORDER BY wake LIMIT ?"""
         each = [(self._space, task, now, limit) for task in tasks]
         return self._run(
-            lambda db: [row for args in each for row in db.execute(sql, args)], Access.READ
+            lambda db: [tuple(row) for args in each for row in select(db, sql, args)], Access.READ
         )
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
-        return self._run(lambda db: [self._swap(db, *swap) for swap in swaps], self._access)
+        def step(db: sqlite3.Connection) -> list[bool]:
+            among = f"FROM timeoutmap_record WHERE space = ? AND {_AMONG}"
+            ids = _listed([swap.id for swap in swaps])
+            versions = dict(select(db, f"SELECT id, version {among}", (self._space, ids)))
+            changed, answers = dict[str, Record | None](), []
+            for id, expected, new in swaps:
+                version = new.version if new else ""
+                if versions.get(id, "") == expected:
+                    versions[id], changed[id] = version, new
+                answers.append(versions.get(id, "") == version)  # which is so for a repeat too
+            if gone := [id for id, new in changed.items() if not new]:
+                db.execute(f"DELETE {among}", (self._space, _listed(gone)))
+            replace(db, "timeoutmap_record", self._space, list(filter(None, changed.values())))
+            return answers
 
-    def _swap(self, db: sqlite3.Connection, id: str, expected: str, new: Record | None) -> bool:
-        which = " FROM timeoutmap_record WHERE space = ? AND id = ?"
-        (version,) = db.execute("SELECT version" + which, (self._space, id)).fetchone() or [""]
-        if version != expected:
-            return bool(version == (new.version if new else ""))
-        if new:
-            sql = "REPLACE INTO timeoutmap_record VALUES (?, ?, ?, ?, ?, ?)"
-            db.execute(sql, (self._space, *new))
-        else:
-            db.execute("DELETE" + which, (self._space, id))
-        return True
+        return self._run(step, self._access)

@@ -47,6 +47,8 @@ def select_within(
 
 def replace(db: sqlite3.Connection, into: str, first: str, rows: Sequence[Sequence[Any]]) -> None:
     """Insert or replace rows, each of which gets `first` as its first field."""
+    if not rows:
+        return
     width, done = len(rows[0]), 0
     most = min(_MOST_ROWS, (db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) - 1) // width)
     while left := min(len(rows) - done, most):
