@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Many tests wait for servers and timers, so more workers than cores still pay.
+WORKERS ?= 4
 
 .PHONY: demo chat test test-deploy lint bench soak
 
@@ -11,7 +13,7 @@ chat: $(VENV)/has-chat
 	@$(BIN)/python examples/chat/app.py $(ARGS)
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-deploy: $(VENV)/has-test-deploy
 	$(BIN)/pytest -q tests/deploy $(ARGS)

@@ -32,7 +32,7 @@ _DIALECT = {
     "size": "length",
 }
 
-_AMONG = "id IN (SELECT value FROM json_each(?))"
+_RECORDS = "FROM timeoutmap_record WHERE space = ? AND"
 
 _WAL_BYTES = 4_000_000  # about where SQLite would checkpoint by itself
 
@@ -222,25 +222,25 @@ def _read_clock(db: sqlite3.Connection) -> int:
     return wall
 
 
-def _listed(ids: Sequence[str]) -> str:
+def _among(ids: Sequence[str]) -> tuple[str, str]:
+    """Return a condition that a record has one of these ids, and its argument."""
+    if len(ids) == 1:  # which spares SQLite a temporary table
+        return "id = ?", ids[0]
     # Older versions of SQLite decode an escaped emoji wrongly, as two separate surrogates.
-    return json.dumps(ids, ensure_ascii=False)
+    return "id IN (SELECT value FROM json_each(?))", json.dumps(ids, ensure_ascii=False)
 
 
 class SQLiteRecords:
-    _SELECT = "SELECT id, version, wake, task, body FROM timeoutmap_record WHERE space = ? AND "
-
     def __init__(self, store: SQLiteStore, space: str, access: Access) -> None:
         self._run, self._space, self._access = store.run, space, access
 
     def _select(self, db: sqlite3.Connection, condition: str, *args: object) -> list[Record]:
-        return list(map(Record._make, select(db, self._SELECT + condition, (self._space, *args))))
+        sql = f"SELECT id, version, wake, task, body {_RECORDS} {condition}"
+        return list(map(Record._make, select(db, sql, (self._space, *args))))
 
     def get(self, ids: Sequence[str]) -> tuple[int, list[Record]]:
-        listed = _listed(ids)
-        return self._run(
-            lambda db: (_read_clock(db), self._select(db, _AMONG, listed)), Access.READ
-        )
+        among = _among(ids)
+        return self._run(lambda db: (_read_clock(db), self._select(db, *among)), Access.READ)
 
     def scan(self, position: str) -> tuple[list[Record], str]:
         page = "id > ? ORDER BY id LIMIT ?"
@@ -273,9 +273,10 @@ class SQLiteRecords:
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
         def step(db: sqlite3.Connection) -> list[bool]:
-            among = f"FROM timeoutmap_record WHERE space = ? AND {_AMONG}"
-            ids = _listed([swap.id for swap in swaps])
-            versions = dict(select(db, f"SELECT id, version {among}", (self._space, ids)))
+            among, ids = _among([swap.id for swap in swaps])
+            versions = dict(
+                select(db, f"SELECT id, version {_RECORDS} {among}", (self._space, ids))
+            )
             changed, answers = dict[str, Record | None](), []
             for id, expected, new in swaps:
                 version = new.version if new else ""
@@ -283,7 +284,8 @@ class SQLiteRecords:
                     versions[id], changed[id] = version, new
                 answers.append(versions.get(id, "") == version)  # which is so for a repeat too
             if gone := [id for id, new in changed.items() if not new]:
-                db.execute(f"DELETE {among}", (self._space, _listed(gone)))
+                among, ids = _among(gone)
+                db.execute(f"DELETE {_RECORDS} {among}", (self._space, ids))
             replace(db, "timeoutmap_record", self._space, list(filter(None, changed.values())))
             return answers
 

@@ -135,7 +135,9 @@ class SqlKeys:
         )
 
     def _among(self, select: str, keys: Iterable[str]) -> Query:
-        return Query(select + "AND {among}", (self._name, json.dumps(list(keys))))
+        if len(listed := list(keys)) == 1:  # which is much less work for the database
+            return Query(select + "AND {key} = {given}", (self._name, listed[0]))
+        return Query(select + "AND {among}", (self._name, json.dumps(listed)))
 
     def probe(self) -> None:
         self._step(lambda opened: None, Access.WRITE)
@@ -228,10 +230,10 @@ class SqlKeys:
             opened.save(changes, max_advance_ms)
             return Applied(time.clock_us, time.now, answers)
 
-        keys = self._among(_KEYS, {key: None for _, key, _, _ in operations})
+        keys = {key: None for _, key, _, _ in operations}
         is_edit = not _EDITS.isdisjoint(operation[0] for operation in operations)
         access = Access.DURABLE_WRITE if is_edit else Access.WRITE
-        return self._step(action, access, keys, keys._replace(sql=_REMOVALS + "AND {among}"))
+        return self._step(action, access, self._among(_KEYS, keys), self._among(_REMOVALS, keys))
 
     def sweep(self, max_advance_ms: int) -> Swept:
         def glance(opened: _OpenMap) -> Swept | None:
