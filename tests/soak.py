@@ -87,7 +87,18 @@ def work(folder, store):
     jobs = Scheduler(**shared)
     patiently(lambda: jobs.add("job", every(PERIOD), job, catch_up="all"))
     dice, next_sample = random.Random(), 0
-    with m, chat, fleet, jobs:
+
+    # These wait for the store, which would be true silence if the heartbeats waited behind them.
+    def ask():
+        while not (folder / "stop").exists():
+            with contextlib.suppress(StoreUnavailable):
+                key, value = random_item(dice)
+                m[key] = value
+                dice.choice([m.touch, m.remove, m.get, int, int, int])(dice.randrange(300))
+            time.sleep(0.02)
+
+    with m, chat, fleet, jobs, ThreadPoolExecutor() as pool:
+        asking = pool.submit(ask)
         while not (folder / "stop").exists():
             m.insert_or_update_many(HEALTHY)
             for _ in range(4):
@@ -98,11 +109,6 @@ def work(folder, store):
             user, room = dice.randrange(100), dice.randrange(5)
             dice.choice([chat.join, chat.leave, chat.typing])(room, user, device=os.getpid())
             chat.disconnect(dice.randrange(1000), device=os.getpid())
-            # These wait for the store, and raise in an outage.
-            with contextlib.suppress(StoreUnavailable):
-                key, value = random_item(dice)
-                m[key] = value
-                dice.choice([m.touch, m.remove, m.get, int, int, int])(dice.randrange(300))
             if time.monotonic() > next_sample:
                 next_sample = time.monotonic() + 1
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -110,6 +116,7 @@ def work(folder, store):
             time.sleep(0.02)
         note("stopping", time.monotonic_ns() if not store else time.time() * 1e6)
         note("quiet", time.time())
+        asking.result()
         while patiently(lambda: len(m) or chat.users() or fleet.watched(Health.UP)):
             time.sleep(0.1)
         time.sleep(LEASE)  # whoever holds the group by now hears the last events
