@@ -11,6 +11,7 @@ from relay import LATE, REPEATED, UNANSWERED, Relay, eventually, freeze, thaw, w
 from support import ROOT, in_threads, outlast, python, run_python, running, wait_until
 
 from timeoutmap import Joined, Presence, StoreUnavailable, TimeOut, TimeoutMap
+from timeoutmap._stores.clock import StoreClock
 from timeoutmap.shared import SharedTimeoutMap
 
 CLEARLY_LATER = 0.05  # than a round trip on loopback, within which either write may win
@@ -356,3 +357,18 @@ def test_assignment_does_not_call_insert_or_update(kind, sqlite_url):
         m["a"] = 1
         m.update(b=2)
         assert dict(m.items()) == {"a": 1, "b": 2}
+
+
+@pytest.mark.parametrize("outage", [0, 60])
+def test_no_stamp_goes_back_while_the_link_gets_quicker(manual_clock, outage):
+    clock, stamps = StoreClock(tick_us=1), []
+    clock.read, made_ns = manual_clock.read, manual_clock.read()
+    for seconds_to_arrive in 0.3, 0.2, 0.1, 0.01:
+        manual_clock.jump(outage)
+        asked_ns = clock.read()
+        manual_clock.jump(seconds_to_arrive)
+        clock.note(asked_ns, clock.read() // 1000)
+        stamps.append(clock.stamper()(made_ns))
+    # A write may have been stored with any of these, and the next one has to follow it.
+    assert stamps == sorted(stamps)
+    assert clock.stamper()(clock.read()) - clock.read() // 1000 == 10_001

@@ -8,6 +8,7 @@ from .._core.durations import MICROSECOND_NS, MILLISECOND_NS, SECOND_NS
 
 _FRESH_NS = 10 * SECOND_NS  # two clocks drift apart by a millisecond or so in this time
 _WORTH_A_CHANGE_US = 100
+_LOWERINGS_KEPT = 32
 
 
 class StoreClock:
@@ -24,7 +25,8 @@ class StoreClock:
         self.read = SystemClock().read
         self._tick_us = tick_us
         self._offset_us = 0
-        self._before = 0, 0  # the offset before it was last lowered, and the stamp at that time
+        # Each offset that has been lowered, with the stamp at that time. The latest is first.
+        self._lowered: tuple[tuple[int, int], ...] = ()
         self._noted_ns: int | None = None
         self._trips_ns: deque[int] = deque(maxlen=2)
 
@@ -42,10 +44,13 @@ class StoreClock:
         answered_ns = self.read()
         least = clock_us - answered_ns // MICROSECOND_NS
         most = clock_us + self._tick_us - asked_ns // MICROSECOND_NS
-        if not self.is_known or self._offset_us < least:
-            self._offset_us, self._before = most, (most, 0)
+        if self._noted_ns is None or self._offset_us < least:
+            self._offset_us, self._lowered = most, ()
         elif most < self._offset_us - _WORTH_A_CHANGE_US:
-            self._offset_us, self._before = most, (self._offset_us, clock_us)
+            lowered = (self._offset_us, clock_us), *self._lowered
+            self._offset_us, self._lowered = most, lowered[:_LOWERINGS_KEPT]
+        elif not self.is_known:  # the clocks may have drifted, so only the new bound is sure
+            self._offset_us = max(self._offset_us, most)
         self._noted_ns = answered_ns
         self.note_trip(asked_ns)
 
@@ -54,12 +59,15 @@ class StoreClock:
 
     def stamper(self) -> Callable[[int], int]:
         """Return a function from readings to stamps, which keeps the order of all our writes."""
-        offset_us, (old_offset_us, lowered_at_us) = self._offset_us, self._before
+        offset_us, lowered = self._offset_us, self._lowered
 
         def stamp(reading_ns: int) -> int:
-            if (stamp_us := reading_ns // MICROSECOND_NS + offset_us) >= lowered_at_us:
-                return stamp_us
-            # An earlier write may have gone out with the higher offset, and this must follow it.
-            return min(stamp_us - offset_us + old_offset_us, lowered_at_us)
+            stamp_us = (reading_us := reading_ns // MICROSECOND_NS) + offset_us
+            # An earlier write may have gone out with any higher offset, and this must follow it.
+            for old_offset_us, lowered_at_us in lowered:
+                if stamp_us >= lowered_at_us:
+                    break
+                stamp_us = min(reading_us + old_offset_us, lowered_at_us)
+            return stamp_us
 
         return stamp
