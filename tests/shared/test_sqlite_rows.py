@@ -5,6 +5,7 @@ import sqlite3
 
 import pytest
 
+from timeoutmap._stores import protocols, sqlite
 from timeoutmap._stores.sqlite_rows import replace, select, select_within
 
 TEXTS = ["", "[1, 2]", '"a\\u00e9"', "tab\tand\nline", "é😀", "null", "7"]
@@ -47,3 +48,18 @@ def test_rows_that_are_too_long_for_one_text_come_all_the_same(db):
     replace(db, "t", "m", [(-number, "x" * 400) for number in range(10)])
     db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 1000)
     assert list(select(db, ALL, ["m"])) == [(-number, "x" * 400) for number in range(10)]
+
+
+def test_a_write_measures_few_entries_of_a_log_that_is_too_big(connect, sqlite_url, monkeypatch):
+    def counting(db, sql, args):
+        rows = select(db, sql, args)
+        measured.append(len(rows) if "length(" in sql else 0)
+        return rows
+
+    monkeypatch.setattr(protocols, "LOG_BYTES", 10)
+    monkeypatch.setattr(sqlite, "select", counting)
+    measured = []
+    m = connect(sqlite_url)
+    for key in range(30):
+        m[key] = "value"
+    assert 0 < max(measured) < 10

@@ -1,7 +1,7 @@
 """A map's atomic steps as transactions: fetch what the rule needs, and write what it changed."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -103,14 +103,24 @@ class _OpenMap:
     def _trim_log(self, kept: int) -> None:
         meta, trim_to = self.meta, 0
         old_id = (self.time.wall - protocols.LOG_GRACE_MS) * 1000
-        sql = "SELECT last, total, {size}(text) FROM timeoutmap_log WHERE map = ? ORDER BY last"
-        for last, total, size in self.db.fetch(Query(f"{sql} LIMIT {BATCH}", [self.name]))[0]:
+        for last, total, size in self._oldest_entries():
             if meta.total - total < kept and (meta.bytes <= protocols.LOG_BYTES or last > old_id):
                 break
             meta.trimmed, meta.bytes, trim_to = total, meta.bytes - size, last
         if trim_to:
             sql = "DELETE FROM timeoutmap_log WHERE map = ? AND last <= ?"
             self.db.execute(Query(sql, (self.name, trim_to)))
+
+    def _oldest_entries(self) -> Iterator[Any]:
+        """Few are wanted as a rule, and SQLite has to read a whole text to tell its size."""
+        sql = "SELECT last, total, {size}(text) FROM timeoutmap_log WHERE map = ? AND last > ?"
+        after = 0
+        for limit in 4, 64, BATCH:
+            query = Query(f"{sql} ORDER BY last LIMIT {limit}", (self.name, after))
+            yield from (rows := list(self.db.fetch(query)[0]))
+            if len(rows) < limit:
+                return
+            after = rows[-1][0]
 
     def _forget_removals(self) -> None:
         meta, span_us = self.meta, protocols.REMEMBERED_MS * 1000
