@@ -1,9 +1,11 @@
 """Ctrl-C, a finalizer or another thread cuts in, at each point of a call in turn."""
 
+import asyncio
 import itertools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -238,3 +240,27 @@ def test_a_removal_between_any_two_lines_of_a_heartbeat_revives_no_key_unannounc
 
     with ThreadPoolExecutor(1) as other_thread:
         everywhere(attempt, at_line)
+
+
+def test_a_loop_that_ctrl_c_stops_as_it_wakes_a_reader_goes_on_waking_readers(manual_clock):
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_qualname == "_Wakeup.run":
+            sys.setprofile(None)
+            raise KeyboardInterrupt
+
+    async def hear(key):
+        async with m.events() as events, asyncio.timeout(PATIENCE):
+            loop.call_soon(m.insert_or_update, key)
+            return await anext(events)
+
+    m = TimeoutMap(10, clock=manual_clock)
+    with closing(asyncio.new_event_loop()) as loop:
+        interrupted = loop.create_task(hear("a"))
+        sys.setprofile(interrupt)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                loop.run_until_complete(interrupted)
+        finally:
+            sys.setprofile(None)
+        assert loop.run_until_complete(hear("b")) == Joined("b")
+        assert loop.run_until_complete(interrupted) == Joined("a")

@@ -74,6 +74,9 @@ class _Wakeup:
 
     One event may wake hundreds of readers. A callback for each would cost a write to the loop's
     pipe, and so a chance to lose the GIL, while the writer holds its lock.
+
+    Ctrl-C can make a loop drop a callback, and the loop may be run again. Every later future would
+    then join this and wait for ever, so the first that joins sends the callback a second time.
     """
 
     latest: ClassVar["_Wakeup | None"] = None
@@ -81,12 +84,16 @@ class _Wakeup:
     def __init__(self, future: "Future[None]") -> None:
         self.loop: object = future.get_loop()  # until the callback begins
         self.futures = deque([future])
+        self.is_sent_twice = False
 
     @classmethod
     def add(cls, future: "Future[None]") -> None:
         loop, wakeup = future.get_loop(), cls.latest
         if wakeup and wakeup.loop is loop:
             wakeup.futures.append(future)
+            if not wakeup.is_sent_twice:
+                loop.call_soon_threadsafe(wakeup.run)
+                wakeup.is_sent_twice = True
             if wakeup.loop is loop:  # then the callback has yet to begin, and will find it
                 return
         # Others may join it only once it is on its way, in case Ctrl-C comes in between.
