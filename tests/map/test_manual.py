@@ -196,3 +196,16 @@ def test_memory_follows_the_live_keys(load, manual_clock):
     assert sum(trace.size for trace in held.traces) < 200_000
     manual_clock.advance(1e6)
     assert len(m) == 0
+
+
+def test_a_batch_reports_the_keys_that_joined_whatever_another_key_raises(manual_clock):
+    class Unfinished:
+        def __hash__(self):
+            raise AttributeError("name")
+
+    m, events = TimeoutMap(10, clock=manual_clock), []
+    m.subscribe(events.append)
+    with pytest.raises(AttributeError):
+        m.insert_or_update_many(["a", Unfinished()])
+    manual_clock.advance(10)
+    assert events == [Joined("a"), TimeOut("a")]

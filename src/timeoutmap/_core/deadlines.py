@@ -110,7 +110,7 @@ class Deadlines(Generic[K, V]):
         for key in keys:
             try:
                 stamps[key] = now
-            except (TypeError, ValueError):
+            except Exception:  # whatever one key raises, those that have joined must be reported
                 refused.append(key)
         new = list(islice(reversed(stamps), len(stamps) - before))  # a dict keeps its newest last
         if new:
