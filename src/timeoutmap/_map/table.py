@@ -225,7 +225,33 @@ class KeyTable(Generic[K, V]):
         return ()
 
     def take_many(self, keys: list[K]) -> None:
-        self._runtime.lock.release_later([self.take(key) for key in keys])
+        now = self._timeline.now()
+        present = [key for key in keys if self._left_ns(key, now)]
+        self._removals += self._leave_many(Removed, present)
+
+    def _leave_many(self, kind: Any, keys: list[K]) -> int:
+        """Remove present keys, and issue their events as one batch. Return how many were ours."""
+        deadlines, lock = self.deadlines, self._runtime.lock
+        if deadlines.inherited:
+            silent = deadlines.inherited.intersection(keys)
+            deadlines.inherited -= silent
+            lock.release_later([deadlines.discard(key) for key in silent])
+            keys = [key for key in keys if key not in silent]
+        values, stamps = [], []
+        for value, stamp in map(deadlines.discard, keys):
+            values.append(value)
+            stamps.append(stamp)
+        if audience := self._bus.audiences.get(kind):
+            values.reverse()  # popped one by one, so that each is released once it is handled
+            seen = map(self._timeline.wall, stamps)
+            events = map(kind, keys, map(list.pop, repeat(values)), seen)
+            self._bus.publish(audience, events, len(keys))
+            deadlines.vacancies = 0  # the events have taken up room
+        else:
+            lock.release_later(values)
+        if not deadlines.stamps:
+            self._note_empty()
+        return len(keys)
 
     def _note_empty(self) -> None:
         self.deadlines.vacancies = 0  # the next new key has to pass `_admit`
@@ -237,28 +263,9 @@ class KeyTable(Generic[K, V]):
         return len(self.deadlines.stamps)
 
     def expire(self, keys: list[K], now: int) -> int:
-        deadlines, lock = self.deadlines, self._runtime.lock
-        if deadlines.inherited:
-            silent = deadlines.inherited.intersection(keys)
-            deadlines.inherited -= silent
-            lock.release_later([deadlines.discard(key) for key in silent])
-            keys = [key for key in keys if key not in silent]
-        values, stamps = [], []
-        for value, stamp in map(deadlines.discard, keys):
-            values.append(value)
-            stamps.append(stamp)
-        self._timeouts += len(keys)
-        if audience := self._bus.audiences.get(TimeOut):
-            values.reverse()  # popped one by one, so that each is released once it is handled
-            seen = map(self._timeline.wall, stamps)
-            events = map(TimeOut, keys, map(list.pop, repeat(values)), seen)
-            self._bus.publish(audience, events, len(keys))
-            deadlines.vacancies = 0  # the events have taken up room
-        else:
-            lock.release_later(values)
-        if not deadlines.stamps:
-            self._note_empty()
-        return len(keys)
+        count = self._leave_many(TimeOut, keys)
+        self._timeouts += count
+        return count
 
     def describe(self, topics: tuple[Hashable, ...]) -> Batch[Joined[K, V]]:
         copy = self.deadlines.copy()
