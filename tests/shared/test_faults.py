@@ -11,6 +11,7 @@ from servers import LossyProxy, RedisServer, redis_cluster
 from support import PATIENCE, Mirror, outlast, python, replay, run_python, running, wait_until
 
 from timeoutmap import DataLost, Gap, Joined, Presence, Removed, StoreUnavailable, TimeOut
+from timeoutmap._sharing.groups.lease import Lease, Place
 from timeoutmap._stores import protocols
 
 PRELUDE = """
@@ -152,6 +153,25 @@ def test_the_store_loses_its_data(connect, store, lose_data):
     expected = [Joined("lost"), Gap(), Joined("new")]
     assert plain == mirror == grouped == list(stream) == expected
     assert errors == [(DataLost, Gap())]
+
+
+def test_a_group_keeps_its_lease_if_data_is_lost_between_a_look_and_a_write(
+    connect, store, lose_data, monkeypatch
+):
+    def lose_and_write(*args):
+        monkeypatch.setattr(Lease, "_write", write)
+        lose_data(store)
+        return write(*args)
+
+    def save():
+        lease = Lease(m._stored, "g", "me", 1000, Place(0, 0))
+        assert lease.claim()
+        monkeypatch.setattr(Lease, "_write", lose_and_write)
+        lease.save(lease.progress)
+        return Lease(m._stored, "g", "other", 1000, Place(0, 0)).claim()
+
+    m, write = connect(store), Lease._write
+    assert m._stored.ask(save) is False
 
 
 def test_a_gap_overtakes_no_event(connect, store, lose_data):

@@ -272,7 +272,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
         found: tuple[Any, ...] | None = self._change(self._table.touch, key) if touch else None
         if found is None:
             found = self._find(key)
-        return found[-1] if found else default
+        return found[-1] if found else default  # both steps give the value last
 
     def remaining(self, key: K) -> float:
         """Return the seconds until a key times out. Raises KeyError if it is absent."""

@@ -119,6 +119,7 @@ class Pool:
         self._work(delivery)
 
     def _is_needed(self) -> bool:
+        """Return whether a shift waits for which no worker has been woken."""
         return bool(self._shifts) and not self._is_handed_over
 
     def _wait(self) -> bool:

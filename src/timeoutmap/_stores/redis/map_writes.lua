@@ -100,7 +100,7 @@ local function write(operation, name, key, made, detail, timeout)
     key.valued = int(valued)
     call('HSET', VALUES, name, value)
     if operation ~= 'T' then key.born = key.valued elseif number(key.beat) <= valued then key.born = key.beat end
-  -- A value is never later than the last heartbeat, so most writes needn't look at the marks.
+  -- A write after the last heartbeat can't be older than the value, so most needn't read the marks.
   elseif operation ~= 'T' and added_us < (last_seen + meta.skew + 1) * 1000
       and added_us <= number(marks(name, key).valued) and added_us > number(key.born) then
     key.born = int(added_us)

@@ -90,7 +90,9 @@ class Key:
     seen: int
     timeout: int  # its own, or zero
     beat: int  # the stamp of the last write that would have added it
-    born: int  # the same up to its value, or the stamp of the write that did add it
+    # A removal with an earlier stamp leaves the key in place. This is the stamp of the write that
+    # added the key, or, once it has a value, of the last adding write up to that value.
+    born: int
     valued: int  # a value with an earlier stamp has been replaced or removed
     timed: int  # the same for its own timeout
     value: str
