@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 from .._core.errors import Closed, MapFull
 from .._runtime import stdlib
 from .._stores.protocols import BATCH, BATCH_BYTES, StoreFull, Swept
+from .lag import Lag
 
 W = TypeVar("W")
 
@@ -47,6 +48,9 @@ class Writes(Protocol[W]):
     def deliver(self, batch: list[tuple[Any, W]]) -> None:
         """Hand one batch to the store, and leave in it only what has yet to arrive."""
 
+    def hurry(self, batch: list[tuple[Any, W]]) -> None:
+        """Like `deliver`, but do only what takes a single step."""
+
     def sweep(self) -> Swept:
         """Deal with a batch of the keys that are due."""
 
@@ -59,9 +63,9 @@ class Outbox(Generic[W]):
     that order, and the requests that are waiting share a round trip.
     """
 
-    def __init__(self, writes: Writes[W], limit: int, wake: Callable[[], object]) -> None:
+    def __init__(self, writes: Writes[W], limit: int, lag: Lag, wake: Callable[[], object]) -> None:
         self.sealed = False
-        self._writes, self._limit, self._wake = writes, limit, wake
+        self._writes, self._limit, self._lag, self._wake = writes, limit, lag, wake
         self._first: deque[Callable[[], object]] = deque()
         self.after_fork()
 
@@ -73,6 +77,7 @@ class Outbox(Generic[W]):
         self._sending: list[dict[Any, Any]] = []
         self._held = 0  # about how many writes there are besides one for each key in `_open`
         self._nested_sends = 0
+        self._lag.clear()
 
     def __bool__(self) -> bool:
         return self.has_writes or bool(self._first)
@@ -97,6 +102,7 @@ class Outbox(Generic[W]):
                 if not any(key in segment for segment in (*self._sending, *self._closed)):
                     raise MapFull(f"max_keys is {self._limit}, and that many keys await the store")
             elif not waiting:
+                self._lag.note_write()
                 self._wake()
             waiting[key] = write
 
@@ -123,8 +129,9 @@ class Outbox(Generic[W]):
         with self._lock:
             self._open, self._closed = {}, []
             self._first.clear()
+            self._lag.clear()
 
-    def send(self, is_nested: bool = False) -> None:
+    def send(self, is_nested: bool = False, is_hurried: bool = False) -> None:
         """Send all that waits. `is_nested` says that this comes in the middle of other work."""
         if is_nested and self._first:
             # A snapshot of a big map takes too long for heartbeats to wait for it.
@@ -132,7 +139,7 @@ class Outbox(Generic[W]):
             if self._nested_sends < _PATIENT_SENDS:
                 return
         batches: list[list[tuple[Slot, Any]]] = []
-        full = None
+        deliver, full = self._writes.hurry if is_hurried else self._writes.deliver, None
         try:
             while not self._take_all(is_nested):
                 self._nested_sends = 0
@@ -140,8 +147,10 @@ class Outbox(Generic[W]):
                 self._first.popleft()
             batches = list(self._batches())
             for batch in batches:
+                if batch is batches[-1]:
+                    self._lag.note_last_batch()
                 try:
-                    self._writes.deliver(batch)
+                    deliver(batch)
                 except StoreFull as error:  # other batches may hold keys that it has room for
                     full = error
         except Exception as error:
@@ -171,6 +180,7 @@ class Outbox(Generic[W]):
                     self._held + len(self._open),
                 )
                 self._open, self._closed = {}, []
+                self._lag.note_send()
             return True
 
     def _batches(self) -> Iterator[list[tuple[Slot, Any]]]:
@@ -191,6 +201,9 @@ class Outbox(Generic[W]):
         with self._lock:
             unsent = [item for batch in batches for item in batch]
             self._sending = []
+            self._lag.note_last_batch()
+            if any(write is not None for _, write in unsent):
+                self._lag.note_write()
             if not (unsent or error or self._open or self._closed):
                 self._held = 0
                 return

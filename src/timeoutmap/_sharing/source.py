@@ -181,6 +181,7 @@ class StoreSource:
             return period
         began, swept = monotonic(), self._stored.writes.sweep()
         crowded = self._runtime.delivery.backlog >= self._stored.max_keys
+        self._stored.keep_up()
         more = not crowded and self._feed.follow(swept.last)
         more |= self._feed.tend(swept.last, eager=False)
         if is_busy := swept.last != self._end_seen:

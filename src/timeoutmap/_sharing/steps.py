@@ -18,6 +18,7 @@ from .._stores.protocols import (
     Swept,
     Terms,
 )
+from .lag import Lag
 
 R = TypeVar("R")
 
@@ -34,9 +35,9 @@ def milliseconds(span_ns: int) -> int:
 class Steps:
     """Only the link's user may call the store."""
 
-    def __init__(self, store: Store, name: str, terms: Terms, shortest_ns: int) -> None:
+    def __init__(self, store: Store, name: str, terms: Terms, shortest_ns: int, lag: Lag) -> None:
         self.label, self.keys = store.label, store.keys(name, terms)
-        self.clock = StoreClock(store.tick_us)
+        self.clock, self.lag = StoreClock(store.tick_us), lag
         self._shortest_ms = milliseconds(shortest_ns)
 
     @property
@@ -46,7 +47,7 @@ class Steps:
         trip_ms = self.clock.trip_ms
         # What a key loses of its timeout when a pause begins is kept to half, if the link allows.
         most_ms = max(self._shortest_ms // 2, usual_ms + 2 * trip_ms)
-        return min(usual_ms + _TRIPS_BETWEEN_SWEEPS * trip_ms, most_ms)
+        return self.lag.limit(min(usual_ms + _TRIPS_BETWEEN_SWEEPS * trip_ms, most_ms), trip_ms)
 
     def summary(self) -> Summary | None:
         asked_ns = self.clock.read()

@@ -1,6 +1,7 @@
 """One named map in a store, as a process writes to it and sweeps it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
 from functools import partial
 from time import monotonic
@@ -16,6 +17,7 @@ from .._stores import open_store
 from .._stores.codec import check_name
 from .._stores.link import StoreLink
 from .._stores.protocols import StoreFull, Terms
+from .lag import Lag
 from .outbox import Outbox, Request, Writes
 from .steps import Steps
 
@@ -34,16 +36,18 @@ class StoredKeys:
         store: object,
         name: str,
         terms: Terms,
+        timeout_ns: int,
         shortest_ns: int,
         max_keys: int,
         make_writes: Callable[[Steps], Writes[Any]],
     ) -> None:
         self.name, self.terms, self.shortest_ns = check_name("name", name), terms, shortest_ns
         self.max_keys = whole_number("max_keys", max_keys)
-        self.steps = Steps(opened := open_store(store), name, terms, shortest_ns)
+        self._lag = Lag(timeout_ns)
+        self.steps = Steps(opened := open_store(store), name, terms, shortest_ns, self._lag)
         self.keys, self.writes = self.steps.keys, make_writes(self.steps)
         self.link = StoreLink(opened, runtime.lock, self.keys.probe)
-        self.outbox = Outbox(self.writes, max_keys, self.link.wake)
+        self.outbox = Outbox(self.writes, max_keys, self._lag, self.link.wake)
         self.full: StoreFull | None = None  # why some new keys are waiting
         self._report = weakly(runtime.report)
 
@@ -91,6 +95,12 @@ class StoredKeys:
             self.full = None
         except StoreFull as error:
             self.full = StoreFull(*error.args)
+
+    def keep_up(self) -> None:
+        """Between the steps of other work, send the heartbeats if they have waited too long."""
+        if self._lag.is_pressing:
+            with suppress(StoreFull):  # the next full send finds that too
+                self.outbox.send(is_nested=True, is_hurried=True)
 
     def _check_caller(self) -> None:
         process.notice_fork()

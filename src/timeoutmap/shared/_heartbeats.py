@@ -80,6 +80,8 @@ class Heartbeats:
         if left:
             raise self._steps.no_room()
 
+    hurry = deliver
+
     def _look_up(self, requests: list[Request]) -> None:
         """Reads alone take a step that writes nothing, and so waits for no writer."""
         now, _, rows = self._steps.keys.get([request.key for request in requests])

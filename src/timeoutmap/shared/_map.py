@@ -96,6 +96,7 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
             name,
             Terms("map", one_of("pauses", pauses, ("forgive", "count"))),
             timeout_ns,
+            timeout_ns,
             max_keys,
             partial(Heartbeats, timeout_ms=milliseconds(timeout_ns)),
         )

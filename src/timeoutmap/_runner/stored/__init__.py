@@ -133,6 +133,7 @@ class StoredRunner:
         sharing: Sharing,
         kind: str,
         key_name: str,
+        timeout_ns: int,
         shortest_ns: int,
         first_write: tuple[str, Input] | None = None,
         known_at: KnownAt = _as_in_the_copy,
@@ -147,10 +148,18 @@ class StoredRunner:
         check_retry(retry)
         self._runtime, self._key_name = runtime, key_name
         self._stored = stored = StoredKeys(
-            runtime, sharing.store, sharing.name, terms, shortest_ns, sharing.max_keys, make_writer
+            runtime,
+            sharing.store,
+            sharing.name,
+            terms,
+            timeout_ns,
+            shortest_ns,
+            sharing.max_keys,
+            make_writer,
         )
         self._read_clock = stored.steps.clock.read
         self._replica = self._writer.replica = Replica(runtime, stored, self._rule, view)
+        self._writer.keep_up = stored.keep_up
         self._feed = feed = RuleFeed(
             runtime, stored, self._rule, self._writer, lease_seconds, retry, known_at
         )

@@ -67,6 +67,7 @@ class Writer:
     """
 
     replica: Replica
+    keep_up: Callable[[], None]  # see `StoredKeys.keep_up`
 
     def __init__(self, steps: Steps, rule: StoredRule) -> None:
         self.is_behind = False  # whether a key has been left for a later try
@@ -93,10 +94,14 @@ class Writer:
             self._amend(rest, self._amending)
         pending = {key: self._as_backlog(write) for key, write in rest.items()}
         try:
-            self._settle(pending, {})
+            self._settle(pending, {}, lambda: None)
         finally:
             batch[:] = pending.items()
             self.is_behind |= bool(pending)
+
+    def hurry(self, batch: list[tuple[str, Buffered]]) -> None:
+        batch[:] = self._steps.until_in_time(lambda: self._refresh(batch)).items()
+        self.is_behind |= bool(batch)
 
     def sweep(self) -> Swept:
         swept, due = self._steps.sweep(), dict[str, list[str]]()
@@ -105,9 +110,10 @@ class Writer:
             due.setdefault(key, []).extend([name] * bool(is_part))
         pending = {key: Backlog() for key in (*due, *islice(self.replica.to_visit, BATCH))}
         count = len(pending)
-        self._settle(pending, due)
+        self._settle(pending, due, self.keep_up)
         if len(pending) == count:
             return swept._replace(due=[])
+        self.keep_up()
         return self._steps.sweep()._replace(due=swept.due)
 
     def _as_backlog(self, write: Buffered) -> Backlog:
@@ -160,20 +166,25 @@ class Writer:
         for each in compress(revisions, self._steps.revise(revisions) if revisions else ()):
             del rest[each.key]
 
-    def _settle(self, pending: dict[str, Backlog], due: dict[str, list[str]]) -> None:
+    def _settle(
+        self, pending: dict[str, Backlog], due: dict[str, list[str]], meanwhile: Callable[[], None]
+    ) -> None:
         """Run the rule for some keys, and delete from `pending` those whose result is stored."""
         replica, shared = self.replica, self._rule.shared_key
         if shared in pending and len(pending) > 1:  # the others are to be decided on its new state
-            self._settle(first := {shared: pending[shared]}, due)
+            self._settle(first := {shared: pending[shared]}, due, meanwhile)
             if not first:
                 del pending[shared]
         for _ in range(_TRIES):
             if not pending or replica.is_moving or not replica.exists:
                 return
+            meanwhile()
             # Our own last changes reach the replica only through the log, like anyone's.
             while replica.follow(None, lambda: None):
                 pass
             self._try(pending, due)
+            if self._steps.lag.is_pressing:  # the keys that lost a race can wait for the next round
+                return
 
     def _try(self, pending: dict[str, Backlog], due: dict[str, list[str]]) -> None:
         rule, token, plans = self._rule, secrets.token_hex(4), {}

@@ -60,6 +60,7 @@ class Groups:
         """Keep the leases, and issue the next events. Return whether there are more."""
         more = False
         for name, group in list(self._groups.items()):
+            self._stored.keep_up()
             more |= group.tend(end, eager, closing=self._runtime.closed)
             if group.is_over:
                 del self._groups[name]

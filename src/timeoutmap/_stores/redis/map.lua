@@ -61,15 +61,20 @@ local function many(command, name, args)
   return replies
 end
 
--- Return the map's last few pauses, each as its start and its end.
+-- Return the map's last few pauses, each as its start and its end, and whether one is new.
 local function pauses_forgiven()
   local forgiven = {}
   for start, finish in string.gmatch(meta.forgiven or '', '(%d+),(%d+)') do
     forgiven[#forgiven + 1] = {start - back, finish - back}
   end
-  if has_paused then forgiven[#forgiven + 1] = {meta.horizon, wall} end
+  local goes_on = #forgiven > 0 and forgiven[#forgiven][2] == meta.horizon
+  if has_paused and goes_on then
+    forgiven[#forgiven][2] = wall
+  elseif has_paused then
+    forgiven[#forgiven + 1] = {meta.horizon, wall}
+  end
   if #forgiven > PAUSES_KEPT then table.remove(forgiven, 1) end
-  return forgiven
+  return forgiven, has_paused and not goes_on
 end
 
 local steps = {}

@@ -12,7 +12,7 @@ for _, name in ipairs(COUNTS) do meta[name] = meta[name] or 0 end
 local is_current = meta.format == FORMAT
 if is_current then stored.format, stored.kind, stored.pauses, stored.shape = FORMAT, kind, pauses, meta.shape end
 
-local forgiven, lines = pauses_forgiven(), {}
+local lines, forgiven, is_new_pause = {}, pauses_forgiven()
 
 local function since(moment)
   local passed = wall - moment
@@ -56,7 +56,7 @@ end
 
 local function save()
   local size, texts, args = call('ZCARD', DUE), {}, {}
-  if has_paused and size > 0 then meta.stalls = meta.stalls + 1 end
+  if is_new_pause and size > 0 then meta.stalls = meta.stalls + 1 end
   for i, pause in ipairs(forgiven) do texts[i] = format('%d,%d', pause[1], pause[2]) end
   meta.format, meta.wall, meta.forgiven = FORMAT, wall, concat(texts, ' ')
   meta.horizon = math.max(meta.horizon, wall + max_advance_ms)

@@ -65,9 +65,12 @@ class MapTime:
             meta.forgiven = [[start - back, end - back] for start, end in meta.forgiven]
         self._forgives = meta.pauses == "forgive"
         if self._forgives and self.wall > meta.horizon:
-            meta.forgiven = [*meta.forgiven, [meta.horizon, self.wall]][-PAUSES_KEPT:]
+            if meta.forgiven and meta.forgiven[-1][1] == meta.horizon:  # the last pause goes on
+                meta.forgiven[-1][1] = self.wall
+            else:
+                meta.forgiven = [*meta.forgiven, [meta.horizon, self.wall]][-PAUSES_KEPT:]
+                meta.stalls += meta.size > 0
             meta.lost += self.wall - meta.horizon
-            meta.stalls += meta.size > 0
         meta.wall = self.wall
         self.now = self.wall - meta.lost
         self.clock_us = wall_us + meta.skew * 1000

@@ -29,6 +29,7 @@ class InStore:
             sharing,
             "presence",
             "user",
+            timing_ns.timeout,
             timing_ns.shortest,
             known_at=known_at,
         )

@@ -37,7 +37,15 @@ class InStore:
         self._rule = rule = StoredWatchdog(options)
         first = FEED_KEY, ((DECLARE, options) if declares else (DECLARE_IF_ABSENT, None))
         self._runner = runner = StoredRunner(
-            runtime, lambda _: rule, Board, sharing, KIND, "key", options.shortest, first
+            runtime,
+            lambda _: rule,
+            Board,
+            sharing,
+            KIND,
+            "key",
+            options.timeout,
+            options.shortest,
+            first,
         )
         self._declared = options if declares else None
         self._has_own_feed = bool(options.feed_timeout)
