@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice, takewhile
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -18,9 +19,22 @@ if TYPE_CHECKING:
     from ..drivers import Driver
 
 _SHIFT_SECONDS = 0.001
+_MOST_AHEAD = 64
 
 # How many events were issued before this one; its lane; the event; who gets it.
 _Item = tuple[int, Hashable, Any, tuple[Callback, ...]]
+# The value of `_taken` at which it is used up; a batch, or else a single event; who gets it.
+_Entry = tuple[int, Iterator[Any] | None, Any, tuple[Callback, ...]]
+
+
+class _Worker:
+    """`ahead` has the events that it may go on to without the lock, of `granted` in all."""
+
+    __slots__ = ("ahead", "granted")
+
+    def __init__(self) -> None:
+        self.ahead: deque[_Entry] = deque()
+        self.granted = 0
 
 
 @dataclass(eq=False)
@@ -43,6 +57,11 @@ class Delivery(Generic[E]):
     driver for a spare worker, unless one is on its way. A worker quits after a shift of a
     millisecond, which lets a loop run, and means that quick callbacks keep only a few busy.
 
+    Taking the lock costs more than a quick callback. So a worker that has no one beside it gets a
+    lookahead: a copy of the queue's first entries, which it goes through without the lock. They
+    stay in the queue meanwhile. Before anyone takes another event, the lookahead is ended, and what
+    the worker has done is booked. So a callback that blocks still holds up only its own lane.
+
     The coroutines, `can_take`, `running_lanes`, `replace_spare` and `before_exit` take the lock.
     The other methods are steps, or parts of one.
     """
@@ -58,8 +77,8 @@ class Delivery(Generic[E]):
         self.issued = self.finished = self.errors = self._taken = 0
         self.sealed = False  # whether new events are dropped
         self.spare_hired = False
-        # Each batch, or single event, after the value of `_taken` at which it is used up.
-        self._queue: deque[tuple[int, Iterator[E] | None, E | None, tuple[Callback, ...]]] = deque()
+        self._queue: deque[_Entry] = deque()
+        self._leader = _Worker()  # the last to have had a lookahead
         self._held: dict[Hashable, deque[_Item] | None] = {}  # lanes, each with what is parked
         self._running: dict[object, tuple[int, Hashable]] = {}  # each worker's serial and lane
         self._unparked: deque[_Item] = deque()  # next in their lanes, which are held for them
@@ -69,12 +88,17 @@ class Delivery(Generic[E]):
     @property
     def backlog(self) -> int:
         """How many events have yet to be finished."""
-        return self.issued - self.finished
+        return self.issued - self.finished - self._passed()
 
     @property
     def waiting(self) -> int:
         """How many events no worker has looked at."""
-        return self.issued - self._taken
+        return self.issued - self._taken - self._passed()
+
+    def _passed(self) -> int:
+        """Return how many events a worker has moved on to that have yet to be booked."""
+        leader = self._leader
+        return max(leader.granted - len(leader.ahead), 0)
 
     def can_take(self, before: int | None = None) -> bool:
         """Return whether a worker could take an event, or one of the first `before`."""
@@ -82,6 +106,7 @@ class Delivery(Generic[E]):
 
     def running_lanes(self) -> list[Hashable]:
         """Return the lanes whose callbacks are running, oldest first."""
+        self._lock.run(self._end_lookahead)
         return self._lock.read(self._running_lanes)
 
     def _has_work(self, before: int | None = None) -> bool:
@@ -103,7 +128,8 @@ class Delivery(Generic[E]):
         if not self.sealed:
             self._queue.append((self.issued + 1, None, event, callbacks))
             self.issued += 1
-            self._hire()
+            if not self.spare_hired:
+                self._hire()
 
     def publish_fence(self, event: E, callbacks: tuple[Callback, ...]) -> None:
         if callbacks and not self.sealed:
@@ -123,6 +149,7 @@ class Delivery(Generic[E]):
 
     def abandon(self) -> None:
         """Deliver nothing more, because nothing here can, and release those who wait."""
+        self._end_lookahead()
         self.sealed, self._taken = True, self.issued
         self._lock.release_later(self._queue, self._unparked, self._held)
         self._queue, self._unparked, self._fences = deque(), deque(), deque()
@@ -141,6 +168,7 @@ class Delivery(Generic[E]):
 
     def after_fork(self) -> None:
         """The parent delivers what was waiting."""
+        self._end_lookahead()
         self._running, self._flushes = {}, []
         self.abandon()
         self.sealed = self.spare_hired = False
@@ -153,9 +181,10 @@ class Delivery(Generic[E]):
 
     async def shift(self) -> None:
         """Run callbacks for a moment. Only under asyncio does this ever suspend."""
-        run, worker, ends = self._lock.run, object(), perf_counter() + _SHIFT_SECONDS
+        run, worker, ends = self._lock.run, _Worker(), perf_counter() + _SHIFT_SECONDS
+        ahead = worker.ahead
         try:
-            item = run(self._begin_shift, worker)
+            item: _Item | _Entry | None = run(self._begin_shift, worker)
             while item:
                 _, _, event, callbacks = item
                 for callback in callbacks:
@@ -165,8 +194,16 @@ class Delivery(Generic[E]):
                                 await (result if callback.is_ours else self.settle(result))
                         except BaseException as error:
                             await self.report(error, event)
+                if ahead and perf_counter() < ends:
+                    try:
+                        item = ahead.popleft()
+                        continue
+                    except IndexError:  # another worker has just ended the lookahead
+                        pass
                 # A value's last reference goes here: outside the lock, and before `flush` returns.
                 item = event = result = None
+                if worker.granted:
+                    run(self._end_lookahead)
                 item = run(self._next, worker, perf_counter() < ends)
         finally:
             if worker in self._running:
@@ -211,12 +248,14 @@ class Delivery(Generic[E]):
         self.spare_hired = False
         self._hire()
 
-    def _begin_shift(self, worker: object) -> _Item | None:
+    def _begin_shift(self, worker: _Worker) -> _Item | None:
         self.spare_hired = False
         return self._next(worker, True)
 
-    def _next(self, worker: object, carry_on: bool) -> _Item | None:
+    def _next(self, worker: _Worker, carry_on: bool) -> _Item | None:
         """Note the end of a worker's event, if it had one, and perhaps give it another."""
+        if self._leader.granted:
+            self._end_lookahead()
         if done := self._running.pop(worker, None):
             self.finished += 1
             if parked := self._held.pop(done[1]):
@@ -227,9 +266,35 @@ class Delivery(Generic[E]):
                 self._release_flushes()
         if item := self._take() if carry_on else None:
             self._running[worker] = item[:2]
+            if len(self._queue) > 2 and len(self._held) == 1 and not self._held[item[1]]:
+                self._grant_lookahead(worker)
         if not self.spare_hired:
             self._hire()
         return item
+
+    def _grant_lookahead(self, worker: _Worker) -> None:
+        """It stops short of a batch, of a fence, and of the end of what a flush waits for."""
+        limits = (*islice(self._fences, 1), *(flush.mark for flush in self._flushes))
+        count = min(limits, default=self.issued) - self._taken
+        entries = islice(self._queue, max(min(count, _MOST_AHEAD), 0))
+        worker.ahead += takewhile(lambda entry: entry[1] is None, entries)
+        self._leader, worker.granted = worker, len(worker.ahead)
+
+    def _end_lookahead(self) -> None:
+        """Leave all as if the leader had taken each event under the lock."""
+        worker = self._leader
+        # The worker pops from the other end, so each entry goes to exactly one of us.
+        with suppress(IndexError):
+            while worker.ahead.pop():
+                worker.granted -= 1
+        if count := worker.granted:
+            end, _, event, _ = self._queue[count - 1]
+            lane = None if event is None else self._lane_of(event)
+            self._running, self._held = {worker: (end - 1, lane)}, {lane: None}
+            worker.granted, self._taken, self.finished = 0, end, self.finished + count
+            self._lock.release_later([self._queue.popleft() for _ in range(count)])
+            for flush in self._flushes:
+                flush.remaining -= count
 
     def _take(self) -> _Item | None:
         """Return the first event whose lane is free, and hold that. Park those before it."""
@@ -279,6 +344,7 @@ class Delivery(Generic[E]):
 
     def repair(self) -> None:
         """Restore the invariants after a step was cut short. An event that was in hand is lost."""
+        self._end_lookahead()
         while self._queue and self._queue[0][0] <= self._taken:
             self._queue.popleft()
         self.issued = self._queue[-1][0] if self._queue else self._taken
@@ -295,6 +361,7 @@ class Delivery(Generic[E]):
 
     def check_invariants(self) -> None:
         """Raise `AssertionError` unless all that the class's account says is true."""
+        self._end_lookahead()
         lanes = self._lanes_in_use()
         assert len(lanes) == len(self._held)
         assert self._held.keys() == set(lanes)
