@@ -1,4 +1,8 @@
-"""Notice silence: a mapping whose keys leave, and are reported, when their heartbeats stop."""
+"""Notice silence: a mapping whose keys leave, and are reported, when their heartbeats stop.
+
+`TimeoutMap` and `Presence` are here. `Watchdog` is in `timeoutmap.watchdog`, `SharedTimeoutMap` in
+`timeoutmap.shared`, and `Scheduler` in `timeoutmap.schedule`.
+"""
 
 from ._core.clock import Clock, Follower
 from ._core.errors import (

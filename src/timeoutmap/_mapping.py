@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import (
     Callable,
+    Collection,
     ItemsView,
     Iterable,
     Iterator,
@@ -12,7 +13,6 @@ from collections.abc import (
     ValuesView,
 )
 from enum import Enum
-from itertools import islice
 from typing import Any, Final, TypeVar, overload
 
 from ._core.errors import InvalidType, MapFull, brief
@@ -34,7 +34,8 @@ KEEP: Final = Unset.KEEP
 
 
 def beat_in_chunks(
-    chunks: Iterable[list[K]],
+    keys: Iterable[K],
+    size: int,
     take_many: Callable[[list[K]], tuple[int, list[K]]],
     take: Callable[[K], bool | None],
 ) -> int:
@@ -42,10 +43,16 @@ def beat_in_chunks(
 
     `take_many` returns how many of a chunk joined, and the keys that it leaves to `take`.
     """
+    if isinstance(keys, str | bytes | bytearray):
+        raise InvalidType(f"keys must be a collection of keys, not the single key {brief(keys)}")
+    taken: Iterable[tuple[int, Iterable[K]]]
+    if isinstance(keys, Collection):
+        taken = map(take_many, in_chunks(keys, size))
+    else:  # a generator may wait for its next key, and those that it has given mustn't wait too
+        taken = take_many([]), (0, keys)
     joined, refusal = 0, None
     try:
-        for chunk in chunks:
-            count, others = take_many(chunk)
+        for count, others in taken:
             joined += count
             for key in others:
                 try:
@@ -60,24 +67,10 @@ def beat_in_chunks(
     return joined
 
 
-def in_chunks(keys: Iterable[K], size: int) -> Iterator[list[K]]:
-    """Split a caller's batch. If their generator fails, what it gave is yielded first."""
-    if isinstance(keys, str | bytes | bytearray):
-        raise InvalidType(f"keys must be a collection of keys, not the single key {brief(keys)}")
-    if type(keys) is list:
-        yield from (keys[start : start + size] for start in range(0, len(keys) or 1, size))
-        return
-    source = iter(keys)
-    while True:
-        chunk: list[K] = []
-        try:
-            chunk += islice(source, size)
-        except Exception:
-            yield chunk
-            raise
-        yield chunk
-        if len(chunk) < size:
-            return
+def in_chunks(keys: Collection[K], size: int) -> Iterator[list[K]]:
+    """Split keys into lists. There is at least one, so that an empty batch is a write too."""
+    listed = keys if type(keys) is list else list(keys)
+    return (listed[start : start + size] for start in range(0, len(listed) or 1, size))
 
 
 class ExpiringMapping(MutableMapping[K, V]):

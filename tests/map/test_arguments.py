@@ -5,7 +5,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from fractions import Fraction
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 
@@ -128,3 +128,16 @@ def test_a_map_is_not_copied():
 def test_the_types_can_be_subscripted():
     assert len(TimeoutMap[str](10)) == len(TimeoutMap[str, int](10)) == 0
     assert Event[str] == Event[str] != Event[int]
+
+
+def test_a_callback_that_cannot_take_its_arguments_is_refused_at_once():
+    def page(event, urgent):
+        raise AssertionError
+
+    with pytest.raises(TypeError, match=r"called with \(event\), but .*page takes \(event, urgent"):
+        TimeoutMap(10, on_timeout=page)
+    with pytest.raises(TypeError, match=r"on_error is called with \(error, event\), but"):
+        TimeoutMap(10, on_error=lambda error: None)
+    with TimeoutMap(10, driver="manual") as m:
+        for fitting in partial(page, urgent=True), print, max, wraps(page)(lambda event: None):
+            m.subscribe(fitting).cancel()

@@ -212,6 +212,16 @@ def test_a_batch_loses_nothing_to_a_bad_key_or_a_failing_generator(m):
     assert sorted(m) == ["a", "b", "c"]
 
 
+def test_a_generator_that_waits_holds_back_none_of_its_keys(m):
+    def arriving():
+        for key in "ab":
+            yield key
+            assert key in m
+
+    m.insert_or_update_many(arriving())
+    assert sorted(m) == ["a", "b"]
+
+
 def test_a_callback_that_raises_is_reported_and_the_rest_go_on(world, make):
     errors, gone = [], []
 

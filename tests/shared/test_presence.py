@@ -131,5 +131,5 @@ def test_every_copy_agrees_after_workers_race(worker):
 def test_bad_input_is_refused_in_the_caller(worker, manual_clock):
     with pytest.raises(TimeoutMapError, match="room or device"):
         worker().heartbeat("ann", device=object())
-    with pytest.raises(TimeoutMapError, match="its clock decides"):
+    with pytest.raises(TimeoutMapError, match="leave out clock and pauses"):
         worker(clock=manual_clock)

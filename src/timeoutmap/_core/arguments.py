@@ -1,6 +1,7 @@
 """Checks for the plain arguments that several classes take."""
 
-from collections.abc import Collection
+import inspect
+from collections.abc import Callable, Collection, Sequence
 
 from .errors import InvalidType, InvalidValue
 
@@ -18,3 +19,19 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     if value < least:
         raise InvalidValue(f"{name} must be at least {least}, not {value!r}")
     return value
+
+
+def check_takes(name: str, callback: Callable[..., object], arguments: Sequence[str]) -> None:
+    """Refuse a callback that would fail only when its first event, perhaps an alarm, is due."""
+    try:
+        signature = inspect.signature(callback, follow_wrapped=False)
+    except (ValueError, TypeError):  # some built-in functions have none
+        return
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        shown = getattr(callback, "__qualname__", type(callback).__name__)
+        takes = ", ".join(signature.parameters)  # without defaults, which may hold secrets
+        raise InvalidType(
+            f"{name} is called with ({', '.join(arguments)}), but {shown} takes ({takes})"
+        ) from None

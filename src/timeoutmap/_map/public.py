@@ -39,7 +39,8 @@ class TimeoutMap(ExpiringMapping[K, V]):
     Args:
         timeout: The silence after which a key times out.
         on_timeout: A first callback for `TimeOut` events.
-        frequency: The longest time between polls. At most a tenth of the timeout; 2 s by default.
+        frequency: The longest time between polls, 2 s by default. The map also polls at least
+            ten times in its shortest timeout.
         index: `"sorted"` looks only at the keys that are due, and wakes for the earliest.
             `"scan"` keeps no index, and walks all keys at a poll.
         driver: Where polls and callbacks run: on threads, on the running `"asyncio"` loop, or in
@@ -191,8 +192,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
         If a key is refused (`MapFull`, or it isn't hashable), the rest are recorded all the same,
         and then the error is raised.
         """
-        # A generator is user code, so it is drawn from outside the lock.
-        return beat_in_chunks(in_chunks(keys, CHUNK), self._beat_chunk, self._heartbeat)
+        return beat_in_chunks(keys, CHUNK, self._beat_chunk, self._heartbeat)
 
     def _beat_chunk(self, chunk: list[K]) -> tuple[int, list[K]]:
         return self._write(self._table.beat_many, chunk) or (0, chunk)

@@ -3,12 +3,12 @@
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
-from .._core.arguments import one_of, whole_number
+from .._core.arguments import check_takes, one_of, whole_number
 from .._core.errors import Closed, InvalidCall, InvalidType, InvalidValue
 from .._core.logger import log
 from . import process
@@ -24,6 +24,7 @@ R = TypeVar("R")
 
 ErrorHandler: TypeAlias = Callable[[BaseException, Any], object]
 
+_ERROR_ARGUMENTS = "error", "event"
 _IDLE_SECONDS = 1
 _RETRY_SECONDS = 0.1
 
@@ -95,7 +96,7 @@ class Runtime(Generic[E]):
         self.lock = StateLock(weakly(self._repair))
         work = Work(weakly(self._poll), weakly(self._abandon), by_clock, executor, workers)
         self.driver: Driver = DRIVERS[self.driver_name](work)
-        on_error = None if on_error is None else self.accept("on_error", on_error)
+        on_error = None if on_error is None else self.accept("on_error", on_error, _ERROR_ARGUMENTS)
         self.delivery = Delivery(self.lock, self.driver, lane_of, on_error)
         self.bus = EventBus(self.lock, self.delivery)
         self.loop_watch = LoopWatch()
@@ -152,10 +153,14 @@ class Runtime(Generic[E]):
 
     # Listening.
 
-    def accept(self, name: str, callback: Callable[..., object]) -> Callable[..., object]:
+    def accept(
+        self, name: str, callback: Callable[..., object], arguments: Sequence[str] = ("event",)
+    ) -> Callable[..., object]:
         """Check the callback given for the parameter `name`, and return what to call for it."""
         if not callable(callback):
             raise InvalidType(f"{name} must be callable, not {callback!r}")
+        if arguments:
+            check_takes(name, callback, arguments)
         self.driver.find_loop()  # the loop that runs now is the likely one
         return self.driver.calls.adapt(callback)
 

@@ -190,9 +190,11 @@ class SQLiteStore:
 
     def _open(self) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode={'rwc' if self._create else 'rw'}"
-        return sqlite3.connect(
+        db = sqlite3.connect(
             uri, timeout=0, isolation_level=None, check_same_thread=False, uri=True
         )
+        db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain sync stops at the drive's cache
+        return db
 
     def _connect(self) -> sqlite3.Connection:
         # If the file was deleted, we would go on writing to one that no other process can see.

@@ -111,7 +111,10 @@ class Presence(Service, Generic[U, R]):
             options = {"frequency": frequency, "index": index, "pauses": pauses, "clock": clock}
             self._place = InMemory(runtime, timing, max_keys=max_keys, **options)
         elif clock is not None or one_of("pauses", pauses, ("forgive", "count")) != "forgive":
-            raise InvalidValue("with a store, its clock decides and pauses are forgiven")
+            raise InvalidValue(
+                "a Presence with a store uses the store's clock and always forgives pauses; "
+                "leave out clock and pauses"
+            )
         else:
             # A program that has no store shouldn't pay for importing these.
             from .._runner.stored import Sharing
@@ -137,6 +140,7 @@ class Presence(Service, Generic[U, R]):
     def disconnect(self, user: U, device: Hashable = None, linger: Duration | None = None) -> None:
         """Note a clean close. The device goes after the usual `linger`, or this one.
 
+        Without `device`, this closes only the unnamed device.
         For a device that lingers already, only a `linger` that ends sooner has any effect.
         """
         linger_ns = None if linger is None else nanoseconds("linger", linger, zero=True)

@@ -105,7 +105,7 @@ class Scheduler(Service):
         check_name("a task's name", name)
 
         def register(function: F) -> F:
-            self._runtime.accept("task", function)
+            self._runtime.accept("task", function, arguments=())
             self._tasks.by_name[name] = function
             if self._leased:
                 self._leased.declarations.note_task(name)
@@ -162,7 +162,7 @@ class Scheduler(Service):
         if isinstance(task, str):
             function = tasks.by_name.get(name) or (None if name == id else tasks.by_job.get(name))
         else:
-            self._runtime.accept("task", function := task)
+            self._runtime.accept("task", function := task, arguments=())
         stored = bool(leased and singleton)
         self._check(spec, function, stored)
         self._check_open()

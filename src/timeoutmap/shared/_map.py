@@ -21,7 +21,7 @@ from .._core.errors import InvalidValue
 from .._core.events import Event, K, TimeOut, V
 from .._core.retry import DEFAULT_RETRY, Retry, check_retry
 from .._core.stats import Stats
-from .._mapping import KEEP, ExpiringMapping, Unset, beat_in_chunks, in_chunks
+from .._mapping import KEEP, ExpiringMapping, Unset, beat_in_chunks
 from .._memory.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
@@ -130,10 +130,12 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
 
     def insert_or_update_many(self, keys: Iterable[K]) -> None:
         """Buffer a heartbeat for each key. A refused key raises, after the rest count."""
+        add, may_write = self._outbox.add, self._runtime.may_write
         beat_in_chunks(
-            in_chunks(keys, BATCH),
+            keys,
+            BATCH,
             lambda chunk: (0, chunk if self._runtime.prepare_write() else []),
-            lambda key: self._outbox.add(encode_key(key), self._read_clock()),
+            lambda key: add(encode_key(key), self._read_clock()) if may_write() else None,
         )
 
     # Calls that wait for the store. The plain and the awaitable forms differ only in the waiter.

@@ -58,7 +58,8 @@ class Watchdog(Service, Generic[K]):
 
     Args:
         timeout: A key is down after this much silence.
-        late_after: A key is late after this much. With another timeout, it is at the same share.
+        late_after: A key is late after this much silence. For a key with another timeout, this
+            scales in proportion.
         learn: Give each key without a timeout or schedule a shorter timeout, from its own gaps.
         remind_every: Repeat `Down` and `FeedLost` this often while they last.
         feed_timeout: If no key at all is heard for this long, blame the feed and not the keys.
@@ -145,7 +146,8 @@ class Watchdog(Service, Generic[K]):
         """Watch a key, so that an alarm comes even if it never reports.
 
         With a `schedule`, silence counts from the first slot after the last heartbeat, so that
-        `timeout` is the grace. Calling this again replaces the settings, and revives nothing.
+        `timeout` is how long the job may take. Calling this again replaces the settings, and a key
+        that is down stays down.
 
         Raises:
             InvalidValue: `late_after` isn't below the timeout, or a stored schedule has no zone.
@@ -211,8 +213,8 @@ class Watchdog(Service, Generic[K]):
         """Add a callback for `Down` and `FeedLost`, and return it. It is a decorator too.
 
         With a store, `group` is required. One process of a named group handles each alarm, at
-        least once, and a new group first gets the alarms that stand. With `group=None`, this
-        process hears them all.
+        least once, and a new group first gets an alarm for each key that is down already. With
+        `group=None`, this process hears them all.
         """
         if callback is _NOT_GIVEN:
             return partial(self.on_alarm, group=group)
@@ -230,7 +232,7 @@ class Watchdog(Service, Generic[K]):
     ) -> Subscription:
         """Add a callback for all events. With a store, `group` is required, as for `on_alarm`.
 
-        With `initial`, it first gets each `Late`, `Down` and `FeedLost` that stands.
+        With `initial`, it first hears of each key that is late or down already, and of a lost feed.
         """
         if (group := self._check_group(group)) is not None and initial:
             raise InvalidValue("a group resumes where it stopped, so initial=True needs group=None")
