@@ -207,7 +207,8 @@ def test_the_list_shows_each_job_and_no_secret(cli, sqlite_url):
     failing, damaged = cli("schedule", "list").splitlines()
     assert failing.endswith("OSError: *** was refused by ***")
     assert "\tunreadable\t" in damaged
-    job = json.loads(cli("schedule", "list", "--json"))[0]
+    job, unreadable = json.loads(cli("schedule", "list", "--json"))
+    assert (unreadable["states"], unreadable["params"]) == (["unreadable"], None)
     assert job["last_error"] == "OSError: *** was refused by ***"
     assert job["params"] == {"url": "db://me:***@host", "token": "***", "to": ["ops"]}
 

@@ -19,6 +19,8 @@ from .._stores import redact
 if TYPE_CHECKING:
     from rich.table import Table
 
+    from ..viewer import StoreView
+
 
 class DurationType(click.ParamType):  # type: ignore[type-arg]  # generic only in newer versions
     name = "duration"
@@ -58,6 +60,12 @@ def store_url() -> str:
     if not url:
         raise click.UsageError("no store: pass --store URL, or set TIMEOUTMAP_STORE")
     return str(url)
+
+
+def open_view() -> "StoreView":
+    from ..viewer import StoreView
+
+    return StoreView(store_url())
 
 
 def refuse_blank(keys: Iterable[str]) -> None:

@@ -1,6 +1,5 @@
 """`timeoutmap keys`: a shared map from a shell script."""
 
-from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -29,17 +28,18 @@ _ADVICE = {
 
 def find_map(name: str, may_be_new: bool, wanted: str = "map") -> "MapInfo | None":
     """Return what is stored under a name. Unless it `may_be_new`, there must be something."""
-    from ..viewer import StoreView
+    from ..viewer._view import no_such_map
 
-    with (
-        suppress(*[InvalidValue, StoreMissing] * may_be_new),
-        StoreView(common.store_url()) as view,
-    ):
-        if (stored := view.map(name)) is None and not may_be_new:
-            others = ", ".join(f"the {m.kind} {m.name!r}" for m in view.maps()[:10]) or "none"
-            raise click.ClickException(f"{view.label} has no {wanted} {name!r}; it has {others}")
-        return stored
-    return None
+    try:
+        with common.open_view() as view:
+            stored = view.map(name)
+            if not (stored or may_be_new):
+                raise no_such_map(view, name, wanted)
+            return stored
+    except (InvalidValue, StoreMissing):
+        if may_be_new:  # opening the map then makes the store, or says what is wrong with it
+            return None
+        raise
 
 
 def _check_kind(stored: "MapInfo | None", *kinds: str) -> None:
@@ -95,11 +95,9 @@ def beat(given: tuple[str, ...], timeout: timedelta, name: str, pauses: str | No
 
 def list_all(name: str, search: str, status: str | None) -> list["KeyInfo"]:
     """Return the keys on all of a view's pages, in the order of their text."""
-    from ..viewer import StoreView
-
     found: dict[object, KeyInfo] = {}  # a key whose status changes meanwhile may come twice
     position = None
-    with StoreView(common.store_url()) as view:
+    with common.open_view() as view:
         while position != "":
             page = view.keys(name, search, position or "", 1000, status=status or "")
             found |= {each.key: each for each in page.keys}

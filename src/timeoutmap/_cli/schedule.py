@@ -13,7 +13,6 @@ import click
 
 from .._core.durations import parse_duration
 from .._core.errors import InvalidValue, UnknownJob
-from .._core.masking import masked_json
 from .._display import printable, relative
 from . import common
 from .common import DurationType, json_option, name_option, store_option
@@ -67,12 +66,10 @@ def _params(pairs: tuple[str, ...]) -> dict[str, Any]:
 @contextmanager
 def _view(name: str) -> Iterator["StoreView"]:
     """Open the store, which must have a set of jobs of that name."""
-    from ..viewer import StoreView
+    from ..viewer._view import check_job_set
 
-    with StoreView(common.store_url()) as view:
-        if name not in (*(sets := view.job_sets()), "default"):
-            others = ", ".join(map(repr, sets[:10])) or "none"
-            raise click.ClickException(f"{view.label} has no set of jobs {name!r}; it has {others}")
+    with common.open_view() as view:
+        check_job_set(view, name)
         yield view
 
 
@@ -244,15 +241,15 @@ def list_jobs(name: str, in_json: bool) -> None:
     Example:
       timeoutmap schedule list --json
     """
+    from ..viewer._view import jobs_with_params
+
     with _view(name) as view:
-        jobs = view.job_page(name, limit=sys.maxsize).jobs
-        params = {job.id: masked_json(job.params) for job in view.jobs(name)} if in_json else {}
-    if in_json:
-        fields = _LISTED.split()
-        common.print_json([common.pick(j, fields) | {"params": params.get(j.id)} for j in jobs])
-    else:
-        rows = map(_row, jobs)
-        common.print_rows(["Job", "Task", "Schedule", "State", "Next", "Last", "Last error"], rows)
+        if in_json:
+            jobs, fields = jobs_with_params(view, name), _LISTED.split()
+            common.print_json([common.pick(job, fields) | {"params": p} for job, p in jobs])
+        else:
+            headings = ["Job", "Task", "Schedule", "State", "Next", "Last", "Last error"]
+            common.print_rows(headings, map(_row, view.job_page(name, limit=sys.maxsize).jobs))
 
 
 def _row(job: "JobInfo") -> list[str]:

@@ -9,7 +9,6 @@ from typing import Any
 from ._attempt import entries
 from ._schedule import Schedule
 from ._state import State
-from ._walltime import in_zone
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +102,7 @@ class Job:
     @property
     def history(self) -> list[PastRun]:
         """The last 20 attempts that have ended, newest first."""
-        at = self._in_zone
+        at = self._state.spec.local_time
         return [
             PastRun(
                 at(e.slot_us), e.number, at(e.started_us), at(e.finished_us), e.error, e.is_manual
@@ -119,8 +118,4 @@ class Job:
         return f"<Job {self._id!r}: {self.schedule}>"
 
     def _time(self, instant_us: int | None) -> datetime | None:
-        return None if instant_us is None else self._in_zone(instant_us)
-
-    def _in_zone(self, instant_us: int) -> datetime:
-        spec = self._state.spec
-        return in_zone(instant_us, spec.timetable.shown_in(spec.zone))
+        return None if instant_us is None else self._state.spec.local_time(instant_us)

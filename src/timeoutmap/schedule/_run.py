@@ -105,8 +105,7 @@ class Run:
     @property
     def slot(self) -> datetime:
         """The time for which this run was scheduled, or at which `run_now` asked for it."""
-        spec = self._claim.spec
-        return in_zone(self._claim.attempt.slot_us, spec.timetable.shown_in(spec.zone))
+        return self._claim.spec.local_time(self._claim.attempt.slot_us)
 
     @property
     def key(self) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from datetime import UTC, tzinfo
+from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from .._core.retry import Retry, delays_us
 from .._stores.codec import decode_value, dumps, encode_value
 from ._schedule import Schedule, timetable_of
 from ._timetable import Timetable
-from ._walltime import SECOND_US, local_zone, span_us, zone_from_json, zone_to_json
+from ._walltime import SECOND_US, in_zone, local_zone, span_us, zone_from_json, zone_to_json
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 _SCHEDULE = ',"schedule":'
@@ -38,6 +38,10 @@ class Spec(NamedTuple):
     @property
     def is_reminder(self) -> bool:
         return not self.is_function and self.timetable.is_once
+
+    def local_time(self, instant_us: int) -> datetime:
+        """Return an instant in the zone in which users see this job's times."""
+        return in_zone(instant_us, self.timetable.shown_in(self.zone))
 
     def changed(self, options: dict[str, Any]) -> "Spec":
         return self._replace(**check_options(options))

@@ -1,37 +1,96 @@
 """A set of stored jobs."""
 
+from typing import NamedTuple
+
 from .._core.errors import DataLost
+from .._core.masking import masked_json
 from .._stores.protocols import Record, Records
 from ..schedule import Job, PastRun
 from ..schedule._state import State
 from ..schedule._stored import StoredJobs, decode
-from ..schedule._walltime import in_zone
-from ._records import JOB_STATES, OVERDUE_SECONDS, JobInfo, JobPage, JobSetInfo, RunInfo
-
-Found = tuple[int, Record]
-"""A job's record, after the store's time in microseconds."""
+from ._records import JOB_STATES, OVERDUE_SECONDS, JobInfo, JobPage, RunInfo
 
 
-def find_jobs(records: Records, search: str = "") -> list[Found]:
+class FoundJob(NamedTuple):
+    """A job's record, and the store's time when it was read. It is decoded only on demand."""
+
+    record: Record
+    now_us: int
+
+    def states(self) -> tuple[str, ...]:
+        try:
+            return _states_of(self._as_job(decode(self.record)))
+        except DataLost:
+            return ("unreadable",)
+
+    def masked_job(self) -> Job:
+        """Return the job with its errors masked, or raise `DataLost` if it is unreadable."""
+        return self._as_job(decode(self.record).mask_errors())
+
+    def masked_params(self) -> object:
+        """Return the params without their secrets, or `None` if the job is unreadable."""
+        try:
+            return masked_json(dict(decode(self.record).spec.params))
+        except DataLost:
+            return None
+
+    def info(self) -> JobInfo:
+        try:
+            state = decode(self.record).mask_errors()
+        except DataLost as error:
+            return JobInfo(self.record.id, self.record.task, ("unreadable",), last_error=str(error))
+        job = self._as_job(state)
+        return JobInfo(
+            job.id,
+            job.task,
+            _states_of(job),
+            str(job.schedule),
+            str(state.spec.local_time(self.now_us).tzinfo),
+            job.next_run,
+            job.retry_at,
+            job.last_run,
+            job.last_error,
+            job.paused,
+            job.running,
+            job.overdue,
+            job.runs,
+            job.missed,
+            tuple(map(_run_info, job.history)),
+        )
+
+    def _as_job(self, state: State) -> Job:
+        # A view runs no jobs, so it has none to unschedule.
+        return Job(self.record.id, state, self.now_us, unschedule=lambda _: False)
+
+
+def find_jobs(records: Records, search: str = "") -> list[FoundJob]:
     """Return the jobs whose id or task contains `search`, in the order of their ids."""
     wanted = search.strip().casefold()
     found = {  # by id, since a scan may give a record twice
-        record.id: (now_us, record)
+        record.id: FoundJob(record, now_us)
         for now_us, record in StoredJobs(records, None).scan()
         if wanted in f"{record.id}\0{record.task}".casefold()
     }
     return [found[id] for id in sorted(found)]
 
 
-def as_job(now_us: int, id: str, state: State) -> Job:
-    return Job(id, state, now_us, lambda _: False)
+def ids_by_state(found: list[FoundJob]) -> dict[str, list[str]]:
+    ids: dict[str, list[str]] = {state: [] for state in JOB_STATES}
+    for job in found:
+        for state in job.states():
+            ids[state].append(job.record.id)
+    return ids
 
 
-def masked_job(now_us: int, record: Record) -> Job:
-    return as_job(now_us, record.id, decode(record).mask_errors())
+def job_page(found: list[FoundJob], state: str, position: str, limit: int) -> JobPage:
+    """A position is the id of the last job that was given."""
+    matches = [job for job in found if not state or state in job.states()]
+    rest = [job for job in matches if job.record.id > position]
+    jobs = [job.info() for job in rest[:limit]]
+    return JobPage(jobs, jobs[-1].id if len(rest) > limit else "", len(matches))
 
 
-def job_states(job: Job) -> tuple[str, ...]:
+def _states_of(job: Job) -> tuple[str, ...]:
     holds = {
         "paused": job.paused,
         "running": job.running,
@@ -40,59 +99,6 @@ def job_states(job: Job) -> tuple[str, ...]:
         "overdue": job.overdue > OVERDUE_SECONDS,
     }
     return tuple(filter(holds.get, holds)) or ("scheduled" if job.next_run else "ended",)
-
-
-def states_of(now_us: int, record: Record) -> tuple[str, ...]:
-    try:
-        return job_states(as_job(now_us, record.id, decode(record)))
-    except DataLost:
-        return ("unreadable",)
-
-
-def ids_by_state(found: list[Found]) -> dict[str, list[str]]:
-    ids: dict[str, list[str]] = {state: [] for state in JOB_STATES}
-    for now_us, record in found:
-        for state in states_of(now_us, record):
-            ids[state].append(record.id)
-    return ids
-
-
-def set_info(name: str, found: list[Found], ids: dict[str, list[str]]) -> JobSetInfo:
-    return JobSetInfo(name, len(found), {state: len(ids[state]) for state in ids})
-
-
-def job_page(found: list[Found], state: str, position: str, limit: int) -> JobPage:
-    """A position is the id of the last job that was given."""
-    matches = [each for each in found if not state or state in states_of(*each)]
-    rest = [each for each in matches if each[1].id > position]
-    jobs = [job_info(*each) for each in rest[:limit]]
-    return JobPage(jobs, jobs[-1].id if len(rest) > limit else "", len(matches))
-
-
-def job_info(now_us: int, record: Record) -> JobInfo:
-    try:
-        state = decode(record).mask_errors()
-    except DataLost as error:
-        return JobInfo(record.id, record.task, ("unreadable",), last_error=str(error))
-    job, spec = as_job(now_us, record.id, state), state.spec
-    zone = in_zone(now_us, spec.timetable.shown_in(spec.zone)).tzinfo
-    return JobInfo(
-        job.id,
-        job.task,
-        job_states(job),
-        str(job.schedule),
-        str(zone),
-        job.next_run,
-        job.retry_at,
-        job.last_run,
-        job.last_error,
-        job.paused,
-        job.running,
-        job.overdue,
-        job.runs,
-        job.missed,
-        tuple(map(_run_info, job.history)),
-    )
 
 
 def _run_info(run: PastRun) -> RunInfo:

@@ -14,7 +14,7 @@ from .._stores.codec import UNREADABLE, check_name, decode_key
 from .._stores.protocols import NoSuchFile, Records, Store, StoreMissing, Summary
 from ..schedule import Job
 from ..schedule._stored import SPACE
-from . import _jobs
+from ._jobs import FoundJob, find_jobs, ids_by_state, job_page
 from ._keys import key_page
 from ._kinds import MapReader, reader_for
 from ._log import event_page
@@ -26,6 +26,7 @@ from ._records import (
     GroupInfo,
     JobInfo,
     JobPage,
+    JobSetInfo,
     KeyPage,
     MapInfo,
     Overview,
@@ -61,8 +62,10 @@ class StoreView:
                 overview.maps.append(info := self._map_info(name, reader))
                 overview.trouble.extend(self._trouble_of(info, reader))
         for name in self.job_sets():
-            ids = _jobs.ids_by_state(found := _jobs.find_jobs(self._job_records(name)))
-            overview.job_sets.append(_jobs.set_info(name, found, ids))
+            found = find_jobs(self._job_records(name))
+            ids = ids_by_state(found)
+            counts = {state: len(ids[state]) for state in ids}
+            overview.job_sets.append(JobSetInfo(name, len(found), counts))
             overview.trouble.extend(job_trouble(name, ids))
         overview.trouble.sort(key=_urgency)
         return overview
@@ -136,20 +139,19 @@ class StoreView:
         """Return a set's jobs whose id or task contains `search`, and that are in `state`."""
         _check_choice("state", state, JOB_STATES)
         _check_page(position, limit)
-        found = _jobs.find_jobs(self._job_records(name), search)
-        return _jobs.job_page(found, state, position, limit)
+        return job_page(find_jobs(self._job_records(name), search), state, position, limit)
 
     def job(self, name: str, id: str) -> JobInfo | None:
         """Return one job of a set, or `None` if there is no such job."""
         now_ms, found = self._job_records(name).get([check_name("id", id)])
-        return _jobs.job_info(now_ms * 1000, found[0]) if found else None
+        return FoundJob(found[0], now_ms * 1000).info() if found else None
 
     def jobs(self, name: str = "default", search: str = "", limit: int | None = None) -> list[Job]:
         """Return the readable jobs as a scheduler would, but with their errors masked."""
         jobs = []
-        for found in _jobs.find_jobs(self._job_records(name), search)[:limit]:
+        for found in find_jobs(self._job_records(name), search)[:limit]:
             try:
-                jobs.append(_jobs.masked_job(*found))
+                jobs.append(found.masked_job())
             except DataLost as error:
                 log.warning("%s", error)
         return jobs
@@ -185,8 +187,7 @@ class StoreView:
     def _reader(self, name: str) -> MapReader:
         if reader := self._find(name):
             return reader
-        others = ", ".join(map(repr, self.map_names()[:10])) or "none"
-        raise InvalidValue(f"{self.label} has no map {name!r}; it has {others}")
+        raise no_such_map(self, name)
 
     def _map_info(self, name: str, reader: MapReader) -> MapInfo:
         summary = reader.summary
@@ -224,6 +225,30 @@ class StoreView:
         with suppress(*UNREADABLE):
             return list(map(decode_key, parked_keys(self._store, name, group.name)[:EXAMPLES]))
         return []
+
+
+# The command and the page share the next three. They are no methods, since users would see those.
+
+
+def no_such_map(view: StoreView, name: str, wanted: str = "map") -> InvalidValue:
+    """Return the error for a name that isn't stored. It lists some that are."""
+    others = filter(None, map(view.map, view.map_names()[:10]))
+    listed = ", ".join(f"the {each.kind} {each.name!r}" for each in others) or "none"
+    return InvalidValue(f"{view.label} has no {wanted} {name!r}; it has {listed}")
+
+
+def check_job_set(view: StoreView, name: str) -> None:
+    """Refuse a name that no scheduler has used, which the view itself takes for an empty set."""
+    names = view.job_sets()
+    if name not in (*names, "default"):
+        listed = ", ".join(map(repr, names[:10])) or "none"
+        raise InvalidValue(f"{view.label} has no set of jobs {brief(name)}; it has {listed}")
+
+
+def jobs_with_params(view: StoreView, name: str) -> list[tuple[JobInfo, object]]:
+    """Return all of a set's jobs, each with its masked params, which a `JobInfo` never holds."""
+    found = find_jobs(view._job_records(name))  # noqa: SLF001
+    return [(job.info(), job.masked_params()) for job in found]
 
 
 def _urgency(trouble: Trouble) -> int:

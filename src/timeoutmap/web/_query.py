@@ -6,6 +6,7 @@ from typing import Self
 
 from .._core.errors import InvalidValue, brief
 from ..viewer import JobInfo, JobPage, MapInfo, StoreView
+from ..viewer._view import check_job_set, no_such_map
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ class Query:
     def find_map(self, view: StoreView) -> MapInfo:
         if info := view.map(self.map):
             return info
-        raise InvalidValue(f"there is no map {brief(self.map)}")
+        raise no_such_map(view, self.map)
 
     def find_job(self, view: StoreView) -> tuple[str, JobInfo]:
         """Return the name of the set, and the job."""
@@ -44,11 +45,9 @@ class Query:
 
     def find_jobs(self, view: StoreView, limit: int) -> dict[str, JobPage]:
         """Return a page of the set that is named, or else the first page of each set."""
-        names, position = view.job_sets(), ""
         if self.set:
-            if self.set not in (*names, "default"):
-                raise InvalidValue(f"there is no set of jobs {brief(self.set)}")
-            names, position = [self.set], self.position
+            check_job_set(view, self.set)
+        names, position = ([self.set], self.position) if self.set else (view.job_sets(), "")
         return {
             name: view.job_page(name, self.q, position, limit, state=self.state) for name in names
         }
