@@ -30,6 +30,7 @@ class DurationType(click.ParamType):  # type: ignore[type-arg]  # generic only i
 
 
 def _note_store(context: click.Context, _: object, url: str | None) -> None:
+    """`--store` may come before or after a command's name, and all their contexts share `meta`."""
     if url:
         context.meta["store"] = url
 
@@ -85,9 +86,8 @@ def no_such_keys(name: str, keys: Iterable[object]) -> click.ClickException:
 def complain(message: str) -> None:
     for given in sys.argv[1:]:  # a URL in the wrong place gets quoted back
         if re.search(r":.*@|password=", given, re.DOTALL):
-            message = message.replace(given, redact(given)).replace(
-                repr(given), repr(redact(given))
-            )
+            safe = redact(given)
+            message = message.replace(given, safe).replace(repr(given), repr(safe))
     print(f"timeoutmap: {printable(message)}\n", end="", file=sys.stderr, flush=True)  # one write
 
 

@@ -1,6 +1,7 @@
 """`timeoutmap keys`: a shared map from a shell script."""
 
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -48,14 +49,16 @@ def _check_kind(stored: "MapInfo | None", *kinds: str) -> None:
         raise click.ClickException(f"{stored.name!r} is a {stored.kind}, not a map; {advice}")
 
 
-def open_map(name: str, timeout: timedelta | None, pauses: str | None) -> "SharedTimeoutMap[Any]":
-    """Join a map on its own terms. Only a writer, who has a `timeout`, may create it."""
+def open_map(
+    name: str, stored: "MapInfo | None", timeout: timedelta | None = None, pauses: str | None = None
+) -> "SharedTimeoutMap[Any]":
+    """Join a map on its own terms, or create it. `stored` is what `find_map` has returned."""
     from ..shared import SharedTimeoutMap
 
-    url, stored = common.store_url(), find_map(name, may_be_new=bool(timeout))
     _check_kind(stored, "map")
     terms: Any = pauses or (stored.pauses if stored else "count")
-    return SharedTimeoutMap(timeout or 30, store=url, name=name, pauses=terms)
+    # A command that has no timeout sends no heartbeats, so any will do.
+    return SharedTimeoutMap(timeout or 30, store=common.store_url(), name=name, pauses=terms)
 
 
 @click.group()
@@ -83,14 +86,13 @@ def beat(given: tuple[str, ...], timeout: timedelta, name: str, pauses: str | No
       timeoutmap keys beat pump boiler --timeout 5m --name devices
     """
     common.refuse_blank(given)
-    with open_map(name, timeout, pauses) as shared:
+    with open_map(name, find_map(name, may_be_new=True), timeout, pauses) as shared:
+        send = partial(shared.insert_or_update, timeout=timeout)
         for key in given:
-            shared.insert_or_update(key, timeout=timeout)
-        refused = (
-            not given and feed_lines(lambda key: shared.insert_or_update(key, timeout=timeout))[1]
-        )
+            send(key)
+        refused = 0 if given else feed_lines(send).refused
         shared.flush()
-    return int(bool(refused))
+    return 1 if refused else 0
 
 
 def list_all(name: str, search: str, status: str | None) -> list["KeyInfo"]:
@@ -139,6 +141,6 @@ def remove(given: tuple[str, ...], name: str) -> None:
     Example:
       timeoutmap keys remove pump --name devices
     """
-    with open_map(name, None, None) as shared:
+    with open_map(name, find_map(name, may_be_new=False)) as shared:
         if absent := [key for key in given if not any(map(shared.remove, common.readings(key)))]:
             raise common.no_such_keys(name, absent)

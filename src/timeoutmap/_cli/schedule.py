@@ -46,9 +46,11 @@ def _job_options(command: F) -> F:
 def _schedule(cron: str | None, every: timedelta | None) -> "Schedule | None":
     from .. import schedule
 
-    if cron is not None and every:
+    if cron is None:
+        return schedule.every(every) if every else None
+    if every:
         raise click.UsageError("pass --cron or --every, not both")
-    return schedule.every(every) if every else None if cron is None else schedule.cron(cron)
+    return schedule.cron(cron)
 
 
 def _params(pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -86,10 +88,10 @@ def _scheduler(name: str, create: bool = False) -> Iterator["Scheduler"]:
 
 
 def _say(verb: str, job: "Job") -> None:
-    when = (
-        f"; next at {job.next_run:%Y-%m-%d %H:%M:%S %Z}" if job.next_run and not job.paused else ""
-    )
-    print(f"{verb} {printable(job.id)}: {job.schedule}{when}")
+    line = f"{verb} {printable(job.id)}: {job.schedule}"
+    if job.next_run and not job.paused:
+        line += f"; next at {job.next_run:%Y-%m-%d %H:%M:%S %Z}"
+    print(line)
 
 
 @click.group()
@@ -119,7 +121,8 @@ def add(id: str, task: str, tz: str | None, param: tuple[str, ...], name: str, *
         raise click.UsageError("pass --cron EXPR or --every DURATION")
     plan = plan if tz is None else plan.in_zone(tz)
     with _scheduler(name, create=True) as jobs:
-        jobs.add(id, plan, task, params=params)  # if that is unchanged, it keeps earlier edits
+        # An `add` that is the same as the last one keeps any edits made since, so undo those.
+        jobs.add(id, plan, task, params=params)
         _say("added", jobs.update(id, plan, params=params))
 
 
@@ -280,14 +283,11 @@ def next_times(expression: str, tz: str | None, count: int, in_json: bool) -> No
             raise
         plan = cron(expression)
     plan = plan if tz is None else plan.in_zone(tz)
-    times = list(
-        islice(plan.upcoming(datetime.now(UTC).astimezone(UTC if tz else local_zone())), count)
-    )
+    now = datetime.now(UTC).astimezone(UTC if tz else local_zone())
+    times = list(islice(plan.upcoming(now), count))
     if in_json:
         common.print_json({"schedule": str(plan), "next": times})
     else:
-        print(
-            plan,
-            *(f"{time.isoformat(' ')}  {time:%a}  {relative(time)}" for time in times),
-            sep="\n",
-        )
+        print(plan)
+        for time in times:
+            print(f"{time.isoformat(' ')}  {time:%a}  {relative(time)}")

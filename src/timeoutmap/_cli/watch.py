@@ -20,6 +20,7 @@ import click
 
 from .._core.errors import StoreUnavailable
 from .._core.events import Event, Gap, Joined, TimeOut
+from .._core.extras import needs_extra
 from .._core.logger import log
 from .._core.masking import masked
 from .._display import as_json, printable, relative, roughly
@@ -95,16 +96,20 @@ def watch(
         raise click.UsageError("--group needs --exec, and a shared map or a watchdog")
     name = "default" if name is None else name
     stored = find_map(name, bool(timeout), "map or watchdog") if shared else None
+    is_watchdog = stored is not None and stored.kind == "watchdog"
     keys: Any
-    if is_watchdog := stored is not None and stored.kind == "watchdog":
+    if is_watchdog:
         if timeout or pauses:
             raise click.UsageError(
                 f"{name!r} is a watchdog, which takes no --timeout or --pauses; "
                 "send its heartbeats with `timeoutmap watchdog beat`"
             )
         keys = open_watchdog(name)
+    elif shared:
+        keys = open_map(name, stored, timeout, pauses)
     else:
-        keys = open_map(name, timeout, pauses) if shared else TimeoutMap(timeout or 1)
+        assert timeout
+        keys = TimeoutMap(timeout)
     failures: list[Exception] = []
     try:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the terminal is restored
@@ -141,22 +146,29 @@ def watch(
         raise failures[0]
 
 
-def _read(keys: Any, shared: timedelta | None, failures: list[Exception]) -> None:
-    """`shared` is the timeout for a shared map, whose keys may have had others."""
+def _read(keys: Any, shared_timeout: timedelta | None, failures: list[Exception]) -> None:
+    """Feed the input to the map, wait for its keys to go, and close the map to end the command.
+
+    A shared map is given the timeout with each heartbeat, since its keys may have had others.
+    """
     try:
-        if not shared:
+        if shared_timeout:
+            last = feed_lines(partial(keys.insert_or_update, timeout=shared_timeout)).last_key
+            if last is None:  # there was no input, so go on following what others write
+                return
+            # Of the keys that we wrote, the last has the latest deadline.
+            while _is_present(keys, last):
+                time.sleep(0.02)
+        else:
             feed_lines(keys.insert_or_update, keys.insert_or_update_many)
-        elif (last := feed_lines(partial(keys.insert_or_update, timeout=shared))[0]) is None:
-            return
-        # Of the keys that we wrote to a shared map, the last has the latest deadline.
-        while _is_present(keys, last) if shared else keys:
-            time.sleep(0.02)
+            while keys:
+                time.sleep(0.02)
     except Exception as error:
         failures.append(error)
     keys.close()
 
 
-def _is_present(keys: Any, key: str | None) -> bool:
+def _is_present(keys: Any, key: str) -> bool:
     try:
         return key in keys
     except StoreUnavailable:
@@ -174,6 +186,7 @@ def _if_alarm(execute: Callable[[Any], bool], event: object) -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
+    """Keep a group from logging a command's failure, which `_execute` has already reported."""
     return not (record.exc_info and isinstance(record.exc_info[1], _CommandFailed))
 
 
@@ -258,18 +271,16 @@ def _show_table(events: Iterable[Event], keys: Any) -> None:
         return event.key, state, relative(event.last_seen), ""
 
     def render() -> Any:
-        shown = islice(
-            reversed(latest.copy().values()), max(shutil.get_terminal_size().lines - 3, 1)
-        )
-        made = common.table(
-            ["Key", "State", "Last seen", "Time left"], rows := list(map(row, shown))
-        )
+        room = max(shutil.get_terminal_size().lines - 3, 1)
+        # Rich calls this on a thread of its own, so read from a copy.
+        rows = list(map(row, islice(reversed(latest.copy().values()), room)))
+        made = common.table(["Key", "State", "Last seen", "Time left"], rows)
         for line, (_, state, *_) in zip(made.rows, rows, strict=True):
             line.style = "green" if state == "present" else "red"
         return made
 
-    render()
-    from rich.live import Live
+    with needs_extra("cli"):
+        from rich.live import Live
 
     with Live(get_renderable=render):
         for event in events:

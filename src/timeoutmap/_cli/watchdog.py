@@ -19,7 +19,7 @@ from .web import host_option, serve
 
 if TYPE_CHECKING:
     from ..viewer import KeyInfo
-    from ..watchdog import Watchdog, Watched
+    from ..watchdog import Watchdog
 
 _keys_argument = click.argument("given", metavar="KEY...", nargs=-1, required=True)
 
@@ -57,9 +57,11 @@ def _writing(
 
 
 def _key_meant(dog: "Watchdog[Any]", text: str) -> object:
+    """Return the key that an argument names. A number means the integer if only that is watched."""
     readings = common.readings(text)
-    watched = (key for key in readings if len(readings) == 1 or dog.get(key) is not None)
-    return next(watched, text)
+    if len(readings) == 1:  # there is no need to ask the store
+        return text
+    return next((key for key in readings if dog.get(key) is not None), text)
 
 
 @click.group()
@@ -195,27 +197,22 @@ def list_watched(health: str | None, search: str, name: str, in_json: bool) -> N
     """
     from ..watchdog._opening import find_stored
 
-    find_stored(common.store_url(), name)
-    ordered = list(map(_as_watched, list_all(name, search, health)))
+    find_stored(common.store_url(), name)  # this refuses a name that isn't a watchdog's
+    found = list_all(name, search, health)
     if in_json:
-        common.print_json(ordered)
+        fields = "since", "last_seen", "timeout", "deadline", "snoozed_until", "reason"
+        common.print_json(
+            [{"key": k.key, "health": k.status} | common.pick(k, fields) for k in found]
+        )
     else:
         headings = ["Key", "Health", "Last seen", "Timeout", "Deadline", "Snooze ends", "Reason"]
-        common.print_rows(headings, map(_row, ordered))
+        common.print_rows(headings, map(_row, found))
 
 
-def _as_watched(info: "KeyInfo") -> "Watched[Any]":
-    from ..watchdog import Health, Watched
-
-    assert info.status and info.since and info.timeout  # noqa: PT018
-    times = info.since, info.last_seen, info.timeout, info.deadline, info.snoozed_until
-    return Watched(info.key, Health(info.status), *times, reason=info.reason)
-
-
-def _row(each: "Watched[Any]") -> list[object]:
+def _row(each: "KeyInfo") -> list[object]:
     return [
         each.key,
-        each.health.value,
+        each.status,
         relative(each.last_seen),
         roughly(each.timeout),
         relative(each.deadline),

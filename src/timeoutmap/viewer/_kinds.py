@@ -1,6 +1,5 @@
 """Reading each kind of stored map: its counts, and its keys a step at a time."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -108,7 +107,7 @@ class _TaggedReader(MapReader):
         stored, last = self._tagged(tag, after, size)
         if last:
             return stored, f"{tag} {last}"
-        counts = self.counts()
+        counts = self.counts()  # this tag is done, so go on with the next one that has any keys
         return stored, next((each for each in tags[tags.index(tag) + 1 :] if counts[each]), "")
 
     def _tags_for(self, status: str) -> tuple[str, ...]:
@@ -190,9 +189,12 @@ class WatchdogReader(_TaggedReader):
 
     def _tagged(self, tag: str, after: str, size: int) -> tuple[list[str], str]:
         stored, last = super()._tagged(tag, after, size)
+        # Take out the keys that have left this tag, and put in those that have come to it and sort
+        # within this step. The last step has no upper bound.
         moved = self._unannounced
-        come = (key for key in moved if moved[key][1] == tag and after < key <= (last or key))
-        stored = sorted({*(key for key in stored if key not in moved), *come})
+        stayed = [key for key in stored if key not in moved]
+        came = [key for key, (_, health) in moved.items() if health == tag and key > after]
+        stored = sorted({*stayed, *(key for key in came if not last or key <= last)})
         return stored[:size], stored[size - 1] if len(stored) > size else last
 
     @cached_property
@@ -203,21 +205,20 @@ class WatchdogReader(_TaggedReader):
         rows, _ = self._overdue_rows("", BATCH)
         due = list({row.key.partition(SEPARATOR)[0] for row in rows})
         judged = self._judge(due)
-        return {
-            key: (tag, health)
-            for key, tag in self._announced(list(judged))
-            if (health := judged[key].status) and tag != health
-        }
-
-    def _announced(self, stored: list[str]) -> Iterator[tuple[str, str]]:
-        for row in self.keys.get(stored)[2]:
-            yield row.key, self._rule.tag(Known(row.value).state)
+        moved = {}
+        for row in self.keys.get(list(judged))[2]:
+            tag, health = self._rule.tag(Known(row.value).state), judged[row.key].status
+            if health and health != tag:
+                moved[row.key] = tag, health
+        return moved
 
     def _judge(self, stored: list[str]) -> dict[str, KeyInfo]:
+        """Return how some stored keys stand now, leaving out the feed and what is unreadable."""
         wanted: dict[str, Any] = {}
         for text in stored:
-            with suppress(*UNREADABLE):
-                wanted |= {text: decode_key(text)} if text != FEED_KEY else {}
+            if text != FEED_KEY:
+                with suppress(*UNREADABLE):
+                    wanted[text] = decode_key(text)
         watched = read_watched(self._rule, wanted, self.keys)
         return {
             text: KeyInfo(

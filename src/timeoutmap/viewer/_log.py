@@ -21,7 +21,7 @@ _WORDS = {JOINED: "joined", TIMED_OUT: "timeout", REMOVED: "removed"}
 _KINDS = {word: kind for kind, word in _WORDS.items()}
 _FEED_WORDS = {"FeedLost": "feed_lost", "FeedRestored": "feed_restored"}
 _MOST_STEPS = 100
-_LINES = 64
+_LINES = 64  # how many of an entry's lines are parsed at a time
 
 
 def event_page(
@@ -31,7 +31,8 @@ def event_page(
     last, before = read_numbers(position) if position else (summary.last, summary.last + 1)
     is_plain = summary.terms.kind == "map"
     logged = {"joined": summary.joins, "timeout": summary.timeouts, "removed": summary.removals}
-    # Once all that ever happened have been found, the rest of the log needn't be read.
+    # A plain map counts its events of each kind. Once we have found as many as it has ever had, the
+    # rest of the log needn't be read.
     most = logged.get(event, 0) if is_plain and event else inf
     found: list[EventInfo] = []
     count = 1  # of entries; on a busy map, the last one alone fills a page
@@ -42,7 +43,7 @@ def event_page(
             for line in _lines_of(entry, _KINDS.get(event) if is_plain else None):
                 if (line.id or 0) >= before or not search.matches(line.key):
                     continue
-                if new := [e for e in _events(entry, line, summary) if event in ("", e.event)]:
+                if new := [e for e in _event_infos(entry, line, summary) if event in ("", e.event)]:
                     if len(found) >= limit:
                         return EventPage(found, f"{entry.last}.{(line.id or 0) + 1}")
                     found += new
@@ -60,15 +61,16 @@ def _lines_of(entry: Entry, kind: str | None) -> Iterator[Line]:
             yield from reversed([line for line in lines(part, ignore) if kind in (None, line.kind)])
 
 
-def _events(entry: Entry, line: Line, summary: Summary) -> list[EventInfo]:
+def _event_infos(entry: Entry, line: Line, summary: Summary) -> list[EventInfo]:
     time = to_datetime(entry.last * MICROSECOND_NS)  # ids start from the clock, in microseconds
     with suppress(*UNREADABLE):
         key = decode_key(line.key)
-        return [EventInfo(word, key, time, seen, why) for word, seen, why in _told(line, summary)]
+        events = _events_in(line, summary)
+        return [EventInfo(word, key, time, seen, reason) for word, seen, reason in events]
     return []
 
 
-def _told(line: Line, summary: Summary) -> list[tuple[str, datetime | None, str | None]]:
+def _events_in(line: Line, summary: Summary) -> list[tuple[str, datetime | None, str | None]]:
     """Return each event of a line as a word, the last heartbeat and a reason, newest first."""
     if line.kind in _WORDS:
         return [(_WORDS[line.kind], as_time(line.seen_ms), None)]

@@ -24,11 +24,13 @@ def map_trouble(
     if info.feed_lost_since:
         message = "The feed is lost: no key at all is heard"
         yield Trouble("feed_lost", name, message, 1, since=info.feed_lost_since)
-    for status in "down", "late", "overdue":
-        since = info.overdue_since if status == "overdue" else None
-        if (count := info.counts.get(status)) and (since or status != "overdue"):
-            message = f"{_are(count, 'key')} {status}" + (", as nothing polls" if since else "")
-            yield Trouble(status, name, message, count, tuple(keys_with(status)), since)
+    for status in "down", "late":
+        if count := info.counts.get(status):
+            message = f"{_are(count, 'key')} {status}"
+            yield Trouble(status, name, message, count, tuple(keys_with(status)))
+    if (since := info.overdue_since) and (count := info.counts.get("overdue")):
+        message = f"{_are(count, 'key')} overdue, as nothing polls"
+        yield Trouble("overdue", name, message, count, tuple(keys_with("overdue")), since)
     # Without keys, nothing that is shown could be out of date.
     if info.stopped_since and info.keys:
         message = f"Nothing polls this {info.kind}, so its time has stopped"

@@ -2,10 +2,10 @@
 
 from .._core.extras import needs_extra
 from .._core.naming import adopt_public_names as _adopt_public_names
-from ._ping import create_ping_app
 
 with needs_extra("web"):
     from ._app import LOOPBACK, create_app
+    from ._ping import create_ping_app
 
 __all__ = ["LOOPBACK", "create_app", "create_ping_app"]
 

@@ -39,9 +39,8 @@ def _map(view: StoreView, query: Query) -> Page:
     info, aside = query.find_map(view), []
     listing = _events(view, info, query, _FULL) if query.event else _keys(view, info, query, _FULL)
     if not (query.event or query.status or query.position):
-        aside = _silent_keys(view, info, query.q)
-        if not aside:
-            aside = [_events(view, info, Query(q=query.q, event="all"), _PREVIEW)]
+        latest = Query(q=query.q, event="all")
+        aside = _silent_keys(view, info, query.q) or [_events(view, info, latest, _PREVIEW)]
     trouble = view.trouble(info.name)
     return Page("map.html", {"info": info, "trouble": trouble, "listing": listing, "aside": aside})
 
@@ -58,7 +57,7 @@ def _search(view: StoreView, query: Query) -> Page:
 
 
 def _silent_keys(view: StoreView, info: MapInfo, search: str) -> list[Listing]:
-    """A plain map lists only its present keys, where the other kinds list them all."""
+    """Return a plain map's overdue and timed-out keys. Other kinds have these in one list."""
     if info.kind != "map":
         return []
     listings = [_events(view, info, Query(q=search, event="timeout"), _PREVIEW)]

@@ -8,20 +8,18 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
 from .._core.errors import InvalidValue, TimeoutMapError
-from .._core.extras import needs_extra
 from .._core.logger import log
 from .._stores import StoreAddress, open_store
 from .._stores.codec import check_name
 from ..watchdog import Watchdog
 from ..watchdog._opening import open_stored
-
-with needs_extra("web"):
-    from starlette.applications import Starlette
-    from starlette.exceptions import HTTPException
-    from starlette.requests import ClientDisconnect, Request
-    from starlette.responses import PlainTextResponse, Response
-    from starlette.routing import Route
 
 _LONGEST_KEY_BYTES = 500  # even if each is escaped, that fits in a stored key
 _LONGEST_BODY_BYTES = 10_000
@@ -155,7 +153,7 @@ def _key_in(request: Request) -> str:
 async def _body_of(request: Request) -> str:
     too_long = HTTPException(413, f"a body is limited to {_LONGEST_BODY_BYTES:,} bytes")
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and float(declared) > _LONGEST_BODY_BYTES:
+    if declared.isdecimal() and float(declared) > _LONGEST_BODY_BYTES:  # `int` limits its digits
         raise too_long
     body = b""
     try:
