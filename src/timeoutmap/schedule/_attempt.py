@@ -54,13 +54,13 @@ def with_entry(history: str, attempt: Attempt, outcome: Outcome) -> str:
     """
     if history.count("\n") >= _KEPT:
         history = history[: history.rindex("\n", 0, -1) + 1]
-    error, started_us, finished_us, _, shown = outcome
+    error, shown = outcome.error, outcome.masked_error
     errors = json.dumps([error, shown] if shown and shown != error else [error]) if error else ""
-    late_us = attempt.claimed_us and attempt.claimed_us - attempt.slot_us  # format 1 didn't note it
-    return (
-        f"{attempt.slot_us} {attempt.number} {late_us + started_us} {finished_us - started_us} "
-        f"{attempt.request} {errors}\n{history}"
-    )
+    claimed_us = attempt.claimed_us or attempt.slot_us  # format 1 didn't note it
+    late_us = claimed_us + outcome.started_after_us - attempt.slot_us
+    took_us = outcome.finished_after_us - outcome.started_after_us
+    numbers = f"{attempt.slot_us} {attempt.number} {late_us} {took_us} {attempt.request}"
+    return f"{numbers} {errors}\n{history}"
 
 
 def entries(history: str) -> Iterator[Entry]:
@@ -72,7 +72,11 @@ def entries(history: str) -> Iterator[Entry]:
 
 
 def masked_errors(last: str | None, history: str, params: object) -> tuple[str | None, str]:
-    """Return a last error and a history that show neither these params nor their runs' own."""
+    """Return a last error and a history that show neither these params nor their runs' own.
+
+    A failed attempt's line ends in a JSON list. That has the error, and then, if it differs, the
+    error as it was masked with the params of that run.
+    """
     lines, shown = history.split("\n"), dict[str, str]()
     for at, line in enumerate(lines):
         numbers, bracket, rest = line.partition("[")

@@ -138,7 +138,8 @@ def split_zone(given: str) -> tuple[str, tzinfo | None]:
 
 
 def parse_cron(given: str) -> Cron:
-    text = re.sub(r" ?([,-]) ?", r"\1", " ".join(given.upper().split()))
+    """Parse a line as `split_zone` returns it, with no zone and with single spaces."""
+    text = re.sub(r" ?([,-]) ?", r"\1", given.upper())
     if text in _NEVER:
         raise _never(f"{given!r} names no time")
     fields = _SHORTHANDS.get(text, text).split()
@@ -173,8 +174,10 @@ def _without_year(fields: list[str], given: str) -> list[str]:
             f"{given!r} seems to end in a year, but six fields begin with the second and end with "
             "the day-of-week; leave the year out"
         )
-    if len(fields) != 7 or fields[6] in ("*", "?", "*/1"):
-        return fields[:6] if len(fields) == 7 else fields
+    if len(fields) != 7:
+        return fields
+    if fields[6] in ("*", "?", "*/1"):
+        return fields[:6]
     if re.fullmatch(r"[\d*/,-]+", fields[6]):
         raise InvalidValue(
             f"the year {fields[6]!r} in {given!r} is not supported; write * there, and use "
@@ -202,6 +205,7 @@ def _never(cause: str) -> InvalidValue:
 
 
 def _translate(name: str, field: str) -> str:
+    """Respell a field for cronsim: without `?`, names of months or days, or ranges that wrap."""
     if field == "?" and name.startswith("day"):
         return "*"
     for number, word in _NAMES.get(name, {}).items():

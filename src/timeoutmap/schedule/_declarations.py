@@ -14,12 +14,13 @@ from ._runs import Runs
 from ._source import Changed
 from ._spec import Spec, fingerprint_of
 from ._state import State, declare
-from ._stored import StoredJobs, pass_over
+from ._stored import StoredJobs
 
 _NOTED_ADDS = 20
 """How many adds a second the roster is told of at once. The next visit tells it of the rest."""
 
 _FEW_ENDINGS = 1000
+"""With no more jobs than this that may have ended, it isn't worth a review to forget them."""
 
 
 class _Declaration(NamedTuple):
@@ -49,12 +50,13 @@ class Declarations:
         self._all: dict[str, _Declaration] = {}
         self.reminders = Reminders(jobs)
         self._released: set[str] = set()
-        self._digest = self._adds = 0
-        self._endings = 0  # adds since the last review whose jobs will leave the store unnoticed
+        self._digest = 0  # a checksum of the declarations that we hold, for our entry in the roster
+        self._endings = 0  # how many jobs that may end have been added since the last review
         self._all_are_held = True  # whether each add has written our hold, if it may have one
         self._has_news = False  # whether the roster has yet to be told of an add
         self._reviewed = 0, 0  # the roster's `departures` and `joined` at the last review
-        self._looked_seconds = self._counted_seconds = 0.0
+        self._looked_seconds = 0.0  # the monotonic time of our last visit to the roster
+        self._adds, self._counted_seconds = 0, 0.0  # the adds in this second, and when that began
 
     def add(
         self, id: str, spec: Spec, function: Callable[..., object] | None, with_zone: bool
@@ -67,13 +69,14 @@ class Declarations:
         may_hold = not (spec.is_reminder or spec.timetable.is_timer)
         is_own = function is not None and may_hold
         if not self._looked_seconds or (self.is_started and not self._roster.joined):
-            self._visit()
+            self._visit()  # the revision needs to know which holders are alive
 
         def revision(id: str, state: State | None, now_us: int) -> State:
             nonlocal new
             state = declare(state, spec, fingerprint, now_us, is_own, old is not None)
-            new = new._replace(since_us=None)
+            new = new._replace(since_us=None)  # this runs again after a lost race
             if is_own and (self.is_started or not any(map(self._roster.is_live, state.holds))):
+                # Declaring the same again keeps our hold's age, so it overtakes no newer one.
                 is_same = old and old.fingerprint == fingerprint and self._holds(state)
                 new = self._hold(state, old if old and is_same else new, now_us)
             self._runs.tasks.note_job(id, function if spec.is_function else None)
@@ -86,6 +89,8 @@ class Declarations:
             self._end_holds([id])
         self._put(id, None if spec.is_reminder else new)
         self.reminders.note(id, state)
+        # A job that was added by task name leaves the store when it ends, and no one tells us. So
+        # review now and then, or a program that keeps adding such jobs would grow without bound.
         self._endings += may_hold and not spec.is_function and spec.timetable.may_end
         if self._endings > max(_FEW_ENDINGS, len(self._all) // 2):
             self.needs_review = True
@@ -123,16 +128,21 @@ class Declarations:
             self._released.difference_update(released)
         is_due = self._by_clock or monotonic() >= self._looked_seconds + roster.look_seconds
         if is_due or self.has_work:
+            # Read the reminders before the roster. If that then shows no loss, a reminder that was
+            # missing has really been run or cancelled.
             news = self.reminders.read_some()
             self._visit()
-            for each in () if roster.has_lost_data else news:
-                self.reminders.note(*each)
+            if not roster.has_lost_data:
+                for each in news:
+                    self.reminders.note(*each)
         seen = roster.departures, roster.joined
         if self._is_starting and roster.joined:
             self._is_starting = False
             if self._all_are_held and not roster.has_company:
-                self._reviewed = seen
-            else:  # others may have declared since, and a hold ranks by when it begins to count
+                self._reviewed = seen  # the holds that `add` wrote ahead are all that is needed
+            else:
+                # Others may have declared since our adds. A hold ranks by when it begins to count,
+                # which is now, so have the review write each one afresh.
                 for id, declaration in list(self._all.items()):
                     self._put(id, declaration._replace(since_us=None))
                 self.needs_review = True
@@ -164,6 +174,10 @@ class Declarations:
                 self._visit()
 
     def _review(self, restore: bool) -> None:
+        """Hold each of our jobs that we can, which puts ours in force where no live hold is newer.
+
+        A job that is missing is forgotten, or with `restore`, declared again.
+        """
         results: dict[str, _Declaration | None] = {}
 
         def revision(id: str, state: State | None, now_us: int) -> State | None:
@@ -180,7 +194,7 @@ class Declarations:
 
         self.needs_review, self._endings = False, 0
         try:
-            self._jobs.revise(list(self._all), revision, pass_over)
+            self._jobs.revise(list(self._all), revision)
         except BaseException:
             self.needs_review = True
             raise
@@ -206,10 +220,11 @@ class Declarations:
                 state.holds = without(state.holds, self._roster.me)
             return state
 
-        self._jobs.revise(ids, revision, pass_over)
+        self._jobs.revise(ids, revision)
         self._visit(ended_holds=True)
 
     def _put(self, id: str, new: _Declaration | None) -> None:
+        """Replace a declaration. XOR takes the old one out of the digest, and puts the new in."""
         for each in self._all.pop(id, None), new:
             if each and each.since_us is not None:
                 self._digest ^= zlib.crc32(f"{id} {each.fingerprint}".encode())

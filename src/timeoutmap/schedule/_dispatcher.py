@@ -62,7 +62,7 @@ class Dispatcher:
             signal.wait(0.5)  # Windows delivers Ctrl-C only between waits
 
     def note_added(self, stored: bool) -> None:
-        """A child's own job would never run, since its parent doesn't know of it."""
+        """Start in a started parent's forked child, as the parent can't know of the new job."""
         if self._parent_is_active and self._runtime.prepare_write():
             self._activate(stored)
 
@@ -71,8 +71,9 @@ class Dispatcher:
         if runtime.driver_name == "asyncio":
             runtime.start_if_possible()  # to watch leases and `max_duration`
         for source in self._sources:
-            claims, by_us = await source.claim_due(waiter, None)
-            while claims or by_us is not None:
+            by_us = None
+            while True:
+                claims, by_us = await source.claim_due(waiter, by_us)
                 try:
                     for claim in claims:
                         with runtime.driver.calls.working():
@@ -80,15 +81,14 @@ class Dispatcher:
                         count += claim.begun
                 finally:
                     self._runs.give_back(claims)
-                claims, by_us = (
-                    ([], None) if by_us is None else await source.claim_due(waiter, by_us)
-                )
+                if by_us is None:
+                    break
         runtime.lend_thread()
         return count
 
     def _activate(self, stored: bool) -> None:
         runtime, self._is_active = self._runtime, True
-        runtime.lock.run(runtime.keep_alive, True, True)
+        runtime.lock.run(runtime.keep_alive, True, True)  # it runs until `close`, unreferenced too
         runtime.driver.wake()
         if self._leased and stored:
             self._leased.take_jobs()
@@ -121,7 +121,7 @@ class Dispatcher:
                 raise TimeoutError(f"{len(self._runs)} run(s) have yet to end")
             await waiter.wait(Signal(), 0.005)
         if leased:
-            await leased.store_outcomes(waiter)
+            await leased.visit(waiter)  # this stores the last outcomes
             if runtime.closed:
                 await leased.link.close(waiter)
 
@@ -167,15 +167,15 @@ class Dispatcher:
     def _poll(self) -> float | None:
         runs, memory = self._runs, self._memory
         wait_ns = min(runs.cancel_overdue() - runs.clock_ns(), _LONGEST_PAUSE_NS)
-        if (
-            self._runtime.closed
-        ):  # leases and `max_duration` still bind the runs that `close` waits for
-            claiming = self._leased and self._leased.is_claiming  # first: it hands over to `runs`
+        if self._runtime.closed:
+            # Go on polling while `close` waits for runs, to enforce their leases and deadlines.
+            # Read `is_claiming` first, since the link clears it only once `runs` has its claims.
+            claiming = self._leased and self._leased.is_claiming
             return _CLOSING_SECONDS if claiming or runs else None
         memory.check_clock()
         now_ns = memory.now_ns()
         if self._is_active:
-            memory.next_poll_ns = now_ns
+            memory.next_poll_ns = now_ns  # so that the jobs claimed now needn't wake the poller
             runs.dispatch(memory.claim(now_ns, _CHUNK) or [])
             if memory.earliest_ns <= now_ns:
                 return YIELD_SECONDS

@@ -49,9 +49,9 @@ class MemoryJobs:
 
     # The `JobSource` protocol.
 
-    def get(self, id: str) -> tuple[int, State | None]:
+    def get(self, id: str) -> tuple[State | None, int]:
         state = self._lock.read(lambda: self._states[id].copy() if id in self._states else None)
-        return self.now_us(), state
+        return state, self.now_us()
 
     def all(self) -> Iterator[tuple[str, State, int]]:
         copies = self._lock.read(lambda: [(id, each.copy()) for id, each in self._states.items()])
@@ -135,6 +135,7 @@ class MemoryJobs:
             self._put(id, self._states.get(id))
 
     def check_clock(self) -> None:
+        """Plan every job anew if the wall clock has been set far back."""
         latest_us, self._latest_us = self._latest_us, self.now_us()
         if latest_us - self._latest_us > STEP_BACK_US:
             for id, state in list(self._states.items()):
@@ -158,6 +159,7 @@ class MemoryJobs:
         return state.copy(), now_us
 
     def _put(self, id: str, state: State | None) -> None:
+        """Keep or drop a job, and bring its place in `_wakes` up to date."""
         if state is None or (state.is_spent and state.is_gone(self.now_us())):
             self._states.pop(id, None)
             state = None

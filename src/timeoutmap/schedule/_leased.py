@@ -30,6 +30,7 @@ R = TypeVar("R")
 
 _POLL_SECONDS = 0.25
 _WAITING_RUNS = 100
+"""With this many runs waiting for a worker, we leave what is due to other processes."""
 
 
 class LeasedJobs:
@@ -52,7 +53,8 @@ class LeasedJobs:
         now_us = (lambda: (clock.origin() + clock.read()) // MICROSECOND_NS) if clock else None
         self.jobs = StoredJobs(self.link.store.records(SPACE + name), now_us)
         self.leases = Leases(self.jobs, runs, lease_us, local)
-        # A power cut ends every process that the roster of a SQLite file lists.
+        # The roster needn't be synced to disk. A power cut also ends every process that the roster
+        # of a SQLite file lists.
         entries = self.link.store.records(SPACE + name, durable=False)
         self._roster = Roster(entries, self.jobs.to_us, lease_us)
         self._by_clock = bool(clock and clock.manual)
@@ -67,7 +69,7 @@ class LeasedJobs:
 
     # The `JobSource` protocol.
 
-    def get(self, id: str) -> tuple[int, State | None]:
+    def get(self, id: str) -> tuple[State | None, int]:
         return self._ask(partial(self.jobs.get, id))
 
     def all(self) -> Iterator[tuple[str, State, int]]:
@@ -98,7 +100,7 @@ class LeasedJobs:
     async def claim_due(self, waiter: Waiter, by_us: int | None) -> tuple[list[Claim], int | None]:
         if not self._by_clock:
             self.link.start()  # to renew the leases
-        claims, wait_seconds = await self._visit_for(waiter, not self._runtime.closed, by_us)
+        claims, wait_seconds = await self.visit(waiter, not self._runtime.closed, by_us)
         return claims, (by_us or self.leases.latest_us) if wait_seconds == 0 else None
 
     def is_wanted(self, claim: Claim) -> bool:
@@ -143,47 +145,43 @@ class LeasedJobs:
             self.link.wake()
 
     async def hold_now(self, waiter: Waiter) -> None:
-        """Until it is held, what was added before the start is only an edit, which would stay."""
+        """Hold what was added before the start, without waiting for the link's first round.
+
+        Until then such an `add` is only an edit, which would stay in force if this process ended.
+        """
         if self.declarations.has_work and not self.link.is_nested():
-            await self._visit_for(waiter, False, None)
+            await self.visit(waiter)
 
     def keep_up(self) -> bool:
         """Do a round for a manual clock, and return whether more may be due."""
-        claims, wait_seconds = run_to_end(self._visit_for(Blocking(), True, None))
+        claims, wait_seconds = run_to_end(self.visit(Blocking(), claim=True))
         self._runtime.lock.run(self._runs.dispatch, claims)
         return wait_seconds == 0
 
-    async def store_outcomes(self, waiter: Waiter) -> None:
-        await self._visit_for(waiter, False, None)
-
     async def wait_for_claims(self, waiter: Waiter) -> None:
-        """The link may be in the middle of one, and `close` must wait for those runs too."""
+        """Wait for the link to end its round, since `close` must wait for what that claims too."""
         if self.link.is_started and not self.link.is_nested():
             with suppress(StoreUnavailable):
-                await self.link.ask(int, waiter)
+                await self.link.ask(lambda: None, waiter)
 
-    def _look_soon(self) -> None:
-        if self.link.is_started:
-            self.link.wake(0.005)
-
-    def _ask(self, call: Callable[[], R]) -> R:
-        process.notice_fork()
-        return run_to_end(self.link.ask(call, Blocking()))
-
-    async def _visit_for(
-        self, waiter: Waiter, claim: bool, by_us: int | None
+    async def visit(
+        self, waiter: Waiter, claim: bool = False, by_us: int | None = None
     ) -> tuple[list[Claim], float]:
+        """Have the link store the outcomes, keep our leases and holds, and perhaps claim jobs.
+
+        Return the claims, and the seconds until more may be due.
+        """
         made, has_left = list[Claim](), False
 
-        def visit() -> tuple[list[Claim], float]:
-            claims, wait_seconds = self._visit(claim, by_us)
+        def call() -> tuple[list[Claim], float]:
+            claims, wait_seconds = self._make_visit(claim, by_us)
             made.extend(claims)
             if has_left:
                 self._runs.give_back(claims)
             return claims, wait_seconds
 
         try:
-            return await self.link.ask(visit, waiter)
+            return await self.link.ask(call, waiter)
         except BaseException as error:
             # The caller was cancelled or gave up, but the link may go on to claim, and would renew
             # those leases for ever. Each side writes before it reads, so one gives them back.
@@ -192,6 +190,14 @@ class LeasedJobs:
             if isinstance(error, StoreUnavailable):
                 return self._fail(error)
             raise
+
+    def _look_soon(self) -> None:
+        if self.link.is_started:
+            self.link.wake(0.005)
+
+    def _ask(self, call: Callable[[], R]) -> R:
+        process.notice_fork()
+        return run_to_end(self.link.ask(call, Blocking()))
 
     # What the link runs.
 
@@ -205,13 +211,13 @@ class LeasedJobs:
         try:
             self.is_claiming = True  # set before `closed` is read, and the poller does the reverse
             claim = wants and not runtime.closed and runtime.delivery.waiting < _WAITING_RUNS
-            claims, wait_seconds = self._visit(claim, None)
+            claims, wait_seconds = self._make_visit(claim, None)
             runtime.lock.run(self._runs.dispatch, claims)
         finally:
             self.is_claiming = False
         return min(wait_seconds, self._period_seconds)
 
-    def _visit(self, claim: bool, by_us: int | None) -> tuple[list[Claim], float]:
+    def _make_visit(self, claim: bool, by_us: int | None) -> tuple[list[Claim], float]:
         """Keep the leases, and perhaps claim. A failure is reported once, and the rest goes on."""
         try:
             self.leases.keep()

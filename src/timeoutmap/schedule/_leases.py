@@ -12,12 +12,12 @@ from ._run import LEASE_LOST, Claim
 from ._runs import Runs
 from ._spec import params_fit
 from ._state import STEP_BACK_US, State
-from ._stored import StoredJobs, pass_over
+from ._stored import StoredJobs
 from ._walltime import SECOND_US
 
 _CLAIMS = 100
 _RECHECK_NS = 500 * MILLISECOND_NS
-"""How often a run that waits for a worker is held against its job, which may have been paused."""
+"""How often we read the job of a run that waits for a worker, since it may have been paused."""
 
 
 class Leases:
@@ -37,10 +37,12 @@ class Leases:
         self.ignored: set[str] = set()  # jobs that are not to run here
         self.next_wake_us: int | None = None
         self.forget()
-        self._unreadable: set[str] = set()  # versions
-        self._unfit: dict[str, Callable[..., object]] = {}  # versions, and what they don't fit
-        self._warned: set[str] = set()  # tasks
-        self._passed = self.latest_us = 0
+        self._unreadable: set[str] = set()  # the versions of records that we have reported
+        # The versions of due records whose params don't fit, each with the function that was tried.
+        self._unfit: dict[str, Callable[..., object]] = {}
+        self._warned: set[str] = set()  # the tasks for which that has been logged
+        self._passed = 0  # how many due records the last claim had to pass over
+        self.latest_us = 0  # the store's time at the last claim
 
     def forget(self) -> None:
         """Hold nothing, as in a forked child."""
@@ -59,16 +61,16 @@ class Leases:
 
     @property
     def next_renewal_ns(self) -> int:
-        """A reading of the clock."""
+        """The reading of the clock at which the oldest lease is about half gone."""
         ends_ns = min((claim.lease_ends_ns for claim in list(self.held.values())), default=NEVER)
         return ends_ns - self._lease_us * MICROSECOND_NS // 2
 
     def keep(self) -> None:
         """Store the outcomes of the runs that have ended, and renew the leases of the others."""
         began_ns, outcomes = self._clock_ns(), self._outcomes.copy()
+        # A lease that ends before this was taken or renewed more than `_RECHECK_NS` ago.
         stale_ns = self._trusted_until_ns(began_ns - _RECHECK_NS)
-        renew, kept = began_ns >= self.next_renewal_ns, {}
-        renew |= any(
+        renew = began_ns >= self.next_renewal_ns or any(
             not claim.begun and claim.lease_ends_ns < stale_ns for claim in self.held.values()
         )
         if not (outcomes or renew):
@@ -79,6 +81,7 @@ class Leases:
         for claim in claims.values():
             if claim.attempt.token not in outcomes:
                 claim.check()  # this interrupts a coroutine whose lease has run out
+        kept: dict[str, bool] = {}  # whether each lease that we renew was still ours
 
         def revision(id: str, state: State | None, now_us: int) -> State | None:
             token = claims[id].attempt.token
@@ -94,7 +97,7 @@ class Leases:
         # A record that someone keeps locked waits for the next round, and holds up no other.
         # A renewal must read the job, since a lease is counted by the store's own clock.
         revise = self._jobs.revise_once if renew else self._jobs.revise_claimed
-        for id in revise(list(claims), revision, pass_over):
+        for id in revise(list(claims), revision):
             outcomes.pop(claims.pop(id).attempt.token, None)
         for id, claim in claims.items():
             if kept.get(id):
@@ -114,9 +117,10 @@ class Leases:
         changed in between is another's.
         """
         began_ns, claims, missed = self._clock_ns(), dict[str, Claim](), dict[str, int]()
-        limit, passed = _CLAIMS + self._passed, self._passed
+        passed_before = self._passed
+        limit = _CLAIMS + passed_before
         now_us, records, self.next_wake_us = self._jobs.due(self._runs.tasks, limit)
-        claimed_ns, alone = self._clock_ns(), list[str]()
+        claimed_ns, has_rerun = self._clock_ns(), False
         self._check_clock(now_us)
         jobs = {
             record.id: record
@@ -125,16 +129,18 @@ class Leases:
         }
 
         def revision(id: str, state: State | None, now_us: int) -> State | None:
+            nonlocal has_rerun
             assert state
             function, before = self._runs.tasks.find(id, state.spec.task), state.missed
             if function and not params_fit(function, state.spec.params):
                 self._set_aside_unfit(jobs[id], function)
                 return state
-            # A rerun may kill this process too, and mustn't take other slots' reruns with it.
+            # A slot whose process died may kill this one too, and other slots mustn't use up their
+            # reruns by dying with it. So such a slot is claimed in a batch of its own.
             is_rerun = any(attempt.token or attempt.deaths for attempt in state.attempts)
-            if alone or (is_rerun and claims):
+            if has_rerun or (is_rerun and claims):
                 return state
-            alone.extend([id] * is_rerun)
+            has_rerun = is_rerun
             if function and (
                 attempt := state.claim(now_us, os.urandom(8).hex(), now_us + self._lease_us)
             ):
@@ -149,14 +155,15 @@ class Leases:
         won = {id: claim for id, claim in claims.items() if id not in lost}
         self.held |= won
         self._runs.counts.missed += sum(count for id, count in missed.items() if id not in lost)
-        if lost and len(lost) == len(missed):
+        if lost and len(lost) == len(missed):  # another process won them all, so let it get ahead
             return [], 0.02
-        if jobs or (len(records) == limit and self._passed > passed):
+        # Look again at once if we found any, or if those that we passed over may hide some of ours.
+        if jobs or (len(records) == limit and self._passed > passed_before):
             return list(won.values()), 0
         return [], NEVER if self.next_wake_us is None else (self.next_wake_us - now_us) / SECOND_US
 
     def _ours_among(self, records: list[Record]) -> list[Record]:
-        """Return those that we may claim. The next read is longer by those that it must pass."""
+        """Return the records that we may claim, and count the rest so as to read past them."""
         ours, unfit, self._unfit, self._passed = [], self._unfit, {}, 0
         for record in records:
             id, function = record.id, self._runs.tasks.find(record.id, record.task)
@@ -193,7 +200,7 @@ class Leases:
     def _check_clock(self, now_us: int) -> None:
         if self.latest_us - now_us > STEP_BACK_US:
             ids = [record.id for _, record in self._jobs.scan()]
-            self._jobs.revise(ids, _check_clock, pass_over)
+            self._jobs.revise(ids, _check_clock)
         self.latest_us = now_us
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import islice
 
 from ._state import State
-from ._stored import StoredJobs, pass_over
+from ._stored import StoredJobs
 
 _MOST = 10_000
 _CHECKED = 100
@@ -39,9 +39,11 @@ class Reminders:
 
         def revision(id: str, stored: State | None, now_us: int) -> State | None:
             ours, read_us = self._copies[id]
+            # If its slot came after we last read it, but while the store was still whole, then
+            # some process has run it, and putting it back would send it twice.
             has_probably_run = not ours.paused and read_us < (ours.next_us or 0) <= intact_us
             if has_probably_run or (stored and stored.planned_us >= ours.planned_us):
                 return stored
             return replace(ours, attempts=())  # those of an earlier slot went with the data
 
-        self._jobs.revise(list(self._copies), revision, pass_over)
+        self._jobs.revise(list(self._copies), revision)

@@ -2,17 +2,27 @@
 
 import json
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import NamedTuple
 
 from .._core.durations import NEVER
 from .._stores.codec import UNREADABLE, dumps
 from .._stores.protocols import PATIENCE_SECONDS, Record, Records, Swap
 from ._holds import Hold
-from ._stored import ToMicroseconds, back_off
+from ._stored import back_off
 from ._walltime import SECOND_US
 
 _ID = " "  # not valid for a job
+
+
+class _Entry(NamedTuple):
+    """One process. The fields are stored by their position."""
+
+    until_us: int
+    serial: int  # the page's, when this was written
+    digest: int  # stands for what it holds: 0 if it isn't started, and 1 if it holds nothing
 
 
 @dataclass(slots=True)
@@ -23,7 +33,7 @@ class _Page:
     serial: int = 0  # counts the writes
     departures: int = 0  # counts the times that holds have ended
     pruned_us: int = 0  # the latest end of any entry that was dropped for having run out
-    entries: dict[str, list[int]] = field(default_factory=dict)  # end, serial, digest
+    entries: dict[str, _Entry] = field(default_factory=dict)
 
 
 class Roster:
@@ -36,7 +46,7 @@ class Roster:
     Only the link's user calls this.
     """
 
-    def __init__(self, records: Records, to_us: ToMicroseconds, lease_us: int) -> None:
+    def __init__(self, records: Records, to_us: Callable[[int], int], lease_us: int) -> None:
         self._records, self._to_us = records, to_us
         # A dead holder's entry runs out, and is then seen to have, all within one lease.
         self._life_us, self._renewal_us = lease_us * 6 // 10, lease_us // 4
@@ -49,8 +59,9 @@ class Roster:
 
     def forget(self) -> None:
         """Be a process that has no entry, as in a forked child."""
-        self.me, self.joined = secrets.token_hex(6), 0
-        self._entry: list[int] | None = None  # as we last wrote it
+        self.me = secrets.token_hex(6)
+        self.joined = 0  # the serial at which we were entered as started, or 0 if we aren't
+        self._entry: _Entry | None = None  # as we last wrote it
         self._prunes_from_us = 0
 
     @property
@@ -59,22 +70,23 @@ class Roster:
 
     @property
     def next_renewal_us(self) -> int:
-        """When a manual clock must stop for us. Holders who all agree needn't show their life."""
-        digests = {entry[2] for entry in self._page.entries.values() if entry[2] > 1}
+        """When a manual clock must stop for us to renew our entry.
+
+        If all the holders declare the same, it doesn't matter which of them seem to be alive. So
+        the clock needn't stop, and can advance by a year in one step.
+        """
+        digests = {entry.digest for entry in self._page.entries.values() if entry.digest > 1}
         if not (self._entry and self.joined and len(digests) > 1):
             return NEVER
-        return self._entry[0] - self._life_us + self._renewal_us
+        return self._entry.until_us - self._life_us + self._renewal_us
 
     def is_live(self, hold: Hold) -> bool:
         # One who has joined since we looked isn't on our page yet.
         entry = self._page.entries.get(hold.holder)
-        return bool(entry and entry[2]) or hold.joined > self._page.serial
+        return bool(entry and entry.digest) or hold.joined > self._page.serial
 
     def visit(self, digest: int, must_write: bool = False, ended_holds: bool = False) -> None:
-        """Read the roster, and write our entry if that is due.
-
-        `digest` stands for what we hold: 0 if we aren't started, and 1 if that is nothing.
-        """
+        """Read the roster, and write our entry if that is due."""
         ends_seconds = monotonic() + PATIENCE_SECONDS
         while True:
             now_us, version, page = self._read()
@@ -83,10 +95,11 @@ class Roster:
             is_listed = self.me in page.entries and self.joined
             self._prune(page, now_us)
             page.departures += ended_holds
-            entry = page.entries[self.me] = [now_us + self._life_us, page.serial + 1, digest]
+            entry = page.entries[self.me] = _Entry(now_us + self._life_us, page.serial + 1, digest)
             if self._write(version, page):
                 self._entry = entry
-                self.joined = self.joined if is_listed else page.serial * bool(digest)
+                if not is_listed:
+                    self.joined = page.serial if digest else 0
                 return
             back_off("the list of schedulers", ends_seconds)
 
@@ -95,7 +108,7 @@ class Roster:
         ends_seconds, entry, self._entry = monotonic() + PATIENCE_SECONDS, self._entry, None
         while entry:
             _, version, page = self._read()
-            page.departures += bool(entry[2])
+            page.departures += bool(entry.digest)
             if not page.entries.pop(self.me, None) or self._write(version, page):
                 return
             back_off("the list of schedulers", ends_seconds)
@@ -103,15 +116,15 @@ class Roster:
     def _is_due(self, page: _Page, digest: int, now_us: int) -> bool:
         if not (digest and self._entry and self.me in page.entries):
             return bool(digest)
-        age_us = now_us - (self._entry[0] - self._life_us)
-        has_dead = any(entry[0] <= now_us for entry in page.entries.values())
+        age_us = now_us - (self._entry.until_us - self._life_us)
+        has_dead = any(entry.until_us <= now_us for entry in page.entries.values())
         may_prune = has_dead and now_us >= self._prunes_from_us
-        return may_prune or digest != self._entry[2] or not 0 <= age_us < self._renewal_us
+        return may_prune or digest != self._entry.digest or not 0 <= age_us < self._renewal_us
 
     def _prune(self, page: _Page, now_us: int) -> None:
         # If our own entry has run out, the store was probably down for everyone. Give the others
         # time to come back, or the first process to do so would put its declarations over theirs.
-        if self.joined and self._entry and self._entry[0] <= now_us:
+        if self.joined and self._entry and self._entry.until_us <= now_us:
             self._prunes_from_us = now_us + self._renewal_us
         if 0 < self._prunes_from_us - now_us <= self._renewal_us:
             return
@@ -130,7 +143,9 @@ class Roster:
         if self._is_older(page):
             self.has_lost_data, self._entry, self.joined = True, None, 0
         now_us = self._to_us(now_ms)
-        self.intact_us = self.intact_us if self.has_lost_data else now_us
+        if not self.has_lost_data:
+            self.intact_us = now_us
+        # Keep a copy, since the caller changes the page for a write that may fail.
         self._page = _Page(page.born, page.serial, page.departures, 0, dict(page.entries))
         return now_us, version, page
 
@@ -140,8 +155,10 @@ class Roster:
             return True
         if self._entry is None:
             return False
-        found = page.entries.get(self.me)
-        return found[1] < self._entry[1] if found else page.pruned_us < self._entry[0]
+        if found := page.entries.get(self.me):
+            return found.serial < self._entry.serial
+        # Our entry is missing, which is a loss unless someone has dropped it for having run out.
+        return page.pruned_us < self._entry.until_us
 
     def _write(self, version: str, page: _Page) -> bool:
         page.born, page.serial = page.born or secrets.token_hex(8), page.serial + 1
@@ -154,6 +171,8 @@ class Roster:
 
 def _parse(record: Record) -> _Page:
     try:
-        return _Page(**json.loads(record.body))
+        page = _Page(**json.loads(record.body))
+        page.entries = {holder: _Entry(*each) for holder, each in dict(page.entries).items()}
     except UNREADABLE:  # format 1 left the body empty
         return _Page(record.version)
+    return page

@@ -40,6 +40,7 @@ class Every(NamedTuple):
 
     @property
     def fixed(self) -> bool:
+        """Whether it keeps to times of day when the clocks change; see `next_instant`."""
         return self.period > HOUR_US
 
     @property
@@ -54,7 +55,7 @@ class Every(NamedTuple):
         return min(gaps, default=self.period)
 
     def next_wall(self, after: int, origin: int | None = None) -> int:
-        if origin is None:
+        if origin is None:  # weeks count from a Monday, and other periods from the day before it
             origin = _FIRST_MONDAY - (DAY_US if self.period % WEEK_US else 0)
         since = after - origin - (self.at or 0) - self.plus
         if not self.days:
@@ -85,6 +86,7 @@ class Rule(NamedTuple):
         try:
             slot = self._next_plain(after, zone, origin)
             if self.burst:
+                # If `after` lies within the burst of a slot, that burst's next run may come first.
                 gap, extra = self.burst
                 head = self._next_plain(after - gap * extra, zone, origin)
                 if head is not None and head <= after:
@@ -96,14 +98,17 @@ class Rule(NamedTuple):
         return None if slot is None or slot > last else slot
 
     def _next_plain(self, after: int, zone: tzinfo, origin: int) -> int | None:
-        pattern, start = self.pattern, self.start and self.start.resolve(origin)
-        if isinstance(start, int):
+        """Return the pattern's first slot after `after`, without regard to a burst or an end."""
+        pattern, start = self.pattern, self.start.resolve(origin) if self.start else None
+        if start is not None:
             after = max(after, start - 1)
         if isinstance(pattern, Moment):
             return slot if (slot := pattern.resolve(origin)) > after else None
-        if not isinstance(start, int) or isinstance(pattern, Cron) or pattern.days:
+        if start is None or isinstance(pattern, Cron) or pattern.days:
             return next_instant(pattern.next_wall, pattern.fixed, zone, after)
-        if pattern.period % DAY_US:  # by elapsed time
+        # The period counts from the start: on the wall clock if it is whole days, and otherwise in
+        # elapsed time.
+        if pattern.period % DAY_US:
             return pattern.next_wall(after, start)
         if pattern.at is None and not pattern.plus and after < start:
             return start  # even in the second pass of a repeated hour

@@ -32,7 +32,7 @@ class Claim:
     started_ns: int | None = None
     reason: str | None = None  # why it was cancelled
     has_heard: bool = False  # whether the task was told that, or was interrupted
-    interrupt: Callable[[], object] = int
+    interrupt: Callable[[], object] = lambda: None  # cancels the task, if it is a coroutine
 
     @property
     def key(self) -> str:

@@ -100,7 +100,7 @@ class Schedule:
         ours, theirs = self._timetable, other._timetable
         if ours.limit or theirs.limit:
             raise InvalidValue("a limit counts the runs of the whole job: write (a | b).limit(n)")
-        return Schedule(Timetable(tuple(dict.fromkeys(ours.rules + theirs.rules))))
+        return self._with_rules([*ours.rules, *theirs.rules])
 
     def upcoming(self, after: datetime) -> Iterator[datetime]:
         """Yield the times strictly after `after`, in the schedule's zone or else in its own."""
@@ -190,15 +190,16 @@ def _moment(name: str, when: Duration | datetime) -> Moment:
 
 def _units_us(name: str, given: Any, units: dict[str, float], zero: bool = False) -> int:
     if (given is None) == (not units) or not units.keys() <= _UNITS.keys():
+        passed = list(units) if given is None else [repr(given), *units]
         raise InvalidType(
             f"{name}() takes one duration, or any of {', '.join(_UNITS)}; "
-            f"not {', '.join([repr(given)] * (given is not None) + list(units)) or 'nothing'}"
+            f"not {', '.join(passed) or 'nothing'}"
         )
     if units:
         given = 0
         for unit, count in units.items():
             if isinstance(count, timedelta):
                 raise InvalidType(f"{unit} must be a number, not {count!r}")
-            nanoseconds(unit, count, zero or len(units) > 1)
+            nanoseconds(unit, count, zero or len(units) > 1)  # only to refuse a bad count
             given += count * (_UNITS[unit] // SECOND_US)
     return span_us(name, given, zero)

@@ -145,7 +145,7 @@ class Scheduler(Service):
             max_duration: Fail a run that takes longer. A coroutine is cancelled, and a function
                 on a worker thread is abandoned.
         """
-        tasks, leased, named = self._tasks, self._leased, isinstance(task, str)
+        leased, named = self._leased, isinstance(task, str)
         check_name("id", id)
         # Only what was given needs checking, and most jobs have few options.
         options: dict[str, Any] = {"schedule": schedule}
@@ -160,6 +160,9 @@ class Scheduler(Service):
         timetable = options.pop("timetable")
         spec = Spec(timetable, self._tz or default_zone(timetable), name, not named, **options)
         if isinstance(task, str):
+            # The name may be the id of another job, which was given a function. It can't mean this
+            # job's own function, since this `add` takes that away.
+            tasks = self._tasks
             function = tasks.by_name.get(name) or (None if name == id else tasks.by_job.get(name))
         else:
             self._runtime.accept("task", function := task)
@@ -189,9 +192,10 @@ class Scheduler(Service):
 
         def edit(state: State, now_us: int) -> None:
             spec = state.spec.changed(changes)
-            # A new schedule that names no zone keeps the job's, whatever this process's is.
             rules = state.spec.timetable.rules
             had_zone = any(rule.zone or rule.needs_zone for rule in rules)
+            # A new schedule that names no zone keeps the job's, whatever this process's is. The job
+            # has that either from its old schedule, or from the scheduler that added it.
             if schedule and rules[0].zone and not any(rule.zone for rule in spec.timetable.rules):
                 spec = spec.changed({"schedule": schedule.in_zone(rules[0].zone)})
             elif schedule:
@@ -228,7 +232,7 @@ class Scheduler(Service):
         self._runtime.may_write()
         source = self._source_of(id)
         self._tasks.by_job.pop(id, None)
-        # A marker in memory hides no stored job, so there may be both.
+        # A finished `once` leaves a marker in memory, and a stored job may have the same id.
         had_marker = source is not self._memory and self._memory.remove(id)
         return source.remove(id) or had_marker
 
@@ -246,7 +250,7 @@ class Scheduler(Service):
 
     def get(self, id: str) -> Job | None:
         """Return a job as it stands, or `None`."""
-        now_us, state = self._source_of(id).get(id)
+        state, now_us = self._source_of(id).get(id)
         return Job(id, state, now_us, self.unschedule) if state and not state.is_spent else None
 
     def jobs(self) -> list[Job]:
@@ -258,7 +262,7 @@ class Scheduler(Service):
     def history(self, id: str, limit: int = 20) -> list[PastRun]:
         """Return a job's last attempts, newest first. A job keeps 20."""
         limit = whole_number("limit", limit)
-        now_us, state = self._source_of(id).get(id)
+        state, now_us = self._source_of(id).get(id)
         if state is None:
             raise UnknownJob(id)
         return Job(id, state, now_us, self.unschedule).history[:limit]

@@ -63,6 +63,7 @@ class Spec(NamedTuple):
 
     @classmethod
     def decode(cls, text: str) -> "Spec":
+        # Many jobs share a schedule, so that part is cut off and decoded through a cache.
         head, _, tail = text.rpartition(_SCHEDULE)
         data = json.loads(head + "}")
         data["timetable"], data["zone"] = _decode_schedule(tail)
@@ -89,8 +90,8 @@ def default_zone(timetable: Timetable) -> tzinfo:
 
 
 def fingerprint_of(spec: str, with_zone: bool) -> str:
-    """A local zone is no part of a declaration, since hosts may differ in it."""
-    text = spec if with_zone else spec.rpartition(",")[0]
+    """Return what stands for a declaration. A local zone is left out, since hosts may differ."""
+    text = spec if with_zone else spec.rpartition(",")[0]  # the zone is encoded last
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -149,10 +150,13 @@ def _json_object(name: str, value: object) -> dict[str, Any]:
 
 
 _fitting: set[object] = set()
+"""The shapes of the calls that are known to fit."""
 
 
 def check_params(function: Callable[..., object], params: Mapping[str, Any]) -> None:
-    # `inspect.signature` takes longer than all the rest of adding a job.
+    # `inspect.signature` takes longer than all the rest of adding a job. For a plain function or
+    # method, the answer depends only on its code, its number of defaults, whether it is bound, and
+    # the params' names. So remember that shape, which keeps no closure or instance alive.
     plain, shape = getattr(function, "__func__", function), None
     if type(plain) is FunctionType and not plain.__dict__ and not plain.__kwdefaults__:
         shape = plain.__code__, len(plain.__defaults__ or ()), plain is function, *params

@@ -40,7 +40,7 @@ class State:
     requested_us: int | None = None  # when `run_now` asked for a run that has yet to begin
     requests: int = 0
     history: str = ""
-    owed_us: tuple[int, ...] = ()  # the slots that were due when the schedule changed, and stay
+    owed_us: tuple[int, ...] = ()  # the due slots that are still to run after a change of schedule
     standing: object = None  # like `declared`, but an `add` from elsewhere doesn't change it
     holds: Holds = ()
 
@@ -91,6 +91,12 @@ class State:
             self.declared = self.standing = declared
 
     def edit(self, spec: Spec, now_us: int, anew: bool = False, needs_slot: bool = False) -> None:
+        """Put a spec in force. If its schedule differs, plan the slots afresh from now.
+
+        Args:
+            anew: Plan afresh even for the same schedule, and keep no slot that was due.
+            needs_slot: Refuse a schedule that has no time left.
+        """
         if not (anew or self._moves_slots(spec)):
             self.spec = spec
             return
@@ -103,6 +109,7 @@ class State:
         if not spec.timetable.is_timer:
             first_us = self._pass_what_was_run(first_us, now_us)
         if owed:
+            # The new schedule's first slot may be earlier still, if it is a `once` that is past.
             self.owed_us = tuple(sorted({*owed, min(first_us or owed[0], owed[0])}))
         self.next_us = self.owed_us[0] if owed else first_us
 
@@ -114,6 +121,7 @@ class State:
         return new.needs_zone and zone_to_json(spec.zone) != zone_to_json(self.spec.zone)
 
     def _due_under_both(self, spec: Spec, now_us: int) -> list[int]:
+        """Return the due slots that a new schedule has too: the first 1,000 or so, and the last."""
         if self.next_us is None or self.next_us > now_us:
             return []
         due = first_slots(self._after, self.next_us, now_us)
@@ -147,6 +155,7 @@ class State:
             self.requested_us, self.requests = now_us, self.requests + 1
 
     def check_clock(self, now_us: int) -> None:
+        """If the clock has been set far back, move our times back with it, and plan anew."""
         if (back := self.planned_us - now_us) > STEP_BACK_US:
             self.origin_us, self.planned_us, self.owed_us = self.origin_us - back, now_us, ()
             self.attempts = tuple(
@@ -224,6 +233,7 @@ class State:
             self._swap(old, old._replace(deaths=deaths, token="", until_us=now_us))
 
     def _may_repeat(self, attempt: Attempt) -> bool:
+        """Return whether an attempt that waits to be made again may begin once its time comes."""
         if self.paused and not attempt.request:
             return False
         return self.spec.overlap or not any(each.token for each in self.attempts)
@@ -235,7 +245,8 @@ class State:
         return self.next_us if is_free else None
 
     def _next_request_us(self) -> int | None:
-        # Runs that overlap may never all have ended, so there it waits only for the earlier ones.
+        # A request waits for the runs that are under way. With `overlap` there may always be some,
+        # so it then waits only for those that began before it.
         asked_us, overlap = self.requested_us, self.spec.overlap
         if asked_us is None or any(
             each.token and not (overlap and each.claimed_us > asked_us) for each in self.attempts
@@ -269,10 +280,11 @@ class State:
         return slot_us
 
     def _after(self, moment_us: int) -> int | None:
+        """Return the first slot after a moment. The owed slots come before the schedule's own."""
         if owed := self.owed_us:
             if moment_us < owed[-1]:
                 return owed[bisect(owed, moment_us)]
-            moment_us = max(moment_us, self.origin_us)  # its other past slots were never due
+            moment_us = max(moment_us, self.origin_us)  # no slot before the change was due
         return self.spec.timetable.next_us(moment_us, self.spec.zone, self.origin_us)
 
     def _plan(self, after_us: int, now_us: int) -> None:

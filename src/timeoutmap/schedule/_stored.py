@@ -24,16 +24,17 @@ from ._state import State, fields_of
 Revision: TypeAlias = Callable[[str, State | None, int], State | None]
 """Takes a job's id, its state and the time in microseconds. Returns what to store, if anything."""
 
-ToMicroseconds: TypeAlias = Callable[[int], int]
-"""Takes the store's time in milliseconds. Returns that, or else a manual clock's."""
-
 OnUnreadable: TypeAlias = Callable[[Record, DataLost], object]
 
 SPACE = "jobs:"
 
 
-def pass_over(record: Record, error: DataLost) -> None:
-    """An `OnUnreadable`. The job is reported when it is due."""
+def _pass_over(record: Record, error: DataLost) -> None:
+    """Leave an unreadable job as it is. It is reported when it is due."""
+
+
+def _refuse(record: Record, error: DataLost) -> None:
+    raise error
 
 
 def decode(record: Record) -> State:
@@ -60,11 +61,12 @@ class StoredJobs:
     def __init__(self, records: Records, clock_us: Callable[[], int] | None) -> None:
         self._records, self._clock_us = records, clock_us
         self._encoded: tuple[Spec | None, str] = None, ""
-        self._claimed: dict[str, tuple[Record, State]] = {}
+        self._claimed: dict[str, tuple[Record, State]] = {}  # as our claims left them
         self._last_look = -inf, 0  # the monotonic time, and the store's milliseconds
         self._was_missing = False  # whether the last revision was of a job that wasn't there
 
     def to_us(self, store_ms: int) -> int:
+        """Return the time now, given the store's own."""
         return self._clock_us() if self._clock_us else store_ms * 1000
 
     def spec_text(self, spec: Spec) -> str:
@@ -74,9 +76,9 @@ class StoredJobs:
             self._encoded = spec, (text := spec.encode())
         return text
 
-    def get(self, id: str) -> tuple[int, State | None]:
+    def get(self, id: str) -> tuple[State | None, int]:
         now_ms, found = self._records.get([id])
-        return self.to_us(now_ms), decode(found[0]) if found else None
+        return decode(found[0]) if found else None, self.to_us(now_ms)
 
     def get_readable(self, ids: list[str]) -> tuple[int, dict[str, State]]:
         (now_ms, found), states = self._records.get(ids), {}
@@ -107,7 +109,7 @@ class StoredJobs:
         return False
 
     def revise(
-        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable | None = None
+        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable = _pass_over
     ) -> None:
         """Apply `revision` to each job, again if someone else got in between."""
         ends_seconds = monotonic() + PATIENCE_SECONDS
@@ -115,9 +117,9 @@ class StoredJobs:
             back_off(f"the job {ids[0]!r}", ends_seconds)
 
     def revise_once(
-        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable | None = None
+        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable = _pass_over
     ) -> list[str]:
-        """Return the jobs for which someone else got in between."""
+        """Apply `revision` to each job. Return those for which someone else got in between."""
         lost: list[str] = []
         for start in range(0, len(ids), BATCH):
             now_ms, records = self._records.get(batch := ids[start : start + BATCH])
@@ -127,24 +129,25 @@ class StoredJobs:
         return lost
 
     def change(self, id: str, edit: Edit, may_be_new: bool = False) -> Changed:
-        """Revise one job. In a run of new jobs, don't look first: that halves the trips."""
+        """Revise one job, and raise `DataLost` if it is unreadable."""
         results: list[Changed] = []
 
         def revision(id: str, state: State | None, now_us: int) -> State:
             results.append((state := edit(id, state, now_us), now_us))
             return state
 
-        if not (may_be_new and self._was_missing) or self._revise_unread({id: None}, revision):
-            self.revise([id], revision)
+        # New jobs often come in a long run. So if the last one was new, write this one without
+        # reading first, which halves the round trips. The write fails if the job does exist.
+        is_done = may_be_new and self._was_missing and not self._revise_unread({id: None}, revision)
+        if not is_done:
+            self.revise([id], revision, _refuse)
         return results[-1]
 
-    def revise_claimed(
-        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable
-    ) -> list[str]:
+    def revise_claimed(self, ids: list[str], revision: Revision) -> list[str]:
         """Do what `revise_once` does. A job is mostly still as our claim left it, so try that."""
         guesses = {id: self._claimed[id][0] for id in ids[:BATCH] if id in self._claimed}
         done = guesses.keys() - self._revise_unread(guesses, revision)
-        return self.revise_once([id for id in ids if id not in done], revision, on_unreadable)
+        return self.revise_once([id for id in ids if id not in done], revision)
 
     def _revise_unread(self, guesses: Mapping[str, Record | None], revision: Revision) -> set[str]:
         """Return the jobs that were guessed wrongly, or all if we don't know the store's time."""
@@ -158,30 +161,37 @@ class StoredJobs:
         jobs: Mapping[str, Record | None],
         revision: Revision,
         now_us: int,
-        on_unreadable: OnUnreadable | None = None,
+        on_unreadable: OnUnreadable = _pass_over,
         to_keep: Container[str] = (),
     ) -> set[str]:
         """Apply `revision` to the jobs as they were read. Return those that had changed since.
 
-        What is written for the jobs in `to_keep` is kept until they are next revised.
+        What is written for the jobs in `to_keep` is remembered until they are next revised, which
+        then needs neither to read nor to decode them.
         """
         swaps = []
         for id, old in jobs.items():
-            known, state = self._claimed.pop(id, (None, None))
-            try:
-                state = state if old is known else old and decode(old)
-            except DataLost as error:
-                if not (old and on_unreadable):
-                    raise
-                on_unreadable(old, error)
-                continue
-            spec = state and state.spec
+            remembered, state = self._claimed.pop(id, (None, None))
+            if old is None:
+                state = None
+            elif old is not remembered:
+                try:
+                    state = decode(old)
+                except DataLost as error:
+                    on_unreadable(old, error)
+                    continue
+            old_spec = state and state.spec
             new, state = None, revision(id, state, now_us)
             if state and not state.is_gone(now_us):
-                same = old and state.spec is spec and old.body.partition("\t")[0]
-                body = f"{same or self.spec_text(state.spec)}\t{dumps(fields_of(state)[1:])}"
+                # Most revisions leave the spec alone, and its stored text then serves again.
+                if old and state.spec is old_spec:
+                    spec_text = old.body.partition("\t")[0]
+                else:
+                    spec_text = self.spec_text(state.spec)
+                body = f"{spec_text}\t{dumps(fields_of(state)[1:])}"
                 if old and body == old.body:
                     continue
+                # Round up, so that the store never finds a job due before it is.
                 wake_ms = None if (wake_us := state.wake_us) is None else -(-wake_us // 1000)
                 task = "" if state.is_spent else state.spec.task
                 new = Record(id, os.urandom(8).hex(), wake_ms, task, body)

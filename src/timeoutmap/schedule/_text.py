@@ -9,7 +9,10 @@ from ._walltime import SECOND_US, as_naive
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 
 _GROUPS = {"weekday": "mon-fri", "weekend": "sat-sun", "day": "mon-sun"}
-_TIME = re.compile(r"(\d\d?)(?:[:.](\d\d)(?::(\d\d))?)? ?(?:([ap])\.?m\.?)?", re.ASCII)
+_TIME = re.compile(
+    r"(?P<hour>\d\d?)(?:[:.](?P<minute>\d\d)(?::(?P<second>\d\d))?)? ?(?:(?P<half>[ap])\.?m\.?)?",
+    re.ASCII,
+)
 
 
 def parse_days(text: str) -> tuple[int, ...]:
@@ -39,18 +42,18 @@ def parse_time(given: str | time) -> int:
             raise InvalidValue(
                 f"the time of day {brief(given)} must be naive; use in_zone for the zone"
             )
-        return (
-            (given.hour * 60 + given.minute) * 60 + given.second
-        ) * SECOND_US + given.microsecond
+        seconds = (given.hour * 60 + given.minute) * 60 + given.second
+        return seconds * SECOND_US + given.microsecond
     if not isinstance(given, str):
         raise InvalidType(f"a time of day must be a str or a datetime.time, not {brief(given)}")
     text = " ".join(given.lower().split())
     found = _TIME.fullmatch({"noon": "12:00", "midnight": "0:00"}.get(text, text))
-    # A bare "3" could be either half of the day.
-    if found and (found[2] or found[4]):
-        hour, minute, second = (int(part or 0) for part in found.groups()[:3])
-        if (1 <= hour <= 12 if found[4] else hour < 24) and minute < 60 and second < 60:
-            hour = hour % 12 + 12 * (found[4] == "p") if found[4] else hour
+    # A bare "3" could be either half of the day, so it needs minutes, or else am or pm.
+    if found and (found["minute"] or found["half"]):
+        hour, minute, second = (int(part or 0) for part in found.group("hour", "minute", "second"))
+        half = found["half"]
+        if (1 <= hour <= 12 if half else hour < 24) and minute < 60 and second < 60:
+            hour = hour % 12 + 12 * (half == "p") if half else hour
             return parse_time(time(hour, minute, second))
     raise InvalidValue(
         f"a time of day must be like '15:00', '15:00:30' or '3 pm', not {brief(given)}"

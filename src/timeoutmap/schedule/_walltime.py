@@ -73,14 +73,17 @@ def next_instant(
     if early > late:  # `after` lies in a repeated hour
         change = _change_between(after + offset - early, after + offset - late, zone)
         if fixed and offset == late:
+            # This is the second pass, whose times have all been run. Go on from its end.
             wall = next_wall(change + early - 1)
         elif not fixed and offset == early and (wall is None or wall - early >= change):
+            # The first pass has no time left, so go on from the start of the second.
             wall = next_wall(change + late - 1)
             after = change - 1
     while wall is not None:
         early, late = _offsets(wall, zone)
-        if early >= late:
+        if early >= late:  # the wall time comes once or twice, so take the first that is ahead
             return wall - early if wall - early > after else wall - late
+        # The clocks skip this wall time.
         change = _change_between(wall - late, wall - early, zone)
         if fixed:
             return change
