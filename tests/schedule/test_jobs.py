@@ -383,3 +383,15 @@ def test_a_generator_function_is_no_task(jobs):
 
     with pytest.raises(TypeError, match="it yields"):
         jobs.add("a", once(1), task)
+
+
+def test_an_unreadable_job_refuses_changes_until_it_is_removed(make, sqlite_url):
+    with closing(open_store(sqlite_url)) as opened:
+        opened.records("jobs:default").swap([Swap("a", "", Record("a", "1", None, "task", "{"))])
+    with make(sqlite_url) as jobs:
+        jobs.add("new", every(60), "task")  # after this, `add` first tries without reading
+        for change in lambda id: jobs.add(id, every(60), "task"), jobs.pause:
+            with pytest.raises(DataLost, match="unreadable"):
+                change("a")
+        assert jobs.remove("a")
+        assert jobs.add("a", every(60), "task").id == "a"
