@@ -13,7 +13,6 @@ import click
 
 from .._core.durations import parse_duration
 from .._core.errors import InvalidValue, UnknownJob
-from .._core.masking import masked_json
 from .._display import printable, relative
 from . import common
 from .common import DurationType, json_option, name_option, store_option
@@ -47,9 +46,11 @@ def _job_options(command: F) -> F:
 def _schedule(cron: str | None, every: timedelta | None) -> "Schedule | None":
     from .. import schedule
 
-    if cron is not None and every:
+    if cron is None:
+        return schedule.every(every) if every else None
+    if every:
         raise click.UsageError("pass --cron or --every, not both")
-    return schedule.every(every) if every else None if cron is None else schedule.cron(cron)
+    return schedule.cron(cron)
 
 
 def _params(pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -67,12 +68,10 @@ def _params(pairs: tuple[str, ...]) -> dict[str, Any]:
 @contextmanager
 def _view(name: str) -> Iterator["StoreView"]:
     """Open the store, which must have a set of jobs of that name."""
-    from ..viewer import StoreView
+    from ..viewer._view import check_job_set
 
-    with StoreView(common.store_url()) as view:
-        if name not in (*(sets := view.job_sets()), "default"):
-            others = ", ".join(map(repr, sets[:10])) or "none"
-            raise click.ClickException(f"{view.label} has no set of jobs {name!r}; it has {others}")
+    with common.open_view() as view:
+        check_job_set(view, name)
         yield view
 
 
@@ -89,10 +88,10 @@ def _scheduler(name: str, create: bool = False) -> Iterator["Scheduler"]:
 
 
 def _say(verb: str, job: "Job") -> None:
-    when = (
-        f"; next at {job.next_run:%Y-%m-%d %H:%M:%S %Z}" if job.next_run and not job.paused else ""
-    )
-    print(f"{verb} {printable(job.id)}: {job.schedule}{when}")
+    line = f"{verb} {printable(job.id)}: {job.schedule}"
+    if job.next_run and not job.paused:
+        line += f"; next at {job.next_run:%Y-%m-%d %H:%M:%S %Z}"
+    print(line)
 
 
 @click.group()
@@ -122,7 +121,8 @@ def add(id: str, task: str, tz: str | None, param: tuple[str, ...], name: str, *
         raise click.UsageError("pass --cron EXPR or --every DURATION")
     plan = plan if tz is None else plan.in_zone(tz)
     with _scheduler(name, create=True) as jobs:
-        jobs.add(id, plan, task, params=params)  # if that is unchanged, it keeps earlier edits
+        # An `add` that is the same as the last one keeps any edits made since, so undo those.
+        jobs.add(id, plan, task, params=params)
         _say("added", jobs.update(id, plan, params=params))
 
 
@@ -244,15 +244,15 @@ def list_jobs(name: str, in_json: bool) -> None:
     Example:
       timeoutmap schedule list --json
     """
+    from ..viewer._view import jobs_with_params
+
     with _view(name) as view:
-        jobs = view.job_page(name, limit=sys.maxsize).jobs
-        params = {job.id: masked_json(job.params) for job in view.jobs(name)} if in_json else {}
-    if in_json:
-        fields = _LISTED.split()
-        common.print_json([common.pick(j, fields) | {"params": params.get(j.id)} for j in jobs])
-    else:
-        rows = map(_row, jobs)
-        common.print_rows(["Job", "Task", "Schedule", "State", "Next", "Last", "Last error"], rows)
+        if in_json:
+            jobs, fields = jobs_with_params(view, name), _LISTED.split()
+            common.print_json([common.pick(job, fields) | {"params": p} for job, p in jobs])
+        else:
+            headings = ["Job", "Task", "Schedule", "State", "Next", "Last", "Last error"]
+            common.print_rows(headings, map(_row, view.job_page(name, limit=sys.maxsize).jobs))
 
 
 def _row(job: "JobInfo") -> list[str]:
@@ -283,14 +283,11 @@ def next_times(expression: str, tz: str | None, count: int, in_json: bool) -> No
             raise
         plan = cron(expression)
     plan = plan if tz is None else plan.in_zone(tz)
-    times = list(
-        islice(plan.upcoming(datetime.now(UTC).astimezone(UTC if tz else local_zone())), count)
-    )
+    now = datetime.now(UTC).astimezone(UTC if tz else local_zone())
+    times = list(islice(plan.upcoming(now), count))
     if in_json:
         common.print_json({"schedule": str(plan), "next": times})
     else:
-        print(
-            plan,
-            *(f"{time.isoformat(' ')}  {time:%a}  {relative(time)}" for time in times),
-            sep="\n",
-        )
+        print(plan)
+        for time in times:
+            print(f"{time.isoformat(' ')}  {time:%a}  {relative(time)}")

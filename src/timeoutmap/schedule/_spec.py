@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from datetime import UTC, tzinfo
+from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from .._core.retry import Retry, delays_us
 from .._stores.codec import decode_value, dumps, encode_value
 from ._schedule import Schedule, timetable_of
 from ._timetable import Timetable
-from ._walltime import SECOND_US, local_zone, span_us, zone_from_json, zone_to_json
+from ._walltime import SECOND_US, in_zone, local_zone, span_us, zone_from_json, zone_to_json
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 _SCHEDULE = ',"schedule":'
@@ -39,6 +39,10 @@ class Spec(NamedTuple):
     def is_reminder(self) -> bool:
         return not self.is_function and self.timetable.is_once
 
+    def local_time(self, instant_us: int) -> datetime:
+        """Return an instant in the zone in which users see this job's times."""
+        return in_zone(instant_us, self.timetable.shown_in(self.zone))
+
     def changed(self, options: dict[str, Any]) -> "Spec":
         return self._replace(**check_options(options))
 
@@ -59,6 +63,7 @@ class Spec(NamedTuple):
 
     @classmethod
     def decode(cls, text: str) -> "Spec":
+        # Many jobs share a schedule, so that part is cut off and decoded through a cache.
         head, _, tail = text.rpartition(_SCHEDULE)
         data = json.loads(head + "}")
         data["timetable"], data["zone"] = _decode_schedule(tail)
@@ -85,8 +90,8 @@ def default_zone(timetable: Timetable) -> tzinfo:
 
 
 def fingerprint_of(spec: str, with_zone: bool) -> str:
-    """A local zone is no part of a declaration, since hosts may differ in it."""
-    text = spec if with_zone else spec.rpartition(",")[0]
+    """Return what stands for a declaration. A local zone is left out, since hosts may differ."""
+    text = spec if with_zone else spec.rpartition(",")[0]  # the zone is encoded last
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -145,10 +150,13 @@ def _json_object(name: str, value: object) -> dict[str, Any]:
 
 
 _fitting: set[object] = set()
+"""The shapes of the calls that are known to fit."""
 
 
 def check_params(function: Callable[..., object], params: Mapping[str, Any]) -> None:
-    # `inspect.signature` takes longer than all the rest of adding a job.
+    # `inspect.signature` takes longer than all the rest of adding a job. For a plain function or
+    # method, the answer depends only on its code, its number of defaults, whether it is bound, and
+    # the params' names. So remember that shape, which keeps no closure or instance alive.
     plain, shape = getattr(function, "__func__", function), None
     if type(plain) is FunctionType and not plain.__dict__ and not plain.__kwdefaults__:
         shape = plain.__code__, len(plain.__defaults__ or ()), plain is function, *params
