@@ -50,7 +50,11 @@ def check_room(table: Table, now: int, max_keys: int) -> None:
     while table.population() >= max_keys and table.deadlines.index.earliest <= now:
         expire_some(table, now)
     if table.population() >= max_keys:
-        raise MapFull(f"max_keys is {max_keys}, and that many keys are live")
+        raise too_many_keys(max_keys)
+
+
+def too_many_keys(max_keys: int) -> MapFull:
+    return MapFull(f"max_keys is {max_keys}, and that many keys are live")
 
 
 def check_backlog(runtime: Runtime[Any], max_keys: int) -> None:

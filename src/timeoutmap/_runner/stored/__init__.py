@@ -6,10 +6,10 @@ from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from ..._core.durations import SECOND_NS, Duration, nanoseconds
-from ..._core.errors import MapFull, StoreUnavailable
+from ..._core.errors import StoreUnavailable
 from ..._core.retry import Retry, check_retry
 from ..._core.stats import Stats
-from ..._memory.sweeper import check_backlog
+from ..._memory.sweeper import check_backlog, too_many_keys
 from ..._runtime import process
 from ..._runtime.bus import Listener
 from ..._runtime.runtime import Runtime
@@ -177,7 +177,7 @@ class StoredRunner:
         """Raise `MapFull` unless a key is live, or may become so, as far as the copy tells."""
         view, max_keys = self._replica.announcer.view, self._stored.max_keys
         if len(view) >= max_keys and not view.is_live(key) and not self._runtime.closed:
-            raise MapFull(f"max_keys is {max_keys}, and that many keys are live")
+            raise too_many_keys(max_keys)
 
     def write_unstarted(self, text: str, input: Input) -> None:
         """Buffer an input of the rule's own. This starts nothing, so it needs no event loop."""
