@@ -142,11 +142,21 @@ def test_a_watchdog_lists_the_worst_first(store, view):
         assert trouble(view)["down"].examples == ("zz",)
 
 
-@pytest.mark.parametrize("judged", [1000, 3])
+def test_a_named_devices_heartbeat_moves_last_seen(store, view):
+    with Presence(1000, store=store, name="chat") as chat:
+        for device, away in [("tab", False), ("phone", True), ("tab", True)] * 2 + [("tab", True)]:
+            outlast(0.005)
+            chat.heartbeat("ann", device, away=away)
+            chat.flush()
+            assert view.keys("chat").keys[0].last_seen == chat.last_seen("ann")
+
+
+@pytest.mark.parametrize("judged", [1000, 4])
 def test_a_watchdog_that_nothing_polls_is_judged_as_of_now(
     store, view, impatient, monkeypatch, judged
 ):
-    monkeypatch.setattr(_kinds, "BATCH", judged)
+    monkeypatch.setattr(_kinds, "BATCH", 2)
+    monkeypatch.setattr(_kinds, "_MOST_JUDGED", judged)
     with Watchdog(1000, store=store, name="dog", pauses="count") as dog:
         dog.heartbeat("fine")
         for n in range(9):

@@ -120,14 +120,15 @@ def list_keys(status: str | None, search: str, name: str, in_json: bool) -> None
     Example:
       timeoutmap keys list --name devices --status overdue
     """
-    _check_kind(find_map(name, may_be_new=False), "map", "presence")
+    _check_kind(info := find_map(name, may_be_new=False), "map", "presence")
     found = list_all(name, search, status)
     if in_json:
         fields = "key", "last_seen", "remaining", "status"
         common.print_json([common.pick(each, fields) for each in found])
     else:
         rows = ((k.key, relative(k.last_seen), k.status or roughly(k.remaining)) for k in found)
-        common.print_rows(["Key", "Last seen", "Time left"], rows)
+        last = "Status" if info and info.kind == "presence" else "Time left"
+        common.print_rows(["Key", "Last seen", last], rows)
 
 
 @keys.command()

@@ -20,6 +20,7 @@ from ._search import bad_position, read_numbers
 
 # This counts only if the store has lost the watchdog's own options.
 _STAND_IN = Options(timeout=3_600_000 * MILLISECOND_NS)
+_MOST_JUDGED = 20_000
 
 
 def as_time(wall_ms: int) -> datetime:
@@ -133,28 +134,33 @@ class PresenceReader(_TaggedReader):
         return super().step(status, position, size)
 
     def describe(self, stored: list[str], status: str) -> list[KeyInfo]:
-        # A heartbeat changes only a part. These are the parts whose names can be known from here.
-        suffixes = "", *(SEPARATOR + name for name in (IDLE, *device_names(None)))
-        rows = self.keys.get([user + suffix for user in stored for suffix in suffixes])[2]
-        heads, sightings = {row.key: row.value for row in rows}, dict[str, int]()
-        for row in rows:
-            user, is_part, _ = row.key.partition(SEPARATOR)
-            sightings[user] = max(sightings.get(user, 0), row.seen if is_part else 0)
-        found = []
-        for user in filter(heads.__contains__, stored):
+        heads = {}
+        for row in self.keys.get(stored)[2]:
             with suppress(*UNREADABLE):
-                head = head_in(heads[user])
-                if head.seen is not None and status in ("", head.status):
-                    seen = as_time(max(head.seen, sightings[user]))
-                    found.append(KeyInfo(decode_key(user), seen, None, head.status))
-        return found
+                if (head := head_in(row.value)).seen is not None and status in ("", head.status):
+                    heads[row.key] = decode_key(row.key), head
+        # A heartbeat changes only its device's part, so the head's own time may be old.
+        seen = {user: head.seen or 0 for user, (_, head) in heads.items()}
+        parts = [
+            user + SEPARATOR + name
+            for user, (_, head) in heads.items()
+            for name in (IDLE, *device_names(None), *head.devices)
+        ]
+        for row in self.keys.get(parts)[2] if parts else ():
+            user = row.key.partition(SEPARATOR)[0]
+            seen[user] = max(seen[user], row.seen)
+        return [
+            KeyInfo(heads[user][0], as_time(seen[user]), None, heads[user][1].status)
+            for user in stored
+            if user in heads
+        ]
 
 
 class WatchdogReader(_TaggedReader):
     """A tag is the health that was last announced, and nothing may be polling to announce more.
 
     So the keys whose timers have run out are judged here, and are counted and listed by the result.
-    Only the first `BATCH` are, so that the cost stays the same however many there are.
+    Only the first `_MOST_JUDGED` are, so that a page takes under a second however many there are.
     """
 
     statuses = "down", "late", "new", "up"
@@ -182,7 +188,7 @@ class WatchdogReader(_TaggedReader):
         return [each for each in self._judge(stored).values() if status in ("", each.status)]
 
     def _tags_for(self, status: str) -> tuple[str, ...]:
-        if status in ("down", "late") and self.summary.overdue > BATCH:
+        if status in ("down", "late") and self.summary.overdue > _MOST_JUDGED:
             # Keys that haven't been judged may be as bad as this, under any better tag.
             return self.statuses[self.statuses.index(status) :]
         return super()._tags_for(status)
@@ -200,16 +206,16 @@ class WatchdogReader(_TaggedReader):
     @cached_property
     def _unannounced(self) -> dict[str, tuple[str, str]]:
         """The keys whose health isn't their tag, each with the tag and the health."""
-        if not self.summary.overdue:
-            return {}
-        rows, _ = self._overdue_rows("", BATCH)
-        due = list({row.key.partition(SEPARATOR)[0] for row in rows})
-        judged = self._judge(due)
-        moved = {}
-        for row in self.keys.get(list(judged))[2]:
-            tag, health = self._rule.tag(Known(row.value).state), judged[row.key].status
-            if health and health != tag:
-                moved[row.key] = tag, health
+        moved, position = {}, ""
+        for _ in range(0, min(self.summary.overdue, _MOST_JUDGED), BATCH):
+            rows, position = self._overdue_rows(position, BATCH)
+            judged = self._judge(list({row.key.partition(SEPARATOR)[0] for row in rows}))
+            for row in self.keys.get(list(judged))[2]:
+                tag, health = self._rule.tag(Known(row.value).state), judged[row.key].status
+                if health and health != tag:
+                    moved[row.key] = tag, health
+            if not position:
+                break
         return moved
 
     def _judge(self, stored: list[str]) -> dict[str, KeyInfo]:

@@ -211,6 +211,11 @@ class StoreView:
         return map_trouble(info, partial(_keys_with, reader), keys_retried)
 
     def _groups(self, name: str, summary: Summary) -> tuple[GroupInfo, ...]:
+        records = self._store.records(group_space(name))
+        groups, position = records.scan("")
+        while position:
+            more, position = records.scan(position)
+            groups += more
         return tuple(
             GroupInfo(
                 each.id,
@@ -218,7 +223,7 @@ class StoreView:
                 (each.wake or 0) > summary.wall,
                 count_parked(each),
             )
-            for each in sorted(self._store.records(group_space(name)).scan("")[0])
+            for each in sorted({each.id: each for each in groups}.values())  # Redis may repeat one
         )
 
     def _keys_retried(self, name: str, group: GroupInfo) -> list[Any]:

@@ -23,6 +23,7 @@ from .layout import (
 from .ledger import Ledger
 
 _DELETED = NewPart()
+_DEVICES_IN_HEAD = 4
 
 
 class Edits:
@@ -54,8 +55,9 @@ class Edits:
             # A heartbeat's own row has its time, so that alone is no reason to change the head.
             seen = person.seen if items or parts or not person.devices else old.seen
             until = 0 if person.devices else person.until
+            times = seen, until, person.remember, person.info_until, keep_until
             state = dumps(
-                Head(person.status, seen, until, person.remember, person.info_until, keep_until)
+                Head(person.status, *times, self._some_devices() if parts else old.devices)
             )
         note = Note(items, self._change.timed_out, self._change.gone, leaves_in(ledger.removals))
         # Healing follows only the lines that have a note, so what it needs counts as news too.
@@ -63,6 +65,11 @@ class Edits:
         is_news = note.items or note.gone or ledger.removals or INFO in parts or flag_changed
         text = dumps(note) if is_news else ""
         return Update(state, min(deadline, FAR), parts, ledger.removals, text)
+
+    def _some_devices(self) -> list[str]:
+        person = self._person
+        named = filter(None, person.devices.names()[-_DEVICES_IN_HEAD:])
+        return [device_name(each, each in person.away, each in person.closing) for each in named]
 
     def _changed_parts(self) -> dict[str, NewPart]:
         self._list_side_effects()

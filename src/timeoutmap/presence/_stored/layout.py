@@ -13,7 +13,7 @@ A device's flag is in its name, so that a refresh finds only a device that says 
 """
 
 import json
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..._core.durations import MILLISECOND_NS
@@ -53,6 +53,8 @@ class Head(NamedTuple):
     remember: int = 0
     info_until: int = 0
     keep_until: int = 0  # a writer that has missed a removal must find the head changed
+    # The parts of a few named devices. Whoever has no copy of the user can read their times.
+    devices: Sequence[str] = ()
 
     @classmethod
     def decode(cls, state: str) -> "Head":
