@@ -27,7 +27,7 @@ _DIALECT = {
     "clock": f"{_CLOCK_MS} * 1000",
     "key": "key",
     "given": "?",
-    "among": "key IN (SELECT value FROM json_each(?))",
+    "among": "map = ? AND key IN (SELECT value FROM json_each(?))",
     "lost": "json_extract(meta, '$.lost')",
     "size": "length",
 }

@@ -14,19 +14,19 @@ _WAKING = "FROM timeoutmap_record WHERE space = %(space)s AND wake IS NOT NULL"
 _GIVEN = """json_to_recordset(%(rows)s::json)
     AS new (id text COLLATE "C", expected text, version text, wake bigint, task text, body text)"""
 # A row that another writer has locked counts as changed. Waiting for it could deadlock.
-_FITS = """old.space = %(space)s AND old.id = new.id AND old.version = new.expected
-    AND old.id = ANY(ARRAY(SELECT id FROM timeoutmap_record
-        WHERE space = %(space)s AND id = ANY(%(ids)s) FOR UPDATE SKIP LOCKED)) RETURNING old.id"""
+_THAT_FIT = f"""{_GIVEN}, LATERAL (SELECT ctid AS place FROM timeoutmap_record
+        WHERE space = %(space)s AND id = new.id AND version = new.expected FOR UPDATE SKIP LOCKED)
+    AS found WHERE old.ctid = found.place RETURNING old.id"""
 _INSERT_ONE = """INSERT INTO timeoutmap_record
     VALUES (%(space)s, %(id)s, %(version)s, %(wake)s, %(task)s, %(body)s)
     ON CONFLICT DO NOTHING RETURNING 1"""
 _WRITES = {
     "insert": f"""INSERT INTO timeoutmap_record SELECT %(space)s, {_COLUMNS} FROM {_GIVEN}
         ORDER BY id ON CONFLICT DO NOTHING RETURNING id""",
-    "update": f"""UPDATE timeoutmap_record AS old
+    "update": f"""{BY_INDEX}; UPDATE timeoutmap_record AS old
         SET version = new.version, wake = new.wake, task = new.task, body = new.body
-        FROM {_GIVEN} WHERE {_FITS}""",
-    "delete": f"DELETE FROM timeoutmap_record AS old USING {_GIVEN} WHERE {_FITS}",
+        FROM {_THAT_FIT}""",
+    "delete": f"{BY_INDEX}; DELETE FROM timeoutmap_record AS old USING {_THAT_FIT}",
 }
 
 
@@ -38,9 +38,10 @@ class PostgresRecords:
         return self._ask(sql, {"space": self._space, **args})
 
     def get(self, ids: Sequence[str]) -> tuple[int, list[Record]]:
-        which = "id = %(ids)s" if len(ids) == 1 else "id = ANY(%(ids)s)"
-        sql = f"SELECT {_NOW_MS}, r.* FROM (SELECT) one LEFT JOIN ({_SELECT} AND {which}) r ON true"
-        rows = self._query(sql, ids=ids[0] if len(ids) == 1 else list(ids))
+        # One lookup for each id. Given `id = ANY(...)`, the planner may read the whole set instead.
+        sql = f"""SELECT {_NOW_MS}, r.* FROM unnest(%(ids)s::text[]) AS wanted
+            LEFT JOIN LATERAL ({_SELECT} AND id = wanted LIMIT 1) AS r ON true"""
+        rows = self._query(sql, ids=list(dict.fromkeys(ids)) or [None])
         return rows[0][0] if rows else 0, [Record(*row[1:]) for row in rows if row[1] is not None]
 
     def scan(self, position: str) -> tuple[list[Record], str]:
@@ -79,9 +80,8 @@ class PostgresRecords:
             by_kind.setdefault(kind, []).append(row)
         done: set[str] = set()
         for kind, rows in by_kind.items():
-            ids = [row["id"] for row in rows]
             text = json.dumps(rows, ensure_ascii=False)  # a SQL_ASCII database refuses escapes
-            done.update(id for (id,) in self._query(_WRITES[kind], rows=text, ids=ids))
+            done.update(id for (id,) in self._query(_WRITES[kind], rows=text))
         # A repeated write finds its own version there.
         doubtful = [swap for swap in swaps if swap.id not in done]
         versions = (

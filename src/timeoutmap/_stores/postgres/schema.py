@@ -20,12 +20,16 @@ def indexed(key: str) -> str:
 _TABLES = [*COLUMNS, "timeoutmap_record"]
 _TO_LOOK, _TO_WRITE = ("SELECT",), ("SELECT", "INSERT", "UPDATE", "DELETE")
 
+# Until the next ANALYZE, the planner takes a new map for a single row. Any index that begins with
+# the map then looks as good as the right one, and a step would read the whole map. So a table's
+# further indexes are partial, which leaves each only to the queries that name its column.
 _CREATE = f"""
 CREATE TABLE IF NOT EXISTS timeoutmap_format AS SELECT {FORMAT} AS format;
 CREATE TABLE IF NOT EXISTS timeoutmap_record (
     space text COLLATE "C", id text COLLATE "C", version text NOT NULL, wake bigint,
     task text NOT NULL, body text NOT NULL, PRIMARY KEY (space, id));
-CREATE INDEX IF NOT EXISTS timeoutmap_record_by_wake ON timeoutmap_record (space, wake);
+CREATE INDEX IF NOT EXISTS timeoutmap_record_by_wake
+    ON timeoutmap_record (space, wake) WHERE wake IS NOT NULL;
 -- Only this index has `wake + 0`, so a query that sorts by that can't be planned on the other one.
 CREATE INDEX IF NOT EXISTS timeoutmap_record_by_task
     ON timeoutmap_record (space, task COLLATE "C", (wake + 0)) WHERE wake IS NOT NULL;
@@ -34,15 +38,18 @@ CREATE TABLE IF NOT EXISTS timeoutmap_key (
     map text COLLATE "C", key text COLLATE "C", deadline bigint, seen bigint, timeout bigint,
     beat bigint, born bigint, valued bigint, timed bigint, value text);
 CREATE UNIQUE INDEX IF NOT EXISTS timeoutmap_key_by_key ON timeoutmap_key (map, {indexed("key")});
-CREATE INDEX IF NOT EXISTS timeoutmap_key_by_deadline ON timeoutmap_key (map, deadline);
+CREATE INDEX IF NOT EXISTS timeoutmap_key_by_deadline
+    ON timeoutmap_key (map, deadline) WHERE deadline IS NOT NULL;
 CREATE TABLE IF NOT EXISTS timeoutmap_removal (
     map text COLLATE "C", key text COLLATE "C", made bigint);
 CREATE UNIQUE INDEX IF NOT EXISTS timeoutmap_removal_by_key
     ON timeoutmap_removal (map, {indexed("key")});
-CREATE INDEX IF NOT EXISTS timeoutmap_removal_by_age ON timeoutmap_removal (map, made);
+CREATE INDEX IF NOT EXISTS timeoutmap_removal_by_age
+    ON timeoutmap_removal (map, made) WHERE made IS NOT NULL;
 CREATE TABLE IF NOT EXISTS timeoutmap_tag (map text COLLATE "C", key text COLLATE "C", tag text);
 CREATE UNIQUE INDEX IF NOT EXISTS timeoutmap_tag_by_key ON timeoutmap_tag (map, {indexed("key")});
-CREATE INDEX IF NOT EXISTS timeoutmap_tag_by_tag ON timeoutmap_tag (map, tag, {indexed("key")});
+CREATE INDEX IF NOT EXISTS timeoutmap_tag_by_tag
+    ON timeoutmap_tag (map, tag, {indexed("key")}) WHERE tag IS NOT NULL;
 CREATE TABLE IF NOT EXISTS timeoutmap_log (
     map text COLLATE "C", previous bigint, last bigint, total bigint, text text,
     PRIMARY KEY (map, last));
@@ -58,7 +65,7 @@ UPDATE timeoutmap_format SET format = {FORMAT}
 # makes it fail. It would make the old one afresh if that were missing, so a useless one stays.
 _FROM_FORMAT_1 = """
 ALTER TABLE timeoutmap_records RENAME TO timeoutmap_record;
-ALTER INDEX IF EXISTS timeoutmap_records_by_wake RENAME TO timeoutmap_record_by_wake;
+DROP INDEX IF EXISTS timeoutmap_records_by_wake;
 CREATE TABLE timeoutmap_records (see_timeoutmap_record boolean)
 """
 

@@ -26,22 +26,25 @@ _DIALECT = {
     "clock": "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
     "key": schema.indexed("key"),
     "given": f"(SELECT {schema.indexed('k')} FROM (VALUES (?)) AS given (k))",
-    "among": f"{schema.indexed('key')} = ANY(ARRAY("
-    f"SELECT {schema.indexed('k')} FROM json_array_elements_text(?) AS k))",
     "lost": "(meta::json ->> 'lost')::bigint",
     "size": "octet_length",
 }
+# One lookup for each key. Given `key = ANY(...)`, the planner may read the whole map instead.
+_AMONG = f"""ctid = ANY(ARRAY(SELECT
+    (SELECT ctid FROM {{table}} WHERE map = ? AND {schema.indexed("key")} = {schema.indexed("k")})
+    FROM json_array_elements_text(?) AS k))"""
 _UNIQUE = {"timeoutmap_map": "map", "timeoutmap_log": "map, last"}
 
 
 @cache
 def _in_dialect(sql: str, most_bytes: int) -> str:
+    among = _AMONG.format(table=sql.partition(" FROM ")[2].partition(" ")[0])
     if most_bytes:
         columns = sql.removeprefix("SELECT ").partition(" FROM ")[0].replace("value AS ", "")
         before = "sum(octet_length(text)) OVER (ROWS UNBOUNDED PRECEDING) - octet_length(text)"
         sized = f"SELECT *, {before} AS before FROM ({sql}) AS found"
         sql = f"SELECT {columns} FROM ({sized}) AS sized WHERE before < {most_bytes}"
-    return sql.format_map(_DIALECT).replace("?", "%s")
+    return sql.format(among=among, **_DIALECT).replace("?", "%s")
 
 
 @cache

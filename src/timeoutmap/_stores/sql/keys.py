@@ -38,7 +38,9 @@ _ROWS = "SELECT key, deadline, seen, value FROM timeoutmap_key WHERE map = ? "
 _BARE_ROWS = "SELECT key, deadline, seen, '' FROM timeoutmap_key WHERE map = ? "
 _ENTRIES = "SELECT previous, last, total, text FROM timeoutmap_log WHERE map = ? "
 _REMOVALS = "SELECT key, made FROM timeoutmap_removal WHERE map = ? "
-_EARLIEST = "SELECT min(deadline) FROM timeoutmap_key WHERE map = ?"
+# With `min`, PostgreSQL may read every row.
+_EARLIEST_FROM = """SELECT (SELECT deadline FROM timeoutmap_key
+    WHERE map = ? AND deadline >= %s ORDER BY deadline LIMIT 1)"""
 # The map's time, unless a pause has begun since the last write.
 _NOW_AT_MOST = "(SELECT {clock} / 1000 - {lost} FROM timeoutmap_map WHERE map = ?)"
 _SLOW_ADVANCE_MS = 1000
@@ -88,7 +90,7 @@ class _OpenMap:
 
     def _delete(self, table: str, keys: list[str]) -> None:
         if keys:
-            sql = f"DELETE FROM {table} WHERE map = ? AND {{among}}"
+            sql = f"DELETE FROM {table} WHERE {{among}}"
             self.db.execute(Query(sql, (self.name, json.dumps(keys))))
 
     def _append(self, lines: list[str]) -> None:
@@ -125,7 +127,7 @@ class _OpenMap:
 
     def _forget_removals(self) -> None:
         meta, span_us = self.meta, protocols.REMEMBERED_MS * 1000
-        query = Query(f"{_REMOVALS} ORDER BY made LIMIT {BATCH + 1}", [self.name])
+        query = Query(f"{_REMOVALS} AND made >= 0 ORDER BY made LIMIT {BATCH + 1}", [self.name])
         oldest = list(self.db.fetch(query)[0])
         due = [row for row in oldest[:BATCH] if row[1] + span_us <= self.time.clock_us]
         self._delete("timeoutmap_removal", [key for key, _ in due])
@@ -145,9 +147,10 @@ class SqlKeys:
         )
 
     def _among(self, select: str, keys: Iterable[str]) -> Query:
+        """Narrow one of the queries above, which end with the map, to some keys."""
         if len(listed := list(keys)) == 1:  # which is much less work for the database
             return Query(select + "AND {key} = {given}", (self._name, listed[0]))
-        return Query(select + "AND {among}", (self._name, json.dumps(listed)))
+        return Query(select.replace("map = ? ", "{among}"), (self._name, json.dumps(listed)))
 
     def probe(self) -> None:
         self._step(lambda opened: None, Access.WRITE)
@@ -269,10 +272,12 @@ class SqlKeys:
         # Most polls find nothing to do, and so needn't queue for the one writer's place. But on a
         # slow link each has to move the map's time on, and the glance would only cost a round trip.
         name, is_quick = self._name, max_advance_ms < _SLOW_ADVANCE_MS
-        if is_quick and (swept := self._step(glance, Access.READ, Query(_EARLIEST, [name]))):
+        if is_quick and (
+            swept := self._step(glance, Access.READ, Query(_EARLIEST_FROM % 0, [name]))
+        ):
             return swept
         overdue = f"{_KEYS} AND deadline < {_NOW_AT_MOST} ORDER BY deadline LIMIT {BATCH}"
-        later = Query(f"{_EARLIEST} AND deadline >= {_NOW_AT_MOST}", [name, name])
+        later = Query(_EARLIEST_FROM % _NOW_AT_MOST, [name, name])
         return self._step(action, Access.WRITE, later, Query(overdue, [name, name], BATCH_BYTES))
 
     def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found:
