@@ -26,7 +26,7 @@ def held_back(pool, workers):
     return free
 
 
-@pytest.mark.parametrize("blocker", [0, 1, 10, 64, 65, 99])
+@pytest.mark.parametrize("blocker", [0, 1, 10, 128, 129, 199])
 def test_a_callback_that_blocks_amid_quick_ones_holds_up_only_its_key(pool, blocker):
     heard, release, free = [], threading.Event(), held_back(pool, 4)
 
@@ -37,14 +37,14 @@ def test_a_callback_that_blocks_amid_quick_ones_holds_up_only_its_key(pool, bloc
 
     with TimeoutMap(1000, executor=pool) as m:
         m.subscribe(handle)
-        for key in range(100):
+        for key in range(200):
             m.insert_or_update(key)
             m.remove(key)
         free.set()
         wait_until(lambda: m.stats().backlog == 2)
-        assert sorted(event.key for event in heard) == sorted([*{*range(100)} - {blocker}] * 2)
+        assert sorted(event.key for event in heard) == sorted([*{*range(200)} - {blocker}] * 2)
         release.set()
-    assert heard[198:] == [Joined(blocker), Removed(blocker)]
+    assert heard[398:] == [Joined(blocker), Removed(blocker)]
 
 
 def test_a_flush_does_not_wait_for_a_later_event_even_with_one_worker():
@@ -68,9 +68,9 @@ def test_the_backlog_is_exact_in_each_callback():
     backlogs = []
     with TimeoutMap(1000, driver="manual") as m:
         m.subscribe(lambda event: backlogs.append(m.stats().backlog))
-        for key in range(200):
+        for key in range(600):
             m.insert_or_update(key)
-    assert backlogs == list(range(200, 0, -1))
+    assert backlogs == list(range(600, 0, -1))
 
 
 @pytest.mark.parametrize("seed", range(3))

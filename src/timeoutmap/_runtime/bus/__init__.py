@@ -73,7 +73,7 @@ class EventBus(Generic[E]):
         """Issue an event of one topic."""
         if audience.inboxes:
             self._put(audience, [event])
-        if callbacks := audience.callbacks:
+        if callbacks := audience.frozen or audience.callbacks:
             self.delivery.publish_one(event, callbacks)
 
     def publish_across(self, topics: Iterable[Hashable], event: E) -> None:

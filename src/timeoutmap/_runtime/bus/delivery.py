@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice, takewhile
+from itertools import chain, compress, islice
+from operator import itemgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from ..drivers import Driver
 
 _SHIFT_SECONDS = 0.001
-_MOST_AHEAD = 64
+_MOST_AHEAD = 256
 
 # How many events were issued before this one; its lane; the event; who gets it.
 _Item = tuple[int, Hashable, Any, tuple[Callback, ...]]
@@ -276,8 +277,9 @@ class Delivery(Generic[E]):
         """It stops short of a batch, of a fence, and of the end of what a flush waits for."""
         limits = (*islice(self._fences, 1), *(flush.mark for flush in self._flushes))
         count = min(limits, default=self.issued) - self._taken
-        entries = islice(self._queue, max(min(count, _MOST_AHEAD), 0))
-        worker.ahead += takewhile(lambda entry: entry[1] is None, entries)
+        count = max(min(count, _MOST_AHEAD), 0)
+        places_of_batches = compress(range(count), map(itemgetter(1), self._queue))
+        worker.ahead += islice(self._queue, next(places_of_batches, count))
         self._leader, worker.granted = worker, len(worker.ahead)
 
     def _end_lookahead(self) -> None:
