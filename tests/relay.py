@@ -67,12 +67,14 @@ class WriteLock(contextlib.AbstractContextManager):
 class Relay(contextlib.AbstractContextManager):
     """Passes TCP on to Redis or PostgreSQL.
 
-    `latency` is the seconds each way. `fate` is asked about each request, and may answer with one
-    of the constants above. `trips` counts the times that a client has begun to speak.
+    `latency` is the seconds each way, and `bytes_a_second` narrows the way to the server. `fate` is
+    asked about each request, and may answer with one of the constants above.
+    `trips` counts the times that a client has begun to speak.
     """
 
     def __init__(self, url):
         self.latency, self.fate, self.trips = 0, lambda request: None, 0
+        self.bytes_a_second = None
         self._target = "127.0.0.1", urlsplit(url).port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = url.replace(f":{self._target[1]}", f":{self._listener.getsockname()[1]}")
@@ -187,7 +189,7 @@ class Relay(contextlib.AbstractContextManager):
 
         def read():
             with contextlib.suppress(OSError):
-                while data := source.recv(1 << 20):
+                while data := source.recv(1 << 14 if self.bytes_a_second else 1 << 20):
                     packets.put((time.monotonic() + self.latency, data))
             packets.put(None)
 
@@ -195,6 +197,8 @@ class Relay(contextlib.AbstractContextManager):
         for due, data in iter(packets.get, None):
             if (early := due - time.monotonic()) > 0:
                 time.sleep(early)
+            if (rate := self.bytes_a_second) and direction == "requests":
+                time.sleep(len(data) / rate)
             self._open[direction].wait()
             yield data
 

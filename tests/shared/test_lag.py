@@ -82,6 +82,29 @@ def test_silent_keys_time_out_even_if_each_send_outlasts_the_timeout(connect, re
         assert gone == [TimeOut("silent")]
 
 
+def test_a_slow_link_is_not_taken_for_a_lost_feed(relay, stack):
+    fleet, alarms = Watchdog(1000, feed_timeout=0.8, store=relay.url, name="fleet"), []
+    stack.enter_context(fleet).on_alarm(lambda event: alarms.append(event.key), group="pager")
+    with beating(lambda: fleet.heartbeat("healthy"), 0.05):
+        wait_until(lambda: fleet.get("healthy"))
+        relay.latency = 0.1
+        fleet.expect("silent", timeout=1)
+        wait_until(lambda: alarms)
+        relay.latency = 0
+        fleet.flush()
+        assert alarms == ["silent"]
+
+
+def test_a_batch_that_is_too_big_for_a_narrow_link_arrives_in_smaller_ones(connect, url, relay):
+    near, far = connect(url), connect(relay.url)
+    far.flush()
+    relay.bytes_a_second = 700_000
+    with relay.held():  # so that they gather
+        for key in range(1000):
+            far.insert_or_update(key, "x" * 2000)
+    wait_until(lambda: len(near) == 1000)
+
+
 def test_time_runs_again_after_an_outage_in_which_only_a_request_waited(connect, relay):
     m, gone = connect(relay.url, 0.5, pauses="forgive"), []
     m.on_timeout(gone.append, group=None)

@@ -95,6 +95,18 @@ def test_a_device_heals_whose_own_late_heartbeat_finds_it_overdue(open_chat, red
         assert (chat.stats().timeouts, chat.members("x"), silent) == (1, {"ann": "online"}, [])
 
 
+def test_a_heartbeat_that_arrives_after_the_healing_costs_no_room(open_chat, relay):
+    cut, other = open_chat(relay.url, timeout=0.6), open_chat(relay.direct_url)
+    silent, delays = [], [1]
+    other.on_timeout(silent.append)
+    cut.join("x", "ann", device="tab")
+    with beating(lambda: cut.heartbeat("ann", "tab")):
+        wait_until(lambda: other.members("x"))
+        relay.fate = lambda request: outlast(delays.pop()) if b"ann" in request and delays else None
+        wait_until(lambda: silent)
+        wait_until(lambda: other.members("x"))
+
+
 def test_lost_data_heals(open_chat, store, lose_data):
     one, two = open_chat(store, away_after=0.1), open_chat(store)
     one.join("x", "idle")

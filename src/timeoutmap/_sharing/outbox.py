@@ -4,11 +4,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
-from .._core.errors import Closed, MapFull
+from .._core.errors import Closed, MapFull, StoreUnavailable
 from .._runtime import stdlib
 from .._stores.protocols import BATCH, BATCH_BYTES, StoreFull, Swept
+from .allowance import Allowance
 from .lag import Lag
 
 W = TypeVar("W")
@@ -63,9 +65,17 @@ class Outbox(Generic[W]):
     that order, and the requests that are waiting share a round trip.
     """
 
-    def __init__(self, writes: Writes[W], limit: int, lag: Lag, wake: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        writes: Writes[W],
+        limit: int,
+        lag: Lag,
+        allowance: Allowance,
+        wake: Callable[[], object],
+    ) -> None:
         self.sealed = False
-        self._writes, self._limit, self._lag, self._wake = writes, limit, lag, wake
+        self._writes, self._limit, self._wake = writes, limit, wake
+        self._lag, self._allowance = lag, allowance
         self._first: deque[Callable[[], object]] = deque()
         self.after_fork()
 
@@ -149,10 +159,14 @@ class Outbox(Generic[W]):
             for batch in batches:
                 if batch is batches[-1]:
                     self._lag.note_last_batch()
+                began = monotonic()
                 try:
                     deliver(batch)
                 except StoreFull as error:  # other batches may hold keys that it has room for
                     full = error
+                except StoreUnavailable:
+                    self._allowance.note_failure(began)
+                    raise
         except Exception as error:
             self._restore(batches, error)
             raise
@@ -186,11 +200,12 @@ class Outbox(Generic[W]):
     def _batches(self) -> Iterator[list[tuple[Slot, Any]]]:
         batch: list[tuple[Slot, Any]] = []
         weight, weigh = 0, self._writes.weigh
+        most_writes, most_bytes = map(self._allowance.of, (BATCH, BATCH_BYTES))
         for segment in self._sending:
             for item in segment.items():
                 batch.append(item)
                 weight += len(item[0].value) if item[1] is None else weigh(item[1])
-                if len(batch) == BATCH or weight > BATCH_BYTES:
+                if len(batch) == most_writes or weight > most_bytes:
                     yield batch
                     batch, weight = [], 0
         if batch:

@@ -18,6 +18,7 @@ from .._stores.protocols import (
     Swept,
     Terms,
 )
+from .allowance import Allowance
 from .lag import Lag
 
 R = TypeVar("R")
@@ -38,6 +39,7 @@ class Steps:
     def __init__(self, store: Store, name: str, terms: Terms, shortest_ns: int, lag: Lag) -> None:
         self.label, self.keys = store.label, store.keys(name, terms)
         self.clock, self.lag = StoreClock(store.tick_us), lag
+        self.allowance = Allowance()
         self._shortest_ms = milliseconds(shortest_ns)
 
     @property

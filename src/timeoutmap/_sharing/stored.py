@@ -47,7 +47,7 @@ class StoredKeys:
         self.steps = Steps(opened := open_store(store), name, terms, shortest_ns, self._lag)
         self.keys, self.writes = self.steps.keys, make_writes(self.steps)
         self.link = StoreLink(opened, runtime.lock, self.keys.probe)
-        self.outbox = Outbox(self.writes, max_keys, self._lag, self.link.wake)
+        self.outbox = Outbox(self.writes, max_keys, self._lag, self.steps.allowance, self.link.wake)
         self.full: StoreFull | None = None  # why some new keys are waiting
         self._report = weakly(runtime.report)
 

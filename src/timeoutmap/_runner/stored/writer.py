@@ -3,10 +3,12 @@
 import secrets
 from collections.abc import Callable, Iterator
 from itertools import compress, islice
+from time import monotonic
 from typing import TypeAlias
 
 from ..._core.errors import StoreUnavailable
 from ..._core.logger import log
+from ..._sharing.allowance import Allowance
 from ..._sharing.steps import Steps
 from ..._stores.codec import UNREADABLE
 from ..._stores.protocols import BATCH, FAR, Found, Part, Refresh, Revision, StoreFull, Swept
@@ -203,7 +205,7 @@ class Writer:
         for key, plan in plans.items() if _head_in(found, rule.shared_key) == shared.head else ():
             if _head_in(found, key) == plan[0].head:
                 revisions.append(self._decide(key, *plan, found, stamp, token))
-        for step in _in_steps(revisions):
+        for step in _in_steps(revisions, self._steps.allowance):
             self._store(step, pending, token)
 
     def _shared_rows(self) -> list[str]:
@@ -249,6 +251,7 @@ class Writer:
 
     def _store(self, revisions: list[Revision], pending: dict[str, Backlog], token: str) -> None:
         changes = [each for each in revisions if each.line or each.parts or each.removals]
+        began = monotonic()
         try:
             answers = self._steps.revise(changes) if changes else []
         except StoreFull:  # new keys wait for room, and the others mustn't look silent
@@ -256,6 +259,7 @@ class Writer:
                 self._store(old, pending, token)
             raise
         except StoreUnavailable:
+            self._steps.allowance.note_failure(began)
             for each in changes:
                 pending[each.key].doubt(token)
             raise
@@ -271,11 +275,13 @@ def _head_in(found: Found, key: str) -> str:
     return found.rows[key].value if key in found.rows else ""
 
 
-def _in_steps(revisions: list[Revision]) -> Iterator[list[Revision]]:
+def _in_steps(revisions: list[Revision], allowance: Allowance) -> Iterator[list[Revision]]:
     step, parts = list[Revision](), 0
+    most_revisions, most_parts = map(allowance.of, (BATCH, _PARTS_A_STEP))
     for revision in revisions:
         step.append(revision)
-        if (parts := parts + len(revision.parts)) >= _PARTS_A_STEP:
+        parts += len(revision.parts)
+        if len(step) == most_revisions or parts >= most_parts:
             yield step
             step, parts = [], 0
     if step:

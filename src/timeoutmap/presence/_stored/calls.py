@@ -1,5 +1,6 @@
 """The inputs of a stored person. Most are a method of `Transition`, and its arguments."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ..._runner import Input
@@ -20,6 +21,15 @@ def sign_of(input: Input) -> tuple[Any] | None:
     if input[0] in (Transition.heartbeat, Transition.activity, RECONNECT):
         return (input[1],)
     return (input[2],) if input[0] in (Transition.join, Transition.typing) else None
+
+
+def latest_signs(inputs: Iterable[tuple[int, Input]]) -> dict[Any, int]:
+    """Return the stamp of each device's latest sign of life."""
+    latest: dict[Any, int] = {}
+    for made_us, input in inputs:
+        if sign := sign_of(input):
+            latest[sign[0]] = max(made_us, latest.get(sign[0], 0))
+    return latest
 
 
 def unwrapped(input: Input) -> Input:

@@ -21,7 +21,7 @@ from ..._stores.protocols import REMEMBERED_MS
 from .._events import Status
 from .._rules import Transition
 from . import layout
-from .calls import RECONNECT, REPLAY, sign_of
+from .calls import RECONNECT, REPLAY, latest_signs
 from .layout import INFO, Head, Note, device_names, hold_name, split_value
 from .ledger import Ledger
 
@@ -136,9 +136,8 @@ class Memory:
 
     def _note_signs(self, user: HeardUser, case: Case, change: Transition, now_ns: int) -> None:
         person, gone = change.person, set(change.gone)
-        latest = {sign[0]: made_us for made_us, input in case.inputs if (sign := sign_of(input))}
         # A device that went in this visit is dealt with when the log says so, as for any visit.
-        for device, made_us in latest.items():
+        for device, made_us in latest_signs(case.inputs).items():
             if person.devices.get(device) is not None:
                 last_ns = now_ns - (case.time.clock_us - made_us) * MICROSECOND_NS
                 heard = user.devices.setdefault(device, HeardDevice(last_ns))

@@ -7,7 +7,7 @@ from ..._core.durations import MILLISECOND_NS
 from ..._runner.stored.protocols import Case
 from ..._stores.protocols import FAR, TRANSIT_MS
 from .._rules import Person, Timing, Transition
-from .calls import RECONNECT, sign_of
+from .calls import RECONNECT, latest_signs, sign_of
 from .layout import (
     IDLE,
     INFO,
@@ -38,14 +38,17 @@ class Visit:
     def run(self) -> None:
         case, change = self._case, self.change
         self._load_timers()
-        latest = {sign: made_us for made_us, input in case.inputs if (sign := sign_of(input))}
+        latest = latest_signs(case.inputs)
         is_first = True
         for made_us, input in case.inputs:
             seen = self._as_wall(made_us)
             if sign := sign_of(input):
-                if not self._counts(sign[0], made_us, latest[sign]):
+                if not self._counts(sign[0], made_us, latest[sign[0]]):
                     continue
-                seen = max(seen, self.ledger.seen_in_store(*device_names(sign[0])))
+                # A sign of life never brings a deadline forward. The store may have a later one
+                # already, and so may this visit, since healing goes before the calls that waited.
+                stored = self.ledger.seen_in_store(*device_names(sign[0]))
+                seen = max(seen, stored, self.ledger.seen.get(device_name(sign[0]), 0))
             at = case.time.now - case.time.since(seen)
             # Timers don't fire between the calls. Repeats have been merged on their way here, so
             # a gap between two calls doesn't show that the device was silent.

@@ -43,7 +43,7 @@ class InStore:
             sharing,
             KIND,
             "key",
-            options.timeout,
+            options.shortest,  # a lost feed or a late key is an alarm too
             options.shortest,
             first,
         )
