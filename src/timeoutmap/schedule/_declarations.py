@@ -3,11 +3,14 @@
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
 from .._core.errors import DataLost, StoreUnavailable
+from .._stores.protocols import PATIENCE_SECONDS
 from ._holds import Hold, without
+from ._races import LostRace, persist
 from ._reminders import Reminders
 from ._roster import Roster
 from ._runs import Runs
@@ -54,6 +57,7 @@ class Declarations:
         self._endings = 0  # how many jobs that may end have been added since the last review
         self._all_are_held = True  # whether each add has written our hold, if it may have one
         self._has_news = False  # whether the roster has yet to be told of an add
+        self._has_ended_holds = False  # likewise, for the end of a hold
         self._reviewed = 0, 0  # the roster's `departures` and `joined` at the last review
         self._looked_seconds = 0.0  # the monotonic time of our last visit to the roster
         self._adds, self._counted_seconds = 0, 0.0  # the adds in this second, and when that began
@@ -61,15 +65,22 @@ class Declarations:
     def add(
         self, id: str, spec: Spec, function: Callable[..., object] | None, with_zone: bool
     ) -> Changed:
-        """Declare a job, and hold it if we can. `function` is its task, if that is known here."""
+        """Declare a job, and hold it if we can. `function` is its task, if that is known here.
+
+        This raises `LostRace` only while the job is unwritten, so it is then safe to call again.
+        """
         fingerprint = fingerprint_of(self._jobs.spec_text(spec), with_zone)
         old, new = self._all.get(id), _Declaration(spec, fingerprint)
         # Each add arms a timer anew, and a reminder by task name is moved by whoever is asked to.
         # Neither is a part of the program that an older process should ever put back.
         may_hold = not (spec.is_reminder or spec.timetable.is_timer)
         is_own = function is not None and may_hold
+        had_hold = old is not None and old.since_us is not None
         if not self._looked_seconds or (self.is_started and not self._roster.joined):
-            self._visit()  # the revision needs to know which holders are alive
+            # The revision needs to know which holders are alive, and the read is enough for that.
+            # If we fail to join, `keep` does so later, and then writes our holds afresh.
+            with suppress(LostRace):
+                self._visit(0)
 
         def revision(id: str, state: State | None, now_us: int) -> State:
             nonlocal new
@@ -79,14 +90,15 @@ class Declarations:
                 # Declaring the same again keeps our hold's age, so it overtakes no newer one.
                 is_same = old and old.fingerprint == fingerprint and self._holds(state)
                 new = self._hold(state, old if old and is_same else new, now_us)
+            elif had_hold:
+                state.holds = without(state.holds, self._roster.me)
             self._runs.tasks.note_job(id, function if spec.is_function else None)
             return state
 
         state, now_us = self._jobs.change(id, revision, may_be_new=True)
         self._released.discard(id)
         self._all_are_held &= new.since_us is not None or not may_hold
-        if old and old.since_us is not None and new.since_us is None:
-            self._end_holds([id])
+        self._has_ended_holds |= had_hold and new.since_us is None
         self._put(id, None if spec.is_reminder else new)
         self.reminders.note(id, state)
         # A job that was added by task name leaves the store when it ends, and no one tells us. So
@@ -118,20 +130,23 @@ class Declarations:
         if id in self._all:
             self._released.add(id)
 
-    def keep(self) -> None:
-        """Stay on the roster, and act on what it shows."""
+    def keep(self, seconds: float) -> None:
+        """Stay on the roster, and act on what it shows.
+
+        If a write loses races for `seconds`, this raises `LostRace`, and the next call goes on.
+        """
         roster = self._roster
         if released := list(self._released):
-            self._end_holds(released)
+            self._end_holds(released, seconds)
             for id in released:
                 self.forget(id)
             self._released.difference_update(released)
         is_due = self._by_clock or monotonic() >= self._looked_seconds + roster.look_seconds
-        if is_due or self.has_work:
+        if is_due or self.has_work or self._has_ended_holds or roster.has_lost_data:
             # Read the reminders before the roster. If that then shows no loss, a reminder that was
             # missing has really been run or cancelled.
             news = self.reminders.read_some()
-            self._visit()
+            self._visit(seconds)
             if not roster.has_lost_data:
                 for each in news:
                     self.reminders.note(*each)
@@ -148,12 +163,12 @@ class Declarations:
                 self.needs_review = True
         if roster.has_lost_data:
             self._all_are_held = False
-            self._review(restore=True)
+            self._review(seconds, restore=True)
             self.reminders.restore(roster.intact_us)
             roster.has_lost_data = False
             self._runs.report(DataLost("the store lost jobs; this process declares its own again"))
         elif self.is_started and (self.needs_review or seen != self._reviewed):
-            self._review(restore=False)
+            self._review(seconds, restore=False)
         self._reviewed = seen
 
     def after_fork(self) -> None:
@@ -161,9 +176,10 @@ class Declarations:
         self._roster.forget()
         self.reminders = Reminders(self._jobs)  # the parent looks after its own
 
-    def _visit(self, ended_holds: bool = False) -> None:
-        self._roster.visit(self._digest | 1 if self.is_started else 0, self._has_news, ended_holds)
-        self._looked_seconds, self._has_news = monotonic(), False
+    def _visit(self, seconds: float) -> None:
+        digest = self._digest | 1 if self.is_started else 0
+        persist(partial(self._roster.visit, digest, self._has_news, self._has_ended_holds), seconds)
+        self._looked_seconds, self._has_news, self._has_ended_holds = monotonic(), False, False
 
     def _note_add(self) -> None:
         if monotonic() >= self._counted_seconds + 1:
@@ -171,9 +187,9 @@ class Declarations:
         self._has_news, self._adds = True, self._adds + 1
         if self._adds <= _NOTED_ADDS:
             with suppress(StoreUnavailable):  # the job is stored, and `keep` tries this again
-                self._visit()
+                self._visit(PATIENCE_SECONDS)
 
-    def _review(self, restore: bool) -> None:
+    def _review(self, seconds: float, restore: bool) -> None:
         """Hold each of our jobs that we can, which puts ours in force where no live hold is newer.
 
         A job that is missing is forgotten, or with `restore`, declared again.
@@ -194,14 +210,20 @@ class Declarations:
 
         self.needs_review, self._endings = False, 0
         try:
-            self._jobs.revise(list(self._all), revision)
-        except BaseException:
+            self._jobs.revise(list(self._all), revision, seconds)
+        except BaseException as error:
             self.needs_review = True
+            if isinstance(error, LostRace):
+                # Note the holds that were written. Otherwise each try would write them all anew,
+                # and processes that start together would keep getting in each other's way.
+                for id in results.keys() - error.versions.keys():
+                    self._put(id, results[id])
             raise
         for id, declaration in results.items():
             self._put(id, declaration)
         if results:
-            self._visit()  # for the new digest
+            with suppress(LostRace):  # the next visit finds that the digest differs
+                self._visit(seconds)  # for the new digest
 
     def _hold(self, state: State, ours: _Declaration, now_us: int) -> _Declaration:
         roster, since_us = self._roster, ours.since_us
@@ -214,14 +236,14 @@ class Declarations:
     def _holds(self, state: State) -> bool:
         return any(hold.holder == self._roster.me for hold in state.holds)
 
-    def _end_holds(self, ids: list[str]) -> None:
+    def _end_holds(self, ids: list[str], seconds: float) -> None:
         def revision(id: str, state: State | None, now_us: int) -> State | None:
             if state:
                 state.holds = without(state.holds, self._roster.me)
             return state
 
-        self._jobs.revise(ids, revision)
-        self._visit(ended_holds=True)
+        self._jobs.revise(ids, revision, seconds)
+        self._has_ended_holds = True
 
     def _put(self, id: str, new: _Declaration | None) -> None:
         """Replace a declaration. XOR takes the old one out of the digest, and puts the new in."""

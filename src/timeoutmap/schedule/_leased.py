@@ -14,9 +14,11 @@ from .._runtime.runtime import Runtime
 from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from .._stores import open_store
 from .._stores.link import StoreLink
+from .._stores.protocols import PATIENCE_SECONDS
 from ._attempt import Outcome
 from ._declarations import Declarations
 from ._leases import Leases
+from ._races import LostRace, persist
 from ._roster import Roster
 from ._run import Claim
 from ._runs import Runs
@@ -31,6 +33,15 @@ R = TypeVar("R")
 _POLL_SECONDS = 0.25
 _WAITING_RUNS = 100
 """With this many runs waiting for a worker, we leave what is due to other processes."""
+
+_RACE_SECONDS = 60
+"""How long a caller's write is tried while others keep changing the job."""
+
+_HURRIED_SECONDS = 0.1
+"""The same for the roster and our holds, when claims wait behind them."""
+
+_LOST_VISITS = 20
+"""When this many visits in a row have failed to write those, it is reported."""
 
 
 class LeasedJobs:
@@ -60,7 +71,7 @@ class LeasedJobs:
         self._by_clock = bool(clock and clock.manual)
         self.declarations = Declarations(self.jobs, self._roster, runs, self._by_clock)
         self._period_seconds = min(_POLL_SECONDS, lease_us / SECOND_US / 8)
-        self._is_down = False
+        self._is_down, self._lost_visits = False, 0
         self.link.attach(self._round, [weakly(self.leases.keep), self._roster.leave])
         try:
             self.get("?")  # refuses a store that doesn't fit
@@ -86,6 +97,7 @@ class LeasedJobs:
 
     def remove(self, id: str) -> bool:
         def call() -> bool:
+            self.leases.withdraw(id, by_hand_too=True)  # we may have claimed it between two tries
             self.declarations.forget(id)
             return self.jobs.remove(id)
 
@@ -197,7 +209,11 @@ class LeasedJobs:
 
     def _ask(self, call: Callable[[], R]) -> R:
         process.notice_fork()
-        return run_to_end(self.link.ask(call, Blocking()))
+        try:
+            # Each try is a call of its own, so that the link renews leases and claims in between.
+            return persist(lambda: run_to_end(self.link.ask(call, Blocking())), _RACE_SECONDS)
+        except LostRace as error:
+            raise StoreUnavailable(str(error)) from None
 
     # What the link runs.
 
@@ -224,7 +240,7 @@ class LeasedJobs:
             if self._runtime.closed:
                 self._roster.leave()
             elif claim or self.takes_jobs:
-                self.declarations.keep()
+                self._keep_declarations(_HURRIED_SECONDS if claim else PATIENCE_SECONDS)
             claims, wait_seconds = self.leases.claim(by_us) if claim else ([], NEVER)
         except TimeoutMapError as error:
             return self._fail(error)
@@ -233,6 +249,16 @@ class LeasedJobs:
         self._runs.track(self, claims)
         self._is_down = False
         return claims, wait_seconds
+
+    def _keep_declarations(self, seconds: float) -> None:
+        """A claim needs neither the roster nor a hold, so a race for those mustn't prevent it."""
+        try:
+            self.declarations.keep(seconds)
+            self._lost_visits = 0
+        except LostRace as error:
+            self._lost_visits += 1
+            if self._lost_visits == _LOST_VISITS:
+                self._runs.report(StoreUnavailable(str(error)))
 
     def _fail(self, error: Exception) -> tuple[list[Claim], float]:
         if not self._is_down:

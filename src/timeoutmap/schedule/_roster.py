@@ -3,15 +3,15 @@
 import json
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from time import monotonic
 from typing import NamedTuple
 
 from .._core.durations import NEVER
 from .._stores.codec import UNREADABLE, dumps
-from .._stores.protocols import PATIENCE_SECONDS, Record, Records, Swap
+from .._stores.protocols import Record, Records, Swap
 from ._holds import Hold
-from ._stored import back_off
+from ._races import LostRace, persist
 from ._walltime import SECOND_US
 
 _ID = " "  # not valid for a job
@@ -86,32 +86,32 @@ class Roster:
         return bool(entry and entry.digest) or hold.joined > self._page.serial
 
     def visit(self, digest: int, must_write: bool = False, ended_holds: bool = False) -> None:
-        """Read the roster, and write our entry if that is due."""
-        ends_seconds = monotonic() + PATIENCE_SECONDS
-        while True:
-            now_us, version, page = self._read()
-            if not (must_write or ended_holds or self._is_due(page, digest, now_us)):
-                return
-            is_listed = self.me in page.entries and self.joined
-            self._prune(page, now_us)
-            page.departures += ended_holds
-            entry = page.entries[self.me] = _Entry(now_us + self._life_us, page.serial + 1, digest)
-            if self._write(version, page):
-                self._entry = entry
-                if not is_listed:
-                    self.joined = page.serial if digest else 0
-                return
-            back_off("the list of schedulers", ends_seconds)
+        """Read the roster, and write our entry if that is due. This may raise `LostRace`."""
+        now_us, version, page = self._read()
+        if not (must_write or ended_holds or self._is_due(page, digest, now_us)):
+            return
+        is_listed = self.me in page.entries and self.joined
+        self._prune(page, now_us)
+        page.departures += ended_holds
+        entry = page.entries[self.me] = _Entry(now_us + self._life_us, page.serial + 1, digest)
+        self._write(version, page)
+        self._entry = entry
+        if not is_listed:
+            self.joined = page.serial if digest else 0
 
     def leave(self) -> None:
         """End our holds now, and not only when the entry runs out. This is tried once."""
-        ends_seconds, entry, self._entry = monotonic() + PATIENCE_SECONDS, self._entry, None
-        while entry:
+
+        def attempt() -> None:
             _, version, page = self._read()
-            page.departures += bool(entry.digest)
-            if not page.entries.pop(self.me, None) or self._write(version, page):
-                return
-            back_off("the list of schedulers", ends_seconds)
+            if entry := page.entries.pop(self.me, None):
+                page.departures += bool(entry.digest)
+                self._write(version, page)
+
+        if self._entry:
+            self._entry = None
+            with suppress(LostRace):  # closing shouldn't wait in line for what time does anyway
+                persist(attempt)
 
     def _is_due(self, page: _Page, digest: int, now_us: int) -> bool:
         if not (digest and self._entry and self.me in page.entries):
@@ -160,13 +160,13 @@ class Roster:
         # Our entry is missing, which is a loss unless someone has dropped it for having run out.
         return page.pruned_us < self._entry.until_us
 
-    def _write(self, version: str, page: _Page) -> bool:
+    def _write(self, version: str, page: _Page) -> None:
         page.born, page.serial = page.born or secrets.token_hex(8), page.serial + 1
         body = dumps({name: getattr(page, name) for name in _Page.__slots__})
         record = Record(_ID, secrets.token_hex(8), None, "", body)
-        if is_done := self._records.swap([Swap(_ID, version, record)])[0]:
-            self._page = page
-        return is_done
+        if not self._records.swap([Swap(_ID, version, record)])[0]:
+            raise LostRace("the list of schedulers", {_ID: version})
+        self._page = page
 
 
 def _parse(record: Record) -> _Page:

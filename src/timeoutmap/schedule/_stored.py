@@ -2,8 +2,6 @@
 
 import json
 import os
-import random
-import time
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import suppress
 from itertools import starmap
@@ -11,12 +9,13 @@ from math import ceil, inf
 from time import monotonic
 from typing import TypeAlias
 
-from .._core.errors import DataLost, StoreUnavailable
+from .._core.errors import DataLost
 from .._stores.codec import UNREADABLE, dumps
 from .._stores.due import find_due
 from .._stores.protocols import BATCH, PATIENCE_SECONDS, Record, Records, Swap
 from ._attempt import Attempt
 from ._holds import Hold
+from ._races import LostRace, persist
 from ._source import Changed, Edit
 from ._spec import Spec
 from ._state import State, fields_of
@@ -49,10 +48,9 @@ def decode(record: Record) -> State:
     return state
 
 
-def back_off(what: str, ends_seconds: float) -> None:
-    if monotonic() > ends_seconds:
-        raise StoreUnavailable(f"{what} is locked in the store")
-    time.sleep(random.random() / 200)
+def _raise_if_lost(versions: dict[str, str]) -> None:
+    if versions:
+        raise LostRace(f"the job {next(iter(versions))!r}", versions)
 
 
 class StoredJobs:
@@ -101,35 +99,36 @@ class StoredJobs:
         return self.to_us(now_ms), records, wake_ms and wake_ms * 1000
 
     def remove(self, id: str) -> bool:
-        ends_seconds = monotonic() + PATIENCE_SECONDS
-        while found := self._records.get([id])[1]:  # without decoding it, as it may be unreadable
-            if self._records.swap([Swap(id, found[0].version, None)])[0]:
-                return True
-            back_off(f"the job {id!r}", ends_seconds)
-        return False
+        """Delete a job, or raise `LostRace`."""
+        found = self._records.get([id])[1]  # without decoding it, as it may be unreadable
+        if found and not self._records.swap([Swap(id, found[0].version, None)])[0]:
+            _raise_if_lost({id: found[0].version})
+        return bool(found)
 
-    def revise(
-        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable = _pass_over
-    ) -> None:
-        """Apply `revision` to each job, again if someone else got in between."""
-        ends_seconds = monotonic() + PATIENCE_SECONDS
-        while ids and (ids := self.revise_once(ids, revision, on_unreadable)):
-            back_off(f"the job {ids[0]!r}", ends_seconds)
+    def revise(self, ids: list[str], revision: Revision, seconds: float = PATIENCE_SECONDS) -> None:
+        """Apply `revision` to each job, and for `seconds` again if someone else got in between."""
+
+        def attempt() -> None:
+            nonlocal ids
+            ids = list(lost := self.revise_once(ids, revision))
+            _raise_if_lost(lost)
+
+        persist(attempt, seconds)
 
     def revise_once(
         self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable = _pass_over
-    ) -> list[str]:
-        """Apply `revision` to each job. Return those for which someone else got in between."""
-        lost: list[str] = []
+    ) -> dict[str, str]:
+        """Apply `revision` to each job, and return what `try_revise` does."""
+        lost: dict[str, str] = {}
         for start in range(0, len(ids), BATCH):
             now_ms, records = self._records.get(batch := ids[start : start + BATCH])
             self._last_look, self._was_missing = (monotonic(), now_ms), len(records) < len(batch)
             jobs = dict.fromkeys(batch) | {record.id: record for record in records}
-            lost += self.try_revise(jobs, revision, self.to_us(now_ms), on_unreadable)
+            lost |= self.try_revise(jobs, revision, self.to_us(now_ms), on_unreadable)
         return lost
 
     def change(self, id: str, edit: Edit, may_be_new: bool = False) -> Changed:
-        """Revise one job, and raise `DataLost` if it is unreadable."""
+        """Revise one job, or raise `LostRace`. Raise `DataLost` if it is unreadable."""
         results: list[Changed] = []
 
         def revision(id: str, state: State | None, now_us: int) -> State:
@@ -140,10 +139,10 @@ class StoredJobs:
         # reading first, which halves the round trips. The write fails if the job does exist.
         is_done = may_be_new and self._was_missing and not self._revise_unread({id: None}, revision)
         if not is_done:
-            self.revise([id], revision, _refuse)
+            _raise_if_lost(self.revise_once([id], revision, _refuse))
         return results[-1]
 
-    def revise_claimed(self, ids: list[str], revision: Revision) -> list[str]:
+    def revise_claimed(self, ids: list[str], revision: Revision) -> dict[str, str]:
         """Do what `revise_once` does. A job is mostly still as our claim left it, so try that."""
         guesses = {id: self._claimed[id][0] for id in ids[:BATCH] if id in self._claimed}
         done = guesses.keys() - self._revise_unread(guesses, revision)
@@ -154,7 +153,8 @@ class StoredJobs:
         looked_seconds, now_ms = self._last_look
         if (since_seconds := monotonic() - looked_seconds) >= 1:
             return set(guesses)
-        return self.try_revise(guesses, revision, self.to_us(now_ms + ceil(since_seconds * 1000)))
+        now_us = self.to_us(now_ms + ceil(since_seconds * 1000))
+        return set(self.try_revise(guesses, revision, now_us))
 
     def try_revise(
         self,
@@ -163,8 +163,8 @@ class StoredJobs:
         now_us: int,
         on_unreadable: OnUnreadable = _pass_over,
         to_keep: Container[str] = (),
-    ) -> set[str]:
-        """Apply `revision` to the jobs as they were read. Return those that had changed since.
+    ) -> dict[str, str]:
+        """Apply `revision` to the jobs as they were read. Return the outdated versions, by id.
 
         What is written for the jobs in `to_keep` is remembered until they are next revised, which
         then needs neither to read nor to decode them.
@@ -197,11 +197,11 @@ class StoredJobs:
                 new = Record(id, os.urandom(8).hex(), wake_ms, task, body)
             if new or old:
                 swaps.append((Swap(id, old.version if old else "", new), state))
-        lost = set()
+        lost = {}
         done = self._records.swap([swap for swap, _ in swaps]) if swaps else []
-        for ((id, _, new), state), is_stored in zip(swaps, done, strict=True):
+        for ((id, version, new), state), is_stored in zip(swaps, done, strict=True):
             if not is_stored:
-                lost.add(id)
+                lost[id] = version
             elif new and state and id in to_keep:
                 self._claimed[id] = new, state
         return lost
