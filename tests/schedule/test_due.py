@@ -1,5 +1,6 @@
 """Finding our own due records among those of others, on each store."""
 
+import itertools
 import random
 
 import pytest
@@ -8,7 +9,7 @@ from support import START
 from timeoutmap._stores import open_store
 from timeoutmap._stores.due import find_due
 from timeoutmap._stores.protocols import Record, Swap
-from timeoutmap.schedule import Scheduler, once
+from timeoutmap.schedule import Scheduler, _due_jobs, once
 from timeoutmap.testing import ManualClock
 
 NOW = 1000
@@ -25,6 +26,19 @@ def fill(records, rows):
     swaps = [Swap(id, "", Record(id, "v", wake, task, "")) for id, wake, task in rows]
     for start in range(0, len(swaps), 1000):
         assert all(records.swap(swaps[start : start + 1000]))
+
+
+def count_rows(kind, rows, monkeypatch):
+    def counting(real):
+        def read(*args):
+            found = real(*args)
+            rows.extend(found[1] if isinstance(found, tuple) else found)
+            return found
+
+        return read
+
+    for name in "earliest", "by_wake", "by_task":
+        monkeypatch.setattr(kind, name, counting(getattr(kind, name)))
 
 
 def test_random_records_agree_with_a_model(records):
@@ -53,18 +67,7 @@ def test_random_records_agree_with_a_model(records):
 @pytest.mark.parametrize("each", [1, 20, 5000])
 def test_the_due_records_of_others_are_not_read(records, job_store, stack, monkeypatch, each):
     fill(records, ((str(n), n + 1, f"task {n // each}") for n in range(5000)))
-    rows = []
-
-    def counting(real):
-        def read(*args):
-            found = real(*args)
-            rows.extend(found[1] if isinstance(found, tuple) else found)
-            return found
-
-        return read
-
-    for name in "earliest", "by_wake", "by_task":
-        monkeypatch.setattr(type(records), name, counting(getattr(type(records), name)))
+    count_rows(type(records), rows := [], monkeypatch)
     jobs = Scheduler(store=job_store, clock=ManualClock(START))
     stack.callback(jobs.close)
     jobs.add("ours", once(0), lambda: None)
@@ -91,3 +94,46 @@ def test_an_evicted_index_is_rebuilt(records, redis_server, index):
     fill(records, [("ours", NOW, "ours"), *((str(n), 1, "theirs") for n in range(1000))])
     assert redis_server.command("DEL", f"timeoutmap:records:{{jobs:default}}:{index}")
     assert [each.id for each in find_due(records, ["ours"], 100, NOW)[1]] == ["ours"]
+
+
+@pytest.fixture
+def crowd(make, job_store, clock, monkeypatch):
+    """An old worker, 2,000 due jobs whose params don't fit it, and the rows that it reads."""
+    jobs, operator, rows = make(job_store), make(job_store), []
+    jobs.task("t")(lambda: None)
+    operator.add("first", once(0), "t", params={"new": 1})
+    records = operator._leased.jobs._records
+    [first] = records.get(["first"])[1]
+    for ids in range(1000), range(1000, 2000):
+        records.swap([Swap(f"{n}", "", first._replace(id=f"{n}", version=f"{n}")) for n in ids])
+    clock.jump(1)
+    count_rows(type(records), rows, monkeypatch)
+    return jobs, operator, rows
+
+
+def test_jobs_that_do_not_fit_are_passed_over_in_linear_time(crowd):
+    jobs, operator, rows = crowd
+    for number in range(600):
+        operator.add(f"fits {number}", once(0), "t")
+    rows.clear()
+    assert jobs.run_pending() == 600
+    assert len(rows) < 5 * 2600
+
+
+def test_polls_do_not_read_the_jobs_that_do_not_fit_each_time(crowd, monkeypatch):
+    jobs, operator, rows = crowd
+    seconds = itertools.count(step=0.001)
+    monkeypatch.setattr(_due_jobs, "monotonic", lambda: next(seconds))
+
+    def poll():
+        claims, _ = jobs._leased.leases.claim(None, True)
+        return [claim.job_id for claim in claims]
+
+    assert jobs.run_pending() == 0
+    jobs.add("another task", once(0), int)
+    operator.add("the same task", once(0), "t")
+    rows.clear()
+    assert (poll(), poll(), poll()) == (["another task"], [], [])
+    assert len(rows) < 500
+    seconds = itertools.count(1, 0.001)
+    assert poll() == ["the same task"]

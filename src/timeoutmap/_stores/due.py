@@ -24,10 +24,17 @@ def find_due(
     if len(earliest) < limit or len(ours) == limit:
         return now, ours, next_wake
     ids = _search(records, tasks, limit, now)
-    found = {record.id: record for record in records.get(ids)[1]} if ids else {}
-    ours = [r for r in map(found.get, ids) if r and r.wake is not None and r.wake <= now]
+    ours = still_due(records, ids, now)[1] if ids else []
     # If another process took some between our reads, more may be due behind them.
     return now, ours, next_wake if len(ours) == len(ids) else now
+
+
+def still_due(records: Records, ids: list[str], now: int | None) -> tuple[int, list[Record]]:
+    """Return the time, and those of some records that are due, in the order of `ids`."""
+    store_now, found = records.get(ids)
+    now = store_now if now is None else now
+    due = {record.id: record for record in found if record.wake is not None and record.wake <= now}
+    return now, [due[id] for id in ids if id in due]
 
 
 def _search(records: Records, tasks: Collection[str], limit: int, now: int) -> list[str]:

@@ -126,7 +126,7 @@ class LeasedJobs:
     def next_due_ns(self) -> int:
         if not (self.takes_jobs and self._clock) or self._is_down:
             return NEVER
-        wake_us = min(self.leases.next_wake_us or NEVER, self._roster.next_renewal_us)
+        wake_us = min(self.leases.due.next_wake_us or NEVER, self._roster.next_renewal_us)
         return min(wake_us * MICROSECOND_NS - self._clock.origin(), self.leases.next_renewal_ns)
 
     def after_fork(self) -> None:
@@ -227,13 +227,15 @@ class LeasedJobs:
         try:
             self.is_claiming = True  # set before `closed` is read, and the poller does the reverse
             claim = wants and not runtime.closed and runtime.delivery.waiting < _WAITING_RUNS
-            claims, wait_seconds = self._make_visit(claim, None)
+            claims, wait_seconds = self._make_visit(claim, None, is_poll=True)
             runtime.lock.run(self._runs.dispatch, claims)
         finally:
             self.is_claiming = False
         return min(wait_seconds, self._period_seconds)
 
-    def _make_visit(self, claim: bool, by_us: int | None) -> tuple[list[Claim], float]:
+    def _make_visit(
+        self, claim: bool, by_us: int | None, is_poll: bool = False
+    ) -> tuple[list[Claim], float]:
         """Keep the leases, and perhaps claim. A failure is reported once, and the rest goes on."""
         try:
             self.leases.keep()
@@ -241,7 +243,7 @@ class LeasedJobs:
                 self._roster.leave()
             elif claim or self.takes_jobs:
                 self._keep_declarations(_HURRIED_SECONDS if claim else PATIENCE_SECONDS)
-            claims, wait_seconds = self.leases.claim(by_us) if claim else ([], NEVER)
+            claims, wait_seconds = self.leases.claim(by_us, is_poll) if claim else ([], NEVER)
         except TimeoutMapError as error:
             return self._fail(error)
         for each in claims:

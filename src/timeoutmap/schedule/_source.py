@@ -1,6 +1,6 @@
 """What the scheduler needs of a place that holds jobs, and what such a place is given."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
@@ -26,6 +26,7 @@ class Tasks:
 
     by_name: dict[str, Callable[..., object]] = field(default_factory=dict)
     by_job: dict[str, Callable[..., object]] = field(default_factory=dict)  # given to `add`
+    left_out: Set[str] = frozenset()  # of the collection
 
     def find(self, id: str, task: str) -> Callable[..., object] | None:
         own = task == id and self.by_job.get(id)
@@ -38,13 +39,14 @@ class Tasks:
             self.by_job.pop(id, None)
 
     def __contains__(self, task: object) -> bool:
-        return task in self.by_job or task in self.by_name or task == ""
+        is_known = task in self.by_job or task in self.by_name or task == ""
+        return is_known and task not in self.left_out
 
     def __iter__(self) -> Iterator[str]:
-        return iter({"", *self.by_name.copy(), *self.by_job.copy()})
+        return iter({"", *self.by_name.copy(), *self.by_job.copy()}.difference(self.left_out))
 
     def __len__(self) -> int:
-        return 1 + len(self.by_name) + len(self.by_job)
+        return max(1 + len(self.by_name) + len(self.by_job) - len(self.left_out), 0)
 
 
 @dataclass(slots=True)

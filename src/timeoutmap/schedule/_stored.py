@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from .._core.errors import DataLost
 from .._stores.codec import UNREADABLE, dumps
-from .._stores.due import find_due
+from .._stores.due import find_due, still_due
 from .._stores.protocols import BATCH, PATIENCE_SECONDS, Record, Records, Swap
 from ._attempt import Attempt
 from ._holds import Hold
@@ -93,10 +93,17 @@ class StoredJobs:
             yield from ((now_us, record) for record in records if record.task)
 
     def due(self, tasks: Collection[str], limit: int) -> tuple[int, list[Record], int | None]:
-        given_ms = self._clock_us() // 1000 if self._clock_us else None
-        now_ms, records, wake_ms = find_due(self._records, tasks, limit, given_ms)
+        now_ms, records, wake_ms = find_due(self._records, tasks, limit, self._given_ms())
         self._last_look = monotonic(), now_ms
         return self.to_us(now_ms), records, wake_ms and wake_ms * 1000
+
+    def still_due(self, ids: list[str]) -> tuple[int, list[Record]]:
+        now_ms, records = still_due(self._records, ids, self._given_ms())
+        self._last_look = monotonic(), now_ms
+        return self.to_us(now_ms), records
+
+    def _given_ms(self) -> int | None:
+        return self._clock_us() // 1000 if self._clock_us else None
 
     def remove(self, id: str) -> bool:
         """Delete a job, or raise `LostRace`."""
