@@ -1,13 +1,17 @@
 """How long a scheduler lives, and that no claim outlives whoever was to carry it out."""
 
 import asyncio
+import contextlib
 import gc
+import sqlite3
 import threading
 import weakref
 
 import pytest
 from support import our_threads, wait_until
 
+from timeoutmap import Closed, IncompatibleStore
+from timeoutmap._stores.sqlite import SQLiteStore
 from timeoutmap.schedule import Scheduler, every, once
 
 
@@ -99,6 +103,49 @@ def test_close_does_not_wait_for_a_run_whose_loop_has_closed(caplog, call):
     assert "abandoned" in jobs.get("a").last_error
     pending.get_coro().close()
     assert not caplog.records
+
+
+def test_making_and_closing_on_a_loop_do_not_wait_for_the_store(sqlite_url, monkeypatch):
+    run, answer, unanswered = SQLiteStore.run, threading.Event(), []
+
+    def frozen(*args):
+        unanswered.append(0)
+        assert answer.wait(5)
+        return run(*args)
+
+    async def main():
+        jobs = Scheduler(store=sqlite_url, driver="asyncio").start()
+        wait_until(lambda: unanswered)
+        with monkeypatch.context() as patch:
+            patch.setattr(jobs._leased.link, "ask", lambda *_: pytest.fail("close waits"))
+            jobs.close()
+        answer.set()
+
+    before = our_threads()
+    monkeypatch.setattr(SQLiteStore, "run", frozen)
+    asyncio.run(main())
+    wait_until(lambda: our_threads() <= before)
+
+
+@pytest.mark.parametrize("on_loop", [True, False])
+def test_async_with_refuses_a_store_that_does_not_fit(sqlite_url, on_loop):
+    with contextlib.closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as db:
+        db.execute("CREATE TABLE theirs (x)")
+        db.execute("PRAGMA user_version = 99")
+    before = our_threads()
+    made = None if on_loop else Scheduler(store=sqlite_url, driver="asyncio")
+
+    async def main():
+        jobs = made or Scheduler(store=sqlite_url, driver="asyncio")
+        with pytest.raises(IncompatibleStore):
+            await jobs.__aenter__()
+        with pytest.raises(Closed):
+            jobs.start()
+
+    asyncio.run(main())
+    assert our_threads() <= before
+    with pytest.raises(IncompatibleStore):
+        Scheduler(store=sqlite_url)
 
 
 def test_ctrl_c_at_the_end_of_a_run_does_not_hang_close(monkeypatch):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from .._core.clock import Clock
 from .._core.durations import MICROSECOND_NS, NEVER
-from .._core.errors import DataLost, StoreUnavailable, TimeoutMapError
+from .._core.errors import DataLost, IncompatibleStore, StoreUnavailable, TimeoutMapError
 from .._core.logger import log
 from .._runtime import process
 from .._runtime.runtime import Runtime
@@ -73,10 +73,12 @@ class LeasedJobs:
         self._period_seconds = min(_POLL_SECONDS, lease_us / SECOND_US / 8)
         self._is_down, self._lost_visits = False, 0
         self.link.attach(self._round, [weakly(self.leases.keep), self._roster.leave])
-        try:
-            self.get("?")  # refuses a store that doesn't fit
-        except StoreUnavailable as error:
-            log.warning("%s; trying again later", error)
+        if not runtime.driver.on_loop():
+            try:
+                run_to_end(self.open(Blocking()))
+            except IncompatibleStore:
+                if runtime.driver_name != "asyncio":  # then `async with` raises it
+                    raise
 
     # The `JobSource` protocol.
 
@@ -147,6 +149,13 @@ class LeasedJobs:
 
     # For the dispatcher.
 
+    async def open(self, waiter: Waiter) -> None:
+        """Refuse a store that doesn't fit, but not one that is down."""
+        try:
+            await self.link.ask(partial(self.jobs.get, "?"), waiter)
+        except StoreUnavailable as error:
+            log.warning("%s; trying again later", error)
+
     def take_jobs(self) -> None:
         """Claim jobs from now on, and hold those that this process has declared."""
         if not self.takes_jobs:
@@ -172,6 +181,8 @@ class LeasedJobs:
 
     async def wait_for_claims(self, waiter: Waiter) -> None:
         """Wait for the link to end its round, since `close` must wait for what that claims too."""
+        if waiter.blocks and self._runtime.driver.on_loop():
+            return  # such a `close` waits for no run, and the link winds down by itself
         if self.link.is_started and not self.link.is_nested():
             with suppress(StoreUnavailable):
                 await self.link.ask(lambda: None, waiter)
