@@ -8,7 +8,7 @@ import pytest
 
 from timeoutmap import StoreUnavailable
 from timeoutmap._stores.sqlite import SQLiteRecords
-from timeoutmap.schedule import _races, every, once
+from timeoutmap.schedule import _leased, _races, every, once
 
 ROSTER = " "
 
@@ -79,6 +79,19 @@ def test_jobs_are_added_and_run_though_the_roster_is_always_lost(jobs, rival, cl
     assert (log, errors) == ([1, 2, 3], [])
     clock.advance(30)
     assert (len(log), [type(error) for error in errors]) == (33, [StoreUnavailable])
+
+
+def test_after_losing_the_roster_a_busy_process_gives_its_jobs_a_turn(jobs, rival, monkeypatch):
+    def poll():
+        rival.wins[ROSTER] = 1000
+        claims, _ = jobs._leased._make_visit(True, None, is_poll=True)
+        jobs._runs.give_back(claims)
+        return len(claims), 1000 - rival.wins[ROSTER]
+
+    monkeypatch.setattr(_leased, "monotonic", lambda: rival.seconds)
+    jobs.add("a", once(0), int)
+    jobs._leased.take_jobs()
+    assert [poll() for _ in range(3)] == [(1, 1), (1, 0), (1, 1)]
 
 
 def test_a_hold_that_is_lost_holds_up_no_run_and_no_other_hold(

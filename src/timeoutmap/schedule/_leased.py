@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 from .._core.clock import Clock
@@ -72,6 +73,7 @@ class LeasedJobs:
         self.declarations = Declarations(self.jobs, self._roster, runs, self._by_clock)
         self._period_seconds = min(_POLL_SECONDS, lease_us / SECOND_US / 8)
         self._is_down, self._lost_visits = False, 0
+        self._race_again_seconds = 0.0  # the monotonic time until which polls only claim
         self.link.attach(self._round, [weakly(self.leases.keep), self._roster.leave])
         if not runtime.driver.on_loop():
             try:
@@ -248,23 +250,29 @@ class LeasedJobs:
         self, claim: bool, by_us: int | None, is_poll: bool = False
     ) -> tuple[list[Claim], float]:
         """Keep the leases, and perhaps claim. A failure is reported once, and the rest goes on."""
+        began, has_lost = monotonic(), False
         try:
             self.leases.keep()
             if self._runtime.closed:
                 self._roster.leave()
-            elif claim or self.takes_jobs:
-                self._keep_declarations(_HURRIED_SECONDS if claim else PATIENCE_SECONDS)
+            elif (claim or self.takes_jobs) and not (is_poll and began < self._race_again_seconds):
+                seconds = _HURRIED_SECONDS if claim else PATIENCE_SECONDS
+                has_lost = not self._keep_declarations(seconds)
             claims, wait_seconds = self.leases.claim(by_us, is_poll) if claim else ([], NEVER)
         except TimeoutMapError as error:
             return self._fail(error)
+        if claims and has_lost:
+            # On a slow link, trying again in every round would leave no time for the jobs.
+            now = monotonic()
+            self._race_again_seconds = now + min(now - began, PATIENCE_SECONDS)
         for each in claims:
             self.declarations.reminders.note(each.job_id, None)
         self._runs.track(self, claims)
         self._is_down = False
         return claims, wait_seconds
 
-    def _keep_declarations(self, seconds: float) -> None:
-        """A claim needs neither the roster nor a hold, so a race for those mustn't prevent it."""
+    def _keep_declarations(self, seconds: float) -> bool:
+        """Return whether that worked. A lost race isn't raised, as claims can do without."""
         try:
             self.declarations.keep(seconds)
             self._lost_visits = 0
@@ -272,6 +280,7 @@ class LeasedJobs:
             self._lost_visits += 1
             if self._lost_visits == _LOST_VISITS:
                 self._runs.report(StoreUnavailable(str(error)))
+        return not self._lost_visits
 
     def _fail(self, error: Exception) -> tuple[list[Claim], float]:
         if not self._is_down:
