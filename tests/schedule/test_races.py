@@ -94,6 +94,20 @@ def test_after_losing_the_roster_a_busy_process_gives_its_jobs_a_turn(jobs, riva
     assert [poll() for _ in range(3)] == [(1, 1), (1, 0), (1, 1)]
 
 
+def test_a_claim_over_a_slow_link_is_not_renewed_at_once(jobs, rival, clock, monkeypatch):
+    def slow_earliest(*args):
+        clock.jump(0.8)
+        return earliest(*args)
+
+    jobs.add("a", once(0), int)
+    earliest, leases, rival.written = SQLiteRecords.earliest, jobs._leased.leases, []
+    monkeypatch.setattr(SQLiteRecords, "earliest", slow_earliest)
+    leases.claim(None, True)
+    clock.jump(0.1)
+    leases.keep()
+    assert rival.written == ["a"]
+
+
 def test_a_hold_that_is_lost_holds_up_no_run_and_no_other_hold(
     jobs, make, sqlite_url, rival, clock, log, errors
 ):

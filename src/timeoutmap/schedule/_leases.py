@@ -59,10 +59,12 @@ class Leases:
     def keep(self) -> None:
         """Store the outcomes of the runs that have ended, and renew the leases of the others."""
         began_ns, outcomes = self._clock_ns(), self._outcomes.copy()
-        # A lease that ends before this was taken or renewed more than `_RECHECK_NS` ago.
-        stale_ns = self._trusted_until_ns(began_ns - _RECHECK_NS)
+        # A lease that ends before this was asked for more than `_RECHECK_NS` ago. On a slow link
+        # that is so even for a new claim, whose run has had no time to begin, so ask its age too.
+        stale_ns = self._trusted_until_ns(old_ns := began_ns - _RECHECK_NS)
         renew = began_ns >= self.next_renewal_ns or any(
-            not claim.begun and claim.lease_ends_ns < stale_ns for claim in self.held.values()
+            not claim.begun and claim.lease_ends_ns < stale_ns and claim.claimed_ns < old_ns
+            for claim in self.held.values()
         )
         if not (outcomes or renew):
             return
