@@ -3,20 +3,23 @@
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 from .._core.clock import Clock
 from .._core.durations import MICROSECOND_NS, NEVER
-from .._core.errors import DataLost, StoreUnavailable, TimeoutMapError
+from .._core.errors import DataLost, IncompatibleStore, StoreUnavailable, TimeoutMapError
 from .._core.logger import log
 from .._runtime import process
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from .._stores import open_store
 from .._stores.link import StoreLink
+from .._stores.protocols import PATIENCE_SECONDS
 from ._attempt import Outcome
 from ._declarations import Declarations
 from ._leases import Leases
+from ._races import LostRace, persist
 from ._roster import Roster
 from ._run import Claim
 from ._runs import Runs
@@ -31,6 +34,15 @@ R = TypeVar("R")
 _POLL_SECONDS = 0.25
 _WAITING_RUNS = 100
 """With this many runs waiting for a worker, we leave what is due to other processes."""
+
+_RACE_SECONDS = 60
+"""How long a caller's write is tried while others keep changing the job."""
+
+_HURRIED_SECONDS = 0.1
+"""The same for the roster and our holds, when claims wait behind them."""
+
+_LOST_VISITS = 20
+"""When this many visits in a row have failed to write those, it is reported."""
 
 
 class LeasedJobs:
@@ -60,12 +72,15 @@ class LeasedJobs:
         self._by_clock = bool(clock and clock.manual)
         self.declarations = Declarations(self.jobs, self._roster, runs, self._by_clock)
         self._period_seconds = min(_POLL_SECONDS, lease_us / SECOND_US / 8)
-        self._is_down = False
+        self._is_down, self._lost_visits = False, 0
+        self._race_again_seconds = 0.0  # the monotonic time until which polls only claim
         self.link.attach(self._round, [weakly(self.leases.keep), self._roster.leave])
-        try:
-            self.get("?")  # refuses a store that doesn't fit
-        except StoreUnavailable as error:
-            log.warning("%s; trying again later", error)
+        if not runtime.driver.on_loop():
+            try:
+                run_to_end(self.open(Blocking()))
+            except IncompatibleStore:
+                if runtime.driver_name != "asyncio":  # then `async with` raises it
+                    raise
 
     # The `JobSource` protocol.
 
@@ -86,6 +101,7 @@ class LeasedJobs:
 
     def remove(self, id: str) -> bool:
         def call() -> bool:
+            self.leases.withdraw(id, by_hand_too=True)  # we may have claimed it between two tries
             self.declarations.forget(id)
             return self.jobs.remove(id)
 
@@ -114,7 +130,7 @@ class LeasedJobs:
     def next_due_ns(self) -> int:
         if not (self.takes_jobs and self._clock) or self._is_down:
             return NEVER
-        wake_us = min(self.leases.next_wake_us or NEVER, self._roster.next_renewal_us)
+        wake_us = min(self.leases.due.next_wake_us or NEVER, self._roster.next_renewal_us)
         return min(wake_us * MICROSECOND_NS - self._clock.origin(), self.leases.next_renewal_ns)
 
     def after_fork(self) -> None:
@@ -134,6 +150,13 @@ class LeasedJobs:
         return result
 
     # For the dispatcher.
+
+    async def open(self, waiter: Waiter) -> None:
+        """Refuse a store that doesn't fit, but not one that is down."""
+        try:
+            await self.link.ask(partial(self.jobs.get, "?"), waiter)
+        except StoreUnavailable as error:
+            log.warning("%s; trying again later", error)
 
     def take_jobs(self) -> None:
         """Claim jobs from now on, and hold those that this process has declared."""
@@ -160,6 +183,8 @@ class LeasedJobs:
 
     async def wait_for_claims(self, waiter: Waiter) -> None:
         """Wait for the link to end its round, since `close` must wait for what that claims too."""
+        if waiter.blocks and self._runtime.driver.on_loop():
+            return  # such a `close` waits for no run, and the link winds down by itself
         if self.link.is_started and not self.link.is_nested():
             with suppress(StoreUnavailable):
                 await self.link.ask(lambda: None, waiter)
@@ -197,7 +222,11 @@ class LeasedJobs:
 
     def _ask(self, call: Callable[[], R]) -> R:
         process.notice_fork()
-        return run_to_end(self.link.ask(call, Blocking()))
+        try:
+            # Each try is a call of its own, so that the link renews leases and claims in between.
+            return persist(lambda: run_to_end(self.link.ask(call, Blocking())), _RACE_SECONDS)
+        except LostRace as error:
+            raise StoreUnavailable(str(error)) from None
 
     # What the link runs.
 
@@ -211,28 +240,47 @@ class LeasedJobs:
         try:
             self.is_claiming = True  # set before `closed` is read, and the poller does the reverse
             claim = wants and not runtime.closed and runtime.delivery.waiting < _WAITING_RUNS
-            claims, wait_seconds = self._make_visit(claim, None)
+            claims, wait_seconds = self._make_visit(claim, None, is_poll=True)
             runtime.lock.run(self._runs.dispatch, claims)
         finally:
             self.is_claiming = False
         return min(wait_seconds, self._period_seconds)
 
-    def _make_visit(self, claim: bool, by_us: int | None) -> tuple[list[Claim], float]:
+    def _make_visit(
+        self, claim: bool, by_us: int | None, is_poll: bool = False
+    ) -> tuple[list[Claim], float]:
         """Keep the leases, and perhaps claim. A failure is reported once, and the rest goes on."""
+        began, has_lost = monotonic(), False
         try:
             self.leases.keep()
             if self._runtime.closed:
                 self._roster.leave()
-            elif claim or self.takes_jobs:
-                self.declarations.keep()
-            claims, wait_seconds = self.leases.claim(by_us) if claim else ([], NEVER)
+            elif (claim or self.takes_jobs) and not (is_poll and began < self._race_again_seconds):
+                seconds = _HURRIED_SECONDS if claim else PATIENCE_SECONDS
+                has_lost = not self._keep_declarations(seconds)
+            claims, wait_seconds = self.leases.claim(by_us, is_poll) if claim else ([], NEVER)
         except TimeoutMapError as error:
             return self._fail(error)
+        if claims and has_lost:
+            # On a slow link, trying again in every round would leave no time for the jobs.
+            now = monotonic()
+            self._race_again_seconds = now + min(now - began, PATIENCE_SECONDS)
         for each in claims:
             self.declarations.reminders.note(each.job_id, None)
         self._runs.track(self, claims)
         self._is_down = False
         return claims, wait_seconds
+
+    def _keep_declarations(self, seconds: float) -> bool:
+        """Return whether that worked. A lost race isn't raised, as claims can do without."""
+        try:
+            self.declarations.keep(seconds)
+            self._lost_visits = 0
+        except LostRace as error:
+            self._lost_visits += 1
+            if self._lost_visits == _LOST_VISITS:
+                self._runs.report(StoreUnavailable(str(error)))
+        return not self._lost_visits
 
     def _fail(self, error: Exception) -> tuple[list[Claim], float]:
         if not self._is_down:
