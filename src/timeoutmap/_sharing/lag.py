@@ -12,8 +12,8 @@ class Lag:
     """While a heartbeat waits in the outbox, its key looks silent in the store.
 
     On a slow link or a busy server, a round of the link's work can take longer than the timeout.
-    Two rules keep healthy keys alive then. Once heartbeats have waited for a third of the timeout,
-    they go ahead of other work. And this process lets the map's time run no further than three
+    Two rules keep healthy keys alive then. Once other work has held heartbeats up for a third of
+    the timeout, they go ahead of it. And this process lets the map's time run no further than three
     quarters of the timeout past its oldest unsent write, so the rest of the delay is a pause.
 
     Silent keys must still time out, so each send may move the time on by a third of the timeout.
@@ -27,7 +27,7 @@ class Lag:
     def clear(self) -> None:
         self._waiting_since = inf  # the oldest write that the next send will take
         self._batched_since = inf  # the oldest that this send has taken, until its last batch
-        self._send_began = -inf
+        self._send_began = self._delivered_at = -inf
 
     def note_write(self) -> None:
         self._waiting_since = min(self._waiting_since, monotonic())
@@ -39,9 +39,15 @@ class Lag:
     def note_last_batch(self) -> None:
         self._batched_since = inf
 
+    def note_delivery(self) -> None:
+        """The wait behind a step that carried heartbeats is no reason to send more at once."""
+        self._delivered_at = monotonic()
+
     @property
     def is_pressing(self) -> bool:
-        return monotonic() - self._waiting_since > self._timeout_seconds / 3
+        return (
+            monotonic() - max(self._waiting_since, self._delivered_at) > self._timeout_seconds / 3
+        )
 
     def limit(self, advance_ms: int, trip_ms: int) -> int:
         """Return how much of an advance of the map's time the unsent writes allow."""

@@ -66,6 +66,7 @@ class Steps:
     def apply(self, operations: Sequence[Operation], timeout_ms: int) -> Applied | None:
         asked_ns = self.clock.read()
         applied = self.keys.apply(operations, self._sent_us(), timeout_ms, self.max_advance_ms)
+        self.lag.note_delivery()
         if applied.answers is None:
             self.clock.note(asked_ns, applied.clock_us)
             return None
@@ -76,6 +77,7 @@ class Steps:
     def refresh(self, refreshes: Sequence[Refresh]) -> set[str] | None:
         asked_ns = self.clock.read()
         clock_us, missed = self.keys.refresh(refreshes, self._sent_us(), self.max_advance_ms)
+        self.lag.note_delivery()
         if missed is None:
             self.clock.note(asked_ns, clock_us)
         return missed

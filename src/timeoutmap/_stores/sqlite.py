@@ -25,6 +25,7 @@ R = TypeVar("R")
 _CLOCK_MS = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)"
 _DIALECT = {
     "clock": f"{_CLOCK_MS} * 1000",
+    "queued": "0",
     "key": "key",
     "given": "?",
     "among": "map = ? AND key IN (SELECT value FROM json_each(?))",

@@ -32,6 +32,7 @@ from .rule import Changes, Key, MapTime, Meta
 
 R = TypeVar("R")
 
+_HEAD = "SELECT {clock}, {queued}, (SELECT meta FROM timeoutmap_map WHERE map = ?)"
 _KEY_COLUMNS = COLUMNS["timeoutmap_key"].removeprefix("map, ")
 _KEYS = f"SELECT {_KEY_COLUMNS} AS text FROM timeoutmap_key WHERE map = ? "
 _ROWS = "SELECT key, deadline, seen, value FROM timeoutmap_key WHERE map = ? "
@@ -54,8 +55,9 @@ class _OpenMap:
 
     def __init__(self, db: Transaction, name: str, terms: Terms | None, *queries: Query) -> None:
         self.db, self.name = db, name
-        head = Query("SELECT {clock}, (SELECT meta FROM timeoutmap_map WHERE map = ?)", [name])
-        ((wall_us, text),), *self.results = db.fetch(head, *queries)
+        ((wall_us, self._queued_ms, text),), *self.results = db.fetch(
+            Query(_HEAD, [name]), *queries
+        )
         self.exists, wall = bool(text), wall_us // 1000
         kind, pauses = terms or ("", "")
         fresh = kind, pauses or "forgive", wall, wall, wall * 1000
@@ -80,7 +82,10 @@ class _OpenMap:
         db.put("timeoutmap_removal", self.name, removals)
         self._delete("timeoutmap_tag", [name for name, tag in changes.tags.items() if not tag])
         db.put("timeoutmap_tag", self.name, [item for item in changes.tags.items() if item[1]])
-        meta.horizon = max(meta.horizon, self.time.wall + max_advance_ms)
+        # The sender's heartbeats have grown older while this step waited for its turn, so that wait
+        # uses the advance up. A part remains, or time would stop on a map that is never free.
+        advance_ms = max(max_advance_ms - self._queued_ms, max_advance_ms // 4)
+        meta.horizon = max(meta.horizon, self.time.wall + advance_ms)
         meta.peak = max(meta.peak, meta.size)
         if changes.lines:
             self._append(changes.lines)
