@@ -1,4 +1,4 @@
-"""The connection to PostgreSQL.
+"""The store on PostgreSQL, which keeps one connection.
 
 A pooler such as PgBouncer may give each transaction another server, so nothing here outlasts one:
 no prepared statement, no setting and no lock.
@@ -6,7 +6,7 @@ no prepared statement, no setting and no lock.
 
 import threading
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -20,12 +20,11 @@ from ..protocols import FORMAT, Terms
 from ..sql.database import Access, Transaction
 from ..sql.keys import SqlKeys
 from . import schema
+from .connection import PATIENCE_SECONDS, TooSlow, connect
 from .records import PostgresRecords
 from .transaction import GIVE_UP, NoTables, PostgresTransaction, run_statements
 
 R = TypeVar("R")
-
-_PATIENCE_SECONDS = 2  # the least that libpq takes for connecting
 
 # The database's default level may be stricter. A write to a record that lost a race would then
 # fail, where it should only find that the version has changed.
@@ -53,7 +52,7 @@ def from_url(url: str, create: bool) -> "PostgresStore":
         # Otherwise libpq takes the first host that answers, and a standby's reads can be stale.
         settings.setdefault("target_session_attrs", "read-write")
     return PostgresStore(
-        {"connect_timeout": _PATIENCE_SECONDS, **settings, "client_encoding": "utf8"},
+        {"connect_timeout": PATIENCE_SECONDS, **settings, "client_encoding": "utf8"},
         redact(url),
         create,
     )
@@ -64,27 +63,6 @@ def _parse(url: str) -> dict[str, Any] | None:
         return conninfo_to_dict(url)
     except (psycopg.Error, UnicodeError):
         return None
-
-
-class _TooSlow(psycopg.OperationalError):
-    pass
-
-
-class _Connection(psycopg.Connection[Any]):
-    """psycopg would wait for a frozen server for ever."""
-
-    def wait(self, gen: Any, *args: Any, **options: Any) -> Any:
-        def impatient() -> Generator[Any, Any, Any]:
-            ends, ready = monotonic() + _PATIENCE_SECONDS, None
-            try:
-                while True:
-                    ready = yield gen.send(ready)
-                    if not ready and monotonic() > ends:
-                        raise _TooSlow("the server did not answer in time")
-            except StopIteration as done:
-                return done.value
-
-        return super().wait(impatient(), *args, **options)
 
 
 class PostgresStore:
@@ -154,7 +132,7 @@ class PostgresStore:
     def _use(
         self, attempt: Callable[["psycopg.ClientCursor[Any]"], R], may_repeat: Callable[[], bool]
     ) -> R:
-        if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
+        if not self._lock.acquire(timeout=PATIENCE_SECONDS):
             raise StoreUnavailable(f"{self.label} is not answering")
         try:
             while True:
@@ -165,7 +143,7 @@ class PostgresStore:
                     return result
                 except psycopg.Error as error:
                     self.close()
-                    is_slow = isinstance(error, _TooSlow | psycopg.errors.LockNotAvailable)
+                    is_slow = isinstance(error, TooSlow | psycopg.errors.LockNotAvailable)
                     # An old connection may have been cut, or its tables dropped.
                     if is_slow or not (was_open and may_repeat()):
                         cause = "it did not answer in time" if is_slow else str(error)
@@ -180,7 +158,7 @@ class PostgresStore:
     def _connect(self) -> "psycopg.ClientCursor[Any]":
         if self._cursor is None:
             self.close()
-            db = _Connection.connect(autocommit=True, prepare_threshold=None, **self._settings)
+            db = connect(self._settings)
             self._closer = weakref.finalize(self, db.close)
             self._closer.atexit = False  # the last writes are sent at exit
             if self._create:

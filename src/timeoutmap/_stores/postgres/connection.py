@@ -1,0 +1,116 @@
+"""A psycopg connection that does its own waiting.
+
+psycopg would wait for a frozen server for ever. It also chooses how to wait when it is imported, so
+if gevent patches the process later, each query and each connect blocks every greenlet. This module
+looks in `select` at each wait instead.
+
+It uses three things that psycopg doesn't document: the generators that `Connection.wait` is given,
+`conninfo_attempts` and `timeout_from_conninfo`. Check these on each new psycopg.
+"""
+
+import select
+from selectors import EVENT_READ, EVENT_WRITE
+from time import monotonic
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_attempts, make_conninfo, timeout_from_conninfo
+from psycopg.pq import ConnStatus, PGconn, PollingStatus
+from psycopg.pq.abc import PGconn as AnyPGconn
+
+PATIENCE_SECONDS = 2  # the least that libpq takes for connecting
+
+# Ctrl-C doesn't end a wait on Windows, or when another thread gets the signal, so waits are short.
+_INTERVAL_MS = 100
+
+
+class TooSlow(psycopg.OperationalError):
+    pass
+
+
+class _Connection(psycopg.Connection[Any]):
+    def wait(self, gen: Any, *args: Any, **options: Any) -> Any:
+        """Run one of psycopg's generators, which yields the events that it needs of the socket.
+
+        After Ctrl-C the caller must close the connection. psycopg would first ask the server to
+        cancel the query, which takes seconds if the server is out of reach.
+        """
+        deadline = monotonic() + PATIENCE_SECONDS
+        try:
+            wanted = next(gen)
+            while ready := _wait(self.pgconn.socket, wanted, deadline):
+                wanted = gen.send(ready)
+        except StopIteration as done:
+            return done.value
+        raise TooSlow("the server did not answer in time")
+
+
+def connect(settings: dict[str, Any]) -> psycopg.Connection[Any]:
+    """Try each address in turn, as `psycopg.connect` does. That has no hook for its waiting."""
+    seconds = timeout_from_conninfo(settings)
+    failures = []
+    for attempt in conninfo_attempts(settings):
+        try:
+            db = _Connection(_shake_hands(make_conninfo("", **attempt), monotonic() + seconds))
+        except psycopg.OperationalError as error:
+            failures.append(str(error))
+        else:
+            db.autocommit, db.prepare_threshold = True, None
+            return db
+    raise psycopg.OperationalError("; ".join(dict.fromkeys(failures)))
+
+
+def _shake_hands(conninfo: str, deadline: float) -> AnyPGconn:
+    """Connect to one address, by the steps that libpq's manual gives for `PQconnectStart`."""
+    pgconn = PGconn.connect_start(conninfo.encode())
+    try:
+        status: int = PollingStatus.WRITING
+        while status != PollingStatus.OK:
+            if status == PollingStatus.FAILED or pgconn.status == ConnStatus.BAD:
+                raise psycopg.OperationalError(f"connection failed: {pgconn.get_error_message()}")
+            wanted = EVENT_READ if status == PollingStatus.READING else EVENT_WRITE
+            if not _wait(pgconn.socket, wanted, deadline):
+                raise psycopg.OperationalError("connection timeout expired")
+            status = pgconn.connect_poll()
+        pgconn.nonblocking = 1
+    except BaseException:
+        pgconn.finish()
+        raise
+    return pgconn
+
+
+def _wait(socket: int, wanted: int, deadline: float) -> int:
+    """Return the events that a socket is ready for, or 0 if it is silent past the deadline.
+
+    The socket is asked before the clock, so that a pause of this process isn't blamed on the
+    server. A broken socket counts as ready, and libpq then finds out what is wrong with it.
+    """
+    # `select.select` refuses descriptors from 1024 on, except on Windows, which has no `poll`.
+    ask = _poll if hasattr(select, "poll") else _select
+    while not (ready := ask(socket, wanted)) and monotonic() < deadline:
+        pass
+    return ready
+
+
+def _poll(socket: int, wanted: int) -> int:
+    poll = select.poll()
+    poll.register(
+        socket, (wanted & EVENT_READ and select.POLLIN) | (wanted & EVENT_WRITE and select.POLLOUT)
+    )
+    ready = 0
+    for _, events in poll.poll(_INTERVAL_MS):
+        found = (events & select.POLLIN and EVENT_READ) | (events & select.POLLOUT and EVENT_WRITE)
+        ready |= found or wanted
+    return ready
+
+
+def _select(socket: int, wanted: int) -> int:
+    readable, writable, broken = select.select(
+        [socket] if wanted & EVENT_READ else [],
+        [socket] if wanted & EVENT_WRITE else [],
+        [socket],  # Windows reports a refused connection only here
+        _INTERVAL_MS / 1000,
+    )
+    if broken:
+        return wanted
+    return (EVENT_READ if readable else 0) | (EVENT_WRITE if writable else 0)
