@@ -79,6 +79,10 @@ def new_thread(name: str, function: Callable[..., object], *args: object) -> thr
     def run() -> None:
         me = threading.current_thread()
         function(*args)
+        # If gevent has patched meanwhile, this thread has a new id. `threading` would look for it
+        # under that one when it ends, and print a traceback.
+        if me.ident != threading.get_ident():
+            stdlib.refile_current_thread(me)
         # In a child, `threading` has forgotten it, and would print a traceback if it ended.
         while me not in threading.enumerate():
             time.sleep(_HOUR_SECONDS)

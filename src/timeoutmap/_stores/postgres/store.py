@@ -132,8 +132,7 @@ class PostgresStore:
     def _use(
         self, attempt: Callable[["psycopg.ClientCursor[Any]"], R], may_repeat: Callable[[], bool]
     ) -> R:
-        if not self._lock.acquire(timeout=PATIENCE_SECONDS):
-            raise StoreUnavailable(f"{self.label} is not answering")
+        lock = self._take_lock()
         try:
             while True:
                 was_open = self._cursor is not None
@@ -153,7 +152,19 @@ class PostgresStore:
                     self.close()  # which ends any transaction
                     raise
         finally:
-            self._lock.release()
+            lock.release()
+
+    def _take_lock(self) -> "threading.RLock":
+        # A lock from before gevent's patch takes all greenlets for one owner, so it would let a
+        # second one onto the connection while the first waits. Whoever gets such a lock replaces
+        # it, and those who were waiting for it then go on to the new one.
+        while (lock := self._lock).acquire(timeout=PATIENCE_SECONDS):
+            if lock is self._lock:
+                if type(fresh := threading.RLock()) is type(lock):
+                    return lock
+                self._lock = fresh
+            lock.release()
+        raise StoreUnavailable(f"{self.label} is not answering")
 
     def _connect(self) -> "psycopg.ClientCursor[Any]":
         if self._cursor is None:

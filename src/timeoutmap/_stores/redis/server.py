@@ -1,10 +1,13 @@
 """Running scripts on Redis: on a node, a cluster or a caller's client."""
 
 import hashlib
+import socket
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.resources import files
 from os import getpid
+from threading import get_native_id
 from time import monotonic
 from typing import Any
 from urllib.parse import quote
@@ -75,6 +78,15 @@ def _packed(args: Iterable[object]) -> bytes:
 _packed_once = lru_cache(1024)(_packed)
 
 
+def _socket_owner() -> int | None:
+    """Return the thread that a socket made now would be tied to, or None if any may use it.
+
+    A socket from before gevent's patch blocks every greenlet, and one from after it works only in
+    the thread that made it. Our own thread is another one, if it was started before the patch.
+    """
+    return None if socket.socket.__module__ == "socket" else get_native_id()
+
+
 class _Node:
     """Connections of our own to one server.
 
@@ -84,16 +96,17 @@ class _Node:
 
     def __init__(self, client: Any) -> None:
         self._connect = client.connection_pool.make_connection
-        self._idle: list[Any] = []
+        self._idle: dict[int | None, list[Any]] = {}  # by the owner of their sockets
         self._pid = getpid()
 
     def __call__(self, usual: tuple[object, ...], args: Sequence[object]) -> Any:
         if self._pid != getpid():
-            self._idle, self._pid = [], getpid()
+            self._idle, self._pid = {}, getpid()
+        idle = self._idle.setdefault(_socket_owner(), [])
         command = [b"*%d\r\n%b%b" % (len(usual) + len(args), _packed_once(usual), _packed(args))]
         while True:
             try:
-                connection, is_old = self._idle.pop(), True
+                connection, is_old = idle.pop(), True
             except IndexError:
                 connection, is_old = self._connect(), False
             try:
@@ -105,19 +118,20 @@ class _Node:
                 if not is_old:
                     raise
             except exceptions.ResponseError:
-                self._idle.append(connection)
+                idle.append(connection)
                 raise
             except BaseException:
                 connection.disconnect()
                 raise
             else:
-                self._idle.append(connection)
+                idle.append(connection)
                 return reply
 
     def close(self) -> None:
-        idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.disconnect()
+        for idle in list(self._idle.values()):
+            with suppress(IndexError):
+                while True:
+                    idle.pop().disconnect()
 
 
 class Server:
