@@ -1,0 +1,189 @@
+"""Waiting for a store under gevent holds up no other greenlet, however late the patching comes."""
+
+import signal
+import textwrap
+from subprocess import PIPE, Popen
+
+import pytest
+from relay import LATE, Relay
+from support import python, run_python, wait_until
+
+MAKE = """
+from timeoutmap.shared import SharedTimeoutMap
+online = SharedTimeoutMap(1000, store=sys.argv[1], name="m", pauses="count")
+"""
+CONNECT = """
+online["early"] = 0
+"""
+FORK = """
+if os.fork():
+    os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+PATCH = """
+import warnings
+from gevent import monkey
+warnings.simplefilter("ignore", monkey.MonkeyPatchWarning)  # redis-py has imported ssl
+monkey.patch_all()
+import gevent
+"""
+# The patch changes the id of the link's thread, and the link knows its user by that id. So keep
+# that thread out of the store meanwhile.
+PATCH_BETWEEN_CALLS = f"""
+while online._stored.link._user.setdefault(None, 0):
+    os.sched_yield()
+{PATCH}
+online._stored.link._user.clear()
+"""
+ORDERS = {
+    "patch-first": PATCH + MAKE,
+    "import-first": MAKE + PATCH,
+    "connect-first": MAKE + CONNECT + PATCH_BETWEEN_CALLS,
+    "fork-between": MAKE + CONNECT + FORK + PATCH,
+}
+COUNT_TURNS = """
+def count_turns():
+    with open("turns", "wb", buffering=0) as turns:
+        while True:
+            turns.write(b".")
+            gevent.sleep(0.001)
+
+gevent.spawn(count_turns)
+gevent.sleep(0)
+"""
+# No greenlet has a turn while Python shuts down, but a thread or the parent may still make calls.
+END = """
+open("ended", "w").close()
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a program whose store gets a request only once another greenlet has had a turn.
+
+    So a call that blocks every greenlet gets no answer, and raises `StoreUnavailable`.
+    """
+    turns, ended = tmp_path / "turns", tmp_path / "ended"
+
+    def run(url, start, code):
+        def wait_for_a_turn(request):
+            if turns.exists():
+                before = turns.stat().st_size
+                wait_until(lambda: ended.exists() or turns.stat().st_size > before)
+
+        program = "import os, sys" + start + COUNT_TURNS + textwrap.dedent(code) + END
+        with Relay(url) as relay, relay.fated(wait_for_a_turn):
+            try:
+                return run_python(program, relay.url, cwd=tmp_path)
+            finally:
+                ended.touch()
+
+    return run
+
+
+@pytest.fixture(params=["redis", "postgres"])
+def server_url(request):
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_other_greenlets_run_while_a_call_waits_for_the_store(run, server_url, order):
+    program = """
+        for number in range(5):
+            online["alf"] = number
+            print(online.get("alf"))
+    """
+    assert run(server_url, ORDERS[order], program) == list("01234")
+
+
+def test_greenlets_and_a_thread_from_before_the_patch_share_a_map(run, server_url):
+    subscribe = """
+        seen = []
+        online.subscribe(lambda event: seen.append(event.key), group=None)
+    """
+    program = """
+        for key in "abcde":
+            online[key] = 1
+            while key not in seen:  # the older thread reads the log
+                gevent.sleep(0.001)
+        print(*seen)
+    """
+    start = MAKE + textwrap.dedent(subscribe) + CONNECT + PATCH_BETWEEN_CALLS
+    assert run(server_url, start, program) == ["early a b c d e"]
+
+
+def test_greenlets_take_turns_on_a_postgres_connection_from_before_the_patch(run, postgres_url):
+    open_store = """
+        from timeoutmap._stores import open_store
+        store = open_store(sys.argv[1])
+        store.names()
+    """
+    program = """
+        calls = [gevent.spawn(store.names) for _ in range(3)]
+        print(*(call.get() for call in calls))
+    """
+    start = textwrap.dedent(open_store) + PATCH
+    assert run(postgres_url, start, program) == ["([], []) ([], []) ([], [])"]
+
+
+def test_a_thread_from_before_the_patch_ends_without_complaint(sqlite_url):
+    program = "import os, sys" + ORDERS["connect-first"] + "online.close()"
+    assert run_python(program, sqlite_url) == []
+
+
+def test_ctrl_c_ends_a_wait_for_postgres_and_the_next_call_works(postgres_url):
+    program = """
+        import sys
+        from timeoutmap._stores import open_store
+
+        store = open_store(sys.argv[1])
+        for _ in "connecting", "querying":
+            print("ready")
+            input()
+            try:
+                store.names()
+            except KeyboardInterrupt:
+                print("interrupted")
+            input()
+            print(store.names())
+        store.close()
+    """
+
+    def interrupt(request):
+        child.send_signal(signal.SIGINT)
+        return LATE
+
+    with Relay(postgres_url) as relay:
+        command = python(program, relay.url)
+        with Popen(command, stdin=PIPE, stdout=PIPE, text=True, bufsize=1) as child:
+            for _ in range(2):
+                assert child.stdout.readline() == "ready\n"
+                with relay.fated(interrupt):
+                    child.stdin.write("\n")
+                    assert child.stdout.readline() == "interrupted\n"
+                child.stdin.write("\n")
+                assert child.stdout.readline() == "([], [])\n"
+        assert child.returncode == 0
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+        while os.open(os.devnull, os.O_RDONLY) < 1024:
+            pass
+        """,
+        """
+        import select
+        del select.poll
+        """,
+    ],
+    ids=["high-descriptor", "no-poll"],
+)
+def test_postgres_is_reached_with_any_descriptor_and_without_poll(run, postgres_url, condition):
+    program = """
+        online["alf"] = value = "x" * 500_000  # this takes several reads and writes
+        print(online.get("alf") == value)
+    """
+    assert run(postgres_url, MAKE + PATCH + textwrap.dedent(condition), program) == ["True"]
