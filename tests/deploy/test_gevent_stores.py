@@ -1,18 +1,24 @@
 """Waiting for a store under gevent holds up no other greenlet, however late the patching comes."""
 
 import signal
+import subprocess
 import textwrap
 from subprocess import PIPE, Popen
 
 import pytest
 from relay import LATE, Relay
-from support import python, run_python, wait_until
+from servers import RedisServer
+from support import free_port, program, python, run_python, wait_until
 
+IMPORT = """
+import psycopg, redis, timeoutmap.shared
+"""
 MAKE = """
 from timeoutmap.shared import SharedTimeoutMap
 online = SharedTimeoutMap(1000, store=sys.argv[1], name="m", pauses="count")
 """
-CONNECT = """
+# Making a map connects, and its first write starts the link's thread.
+WRITE = """
 online["early"] = 0
 """
 FORK = """
@@ -27,8 +33,11 @@ monkey.patch_all()
 import gevent
 """
 # The patch changes the id of the link's thread, and the link knows its user by that id. So keep
-# that thread out of the store meanwhile.
+# that thread out of the store meanwhile. Make a hub first, since gevent can deadlock on its own
+# imports if two threads make their first hubs at once after the patch.
 PATCH_BETWEEN_CALLS = f"""
+import gevent
+gevent.get_hub()
 while online._stored.link._user.setdefault(None, 0):
     os.sched_yield()
 {PATCH}
@@ -36,9 +45,10 @@ online._stored.link._user.clear()
 """
 ORDERS = {
     "patch-first": PATCH + MAKE,
-    "import-first": MAKE + PATCH,
-    "connect-first": MAKE + CONNECT + PATCH_BETWEEN_CALLS,
-    "fork-between": MAKE + CONNECT + FORK + PATCH,
+    "import-first": IMPORT + PATCH + MAKE,
+    "connect-first": MAKE + PATCH,
+    "write-first": MAKE + WRITE + PATCH_BETWEEN_CALLS,
+    "fork-between": MAKE + WRITE + FORK + PATCH,
 }
 COUNT_TURNS = """
 def count_turns():
@@ -70,10 +80,10 @@ def run(tmp_path):
                 before = turns.stat().st_size
                 wait_until(lambda: ended.exists() or turns.stat().st_size > before)
 
-        program = "import os, sys" + start + COUNT_TURNS + textwrap.dedent(code) + END
+        whole = "import os, sys" + start + COUNT_TURNS + textwrap.dedent(code) + END
         with Relay(url) as relay, relay.fated(wait_for_a_turn):
             try:
-                return run_python(program, relay.url, cwd=tmp_path)
+                return run_python(whole, relay.url, cwd=tmp_path)
             finally:
                 ended.touch()
 
@@ -87,12 +97,12 @@ def server_url(request):
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_other_greenlets_run_while_a_call_waits_for_the_store(run, server_url, order):
-    program = """
+    code = """
         for number in range(5):
             online["alf"] = number
             print(online.get("alf"))
     """
-    assert run(server_url, ORDERS[order], program) == list("01234")
+    assert run(server_url, ORDERS[order], code) == list("01234")
 
 
 def test_greenlets_and_a_thread_from_before_the_patch_share_a_map(run, server_url):
@@ -100,15 +110,15 @@ def test_greenlets_and_a_thread_from_before_the_patch_share_a_map(run, server_ur
         seen = []
         online.subscribe(lambda event: seen.append(event.key), group=None)
     """
-    program = """
+    code = """
         for key in "abcde":
             online[key] = 1
             while key not in seen:  # the older thread reads the log
                 gevent.sleep(0.001)
         print(*seen)
     """
-    start = MAKE + textwrap.dedent(subscribe) + CONNECT + PATCH_BETWEEN_CALLS
-    assert run(server_url, start, program) == ["early a b c d e"]
+    start = MAKE + textwrap.dedent(subscribe) + WRITE + PATCH_BETWEEN_CALLS
+    assert run(server_url, start, code) == ["early a b c d e"]
 
 
 def test_greenlets_take_turns_on_a_postgres_connection_from_before_the_patch(run, postgres_url):
@@ -117,21 +127,33 @@ def test_greenlets_take_turns_on_a_postgres_connection_from_before_the_patch(run
         store = open_store(sys.argv[1])
         store.names()
     """
-    program = """
+    code = """
         calls = [gevent.spawn(store.names) for _ in range(3)]
         print(*(call.get() for call in calls))
     """
     start = textwrap.dedent(open_store) + PATCH
-    assert run(postgres_url, start, program) == ["([], []) ([], []) ([], [])"]
+    assert run(postgres_url, start, code) == ["([], []) ([], []) ([], [])"]
+
+
+@pytest.mark.parametrize("order", ["connect-first", "fork-between"])
+def test_redis_is_reached_over_tls_before_and_after_the_patch(tmp_path, order):
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    command = [program("openssl"), *request.split(), "-keyout", "key", "-out", "cert"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    port = free_port()
+    options = f"--tls-port {port} --tls-cert-file cert --tls-key-file key --tls-auth-clients no"
+    code = "import os, sys" + ORDERS[order] + "online['alf'] = 1; print(online['alf'])"
+    with RedisServer(tmp_path, *options.split()):
+        assert run_python(code, f"rediss://127.0.0.1:{port}/0?ssl_cert_reqs=none") == ["1"]
 
 
 def test_a_thread_from_before_the_patch_ends_without_complaint(sqlite_url):
-    program = "import os, sys" + ORDERS["connect-first"] + "online.close()"
-    assert run_python(program, sqlite_url) == []
+    code = "import os, sys" + ORDERS["write-first"] + "online.close()"
+    assert run_python(code, sqlite_url) == []
 
 
 def test_ctrl_c_ends_a_wait_for_postgres_and_the_next_call_works(postgres_url):
-    program = """
+    code = """
         import sys
         from timeoutmap._stores import open_store
 
@@ -153,7 +175,7 @@ def test_ctrl_c_ends_a_wait_for_postgres_and_the_next_call_works(postgres_url):
         return LATE
 
     with Relay(postgres_url) as relay:
-        command = python(program, relay.url)
+        command = python(code, relay.url)
         with Popen(command, stdin=PIPE, stdout=PIPE, text=True, bufsize=1) as child:
             for _ in range(2):
                 assert child.stdout.readline() == "ready\n"
@@ -182,8 +204,9 @@ def test_ctrl_c_ends_a_wait_for_postgres_and_the_next_call_works(postgres_url):
     ids=["high-descriptor", "no-poll"],
 )
 def test_postgres_is_reached_with_any_descriptor_and_without_poll(run, postgres_url, condition):
-    program = """
+    code = """
         online["alf"] = value = "x" * 500_000  # this takes several reads and writes
         print(online.get("alf") == value)
     """
-    assert run(postgres_url, MAKE + PATCH + textwrap.dedent(condition), program) == ["True"]
+    start = IMPORT + PATCH + textwrap.dedent(condition) + MAKE
+    assert run(postgres_url, start, code) == ["True"]

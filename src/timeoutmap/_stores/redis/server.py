@@ -87,6 +87,16 @@ def _socket_owner() -> int | None:
     return None if socket.socket.__module__ == "socket" else get_native_id()
 
 
+@cache
+def _connection_class(base: type, socket_class: type) -> type:
+    """Return one subclass for each class of socket.
+
+    redis-py shares a TLS context among the connections of a class, and a context from before
+    gevent's patch raises `TypeError` after it.
+    """
+    return type(base.__name__, (base,), {})
+
+
 class _Node:
     """Connections of our own to one server.
 
@@ -95,7 +105,8 @@ class _Node:
     """
 
     def __init__(self, client: Any) -> None:
-        self._connect = client.connection_pool.make_connection
+        self._pool = client.connection_pool
+        self._base_class = self._pool.connection_class
         self._idle: dict[int | None, list[Any]] = {}  # by the owner of their sockets
         self._pid = getpid()
 
@@ -126,6 +137,10 @@ class _Node:
             else:
                 idle.append(connection)
                 return reply
+
+    def _connect(self) -> Any:
+        self._pool.connection_class = _connection_class(self._base_class, socket.socket)
+        return self._pool.make_connection()
 
     def close(self) -> None:
         for idle in list(self._idle.values()):
