@@ -32,22 +32,18 @@ warnings.simplefilter("ignore", monkey.MonkeyPatchWarning)  # redis-py has impor
 monkey.patch_all()
 import gevent
 """
-# The patch changes the id of the link's thread, and the link knows its user by that id. So keep
-# that thread out of the store meanwhile. Make a hub first, since gevent can deadlock on its own
-# imports if two threads make their first hubs at once after the patch.
-PATCH_BETWEEN_CALLS = f"""
+# gevent can deadlock on its own imports if two threads make their first hubs at once after the
+# patch, so make one before it.
+PATCH_AMID_THREADS = f"""
 import gevent
 gevent.get_hub()
-while online._stored.link._user.setdefault(None, 0):
-    os.sched_yield()
 {PATCH}
-online._stored.link._user.clear()
 """
 ORDERS = {
     "patch-first": PATCH + MAKE,
     "import-first": IMPORT + PATCH + MAKE,
     "connect-first": MAKE + PATCH,
-    "write-first": MAKE + WRITE + PATCH_BETWEEN_CALLS,
+    "write-first": MAKE + WRITE + PATCH_AMID_THREADS,
     "fork-between": MAKE + WRITE + FORK + PATCH,
 }
 COUNT_TURNS = """
@@ -117,7 +113,7 @@ def test_greenlets_and_a_thread_from_before_the_patch_share_a_map(run, server_ur
                 gevent.sleep(0.001)
         print(*seen)
     """
-    start = MAKE + textwrap.dedent(subscribe) + WRITE + PATCH_BETWEEN_CALLS
+    start = MAKE + textwrap.dedent(subscribe) + WRITE + PATCH_AMID_THREADS
     assert run(server_url, start, code) == ["early a b c d e"]
 
 

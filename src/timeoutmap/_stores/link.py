@@ -81,11 +81,12 @@ class StoreLink:
             raise InvalidCall("a finalizer or a signal handler can't wait for the store")
         self.outage.refuse_if_known()
         if self.is_idle and waiter.blocks and waiter.seconds_left() is None:
+            me = threading.get_ident()
             try:
-                if self._claim():
+                if self._claim(me):
                     return self._make(call)
             finally:
-                self._leave()
+                self._leave(me)
         return await self.wait_for(self.submit(call), waiter)
 
     def ask_together(self, call: Callable[[], None], waiter: Waiter) -> Awaitable[None]:
@@ -126,11 +127,12 @@ class StoreLink:
         is_ours = self._user.get(None) == me or (thread is not None and thread.ident == me)
         return is_ours or self._lock.is_nested()
 
-    def _claim(self) -> bool:
-        return self._user.setdefault(None, me := threading.get_ident()) == me
+    def _claim(self, me: int) -> bool:
+        return self._user.setdefault(None, me) == me
 
-    def _leave(self) -> None:
-        if self._user.get(None) == threading.get_ident():
+    def _leave(self, me: int) -> None:
+        # The id is the one that claimed, since gevent's patch changes a thread's id during a call.
+        if self._user.get(None) == me:
             try:
                 if self._stopped and not self._calls:  # the last one out lets go of the connections
                     self.store.close()
@@ -219,8 +221,8 @@ class StoreLink:
                 self._wait(work_at - monotonic())
             else:
                 self._thread_waits = True  # set first, so that a user who leaves now wakes us
-                if self._claim():
-                    self._work()
+                if self._claim(me := threading.get_ident()):
+                    self._work(me)
                     idle_until = monotonic() + _LINGER_SECONDS
                 self._wait(_RETRY_SECONDS if self._thread_waits else 0)
 
@@ -233,7 +235,7 @@ class StoreLink:
         if wakes := self._wakes.take(seconds):
             self._round_at = max(min(self._round_at, monotonic() + min(wakes)), self._not_before)
 
-    def _work(self) -> None:
+    def _work(self, me: int) -> None:
         try:
             self._thread_waits = False
             if self.is_started and self._stopped:
@@ -245,7 +247,7 @@ class StoreLink:
                 self._round_at = self._round() + monotonic()
                 self._not_before = self._round_at if self.outage.is_logged else 0
         finally:
-            self._leave()
+            self._leave(me)
 
     def _make_calls(self) -> None:
         for _ in range(len(self._calls)):  # no more, or the routine might never get its turn

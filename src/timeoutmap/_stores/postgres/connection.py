@@ -35,10 +35,10 @@ class _Connection(psycopg.Connection[Any]):
         After Ctrl-C the caller must close the connection. psycopg would first ask the server to
         cancel the query, which takes seconds if the server is out of reach.
         """
-        deadline = monotonic() + PATIENCE_SECONDS
         try:
             wanted = next(gen)
-            while ready := _wait(self.pgconn.socket, wanted, deadline):
+            # Only silence counts, since a long reply may take a while on a narrow link.
+            while ready := _wait(self.pgconn.socket, wanted, monotonic() + PATIENCE_SECONDS):
                 wanted = gen.send(ready)
         except StopIteration as done:
             return done.value
