@@ -206,3 +206,24 @@ def test_postgres_is_reached_with_any_descriptor_and_without_poll(run, postgres_
     """
     start = IMPORT + PATCH + textwrap.dedent(condition) + MAKE
     assert run(postgres_url, start, code) == ["True"]
+
+
+def test_the_patch_may_come_while_the_links_thread_is_in_a_call(redis_url, tmp_path):
+    def hold_until_patched(request):
+        if b"held" in request:
+            (tmp_path / "in-call").touch()
+            wait_until((tmp_path / "patched").exists)
+
+    code = f"""import os, sys
+{MAKE}{WRITE}
+online.insert_or_update("held")
+while not os.path.exists("in-call"):
+    os.sched_yield()
+{PATCH_AMID_THREADS}
+open("patched", "w").close()
+online["late"] = 1
+print(sorted(online))
+"""
+    with Relay(redis_url) as relay:
+        relay.fate = hold_until_patched
+        assert run_python(code, relay.url, cwd=tmp_path) == ["['early', 'held', 'late']"]
