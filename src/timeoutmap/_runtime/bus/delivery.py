@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, compress, islice
+from itertools import chain, compress, islice, repeat
 from operator import itemgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic
@@ -267,7 +267,8 @@ class Delivery(Generic[E]):
                 self._release_flushes()
         if item := self._take() if carry_on else None:
             self._running[worker] = item[:2]
-            if len(self._queue) > 2 and len(self._held) == 1 and not self._held[item[1]]:
+            queue, held = self._queue, self._held
+            if len(queue) > 2 and queue[0][1] is None and len(held) == 1 and not held[item[1]]:
                 self._grant_lookahead(worker)
         if not self.spare_hired:
             self._hire()
@@ -294,7 +295,7 @@ class Delivery(Generic[E]):
             lane = None if event is None else self._lane_of(event)
             self._running, self._held = {worker: (end - 1, lane)}, {lane: None}
             worker.granted, self._taken, self.finished = 0, end, self.finished + count
-            self._lock.release_later([self._queue.popleft() for _ in range(count)])
+            self._lock.release_later(list(map(deque.popleft, repeat(self._queue, count))))
             for flush in self._flushes:
                 flush.remaining -= count
 
