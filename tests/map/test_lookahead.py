@@ -95,3 +95,26 @@ def test_each_keys_events_come_once_and_in_order_as_workers_cut_in(seed):
             if dice.random() < 0.001:
                 dice.choice([m.flush, lambda: check_invariants(m)])()
     assert (errors, heard) == ([], sent)
+
+
+@pytest.mark.parametrize("begins_at", [5, 15])
+def test_a_flush_that_begins_during_a_lookahead_waits_for_exactly_its_events(begins_at):
+    errors, flushes = [], []
+
+    def handle(event):
+        if event.key == begins_at:
+            flushes.append(waiting.submit(m.flush, PATIENCE / 3))
+            wait_until(lambda: m._runtime.delivery._flushes)
+        if event.key == 19:
+            assert m._runtime.delivery._flushes
+
+    with ThreadPoolExecutor(1) as pool, ThreadPoolExecutor(1) as waiting:
+        free = held_back(pool, 1)
+        m = TimeoutMap(1000, executor=pool, on_error=lambda error, event: errors.append(error))
+        m.subscribe(handle)
+        for key in range(20):
+            m.insert_or_update(key)
+        free.set()
+        wait_until(lambda: flushes)[0].result()
+        assert (errors, m.stats().backlog) == ([], 0)
+        m.close()

@@ -140,6 +140,7 @@ class Delivery(Generic[E]):
     # Waiting.
 
     def begin_flush(self) -> Flush:
+        self._end_lookahead()  # or what it has passed would be taken off the count twice
         self._flushes.append(flush := Flush(self.issued, self.backlog))
         self._release_flushes()
         return flush
