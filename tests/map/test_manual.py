@@ -132,6 +132,17 @@ def test_undelivered_events_fill_the_map(manual_clock):
     assert (len(gone), m.insert_or_update("d")) == (3, True)
 
 
+def test_a_batch_s_list_may_be_used_again_before_its_events_are_delivered(manual_clock):
+    m, keys, events = TimeoutMap(10, clock=manual_clock), ["a", "b"], []
+    m.subscribe(events.append)
+    m.insert_or_update_many(keys)
+    keys[:] = "c", "a", "d"
+    m.insert_or_update_many(keys)
+    keys.clear()
+    manual_clock.advance(10)
+    assert events == [*map(Joined, "abcd"), *map(TimeOut, "abcd")]
+
+
 def test_a_refused_batch_keeps_no_dropped_map_alive():
     m = TimeoutMap(10, max_keys=1, driver="manual")
     alive = weakref.ref(m)

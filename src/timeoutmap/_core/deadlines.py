@@ -112,9 +112,10 @@ class Deadlines(Generic[K, V]):
                 stamps[key] = now
             except Exception:  # whatever one key raises, those that have joined must be reported
                 refused.append(key)
-        new = list(islice(reversed(stamps), len(stamps) - before))  # a dict keeps its newest last
+        added = len(stamps) - before
+        # If only some were new, they are the dict's last, since it keeps the order of arrival.
+        new = keys if added == len(keys) else list(islice(reversed(stamps), added))[::-1]
         if new:
-            new.reverse()
             self.vacancies = 0
             self.index.file(new[0], now + self.timeout_ns, now).extend(new[1:])
         return new, refused
