@@ -263,9 +263,10 @@ class Delivery(Generic[E]):
             if parked := self._held.pop(done[1]):
                 self._unpark(done[1], parked)
             if self._flushes:
-                for flush in self._flushes:
+                for flush in self._flushes[:]:
                     flush.remaining -= done[0] < flush.mark
-                self._release_flushes()
+                    if not flush.remaining:
+                        self._release_flushes()
         if item := self._take() if carry_on else None:
             self._running[worker] = item[:2]
             queue, held = self._queue, self._held
