@@ -1,5 +1,6 @@
 """The thread driver's own workers."""
 
+import sys
 import threading
 import time
 from collections import deque
@@ -17,6 +18,8 @@ MOST_WORKERS = 1000
 _STUCK_SECONDS = 1
 _IDLE_SECONDS = 2
 _RETRY_SECONDS = 0.05
+_SECONDS_BETWEEN_BREAKS = 0.002
+_SECONDS_AFTER_A_LONG_BREAK = 0.05
 _LANES_NAMED = 10
 
 
@@ -31,6 +34,11 @@ class Pool:
     After a shift, a worker is idle for a moment at least, and leaves the next shift to whoever was
     woken for it. If it went straight on, every worker would soon be busy, and the program's own
     threads would queue behind them all for the GIL. This way quick callbacks keep only one busy.
+
+    During a big batch, such as a mass expiry, the worker for the next shift is always waiting for
+    the GIL, which doesn't go to whoever has waited longest. The program's threads could lose it a
+    dozen times in a row, so now and then a shift begins with a short break. Single events need
+    none, since they pile up only if the program is getting the GIL already.
     """
 
     def __init__(self, work: Callable[[Delivery[Any]], None], size: int) -> None:
@@ -41,6 +49,8 @@ class Pool:
         self._closed = False
         self._is_handed_over = False  # whether a worker was woken for the latest shift
         self._progress: tuple[int, float] | None = None  # events finished, and since when
+        self._is_behind = False  # whether the latest shift left a batch waiting
+        self._next_break = 0.0
 
     def offer(self, delivery: Delivery[Any]) -> bool:
         """Queue a shift, and return whether a worker will come for it without `tend`."""
@@ -116,7 +126,21 @@ class Pool:
             delivery = self._shifts.popleft()
         except IndexError:
             return
+        if self._is_behind and time.monotonic() >= self._next_break:
+            self._take_break()
         self._work(delivery)
+        self._is_behind = delivery.is_batch_next()
+
+    def _take_break(self) -> None:
+        began = time.monotonic()
+        time.sleep(YIELD_SECONDS)
+        ended = time.monotonic()
+        # A thread that keeps the GIL for as long as it may gets its share without our help. If it
+        # had every break too, the callbacks would get little time.
+        if ended - began >= sys.getswitchinterval():
+            self._next_break = ended + _SECONDS_AFTER_A_LONG_BREAK
+        else:
+            self._next_break = ended + _SECONDS_BETWEEN_BREAKS
 
     def _is_needed(self) -> bool:
         """Return whether a shift waits for which no worker has been woken."""
