@@ -97,12 +97,13 @@ def test_a_device_heals_whose_own_late_heartbeat_finds_it_overdue(open_chat, red
 
 def test_a_heartbeat_that_arrives_after_the_healing_costs_no_room(open_chat, relay):
     cut, other = open_chat(relay.url, timeout=0.6), open_chat(relay.direct_url)
-    silent, delays = [], [1]
+    silent = []
     other.on_timeout(silent.append)
     cut.join("x", "ann", device="tab")
     with beating(lambda: cut.heartbeat("ann", "tab")):
         wait_until(lambda: other.members("x"))
-        relay.fate = lambda request: outlast(delays.pop()) if b"ann" in request and delays else None
+        # One delay may not be enough for a timeout, since the map forgives a pause.
+        relay.fate = lambda request: outlast(1) if b"ann" in request and not silent else None
         wait_until(lambda: silent)
         wait_until(lambda: other.members("x"))
 
