@@ -15,6 +15,7 @@ def breaks_in(monkeypatch):
 
     def breaks_in(is_batch_next, break_seconds=0):
         done, breaks = [], []
+        # A shift takes just over a millisecond, so that rounding can't decide when a break is due.
         clock = SimpleNamespace(
             monotonic=lambda: len(done) * 0.00101 + len(breaks) * break_seconds,
             sleep=lambda _: breaks.append(len(done)),

@@ -102,7 +102,7 @@ def test_a_heartbeat_that_arrives_after_the_healing_costs_no_room(open_chat, rel
     cut.join("x", "ann", device="tab")
     with beating(lambda: cut.heartbeat("ann", "tab")):
         wait_until(lambda: other.members("x"))
-        # One delay may not be enough for a timeout, since the map forgives a pause.
+        # On a busy machine, one delay is not always enough for the device to time out.
         relay.fate = lambda request: outlast(1) if b"ann" in request and not silent else None
         wait_until(lambda: silent)
         wait_until(lambda: other.members("x"))

@@ -49,8 +49,9 @@ class Pool:
         self._closed = False
         self._is_handed_over = False  # whether a worker was woken for the latest shift
         self._progress: tuple[int, float] | None = None  # events finished, and since when
-        self._is_behind = False  # whether the latest shift left a batch waiting
-        self._next_break = 0.0
+        # Noted after a shift, and not before it, so that a lone timeout never waits for a break.
+        self._left_a_batch = False
+        self._next_break = 0.0  # the `monotonic` time before which no break is taken
 
     def offer(self, delivery: Delivery[Any]) -> bool:
         """Queue a shift, and return whether a worker will come for it without `tend`."""
@@ -126,10 +127,10 @@ class Pool:
             delivery = self._shifts.popleft()
         except IndexError:
             return
-        if self._is_behind and time.monotonic() >= self._next_break:
+        if self._left_a_batch and time.monotonic() >= self._next_break:
             self._take_break()
         self._work(delivery)
-        self._is_behind = delivery.is_batch_next()
+        self._left_a_batch = delivery.is_batch_next()
 
     def _take_break(self) -> None:
         began = time.monotonic()
