@@ -28,7 +28,7 @@ from timeoutmap import (
     TypingStopped,
 )
 from timeoutmap._runtime.drivers import DRIVERS
-from timeoutmap._runtime.drivers.manual import ManualDriver
+from timeoutmap._runtime.manual import ManualDriver
 from timeoutmap.testing import ManualClock
 
 ROOT = Path(__file__).parent.parent

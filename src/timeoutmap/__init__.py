@@ -16,12 +16,11 @@ from ._core.errors import (
     StoreUnavailable,
     TimeoutMapError,
 )
-from ._core.events import Event, Gap, Joined, KeyEvent, Removed, TimeOut
+from ._core.events import Event, Gap, Joined, KeyEvent, Removed, Stats, TimeOut
 from ._core.naming import adopt_public_names as _adopt_public_names
 from ._core.retry import Retry
-from ._core.stats import Stats
 from ._map import TimeoutMap
-from ._mapping import ExpiringMapping, Unset
+from ._map.mapping import ExpiringMapping, Unset
 from ._runtime.bus import Inbox, Stream, Subscription
 from ._runtime.service import HasRuntime, Service
 from ._stores import RedisClient

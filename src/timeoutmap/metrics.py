@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any, Protocol
 
-from ._core.errors import StoreUnavailable, TimeoutMapError
-from ._core.extras import needs_extra
-from ._core.stats import Stats
+from ._core.errors import StoreUnavailable, TimeoutMapError, needs_extra
+from ._core.events import Stats
 from .presence import Presence, Status
 from .viewer import MapInfo, Overview, StoreView
 from .viewer._records import TROUBLE_KINDS

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from timeoutmap import TimeoutMap
-from timeoutmap._runtime.drivers import pool
+from timeoutmap._runtime import pool
 
 
 @pytest.fixture

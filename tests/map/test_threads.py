@@ -10,7 +10,7 @@ import pytest
 from support import PATIENCE, PolledClock, our_threads, wait_until
 
 from timeoutmap import Joined, Removed, TimeOut, TimeoutMap
-from timeoutmap._runtime.bus import streams
+from timeoutmap._runtime import listeners as streams
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from support import START
 from timeoutmap._stores import open_store
 from timeoutmap._stores.due import find_due
 from timeoutmap._stores.protocols import Record, Swap
-from timeoutmap.schedule import Scheduler, _due_jobs, once
+from timeoutmap.schedule import Scheduler, once
+from timeoutmap.schedule._stored import due_jobs as _due_jobs
 from timeoutmap.testing import ManualClock
 
 NOW = 1000

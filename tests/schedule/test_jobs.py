@@ -219,7 +219,7 @@ def test_a_job_that_is_damaged_in_its_run_stops_no_other(make, sqlite_url, clock
 
 
 def test_jobs_that_have_ended_are_not_remembered(make, sqlite_url, clock, log, monkeypatch):
-    monkeypatch.setattr("timeoutmap.schedule._declarations._FEW_ENDINGS", 5)
+    monkeypatch.setattr("timeoutmap.schedule._stored.declarations._FEW_ENDINGS", 5)
     jobs = make(sqlite_url).start()
     jobs.task("t")(log)
     for number in range(50):

@@ -8,7 +8,9 @@ import pytest
 
 from timeoutmap import StoreUnavailable
 from timeoutmap._stores.sqlite import SQLiteRecords
-from timeoutmap.schedule import _leased, _races, every, once
+from timeoutmap.schedule import every, once
+from timeoutmap.schedule._stored import leased as _leased
+from timeoutmap.schedule._stored import races as _races
 
 ROSTER = " "
 

@@ -24,8 +24,8 @@ from support import START, at, run_python
 from timeoutmap import TimeoutMapError
 from timeoutmap._core.durations import parse_duration
 from timeoutmap.schedule import Schedule, Scheduler, cron, every, once
-from timeoutmap.schedule._schedule import timetable_of
-from timeoutmap.schedule._timetable import Timetable
+from timeoutmap.schedule._calendar.schedule import timetable_of
+from timeoutmap.schedule._calendar.timetable import Timetable
 from timeoutmap.testing import ManualClock
 
 BERLIN = ZoneInfo("Europe/Berlin")

@@ -11,8 +11,8 @@ from servers import LossyProxy, RedisServer, redis_cluster
 from support import PATIENCE, Mirror, outlast, python, replay, run_python, running, wait_until
 
 from timeoutmap import DataLost, Gap, Joined, Presence, Removed, StoreUnavailable, TimeOut
-from timeoutmap._sharing.groups.lease import Lease, Place
 from timeoutmap._stores import protocols
+from timeoutmap.shared._groups.lease import Lease, Place
 
 PRELUDE = """
         import os, random, sys, time

@@ -22,11 +22,11 @@ from timeoutmap import (
     TimeOut,
 )
 from timeoutmap._runtime.bus import Callback
-from timeoutmap._sharing.groups import Groups, count_parked, parked, tenure
-from timeoutmap._sharing.groups.lease import Lease, LeaseLost, Place
 from timeoutmap._stores import open_store
 from timeoutmap._stores.log import Line
 from timeoutmap._stores.protocols import Record, Swap
+from timeoutmap.shared._groups import Groups, count_parked, parked, tenure
+from timeoutmap.shared._groups.lease import Lease, LeaseLost, Place
 from timeoutmap.viewer import StoreView
 
 SOON = Retry(attempts=100_000, delay=0.02, factor=1)

@@ -160,7 +160,7 @@ def test_no_password_is_shown(connect, caplog):
 
 def test_a_missing_extra(connect, monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
-    monkeypatch.delitem(sys.modules, "timeoutmap._stores.redis.store", raising=False)
+    monkeypatch.delitem(sys.modules, "timeoutmap._stores.redis", raising=False)
     with pytest.raises(TimeoutMapError, match=r"timeoutmap\[redis\]"):
         connect("redis://127.0.0.1")
 

@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 
 from timeoutmap._stores import protocols, sqlite
-from timeoutmap._stores.sqlite_rows import replace, select, select_within
+from timeoutmap._stores.sqlite.rows import replace, select, select_within
 
 TEXTS = ["", "[1, 2]", '"a\\u00e9"', "tab\tand\nline", "é😀", "null", "7"]
 ALL = "SELECT number, text FROM t WHERE map = ? ORDER BY number DESC LIMIT 5000"

@@ -12,8 +12,9 @@ from servers import LossyProxy, PostgresServer, redis_cluster
 from support import program, python, run_python, wait_until
 
 from timeoutmap import StoreUnavailable
-from timeoutmap._stores import open_store, sqlite, sqlite_schema
+from timeoutmap._stores import open_store, sqlite
 from timeoutmap._stores.protocols import Record, Swap
+from timeoutmap._stores.sqlite import schema as sqlite_schema
 from timeoutmap.schedule import Scheduler, every
 from timeoutmap.viewer import StoreView
 from timeoutmap.web import create_app

@@ -11,8 +11,8 @@ from math import inf
 import pytest
 from support import START, PolledClock, at, check_invariants, listening, polled_by_hand
 
-from timeoutmap._sharing.steps import Steps
 from timeoutmap.schedule import cron
+from timeoutmap.shared._steps import Steps
 from timeoutmap.watchdog import Watchdog
 
 TICK, MINUTE = 2000, 60_000

@@ -12,10 +12,10 @@ from relay import Relay, eventually
 from support import at, wait_until
 
 from timeoutmap import IncompatibleStore, InvalidType, InvalidValue, MapFull, Presence, Retry
-from timeoutmap._runner.stored.writer import Writer
-from timeoutmap._sharing.groups.group import Group
-from timeoutmap._sharing.steps import Steps
+from timeoutmap._engine.writer import Writer
 from timeoutmap.schedule import cron
+from timeoutmap.shared._groups import Group
+from timeoutmap.shared._steps import Steps
 from timeoutmap.watchdog import Down, FeedLost, FeedRestored, Health, Late, Recovered, Watchdog
 from timeoutmap.watchdog._opening import open_stored
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .._core.durations import parse_duration
-from .._core.extras import needs_extra
+from .._core.errors import needs_extra
 from .._display import as_json, printable
-from .._stores import redact
+from .._stores.urls import redact
 
 if TYPE_CHECKING:
     from rich.table import Table

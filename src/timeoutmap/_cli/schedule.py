@@ -274,7 +274,7 @@ def next_times(expression: str, tz: str | None, count: int, in_json: bool) -> No
       timeoutmap schedule next '0 9 * * MON-FRI' --tz America/New_York
     """
     from ..schedule import cron, every
-    from ..schedule._walltime import local_zone
+    from ..schedule._calendar.walltime import local_zone
 
     try:
         plan = every(parse_duration("a period", expression))

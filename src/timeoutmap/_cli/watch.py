@@ -18,9 +18,8 @@ from typing import Any
 
 import click
 
-from .._core.errors import StoreUnavailable
+from .._core.errors import StoreUnavailable, needs_extra
 from .._core.events import Event, Gap, Joined, TimeOut
-from .._core.extras import needs_extra
 from .._core.logger import log
 from .._core.masking import masked
 from .._display import as_json, printable, relative, roughly

@@ -2,6 +2,8 @@
 
 import reprlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 120
@@ -55,3 +57,19 @@ class UnknownJob(TimeoutMapError, KeyError):
 
     def __str__(self) -> str:
         return f"there is no job {self.args[0]!r}"
+
+
+class MissingExtra(TimeoutMapError, ImportError):
+    pass
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the imports that `extra` provides."""
+    try:
+        yield
+    except MissingExtra:
+        raise
+    except ImportError as error:
+        missing = error.name or "a package"
+        raise MissingExtra(f"this needs {missing}: pip install 'timeoutmap[{extra}]'") from error

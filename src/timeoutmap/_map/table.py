@@ -6,14 +6,13 @@ from typing import Any, Generic, TypeAlias
 
 from .._core.deadlines import Deadlines
 from .._core.durations import MICROSECOND_NS
-from .._core.events import Event, Joined, K, Removed, TimeOut, V
-from .._core.stats import Stats
+from .._core.events import Event, Joined, K, Removed, Stats, TimeOut, V
 from .._core.timeline import Timeline
-from .._mapping import KEEP, Unset
-from .._memory.pacer import Pacer
-from .._memory.sweeper import CHUNK, check_backlog, check_room
 from .._runtime.bus import Batch
 from .._runtime.runtime import Runtime
+from .mapping import KEEP, Unset
+from .pacer import Pacer
+from .sweeper import CHUNK, check_backlog, check_room
 
 Found: TypeAlias = tuple[int, Any] | tuple[()]
 """The nanoseconds that a key has left, and its value; or nothing, if it is absent."""

@@ -13,12 +13,11 @@ from .._core.errors import Closed, InvalidCall, InvalidType, InvalidValue
 from .._core.logger import log
 from . import process
 from .bus import Callback, EventBus, Inbox, Listener, Stream, Subscription
-from .bus.delivery import Delivery
-from .bus.listeners import E
+from .delivery import Delivery
 from .drivers import DRIVERS, Driver, Work
+from .listeners import E
 from .lock import StateLock
-from .loopwatch import LoopWatch
-from .waiting import Blocking, Waiter, run_to_end, weakly
+from .waiting import Blocking, LoopWatch, Waiter, run_to_end, weakly
 
 R = TypeVar("R")
 

@@ -8,8 +8,8 @@ from typing import Any
 from .._core.durations import NEVER, to_datetime
 from .._core.errors import InvalidValue
 from .._core.timeline import Timeline
-from .._runner import Input, Outcome
-from .._runner.local import LocalRunner
+from .._engine import Input, Outcome
+from .._engine.local import LocalRunner
 from .._runtime.bus import Callback, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter

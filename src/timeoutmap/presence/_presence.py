@@ -13,10 +13,10 @@ from .._core.arguments import one_of
 from .._core.clock import Clock, check_clock
 from .._core.durations import Duration, nanoseconds
 from .._core.errors import InvalidType, InvalidValue, brief
+from .._core.events import Stats
 from .._core.index import IndexName
 from .._core.retry import DEFAULT_RETRY, Retry, check_retry
-from .._core.stats import Stats
-from .._memory.pacer import Pauses
+from .._map.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime
@@ -117,7 +117,7 @@ class Presence(Service, Generic[U, R]):
             )
         else:
             # A program that has no store shouldn't pay for importing these.
-            from .._runner.stored import Sharing
+            from .._engine.stored import Sharing
             from ._stored import place
 
             sharing = Sharing(store, name, "forgive", lease, retry, frequency, max_keys)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from .._runner import News
+from .._engine import News
 from .._runtime.bus import Batch
 from .._stores.codec import dumps
 from ._events import (

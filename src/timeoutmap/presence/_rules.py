@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._core.durations import NEVER
-from .._runner import News
+from .._engine import News
 from ._events import (
     DeviceTimedOut,
     InfoChanged,

@@ -3,13 +3,13 @@
 from .._core.errors import UnknownJob
 from .._core.naming import adopt_public_names as _adopt_public_names
 from .._core.retry import Retry
-from ._job import Job, PastRun
-from ._run import Claim, Run, current_run
-from ._runs import SchedulerStats
-from ._schedule import Schedule, cron, every, once
+from ._calendar.schedule import Schedule, cron, every, once
+from ._calendar.timetable import Timetable
+from ._jobs.job import Job, PastRun
+from ._jobs.run import Claim, Run, current_run
+from ._jobs.runs import SchedulerStats
+from ._jobs.state import State
 from ._scheduler import JobOptions, Scheduler
-from ._state import State
-from ._timetable import Timetable
 
 __all__ = [
     "Job",

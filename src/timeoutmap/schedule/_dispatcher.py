@@ -9,10 +9,10 @@ from .._runtime import process
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import YIELD_SECONDS, Blocking, Signal, Waiter, run_to_end
-from ._in_memory import MemoryJobs
-from ._leased import LeasedJobs
-from ._runs import Runs
-from ._source import JobSource
+from ._jobs.in_memory import MemoryJobs
+from ._jobs.runs import Runs
+from ._jobs.source import JobSource
+from ._stored.leased import LeasedJobs
 
 _CHUNK = 200
 _LONGEST_PAUSE_NS = SECOND_NS  # so that a step of the wall clock is noticed

@@ -13,22 +13,22 @@ from .._core.errors import Closed, InvalidCall, InvalidValue, UnknownJob
 from .._core.retry import Retry
 from .._runtime import process
 from .._runtime.drivers import DriverName
-from .._runtime.drivers.pool import MOST_WORKERS
+from .._runtime.pool import MOST_WORKERS
 from .._runtime.runtime import ErrorHandler, Runtime
 from .._runtime.service import Service
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
 from .._stores import StoreAddress
 from .._stores.codec import check_name
+from ._calendar.schedule import Schedule
+from ._calendar.walltime import find_zone, span_us
 from ._dispatcher import Dispatcher
-from ._in_memory import MemoryJobs
-from ._job import Job, PastRun
-from ._leased import LeasedJobs
-from ._runs import Runs, SchedulerStats
-from ._schedule import Schedule
-from ._source import Changed, JobSource
-from ._spec import Spec, check_options, check_params, default_zone
-from ._state import State
-from ._walltime import find_zone, span_us
+from ._jobs.in_memory import MemoryJobs
+from ._jobs.job import Job, PastRun
+from ._jobs.runs import Runs, SchedulerStats
+from ._jobs.source import Changed, JobSource
+from ._jobs.spec import Spec, check_options, check_params, default_zone
+from ._jobs.state import State
+from ._stored.leased import LeasedJobs
 
 F = TypeVar("F", bound=Callable[..., object])
 

@@ -11,13 +11,13 @@ from .._core.retry import Retry
 from .._runtime.bus import Inbox, Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import weakly
-from .._sharing.admissions import Admissions
-from .._sharing.groups import Groups
-from .._sharing.reader import LogReader
-from .._sharing.stored import StoredKeys
 from .._stores.codec import UNREADABLE, decode_key, decode_value
 from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, lines, take_snapshot
 from .._stores.protocols import BATCH, Entry
+from ._admissions import Admissions
+from ._groups import Groups
+from ._reader import LogReader
+from ._stored import StoredKeys
 
 KINDS: dict[str, Any] = {JOINED: Joined, TIMED_OUT: TimeOut, REMOVED: Removed}
 

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
-from .._sharing.outbox import Request
-from .._sharing.steps import Steps
 from .._stores.protocols import BEAT, FORGET, GET, REMOVE, Detail, Operation, Swept
+from ._outbox import Request
+from ._steps import Steps
 
 
 class Beat(NamedTuple):

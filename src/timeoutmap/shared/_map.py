@@ -18,24 +18,23 @@ from .._core.durations import (
     to_datetime,
 )
 from .._core.errors import InvalidValue
-from .._core.events import Event, K, TimeOut, V
+from .._core.events import Event, K, Stats, TimeOut, V
 from .._core.retry import DEFAULT_RETRY, Retry, check_retry
-from .._core.stats import Stats
-from .._mapping import KEEP, ExpiringMapping, Unset, beat_in_chunks
-from .._memory.pacer import Pauses
+from .._map.mapping import KEEP, ExpiringMapping, Unset, beat_in_chunks
+from .._map.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
-from .._sharing.outbox import Request
-from .._sharing.source import StoreSource
-from .._sharing.steps import milliseconds
-from .._sharing.stored import StoredKeys
 from .._stores import StoreAddress
 from .._stores.codec import decode_key, decode_value, encode_key, encode_value
 from .._stores.protocols import BATCH, FORGET, GET, REMOVE, SET, SET_IF_ABSENT, TOUCH, Row, Terms
 from ._feed import KINDS, MapFeed
 from ._heartbeats import Beat, Heartbeats
+from ._outbox import Request
+from ._source import StoreSource
+from ._steps import milliseconds
+from ._stored import StoredKeys
 
 T = TypeVar("T", default=Any)
 OnTimeout = Callable[[TimeOut[K, V]], T]

@@ -6,8 +6,8 @@ from .._core.errors import DataLost
 from .._core.masking import masked_json
 from .._stores.protocols import Record, Records
 from ..schedule import Job, PastRun
-from ..schedule._state import State
-from ..schedule._stored import StoredJobs, decode
+from ..schedule._jobs.state import State
+from ..schedule._stored.records import StoredJobs, decode
 from ._records import JOB_STATES, OVERDUE_SECONDS, JobInfo, JobPage, RunInfo
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.durations import MILLISECOND_NS, to_datetime
 from .._core.masking import masked
-from .._runner.stored.protocols import SEPARATOR, Known
+from .._engine.stored_rule import SEPARATOR, Known
 from .._stores.codec import UNREADABLE, decode_key
 from .._stores.protocols import BATCH, Keys, Row, Summary
 from ..presence._stored.layout import IDLE, device_names, head_in

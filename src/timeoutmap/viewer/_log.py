@@ -8,7 +8,7 @@ from math import inf
 
 from .._core.durations import MICROSECOND_NS, to_datetime
 from .._core.masking import masked
-from .._runner.stored.protocols import Change
+from .._engine.stored_rule import Change
 from .._stores.codec import UNREADABLE, decode_key
 from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, ignore, lines
 from .._stores.protocols import BATCH, Entry, Keys, Summary

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from .._core.stats import Stats
+from .._core.events import Stats
 from ..schedule import PastRun
 
 OVERDUE_SECONDS = 2

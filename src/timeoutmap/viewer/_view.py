@@ -8,12 +8,12 @@ from typing import Any, Self
 
 from .._core.errors import DataLost, InvalidValue, brief
 from .._core.logger import log
-from .._sharing.groups import count_parked, group_space, parked_keys, read_place
 from .._stores import StoreAddress, open_store
 from .._stores.codec import UNREADABLE, check_name, decode_key
 from .._stores.protocols import NoSuchFile, Records, Store, StoreMissing, Summary
 from ..schedule import Job
-from ..schedule._stored import SPACE
+from ..schedule._stored.records import SPACE
+from ..shared._groups import count_parked, group_space, parked_keys, read_place
 from ._jobs import FoundJob, find_jobs, ids_by_state, job_page
 from ._keys import key_page
 from ._kinds import MapReader, reader_for

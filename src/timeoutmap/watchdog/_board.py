@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from .._core.durations import to_datetime
-from .._runner import News
+from .._engine import News
 from .._runtime.bus import Batch
 from ._events import Down, FeedLost, FeedRestored, Health, Recovered
 from ._feed import FEED, of_feed

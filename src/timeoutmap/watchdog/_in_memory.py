@@ -7,9 +7,9 @@ from typing import Any
 from .._core.durations import LONGEST_NS, MILLISECOND_NS
 from .._core.errors import InvalidValue
 from .._core.timeline import Timeline
-from .._mapping import in_chunks
-from .._runner import Input, Outcome
-from .._runner.local import LocalRunner
+from .._engine import Input, Outcome
+from .._engine.local import LocalRunner
+from .._map.mapping import in_chunks
 from .._runtime.bus import Callback, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from .._core.durations import MICROSECOND_NS, SECOND_NS, Duration, in_words, nanoseconds
 from .._core.errors import InvalidType, InvalidValue, brief
 from ..schedule import Schedule
-from ..schedule._schedule import timetable_of
-from ..schedule._timetable import Timetable
-from ..schedule._walltime import local_zone
+from ..schedule._calendar.schedule import timetable_of
+from ..schedule._calendar.timetable import Timetable
+from ..schedule._calendar.walltime import local_zone
 
 _EARLY_NS = 60 * SECOND_NS
 

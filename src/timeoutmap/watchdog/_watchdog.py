@@ -13,11 +13,10 @@ from .._core.arguments import one_of
 from .._core.clock import Clock, check_clock
 from .._core.durations import Duration, nanoseconds, timestamp
 from .._core.errors import InvalidType, InvalidValue, brief
-from .._core.events import K
+from .._core.events import K, Stats
 from .._core.index import INDEXES, IndexName
 from .._core.retry import DEFAULT_RETRY, Retry
-from .._core.stats import Stats
-from .._memory.pacer import Pauses
+from .._map.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime
@@ -113,7 +112,7 @@ class Watchdog(Service, Generic[K]):
             raise InvalidValue("with a store, its clock decides; leave out clock=")
         else:
             # A program that has no store shouldn't pay for importing these.
-            from .._runner.stored import Sharing
+            from .._engine.stored import Sharing
             from . import _stored
 
             one_of("index", index, INDEXES)  # a store has its own, but a typo is still a typo

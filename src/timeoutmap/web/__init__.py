@@ -1,6 +1,6 @@
 """A read-only status page for a store, and a watchdog's ping server. This needs the extra `web`."""
 
-from .._core.extras import needs_extra
+from .._core.errors import needs_extra
 from .._core.naming import adopt_public_names as _adopt_public_names
 
 with needs_extra("web"):

@@ -7,7 +7,7 @@ import psycopg
 
 from ..._core.errors import StoreUnavailable
 from ..protocols import FORMAT, newer_format
-from ..sql.database import COLUMNS
+from ..sql import COLUMNS
 
 
 def indexed(key: str) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 
 import psycopg
 
-from ..sql.database import COLUMNS, Access, Query
-from . import schema
+from ..sql import COLUMNS, Access, Query
+from .schema import indexed
 
 # A query that we give up on mustn't keep its backend while it waits for a lock.
 GIVE_UP = "SET LOCAL lock_timeout = 1800"
@@ -25,14 +25,14 @@ BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off; SET LOC
 _DIALECT = {
     "clock": "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
     "queued": "(extract(epoch FROM clock_timestamp() - statement_timestamp()) * 1000)::bigint",
-    "key": schema.indexed("key"),
-    "given": f"(SELECT {schema.indexed('k')} FROM (VALUES (?)) AS given (k))",
+    "key": indexed("key"),
+    "given": f"(SELECT {indexed('k')} FROM (VALUES (?)) AS given (k))",
     "lost": "(meta::json ->> 'lost')::bigint",
     "size": "octet_length",
 }
 # One lookup for each key. Given `key = ANY(...)`, the planner may read the whole map instead.
 _AMONG = f"""ctid = ANY(ARRAY(SELECT
-    (SELECT ctid FROM {{table}} WHERE map = ? AND {schema.indexed("key")} = {schema.indexed("k")})
+    (SELECT ctid FROM {{table}} WHERE map = ? AND {indexed("key")} = {indexed("k")})
     FROM json_array_elements_text(?) AS k))"""
 _UNIQUE = {"timeoutmap_map": "map", "timeoutmap_log": "map, last"}
 
@@ -53,7 +53,7 @@ def _upsert(table: str, kinds: tuple[type, ...]) -> str:
     columns = COLUMNS[table].split(", ")
     # No stored text has a carriage return, so each column can travel as one string.
     arrays = [f"string_to_array(%s, E'\\r')::{'text' if k is str else 'bigint'}[]" for k in kinds]
-    unique = _UNIQUE.get(table) or f"map, {schema.indexed('key')}"
+    unique = _UNIQUE.get(table) or f"map, {indexed('key')}"
     changes = ", ".join(
         f"{column} = excluded.{column}" for column in columns[1:] if column != "key"
     )

@@ -27,7 +27,7 @@ from ..protocols import (
     Terms,
     other_terms,
 )
-from .database import COLUMNS, Access, Database, Query, Transaction
+from . import COLUMNS, Access, Database, Query, Transaction
 from .rule import Changes, Key, MapTime, Meta
 
 R = TypeVar("R")

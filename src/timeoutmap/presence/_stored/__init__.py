@@ -7,11 +7,11 @@ from itertools import islice
 from typing import Any
 
 from ..._core.durations import MILLISECOND_NS, to_datetime
-from ..._runner import Input, News
-from ..._runner.stored.protocols import SEPARATOR, Case, Change, Known, Stamped, Update
-from ..._sharing.steps import Steps, milliseconds
+from ..._engine import Input, News
+from ..._engine.stored_rule import SEPARATOR, Case, Change, Known, Stamped, Update
 from ..._stores.codec import decode_key, encode_key
 from ..._stores.protocols import FAR, Keys
+from ...shared._steps import Steps, milliseconds
 from .._events import Contact, DeviceTimedOut, Status
 from .._rules import Person, Timing, Transition
 from . import layout

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..._runner import Input
+from ..._engine import Input
 from .._rules import Transition
 
 RECONNECT = "reconnect"

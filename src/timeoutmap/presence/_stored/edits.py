@@ -1,7 +1,7 @@
 """Working out what to write after a visit: the head, the parts that changed, and the news."""
 
 from ..._core.durations import NEVER
-from ..._runner.stored.protocols import Case, NewPart, Update
+from ..._engine.stored_rule import Case, NewPart, Update
 from ..._stores.codec import dumps
 from ..._stores.protocols import FAR, REMEMBERED_MS
 from .._events import MemberLeft, Status, StatusChanged, TypingStopped

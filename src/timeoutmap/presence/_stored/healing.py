@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..._core.durations import MICROSECOND_NS
-from ..._runner import Input
-from ..._runner.stored.protocols import Case, Known
+from ..._engine import Input
+from ..._engine.stored_rule import Case, Known
 from ..._stores.protocols import REMEMBERED_MS
 from .._events import Status
 from .._rules import Transition

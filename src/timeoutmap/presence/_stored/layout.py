@@ -17,8 +17,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..._core.durations import MILLISECOND_NS
-from ..._runner import News
-from ..._runner.stored.protocols import SEPARATOR, Known, NewPart, Update
+from ..._engine import News
+from ..._engine.stored_rule import SEPARATOR, Known, NewPart, Update
 from ..._stores.codec import decode_key, dumps
 from ..._stores.protocols import FAR
 from .._events import (

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._runner.stored.protocols import Case
+from ..._engine.stored_rule import Case
 from .layout import split_value
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from ..._runner import Input
-from ..._runner.stored import Sharing, StoredRunner
+from ..._engine import Input
+from ..._engine.stored import Sharing, StoredRunner
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Waiter
-from ..._sharing.steps import milliseconds
 from ..._stores.codec import encode_key
+from ...shared._steps import milliseconds
 from .._events import Contact
 from .._roster import Roster
 from .._rules import SIGNS_OF_LIFE, Timing, Transition

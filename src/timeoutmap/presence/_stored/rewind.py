@@ -6,8 +6,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from ..._runner.stored.protocols import Change, Known
-from ..._runner.stored.replica import Replica
+from ..._engine.replica import Replica
+from ..._engine.stored_rule import Change, Known
 from ..._stores.codec import UNREADABLE
 from ..._stores.log import Line, ignore, lines
 from ..._stores.protocols import REMEMBERED_MS, Keys

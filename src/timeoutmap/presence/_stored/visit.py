@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from ..._core.durations import MILLISECOND_NS
-from ..._runner.stored.protocols import Case
+from ..._engine.stored_rule import Case
 from ..._stores.protocols import FAR, TRANSIT_MS
 from .._rules import Person, Timing, Transition
 from .calls import RECONNECT, latest_signs, sign_of

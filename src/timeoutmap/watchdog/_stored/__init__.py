@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, cast
 
 from ..._core.durations import to_datetime
-from ..._runner import Input
-from ..._runner.stored import Sharing, StoredRunner
-from ..._runner.stored.protocols import Known
+from ..._engine import Input
+from ..._engine.stored import Sharing, StoredRunner
+from ..._engine.stored_rule import Known
 from ..._runtime.bus import Callback, Subscription
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Waiter, weakly

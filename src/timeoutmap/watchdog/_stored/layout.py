@@ -18,12 +18,12 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, timestamp, to_datetime
-from ..._runner.stored.protocols import SEPARATOR, NewPart
-from ..._sharing.steps import milliseconds
+from ..._engine.stored_rule import SEPARATOR, NewPart
 from ..._stores.codec import UNREADABLE, dumps
 from ..._stores.protocols import FAR, Row, StoreTime
-from ...schedule._timetable import Timetable
-from ...schedule._walltime import zone_from_json, zone_to_json
+from ...schedule._calendar.timetable import Timetable
+from ...schedule._calendar.walltime import zone_from_json, zone_to_json
+from ...shared._steps import milliseconds
 from .._events import Down, FeedLost, FeedRestored, Health, Late, Recovered
 from .._gaps import Gaps
 from .._settings import Options, Settings, Slots, shared_settings

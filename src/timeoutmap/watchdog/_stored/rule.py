@@ -7,8 +7,8 @@ from typing import Any
 
 from ..._core.clock import SystemClock
 from ..._core.durations import MILLISECOND_NS, NEVER
-from ..._runner import Input, News
-from ..._runner.stored.protocols import Case, Change, Known, NewPart, Timer, Update
+from ..._engine import Input, News
+from ..._engine.stored_rule import Case, Change, Known, NewPart, Timer, Update
 from ..._stores.protocols import OWN_SPAN, Found, Row, StoreTime
 from .._board import ALARMS, GREETING, as_news, standing_of
 from .._events import Health

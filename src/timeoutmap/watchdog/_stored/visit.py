@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..._core.durations import MILLISECOND_NS
-from ..._runner import Input
-from ..._runner.stored.protocols import Case, NewPart, Stamped, Update
+from ..._engine import Input
+from ..._engine.stored_rule import Case, NewPart, Stamped, Update
 from ..._stores.codec import dumps
 from ..._stores.protocols import FAR, Row
 from .._board import standing_of

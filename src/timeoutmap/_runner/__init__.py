@@ -1,5 +1,0 @@
-"""Runs a pure rule for each key, in memory or on a store. `Presence` and `Watchdog` use it."""
-
-from .protocols import Input, News, Outcome, Rule, View
-
-__all__ = ["Input", "News", "Outcome", "Rule", "View"]

@@ -1,1 +1,0 @@
-"""What all that keeps its keys in a store is built from: the outbox, the log reader, groups."""

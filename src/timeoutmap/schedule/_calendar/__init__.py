@@ -1,0 +1,1 @@
+"""When a job runs: schedules, cron expressions, and wall times in their zones."""

@@ -1,0 +1,1 @@
+"""What a job is, the rules that change its state, and the runs that carry it out."""

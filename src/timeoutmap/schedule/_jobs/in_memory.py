@@ -1,0 +1,175 @@
+"""The jobs that only this process has."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..._core.clock import Clock
+from ..._core.deadlines import Deadlines
+from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
+from ..._core.index import SortedIndex
+from ..._runtime.runtime import Runtime
+from ..._runtime.waiting import Waiter
+from .attempt import Outcome
+from .run import Claim
+from .runs import Runs
+from .source import Changed, Edit
+from .spec import Spec
+from .state import STEP_BACK_US, State, declare
+
+_FULL_RECHECK_NS = 100 * MILLISECOND_NS
+
+
+class MemoryJobs:
+    """A `JobSource`. Each job that has something to do waits in `_wakes`, by the wall clock."""
+
+    def __init__(self, runtime: Runtime[Any], runs: Runs, clock: Clock | None) -> None:
+        self.next_poll_ns = NEVER  # a job that is due before this has to wake the poller
+        self._runtime, self._lock, self._runs, self._clock = runtime, runtime.lock, runs, clock
+        self._states: dict[str, State] = {}
+        self._wakes = Deadlines[str, None](SortedIndex())
+        self._inherited: set[str] = set()  # the jobs that a parent process goes on running
+        self._tokens = map(str, itertools.count())
+        self._latest_us = 0
+
+    def __contains__(self, id: Any) -> bool:
+        state = self._states.get(id)
+        return state is not None and not state.is_spent
+
+    def now_ns(self) -> int:
+        return self._clock.origin() + self._clock.read() if self._clock else time.time_ns()
+
+    def now_us(self) -> int:
+        return self.now_ns() // MICROSECOND_NS
+
+    @property
+    def earliest_ns(self) -> int:
+        return self._wakes.index.earliest
+
+    # The `JobSource` protocol.
+
+    def get(self, id: str) -> tuple[State | None, int]:
+        state = self._lock.read(lambda: self._states[id].copy() if id in self._states else None)
+        return state, self.now_us()
+
+    def all(self) -> Iterator[tuple[str, State, int]]:
+        copies = self._lock.read(lambda: [(id, each.copy()) for id, each in self._states.items()])
+        now_us = self.now_us()
+        return ((id, state, now_us) for id, state in copies if not state.is_spent)
+
+    def add(self, id: str, spec: Spec, function: Callable[..., object] | None) -> Changed | None:
+        return self._lock.run(self._add, id, spec, function)
+
+    def change(self, id: str, edit: Edit) -> Changed | None:
+        return self._lock.run(self._change, id, edit)
+
+    def remove(self, id: str) -> bool:
+        found = id in self._states
+        self.unschedule(id)
+        return found
+
+    def unschedule(self, id: str) -> None:
+        self._lock.run(self._put, id, None)
+
+    async def claim_due(self, waiter: Waiter, by_us: int | None) -> tuple[list[Claim], int | None]:
+        if by_us is None:
+            self._lock.run(self.adopt)
+            self._lock.run(self.check_clock)
+            by_us = self.now_us()
+        # One at a time, since the caller runs each before it asks again, and may pause the next.
+        claims = self._lock.run(self.claim, by_us * MICROSECOND_NS, 1)
+        return claims or [], None if claims is None else by_us
+
+    def is_wanted(self, claim: Claim) -> bool:
+        state = self._states.get(claim.job_id)
+        if state is None or (state.paused and not claim.attempt.request):
+            return False
+        return state.held_by(claim.attempt.token) is not None
+
+    def settle(self, claim: Claim, outcome: Outcome | None) -> None:
+        state = self._states.get(claim.job_id)
+        if outcome and outcome.is_cut_short:  # there is no other process to run it again
+            outcome = outcome._replace(is_cut_short=False)
+        if state and state.finish(claim.attempt.token, outcome, self.now_us()):
+            self._put(claim.job_id, state)
+
+    def next_due_ns(self) -> int:
+        return self.earliest_ns - (self._clock.origin() if self._clock else 0)
+
+    def after_fork(self) -> None:
+        self._inherited, self._wakes = set(self._states), Deadlines(SortedIndex())
+        for state in self._states.values():
+            state.attempts = ()  # the parent finishes these
+
+    # Steps.
+
+    def claim(self, now_ns: int, limit: int) -> list[Claim] | None:
+        """Look at `limit` jobs, and claim what is due. Return `None` once nothing more can be."""
+        if self._runtime.closed or self.earliest_ns > now_ns:
+            return None
+        claims, runs, now_us = [], self._runs, now_ns // MICROSECOND_NS
+        # `now_ns` may lie back, since `run_pending` runs only what was due when it was called.
+        claimed_ns = runs.clock_ns() - max(self.now_ns() - now_ns, 0)
+        for id in self._wakes.pop_due(now_ns, limit):
+            if runs.timed_calls.is_full(id):
+                self._wakes.set(id, self.now_ns() + _FULL_RECHECK_NS, now_ns)
+                continue
+            state = self._states[id]
+            missed, function = state.missed, runs.tasks.find(id, state.spec.task)
+            attempt = state.claim(now_us, next(self._tokens), None)
+            if attempt and function:
+                claims.append(Claim(id, state.spec, attempt, function, runs.clock_ns, claimed_ns))
+            elif attempt:
+                problem = f"there is no task {state.spec.task!r} any more"
+                state.finish(attempt.token, Outcome(problem), now_us)
+            runs.counts.missed += state.missed - missed
+            self._put(id, state)
+        runs.track(self, claims)
+        return claims
+
+    def adopt(self) -> None:
+        """Run the jobs that came from a parent process here too."""
+        while self._inherited:
+            id = self._inherited.pop()
+            self._put(id, self._states.get(id))
+
+    def check_clock(self) -> None:
+        """Plan every job anew if the wall clock has been set far back."""
+        latest_us, self._latest_us = self._latest_us, self.now_us()
+        if latest_us - self._latest_us > STEP_BACK_US:
+            for id, state in list(self._states.items()):
+                state.check_clock(self._latest_us)
+                self._put(id, state)
+
+    def repair(self) -> None:
+        self._wakes = Deadlines(SortedIndex())
+        for id, state in list(self._states.items()):
+            self._put(id, state)
+
+    def _add(self, id: str, spec: Spec, function: Callable[..., object] | None) -> Changed:
+        state = declare(self._states.get(id), spec, spec, now_us := self.now_us(), is_again=True)
+        self._runs.tasks.note_job(id, function if spec.is_function else None)
+        self._inherited.discard(id)
+        self._put(id, state)
+        return state.copy(), now_us
+
+    def _change(self, id: str, edit: Edit) -> Changed:
+        self._put(id, state := edit(id, self._states.get(id), now_us := self.now_us()))
+        return state.copy(), now_us
+
+    def _put(self, id: str, state: State | None) -> None:
+        """Keep or drop a job, and bring its place in `_wakes` up to date."""
+        if state is None or (state.is_spent and state.is_gone(self.now_us())):
+            self._states.pop(id, None)
+            state = None
+        else:
+            self._states[id] = state
+        wake_us = state.wake_us if state and id not in self._inherited else None
+        if wake_us is not None:
+            self._wakes.set(id, wake_ns := wake_us * MICROSECOND_NS, self.now_ns())
+            if wake_ns < self.next_poll_ns:
+                self.next_poll_ns = wake_ns
+                self._runtime.driver.wake()
+        elif id in self._wakes.stamps:
+            self._wakes.discard(id)

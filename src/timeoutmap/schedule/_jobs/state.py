@@ -1,0 +1,320 @@
+"""A job's state, and the rules that change it: the same in memory and in a store.
+
+Each rule is given the time, and none reads a clock. The fields are stored by their position.
+"""
+
+from bisect import bisect
+from dataclasses import dataclass, fields
+from operator import attrgetter
+
+from ..._core.errors import InvalidValue
+from ..._core.retry import wait_us
+from .._calendar.walltime import DAY_US, HOUR_US, zone_to_json
+from .attempt import Attempt, Outcome, entries, masked_errors, with_entry
+from .holds import Hold, Holds, IsLive, with_hold
+from .slots import first_slots, last_slot
+from .spec import Spec
+
+STEP_BACK_US = 3 * HOUR_US
+"""A clock that goes back further than this was wrong before, and so were our plans."""
+
+_RERUNS = 3
+_OVERLAPS = 1000
+_MARKER_US = 30 * DAY_US
+_DIED = "its process died or froze"
+
+
+@dataclass(slots=True)
+class State:
+    spec: Spec
+    declared: object  # stands for the last declaration; `spec` may have been edited since
+    origin_us: int = 0  # what the schedule's delays count from
+    planned_us: int = 0  # when `next_us` was worked out
+    next_us: int | None = None
+    paused: bool = False
+    runs: int = 0
+    missed: int = 0
+    last_run_us: int | None = None
+    last_error: str | None = None
+    attempts: tuple[Attempt, ...] = ()
+    requested_us: int | None = None  # when `run_now` asked for a run that has yet to begin
+    requests: int = 0
+    history: str = ""
+    owed_us: tuple[int, ...] = ()  # the due slots that are still to run after a change of schedule
+    standing: object = None  # like `declared`, but an `add` from elsewhere doesn't change it
+    holds: Holds = ()
+
+    @property
+    def wake_us(self) -> int | None:
+        """When `claim` next has something to do."""
+        if not self.attempts and self.requested_us is None:
+            if self.next_us is None:
+                return self._marker_ends_us() if self.is_spent else None
+            return None if self.paused else self.next_us
+        times = [each.until_us for each in self.attempts if each.token or self._may_repeat(each)]
+        times += self._next_slot_us(), self._next_request_us()
+        return min((time for time in times if time is not None), default=None)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the job has finished well, and is of the kind that users then no longer see."""
+        if self.next_us is not None or self.attempts or self.requested_us is not None:
+            return False
+        return self.runs > 0 and self.last_error is None and not self.spec.is_function
+
+    def is_gone(self, now_us: int) -> bool:
+        """Whether it is spent, and isn't needed as a marker that its instant has been run."""
+        return self.is_spent and (self._marker_ends_us() or now_us) <= now_us
+
+    def _marker_ends_us(self) -> int | None:
+        timetable = self.spec.timetable
+        has_instant = timetable.is_once and not timetable.is_timer
+        return self.planned_us + _MARKER_US + 1 if has_instant else None
+
+    def copy(self) -> "State":
+        return State(*fields_of(self))
+
+    def mask_errors(self) -> "State":
+        """Make this fit to be shown, and no longer fit to be stored."""
+        params = self.spec.params
+        self.last_error, self.history = masked_errors(self.last_error, self.history, params)
+        return self
+
+    # Editing.
+
+    def hold(self, hold: Hold, spec: Spec, declared: object, is_live: IsLive, now_us: int) -> None:
+        """Note a hold. If no live one is newer, its declaration comes to stand."""
+        self.holds = with_hold(self.holds, hold, is_live)
+        if declared != self.standing and not any(h > hold and is_live(h) for h in self.holds):
+            if declared != self.declared:
+                self.edit(spec, now_us)
+            self.declared = self.standing = declared
+
+    def edit(self, spec: Spec, now_us: int, anew: bool = False, needs_slot: bool = False) -> None:
+        """Put a spec in force. If its schedule differs, plan the slots afresh from now.
+
+        Args:
+            anew: Plan afresh even for the same schedule, and keep no slot that was due.
+            needs_slot: Refuse a schedule that has no time left.
+        """
+        if not (anew or self._moves_slots(spec)):
+            self.spec = spec
+            return
+        first_us = spec.timetable.first_us(spec.zone, now_us)
+        if first_us is None and needs_slot:
+            raise InvalidValue(f"the schedule has no time left: {spec.timetable}")
+        owed = [] if anew else self._due_under_both(spec, now_us)
+        self.spec, self.owed_us, self.runs = spec, (), 0
+        self.origin_us = self.planned_us = now_us
+        if not spec.timetable.is_timer:
+            first_us = self._pass_what_was_run(first_us, now_us)
+        if owed:
+            # The new schedule's first slot may be earlier still, if it is a `once` that is past.
+            self.owed_us = tuple(sorted({*owed, min(first_us or owed[0], owed[0])}))
+        self.next_us = self.owed_us[0] if owed else first_us
+
+    def _moves_slots(self, spec: Spec) -> bool:
+        # Compare them as they are stored, where equal zones have one spelling.
+        old, new = self.spec.timetable, spec.timetable
+        if old != new and old.to_json() != new.to_json():
+            return True
+        return new.needs_zone and zone_to_json(spec.zone) != zone_to_json(self.spec.zone)
+
+    def _due_under_both(self, spec: Spec, now_us: int) -> list[int]:
+        """Return the due slots that a new schedule has too: the first 1,000 or so, and the last."""
+        if self.next_us is None or self.next_us > now_us:
+            return []
+        due = first_slots(self._after, self.next_us, now_us)
+        due.append(last_slot(self._after, due[-1], now_us)[0])
+        return [each for each in due if spec.timetable.next_us(each - 1, spec.zone, now_us) == each]
+
+    def _pass_what_was_run(self, slot_us: int | None, now_us: int) -> int | None:
+        """Return the first slot from `slot_us` on that can't have been run before."""
+        while slot_us is not None and slot_us <= now_us:
+            begun = (each.slot_us for each in entries(self.history) if not each.is_manual)
+            if slot_us == self.last_run_us or slot_us in begun:
+                self.runs += self.spec.timetable.is_once
+            elif slot_us < now_us - _MARKER_US:  # its marker would have gone by now
+                self.missed += 1
+            else:
+                break
+            slot_us = self._after(slot_us)
+        return slot_us
+
+    def resume(self, now_us: int) -> None:
+        # A `once` has no later slot to skip to, and would be lost.
+        overdue = (
+            self.next_us is not None and self.next_us < now_us and not self.spec.timetable.is_once
+        )
+        if self.paused and overdue:
+            self._plan(now_us - 1, now_us)
+        self.paused = False
+
+    def request(self, now_us: int) -> None:
+        if self.requested_us is None:
+            self.requested_us, self.requests = now_us, self.requests + 1
+
+    def check_clock(self, now_us: int) -> None:
+        """If the clock has been set far back, move our times back with it, and plan anew."""
+        if (back := self.planned_us - now_us) > STEP_BACK_US:
+            self.origin_us, self.planned_us, self.owed_us = self.origin_us - back, now_us, ()
+            self.attempts = tuple(
+                a._replace(until_us=a.until_us and a.until_us - back) for a in self.attempts
+            )
+            self.requested_us = self.requested_us and min(self.requested_us, now_us)
+            if self.next_us is not None:
+                self._plan(now_us, now_us)
+
+    # Running.
+
+    def claim(self, now_us: int, token: str, until_us: int | None) -> Attempt | None:
+        """Begin what is due, if anything is: a retry, a dead holder's slot, or a new run."""
+        for old in self.attempts:
+            if old.token and old.until_us is not None and old.until_us <= now_us:
+                lasted_us = old.until_us - (old.claimed_us or old.slot_us)
+                self._note_death(old, Outcome(_DIED, 0, lasted_us), now_us)
+        for old in self.attempts:
+            if not old.token and (old.until_us or 0) <= now_us and self._may_repeat(old):
+                new = old._replace(
+                    number=old.number + 1, token=token, until_us=until_us, claimed_us=now_us
+                )
+                return self._swap(old, new)
+        # The older of a slot and a request goes first, so that neither starves the other.
+        slot_us, asked_us, request = self._next_slot_us(), self._next_request_us(), 0
+        if slot_us is not None and slot_us <= now_us and (asked_us is None or slot_us <= asked_us):
+            slot_us = self._choose_slot(slot_us, now_us)
+        elif (slot_us := asked_us) is not None:
+            self.requested_us, request = None, self.requests
+        if slot_us is None:
+            return None
+        return self._swap(None, Attempt(slot_us, 1, 0, 0, token, until_us, now_us, request))
+
+    def renew(self, token: str, until_us: int) -> bool:
+        """Move the end of a lease. Return whether `token` still held it."""
+        if old := self.held_by(token):
+            self._swap(old, old._replace(until_us=until_us))
+        return bool(old)
+
+    def finish(self, token: str, outcome: Outcome | None, now_us: int) -> bool:
+        """Note the end of a run, or that it never began. Return whether `token` held its slot."""
+        if not (old := self.held_by(token)):
+            return False
+        if outcome is None:
+            self._swap(old, old._replace(number=old.number - 1, token="", until_us=now_us))
+        elif outcome.is_cut_short:
+            self._note_death(old, outcome, now_us)
+        else:
+            self.history = with_entry(self.history, old, outcome)
+            self.last_error, retry, failures = outcome.error, self.spec.retry, old.failures + 1
+            again = None
+            if outcome.error and retry and failures < retry.attempts:
+                until_us = now_us + wait_us(retry, failures)
+                again = old._replace(failures=failures, token="", until_us=until_us)
+            self._swap(old, again)
+        return True
+
+    def held_by(self, token: str) -> Attempt | None:
+        for attempt in self.attempts:
+            if attempt.token == token:
+                return attempt
+        return None
+
+    def _swap(self, old: Attempt | None, new: Attempt | None) -> Attempt | None:
+        others = [each for each in self.attempts if each is not old]
+        self.attempts = (*others, new) if new else tuple(others)
+        return new
+
+    def _note_death(self, old: Attempt, outcome: Outcome, now_us: int) -> None:
+        self.history = with_entry(self.history, old, outcome)
+        if (deaths := old.deaths + 1) > _RERUNS:
+            self.last_error = f"{_DIED} in {deaths} attempts at one slot"
+            self._swap(old, None)
+        else:
+            self._swap(old, old._replace(deaths=deaths, token="", until_us=now_us))
+
+    def _may_repeat(self, attempt: Attempt) -> bool:
+        """Return whether an attempt that waits to be made again may begin once its time comes."""
+        if self.paused and not attempt.request:
+            return False
+        return self.spec.overlap or not any(each.token for each in self.attempts)
+
+    def _next_slot_us(self) -> int | None:
+        # A slot waits for the retries of an earlier one, but not for those of a run by hand.
+        ahead = self.attempts and [a for a in self.attempts if a.token or not a.request]
+        is_free = not self.paused and len(ahead) < (_OVERLAPS if self.spec.overlap else 1)
+        return self.next_us if is_free else None
+
+    def _next_request_us(self) -> int | None:
+        # A request waits for the runs that are under way. With `overlap` there may always be some,
+        # so it then waits only for those that began before it.
+        asked_us, overlap = self.requested_us, self.spec.overlap
+        if asked_us is None or any(
+            each.token and not (overlap and each.claimed_us > asked_us) for each in self.attempts
+        ):
+            return None
+        return asked_us
+
+    def _choose_slot(self, slot_us: int, now_us: int) -> int | None:
+        """Move `next_us` past the slot that should run now, if any should, and return that."""
+        spec = self.spec
+        if spec.grace_us is not None and slot_us < now_us - spec.grace_us:
+            self._plan(self._skip(slot_us, now_us - spec.grace_us - 1), now_us)
+            self.missed += 1
+            if self.next_us is None or self.next_us > now_us:
+                return None
+            slot_us = self.next_us
+        self.runs += 1
+        following = self._after(slot_us)
+        if spec.catch_up == "latest" and following is not None and following <= now_us:
+            following = self._after(slot_us := self._skip(slot_us, now_us))
+        self.planned_us, self.last_run_us = now_us, slot_us
+        self.next_us = None if self.runs == spec.timetable.limit else following
+        if self.owed_us and slot_us >= self.owed_us[-1]:
+            self.owed_us = ()
+        return slot_us
+
+    def _skip(self, slot_us: int, bound_us: int) -> int:
+        """Return the last slot up to `bound_us`. The others from `slot_us` on count as missed."""
+        slot_us, skipped = last_slot(self._after, slot_us, bound_us)
+        self.missed += skipped
+        return slot_us
+
+    def _after(self, moment_us: int) -> int | None:
+        """Return the first slot after a moment. The owed slots come before the schedule's own."""
+        if owed := self.owed_us:
+            if moment_us < owed[-1]:
+                return owed[bisect(owed, moment_us)]
+            moment_us = max(moment_us, self.origin_us)  # no slot before the change was due
+        return self.spec.timetable.next_us(moment_us, self.spec.zone, self.origin_us)
+
+    def _plan(self, after_us: int, now_us: int) -> None:
+        self.planned_us, self.next_us = now_us, self._after(after_us)
+
+
+fields_of = attrgetter(*[field.name for field in fields(State)])
+
+
+def declare(
+    state: State | None,
+    spec: Spec,
+    declared: object,
+    now_us: int,
+    is_own: bool = False,
+    is_again: bool = False,
+) -> State:
+    """Return a job's state after `add`.
+
+    Args:
+        is_own: Whether the caller has the task. An edit by another's `add` then outlives this one.
+        is_again: Whether the caller has declared the job before. Only then is a schedule that has
+            ended surely a mistake, and not a program that starts after the end.
+    """
+    is_timer = spec.timetable.is_timer
+    if state is None:
+        state = State(spec, declared, standing=declared)
+        state.edit(spec, now_us, anew=True)
+    elif is_timer or not (declared == state.declared or (is_own and declared == state.standing)):
+        state.edit(spec, now_us, anew=is_timer, needs_slot=is_again)
+        state.declared = declared
+    state.check_clock(now_us)
+    return state

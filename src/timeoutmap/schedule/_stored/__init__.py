@@ -1,0 +1,1 @@
+"""Jobs in a store: their records, this process's claims, and its declarations."""

@@ -1,0 +1,254 @@
+"""The stored jobs that this process has added: it holds them, and restores them after a loss."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import NamedTuple
+
+from ..._core.errors import DataLost, StoreUnavailable
+from ..._stores.protocols import PATIENCE_SECONDS
+from .._jobs.holds import Hold, without
+from .._jobs.runs import Runs
+from .._jobs.source import Changed
+from .._jobs.spec import Spec, fingerprint_of
+from .._jobs.state import State, declare
+from .races import LostRace, persist
+from .records import StoredJobs
+from .reminders import Reminders
+from .roster import Roster
+
+_NOTED_ADDS = 20
+"""How many adds a second the roster is told of at once. The next visit tells it of the rest."""
+
+_FEW_ENDINGS = 1000
+"""With no more jobs than this that may have ended, it isn't worth a review to forget them."""
+
+
+class _Declaration(NamedTuple):
+    spec: Spec
+    fingerprint: str
+    since_us: int | None = None  # of our hold, if the job has one
+
+
+class Declarations:
+    """A job's state lists who holds it, but only each holder knows what it declared.
+
+    So when the roster shows that a holder has gone, each of the others reviews its own jobs, and
+    the one whose hold is now the newest puts its declaration in force. Otherwise holding costs
+    nothing per job.
+
+    A hold counts only once its process is started. Until then, an `add` is an edit if the job has
+    a live holder. If it has none, the `add` writes our hold ahead, which spares a process that
+    starts alone from writing all its jobs a second time.
+
+    The link's user calls the methods, except `start`, `note_task`, `release` and `after_fork`.
+    """
+
+    def __init__(self, jobs: StoredJobs, roster: Roster, runs: Runs, by_clock: bool) -> None:
+        self.is_started = self._is_starting = False
+        self.needs_review = False  # set when we may be able to hold more, or to forget many
+        self._jobs, self._roster, self._runs, self._by_clock = jobs, roster, runs, by_clock
+        self._all: dict[str, _Declaration] = {}
+        self.reminders = Reminders(jobs)
+        self._released: set[str] = set()
+        self._digest = 0  # a checksum of the declarations that we hold, for our entry in the roster
+        self._endings = 0  # how many jobs that may end have been added since the last review
+        self._all_are_held = True  # whether each add has written our hold, if it may have one
+        self._has_news = False  # whether the roster has yet to be told of an add
+        self._has_ended_holds = False  # likewise, for the end of a hold
+        self._reviewed = 0, 0  # the roster's `departures` and `joined` at the last review
+        self._looked_seconds = 0.0  # the monotonic time of our last visit to the roster
+        self._adds, self._counted_seconds = 0, 0.0  # the adds in this second, and when that began
+
+    def add(
+        self, id: str, spec: Spec, function: Callable[..., object] | None, with_zone: bool
+    ) -> Changed:
+        """Declare a job, and hold it if we can. `function` is its task, if that is known here.
+
+        This raises `LostRace` only while the job is unwritten, so it is then safe to call again.
+        """
+        fingerprint = fingerprint_of(self._jobs.spec_text(spec), with_zone)
+        old, new = self._all.get(id), _Declaration(spec, fingerprint)
+        # Each add arms a timer anew, and a reminder by task name is moved by whoever is asked to.
+        # Neither is a part of the program that an older process should ever put back.
+        may_hold = not (spec.is_reminder or spec.timetable.is_timer)
+        is_own = function is not None and may_hold
+        had_hold = old is not None and old.since_us is not None
+        if not self._looked_seconds or (self.is_started and not self._roster.joined):
+            # The revision needs to know which holders are alive, and the read is enough for that.
+            # If we fail to join, `keep` does so later, and then writes our holds afresh.
+            with suppress(LostRace):
+                self._visit(0)
+
+        def revision(id: str, state: State | None, now_us: int) -> State:
+            nonlocal new
+            state = declare(state, spec, fingerprint, now_us, is_own, old is not None)
+            new = new._replace(since_us=None)  # this runs again after a lost race
+            if is_own and (self.is_started or not any(map(self._roster.is_live, state.holds))):
+                # Declaring the same again keeps our hold's age, so it overtakes no newer one.
+                is_same = old and old.fingerprint == fingerprint and self._holds(state)
+                new = self._hold(state, old if old and is_same else new, now_us)
+            elif had_hold:
+                state.holds = without(state.holds, self._roster.me)
+            self._runs.tasks.note_job(id, function if spec.is_function else None)
+            return state
+
+        state, now_us = self._jobs.change(id, revision, may_be_new=True)
+        self._released.discard(id)
+        self._all_are_held &= new.since_us is not None or not may_hold
+        self._has_ended_holds |= had_hold and new.since_us is None
+        self._put(id, None if spec.is_reminder else new)
+        self.reminders.note(id, state)
+        # A job that was added by task name leaves the store when it ends, and no one tells us. So
+        # review now and then, or a program that keeps adding such jobs would grow without bound.
+        self._endings += may_hold and not spec.is_function and spec.timetable.may_end
+        if self._endings > max(_FEW_ENDINGS, len(self._all) // 2):
+            self.needs_review = True
+        self._note_add()
+        return state, now_us
+
+    def start(self) -> None:
+        self.is_started = self._is_starting = True
+
+    @property
+    def has_work(self) -> bool:
+        return self._is_starting or self.needs_review
+
+    def note_task(self, name: str) -> None:
+        """A job that was added before its task was registered can be held from now on."""
+        if self.is_started and any(each.spec.task == name for each in self._all.copy().values()):
+            self.needs_review = True
+
+    def forget(self, id: str) -> None:
+        self._put(id, None)
+        self.reminders.note(id, None)
+
+    def release(self, id: str) -> None:
+        """Have the next `keep` forget a job, and end our hold on it."""
+        if id in self._all:
+            self._released.add(id)
+
+    def keep(self, seconds: float) -> None:
+        """Stay on the roster, and act on what it shows.
+
+        If a write loses races for `seconds`, this raises `LostRace`, and the next call goes on.
+        """
+        roster = self._roster
+        if released := list(self._released):
+            self._end_holds(released, seconds)
+            for id in released:
+                self.forget(id)
+            self._released.difference_update(released)
+        is_due = self._by_clock or monotonic() >= self._looked_seconds + roster.look_seconds
+        if is_due or self.has_work or self._has_ended_holds or roster.has_lost_data:
+            # Read the reminders before the roster. If that then shows no loss, a reminder that was
+            # missing has really been run or cancelled.
+            news = self.reminders.read_some()
+            self._visit(seconds)
+            if not roster.has_lost_data:
+                for each in news:
+                    self.reminders.note(*each)
+        seen = roster.departures, roster.joined
+        if self._is_starting and roster.joined:
+            self._is_starting = False
+            if self._all_are_held and not roster.has_company:
+                self._reviewed = seen  # the holds that `add` wrote ahead are all that is needed
+            else:
+                # Others may have declared since our adds. A hold ranks by when it begins to count,
+                # which is now, so have the review write each one afresh.
+                for id, declaration in list(self._all.items()):
+                    self._put(id, declaration._replace(since_us=None))
+                self.needs_review = True
+        if roster.has_lost_data:
+            self._all_are_held = False
+            self._review(seconds, restore=True)
+            self.reminders.restore(roster.intact_us)
+            roster.has_lost_data = False
+            self._runs.report(DataLost("the store lost jobs; this process declares its own again"))
+        elif self.is_started and (self.needs_review or seen != self._reviewed):
+            self._review(seconds, restore=False)
+        self._reviewed = seen
+
+    def after_fork(self) -> None:
+        self.is_started = self._is_starting = self.needs_review = self._all_are_held = False
+        self._roster.forget()
+        self.reminders = Reminders(self._jobs)  # the parent looks after its own
+
+    def _visit(self, seconds: float) -> None:
+        digest = self._digest | 1 if self.is_started else 0
+        persist(partial(self._roster.visit, digest, self._has_news, self._has_ended_holds), seconds)
+        self._looked_seconds, self._has_news, self._has_ended_holds = monotonic(), False, False
+
+    def _note_add(self) -> None:
+        if monotonic() >= self._counted_seconds + 1:
+            self._counted_seconds, self._adds = monotonic(), 0
+        self._has_news, self._adds = True, self._adds + 1
+        if self._adds <= _NOTED_ADDS:
+            with suppress(StoreUnavailable):  # the job is stored, and `keep` tries this again
+                self._visit(PATIENCE_SECONDS)
+
+    def _review(self, seconds: float, restore: bool) -> None:
+        """Hold each of our jobs that we can, which puts ours in force where no live hold is newer.
+
+        A job that is missing is forgotten, or with `restore`, declared again.
+        """
+        results: dict[str, _Declaration | None] = {}
+
+        def revision(id: str, state: State | None, now_us: int) -> State | None:
+            ours = results[id] = self._all[id]
+            if restore:
+                state = state or declare(None, ours.spec, ours.fingerprint, now_us)
+            elif state is None or (ours.since_us is not None and not self._holds(state)):
+                results[id] = None  # it was removed, which ends all holds
+                return state
+            can_run = self._runs.tasks.find(id, ours.spec.task)
+            if self.is_started and can_run and not ours.spec.timetable.is_timer:
+                results[id] = self._hold(state, ours, now_us)
+            return state
+
+        self.needs_review, self._endings = False, 0
+        try:
+            self._jobs.revise(list(self._all), revision, seconds)
+        except BaseException as error:
+            self.needs_review = True
+            if isinstance(error, LostRace):
+                # Note the holds that were written. Otherwise each try would write them all anew,
+                # and processes that start together would keep getting in each other's way.
+                for id in results.keys() - error.versions.keys():
+                    self._put(id, results[id])
+            raise
+        for id, declaration in results.items():
+            self._put(id, declaration)
+        if results:
+            with suppress(LostRace):  # the next visit finds that the digest differs
+                self._visit(seconds)  # for the new digest
+
+    def _hold(self, state: State, ours: _Declaration, now_us: int) -> _Declaration:
+        roster, since_us = self._roster, ours.since_us
+        if since_us is None:  # the clock may not have moved since the last hold
+            since_us = max(now_us, state.holds[-1].since_us + 1 if state.holds else 0)
+        hold = Hold(since_us, roster.me, roster.joined)
+        state.hold(hold, ours.spec, ours.fingerprint, roster.is_live, now_us)
+        return ours._replace(since_us=since_us)
+
+    def _holds(self, state: State) -> bool:
+        return any(hold.holder == self._roster.me for hold in state.holds)
+
+    def _end_holds(self, ids: list[str], seconds: float) -> None:
+        def revision(id: str, state: State | None, now_us: int) -> State | None:
+            if state:
+                state.holds = without(state.holds, self._roster.me)
+            return state
+
+        self._jobs.revise(ids, revision, seconds)
+        self._has_ended_holds = True
+
+    def _put(self, id: str, new: _Declaration | None) -> None:
+        """Replace a declaration. XOR takes the old one out of the digest, and puts the new in."""
+        for each in self._all.pop(id, None), new:
+            if each and each.since_us is not None:
+                self._digest ^= zlib.crc32(f"{id} {each.fingerprint}".encode())
+        if new:
+            self._all[id] = new

@@ -1,0 +1,170 @@
+"""This process's share of a store's jobs: it claims them, keeps their leases, and settles them."""
+
+import os
+from collections.abc import Container
+
+from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
+from .._calendar.walltime import SECOND_US
+from .._jobs.attempt import Outcome
+from .._jobs.run import LEASE_LOST, Claim
+from .._jobs.runs import Runs
+from .._jobs.state import STEP_BACK_US, State
+from .due_jobs import DueJobs
+from .records import StoredJobs
+
+_RECHECK_NS = 500 * MILLISECOND_NS
+"""How often we read the job of a run that waits for a worker, since it may have been paused."""
+
+
+class Leases:
+    """A claim is a compare-and-set that writes our token and the end of our lease into the job.
+
+    We trust a lease for a little less than its length, counted from before we asked for it, and
+    renew all leases when one is half gone. A run whose lease can't be renewed is cancelled, since
+    another process may then run its slot. Outcomes wait here until the store has taken them.
+
+    The link's user calls `keep` and `claim`. Any thread may call the other methods.
+    """
+
+    def __init__(self, jobs: StoredJobs, runs: Runs, lease_us: int, local: Container[str]) -> None:
+        self._local = local  # a job in memory hides the stored one of its id
+        self._jobs, self._runs, self._lease_us = jobs, runs, lease_us
+        self._clock_ns = runs.clock_ns
+        self.ignored: set[str] = set()  # jobs that are not to run here
+        self.due = DueJobs(jobs, runs)
+        self.forget()
+        self.latest_us = 0  # the store's time at the last claim
+
+    def forget(self) -> None:
+        """Hold nothing, as in a forked child."""
+        self.held: dict[str, Claim] = {}
+        self._outcomes: dict[str, Outcome | None] = {}
+
+    def finished(self, claim: Claim, outcome: Outcome | None) -> None:
+        if self.held.get(claim.job_id) is claim:
+            self._outcomes[claim.attempt.token] = outcome
+
+    def withdraw(self, id: str, by_hand_too: bool = False) -> None:
+        """Give a job's slot back, if its run has yet to begin."""
+        claim = self.held.get(id)
+        if claim and not claim.begun and (by_hand_too or not claim.attempt.request):
+            claim.cancel(LEASE_LOST)
+
+    @property
+    def next_renewal_ns(self) -> int:
+        """The reading of the clock at which the oldest lease is about half gone."""
+        ends_ns = min((claim.lease_ends_ns for claim in list(self.held.values())), default=NEVER)
+        return ends_ns - self._lease_us * MICROSECOND_NS // 2
+
+    def keep(self) -> None:
+        """Store the outcomes of the runs that have ended, and renew the leases of the others."""
+        began_ns, outcomes = self._clock_ns(), self._outcomes.copy()
+        # A lease that ends before this was asked for more than `_RECHECK_NS` ago. On a slow link
+        # that is so even for a new claim, whose run has had no time to begin, so ask its age too.
+        stale_ns = self._trusted_until_ns(old_ns := began_ns - _RECHECK_NS)
+        renew = began_ns >= self.next_renewal_ns or any(
+            not claim.begun and claim.lease_ends_ns < stale_ns and claim.claimed_ns < old_ns
+            for claim in self.held.values()
+        )
+        if not (outcomes or renew):
+            return
+        claims = {
+            id: claim for id, claim in self.held.items() if renew or claim.attempt.token in outcomes
+        }
+        for claim in claims.values():
+            if claim.attempt.token not in outcomes:
+                claim.check()  # this interrupts a coroutine whose lease has run out
+        kept: dict[str, bool] = {}  # whether each lease that we renew was still ours
+
+        def revision(id: str, state: State | None, now_us: int) -> State | None:
+            token = claims[id].attempt.token
+            if state and token not in outcomes:
+                kept[id] = state.renew(token, now_us + self._lease_us)
+                if state.paused:
+                    self.withdraw(id)
+            elif state:
+                outcome = outcomes[token]
+                state.finish(token, outcome and outcome.masking(claims[id].spec.params), now_us)
+            return state
+
+        # A record that someone keeps locked waits for the next round, and holds up no other.
+        # A renewal must read the job, since a lease is counted by the store's own clock.
+        revise = self._jobs.revise_once if renew else self._jobs.revise_claimed
+        for id in revise(list(claims), revision):
+            outcomes.pop(claims.pop(id).attempt.token, None)
+        for id, claim in claims.items():
+            if kept.get(id):
+                claim.extend(self._trusted_until_ns(began_ns))
+            else:
+                if claim.attempt.token not in outcomes:
+                    claim.cancel(LEASE_LOST)
+                del self.held[id]
+        for token in outcomes:
+            del self._outcomes[token]
+
+    def claim(self, by_us: int | None, is_poll: bool) -> tuple[list[Claim], float]:
+        """Claim a batch of due jobs. Return the claims, and the seconds until more may be due.
+
+        `DueJobs` finds the records that this process may run. `State.claim` then runs on each, and
+        one write stores the results. A job that changed in between is another's.
+        """
+        began_ns, claims, missed = self._clock_ns(), dict[str, Claim](), dict[str, int]()
+        due, put_off = self.due, list[str]()
+        now_us, records, has_more = due.find(self._is_barred, by_us, is_poll)
+        claimed_ns, has_rerun = self._clock_ns(), False
+        self._check_clock(now_us)
+        jobs = {record.id: record for record in records}
+
+        def revision(id: str, state: State | None, now_us: int) -> State | None:
+            nonlocal has_rerun
+            assert state
+            function, before = self._runs.tasks.find(id, state.spec.task), state.missed
+            if function and not due.fits(jobs[id], function, state):
+                return state
+            # A slot whose process died may kill this one too, and other slots mustn't use up their
+            # reruns by dying with it. So such a slot is claimed in a batch of its own.
+            is_rerun = any(attempt.token or attempt.deaths for attempt in state.attempts)
+            if has_rerun or (is_rerun and claims):
+                put_off.append(id)
+                return state
+            has_rerun = is_rerun
+            if function and (
+                attempt := state.claim(now_us, os.urandom(8).hex(), now_us + self._lease_us)
+            ):
+                lease_ends_ns = self._trusted_until_ns(began_ns)
+                claims[id] = Claim(
+                    id, state.spec, attempt, function, self._clock_ns, claimed_ns, lease_ends_ns
+                )
+            missed[id] = state.missed - before
+            return state
+
+        lost = self._jobs.try_revise(jobs, revision, now_us, due.set_aside_unreadable, claims)
+        due.put_back(put_off)
+        won = {id: claim for id, claim in claims.items() if id not in lost}
+        self.held |= won
+        self._runs.counts.missed += sum(count for id, count in missed.items() if id not in lost)
+        if lost and len(lost) == len(missed):  # another process won them all, so let it get ahead
+            return [], 0.02
+        if has_more:
+            return list(won.values()), 0
+        return [], NEVER if due.next_wake_us is None else (due.next_wake_us - now_us) / SECOND_US
+
+    def _is_barred(self, id: str) -> bool:
+        is_taken = id in self.held or id in self._local
+        return is_taken or id in self.ignored or self._runs.timed_calls.is_full(id)
+
+    def _trusted_until_ns(self, began_ns: int) -> int:
+        # A little short, so that we have stopped by the time another process may begin.
+        return began_ns + self._lease_us * MICROSECOND_NS * 9 // 10
+
+    def _check_clock(self, now_us: int) -> None:
+        if self.latest_us - now_us > STEP_BACK_US:
+            ids = [record.id for _, record in self._jobs.scan()]
+            self._jobs.revise(ids, _check_clock)
+        self.latest_us = now_us
+
+
+def _check_clock(id: str, state: State | None, now_us: int) -> State | None:
+    if state:
+        state.check_clock(now_us)
+    return state

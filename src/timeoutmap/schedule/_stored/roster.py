@@ -1,0 +1,178 @@
+"""One record that lists the processes which use a set of jobs."""
+
+import json
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..._core.durations import NEVER
+from ..._stores.codec import UNREADABLE, dumps
+from ..._stores.protocols import Record, Records, Swap
+from .._calendar.walltime import SECOND_US
+from .._jobs.holds import Hold
+from .races import LostRace, persist
+
+_ID = " "  # not valid for a job
+
+
+class _Entry(NamedTuple):
+    """One process. The fields are stored by their position."""
+
+    until_us: int
+    serial: int  # the page's, when this was written
+    digest: int  # stands for what it holds: 0 if it isn't started, and 1 if it holds nothing
+
+
+@dataclass(slots=True)
+class _Page:
+    """The record's body. The fields are stored by their name."""
+
+    born: str = ""  # random, so that a store that was emptied is told from the one before
+    serial: int = 0  # counts the writes
+    departures: int = 0  # counts the times that holds have ended
+    pruned_us: int = 0  # the latest end of any entry that was dropped for having run out
+    entries: dict[str, _Entry] = field(default_factory=dict)
+
+
+class Roster:
+    """It tells which holders are alive, and whether the store has lost writes.
+
+    A started process renews one entry here, however many jobs it holds. Any process writes its
+    entry after an `add`, too. So a store that returns from an older snapshot shows an older entry
+    than the one that we wrote, whatever others have written since.
+
+    Only the link's user calls this.
+    """
+
+    def __init__(self, records: Records, to_us: Callable[[int], int], lease_us: int) -> None:
+        self._records, self._to_us = records, to_us
+        # A dead holder's entry runs out, and is then seen to have, all within one lease.
+        self._life_us, self._renewal_us = lease_us * 6 // 10, lease_us // 4
+        self.look_seconds = min(self._renewal_us / SECOND_US, 1)
+        self.has_lost_data = False  # until the caller resets it
+        self.intact_us = 0  # when we last looked, and found nothing lost
+        self.has_company = False  # whether anyone else has written since we first looked
+        self._page, self._has_looked = _Page(), False
+        self.forget()
+
+    def forget(self) -> None:
+        """Be a process that has no entry, as in a forked child."""
+        self.me = secrets.token_hex(6)
+        self.joined = 0  # the serial at which we were entered as started, or 0 if we aren't
+        self._entry: _Entry | None = None  # as we last wrote it
+        self._prunes_from_us = 0
+
+    @property
+    def departures(self) -> int:
+        return self._page.departures
+
+    @property
+    def next_renewal_us(self) -> int:
+        """When a manual clock must stop for us to renew our entry.
+
+        If all the holders declare the same, it doesn't matter which of them seem to be alive. So
+        the clock needn't stop, and can advance by a year in one step.
+        """
+        digests = {entry.digest for entry in self._page.entries.values() if entry.digest > 1}
+        if not (self._entry and self.joined and len(digests) > 1):
+            return NEVER
+        return self._entry.until_us - self._life_us + self._renewal_us
+
+    def is_live(self, hold: Hold) -> bool:
+        # One who has joined since we looked isn't on our page yet.
+        entry = self._page.entries.get(hold.holder)
+        return bool(entry and entry.digest) or hold.joined > self._page.serial
+
+    def visit(self, digest: int, must_write: bool = False, ended_holds: bool = False) -> None:
+        """Read the roster, and write our entry if that is due. This may raise `LostRace`."""
+        now_us, version, page = self._read()
+        if not (must_write or ended_holds or self._is_due(page, digest, now_us)):
+            return
+        is_listed = self.me in page.entries and self.joined
+        self._prune(page, now_us)
+        page.departures += ended_holds
+        entry = page.entries[self.me] = _Entry(now_us + self._life_us, page.serial + 1, digest)
+        self._write(version, page)
+        self._entry = entry
+        if not is_listed:
+            self.joined = page.serial if digest else 0
+
+    def leave(self) -> None:
+        """End our holds now, and not only when the entry runs out. This is tried once."""
+
+        def attempt() -> None:
+            _, version, page = self._read()
+            if entry := page.entries.pop(self.me, None):
+                page.departures += bool(entry.digest)
+                self._write(version, page)
+
+        if self._entry:
+            self._entry = None
+            with suppress(LostRace):  # closing shouldn't wait in line for what time does anyway
+                persist(attempt)
+
+    def _is_due(self, page: _Page, digest: int, now_us: int) -> bool:
+        if not (digest and self._entry and self.me in page.entries):
+            return bool(digest)
+        age_us = now_us - (self._entry.until_us - self._life_us)
+        has_dead = any(entry.until_us <= now_us for entry in page.entries.values())
+        may_prune = has_dead and now_us >= self._prunes_from_us
+        return may_prune or digest != self._entry.digest or not 0 <= age_us < self._renewal_us
+
+    def _prune(self, page: _Page, now_us: int) -> None:
+        # If our own entry has run out, the store was probably down for everyone. Give the others
+        # time to come back, or the first process to do so would put its declarations over theirs.
+        if self.joined and self._entry and self._entry.until_us <= now_us:
+            self._prunes_from_us = now_us + self._renewal_us
+        if 0 < self._prunes_from_us - now_us <= self._renewal_us:
+            return
+        for holder, (until_us, _, digest) in list(page.entries.items()):
+            if until_us <= now_us and holder != self.me:
+                del page.entries[holder]
+                page.pruned_us = max(page.pruned_us, until_us)
+                page.departures += bool(digest)
+
+    def _read(self) -> tuple[int, str, _Page]:
+        now_ms, found = self._records.get([_ID])
+        version = found[0].version if found else ""
+        page = _parse(found[0]) if found else _Page()
+        self.has_company |= self._has_looked and page.serial != self._page.serial
+        self._has_looked = True
+        if self._is_older(page):
+            self.has_lost_data, self._entry, self.joined = True, None, 0
+        now_us = self._to_us(now_ms)
+        if not self.has_lost_data:
+            self.intact_us = now_us
+        # Keep a copy, since the caller changes the page for a write that may fail.
+        self._page = _Page(page.born, page.serial, page.departures, 0, dict(page.entries))
+        return now_us, version, page
+
+    def _is_older(self, page: _Page) -> bool:
+        """Return whether a page lacks something that we have seen or written."""
+        if self._page.born not in ("", page.born) or page.serial < self._page.serial:
+            return True
+        if self._entry is None:
+            return False
+        if found := page.entries.get(self.me):
+            return found.serial < self._entry.serial
+        # Our entry is missing, which is a loss unless someone has dropped it for having run out.
+        return page.pruned_us < self._entry.until_us
+
+    def _write(self, version: str, page: _Page) -> None:
+        page.born, page.serial = page.born or secrets.token_hex(8), page.serial + 1
+        body = dumps({name: getattr(page, name) for name in _Page.__slots__})
+        record = Record(_ID, secrets.token_hex(8), None, "", body)
+        if not self._records.swap([Swap(_ID, version, record)])[0]:
+            raise LostRace("the list of schedulers", {_ID: version})
+        self._page = page
+
+
+def _parse(record: Record) -> _Page:
+    try:
+        page = _Page(**json.loads(record.body))
+        page.entries = {holder: _Entry(*each) for holder, each in dict(page.entries).items()}
+    except UNREADABLE:  # format 1 left the body empty
+        return _Page(record.version)
+    return page

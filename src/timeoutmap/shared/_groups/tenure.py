@@ -1,0 +1,168 @@
+"""A group's work during one unbroken hold on its lease."""
+
+from collections.abc import Collection
+from itertools import count, takewhile
+from time import monotonic
+from typing import Any
+
+from ..._core.events import Gap
+from ..._core.logger import log
+from ..._runtime.runtime import Runtime
+from ..._stores.log import lines, read
+from ..._stores.protocols import Entry, StoreFull
+from .._stored import StoredKeys
+from .lease import Lease, Place, Progress
+from .parked import ParkedEvents
+from .retries import Retries
+from .tasks import GAP_LINE, Handler, Runner, Task
+
+_READ_AHEAD = 10_000
+_SLOW_SECONDS = 1
+
+
+class Tenure:
+    """Invariant: the stored place passes an event only once that is finished, or parked.
+
+    Most events go from the log straight to the workers, and cost no write of their own. Such an
+    event is "loose" until it has finished, and the place stays before the oldest loose one.
+
+    If an event's callback fails, or is slow, all the loose events of its key are parked: they are
+    copied to a queue in the store, so that the place can move on. While a key has a queue, its
+    later events go there too, which keeps them in order. The queues are always saved before the
+    place, so after a crash each unfinished event is in a queue, or still ahead in the log, or both.
+
+    Any method that takes a round trip may raise `LeaseLost`, which ends the tenure.
+    """
+
+    def __init__(
+        self, runtime: Runtime[Any], stored: StoredKeys, lease: Lease, handler: Handler
+    ) -> None:
+        self._stored, self._lease, self._handler = stored, lease, handler
+        self.runner = Runner(runtime, lease, handler)
+        self._parked = ParkedEvents(stored, lease)
+        self._retries = Retries(self._parked, self.runner, lease, handler)
+        self._read_to = lease.progress.place
+        self._loose: dict[Task, Entry] = {}  # in the log's order, each with its entry's numbers
+        self._serials = count(1)
+        self._slow_serial = 0  # the tasks up to this one are slow if they outlast the next check
+        self._next_slow_check = 0.0
+        self._is_store_full = False
+
+    def save(self, hold: bool = True) -> None:
+        """Store what the workers have done, and renew the lease or give it up."""
+        self._collect()
+        progress = self._progress() if self._save_parked() else self._lease.progress
+        if progress != self._lease.progress or self._lease.is_due or not hold:
+            self._lease.save(progress, hold)
+
+    def advance(self, end: int, eager: bool, closing: bool) -> bool:
+        """Issue some parked events and a stretch of the log. Return whether there is more."""
+        if not self._parked.is_adopted:
+            for queue in self._parked.adopt_some():
+                self._retries.adopt(queue)
+            if not self._parked.is_adopted:
+                return True
+        if (progress := self._lease.progress).adopted_epoch != progress.epoch:
+            self._lease.save(self._progress())
+        self._parked.delete_strays()
+        more = self._read_log(end, eager)
+        return self._retries.issue_some(eager, closing) or more
+
+    # Taking tasks back.
+
+    def _collect(self) -> None:
+        failed = []
+        for task in self.runner.collect():
+            if task.failed:
+                failed.append(task)
+            elif task.finished and self._loose.pop(task, None) is None:
+                self._retries.on_finished(task)
+        self._park({task.line.key for task in failed if task in self._loose} | self._slow_keys())
+        for task in failed:
+            self._retries.on_failed(task)
+
+    def _slow_keys(self) -> set[str]:
+        """Find the loose tasks that the workers had reached a while ago.
+
+        Each is running, or waits for its lane. Tasks that only wait for a worker are left alone,
+        or a long backlog would be copied to the store for nothing.
+        """
+        if monotonic() < self._next_slow_check:
+            return set()
+        serial, self._slow_serial = self._slow_serial, self.runner.last_begun
+        self._next_slow_check = monotonic() + _SLOW_SECONDS
+        slow = takewhile(lambda task: task.serial <= serial, self._loose)
+        return {task.line.key for task in slow if task.line is not GAP_LINE}
+
+    def _park(self, keys: Collection[str]) -> None:
+        if keys:
+            for task in [task for task in self._loose if task.line.key in keys]:
+                del self._loose[task]
+                self._retries.park_issued(task)
+
+    # Saving.
+
+    def _save_parked(self) -> bool:
+        """Return whether there was room. If not, the work goes on from memory."""
+        try:
+            self._parked.save()
+        except StoreFull as error:
+            if not self._is_store_full:
+                log.warning("%s; the group %r can't save its progress", error, self._lease.group)
+            self._is_store_full = True
+        else:
+            self._is_store_full = False
+        return not self._is_store_full
+
+    def _progress(self) -> Progress:
+        saved = self._lease.progress
+        if not self._parked.is_adopted:
+            return saved
+        return Progress(self._place(), self._parked.count, saved.epoch, saved.epoch)
+
+    def _place(self) -> Place:
+        for task, entry in self._loose.items():
+            if task.line.id is None:
+                return Place(entry.previous, entry.total)
+            return Place(
+                entry.previous, entry.total - (entry.last - task.line.id + 1), task.line.id
+            )
+        return self._read_to
+
+    # Reading the log.
+
+    def _read_log(self, end: int, eager: bool) -> bool:
+        is_far_ahead = len(self._loose) + self._parked.unsaved >= _READ_AHEAD and not eager
+        if self._read_to.cursor == end or is_far_ahead or self._has_parked_too_many():
+            return False
+        gap, entries, cursor, _ = read(self._stored.keys, self._read_to.cursor)
+        if gap:
+            self._issue_gap(entries[0].previous if entries else cursor)
+        for entry in entries:
+            if self._has_parked_too_many() or (entry.last > end and not gap):
+                return False
+            self._issue(entry)
+        return cursor < end
+
+    def _has_parked_too_many(self) -> bool:
+        return self._parked.count >= self._stored.max_keys
+
+    def _issue_gap(self, cursor: int) -> None:
+        task, before = Task(GAP_LINE, 0, Gap(), serial=next(self._serials)), self._read_to
+        self._loose[task] = Entry(before.cursor, cursor, before.total, "")
+        self._read_to = Place(cursor, before.total)
+        self.runner.issue_fence(task)
+
+    def _issue(self, entry: Entry) -> None:
+        decode, topics = self._handler.decode, self._handler.topics
+        queues, next_id, tasks = self._parked.queues, self._read_to.next_id, []
+        for line in lines(entry, self._stored.report_unreadable):
+            if (line.id or 0) >= next_id:
+                for index, event in enumerate(decode(line, topics)):
+                    if line.key in queues:
+                        self._retries.park(line, index)
+                    elif event is not None:
+                        tasks.append(Task(line, index, event, 0, next(self._serials)))
+        self._loose |= dict.fromkeys(tasks, entry._replace(text=""))
+        self._read_to = Place(entry.last, entry.total)
+        self.runner.issue(tasks)

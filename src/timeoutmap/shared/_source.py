@@ -1,0 +1,250 @@
+"""The source of events for all that keeps its keys in a store."""
+
+from contextlib import suppress
+from copy import copy
+from math import inf
+from time import monotonic
+from typing import Any, Protocol
+
+from .._core.durations import MILLISECOND_NS, SECOND_NS, Duration, nanoseconds
+from .._core.errors import IncompatibleStore, StoreUnavailable, TimeoutMapError
+from .._core.logger import log
+from .._runtime import process
+from .._runtime.bus import Listener
+from .._runtime.runtime import Runtime
+from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
+from ._stored import StoredKeys
+
+_IDLE_SECONDS = 3600
+_SWEEPS_AT_MOST = 3
+
+
+class Feed(Protocol):
+    """Turns a map's log into events. Apart from `listen`, the link's user calls the methods."""
+
+    def open(self) -> None:
+        """Create the map, or refuse one that doesn't fit. This comes before all else."""
+
+    def listen(self, listener: Listener) -> None: ...
+
+    def follow(self, end: int) -> bool:
+        """Issue one stretch of the log to this process. Return whether there is more."""
+
+    def tend(self, end: int, eager: bool) -> bool:
+        """Do any other work that follows a poll. Return whether there is more."""
+
+    def finish_sending(self) -> None:
+        """Send the writes that a first try has left in the outbox."""
+
+    def has_work(self) -> bool:
+        """Return whether what the log has said calls for another sweep at once."""
+
+    def meanwhile(self) -> None:
+        """Do what can't wait for the end of other long work, such as sending heartbeats."""
+
+    def keep_leases(self) -> None: ...
+
+    def release(self) -> None:
+        """Give up leases."""
+
+    def end(self) -> None:
+        """End the streams that were still waiting to be let in."""
+
+    def after_fork(self) -> None: ...
+
+
+class StoreSource:
+    """The link's routine sends the outbox, sweeps the store, and has the feed follow the log.
+
+    A caller who needs all that done by now, such as `flush`, has the link do it to the end.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime[Any],
+        stored: StoredKeys,
+        feed: Feed,
+        frequency: Duration | None,
+        longest_period_seconds: float = 0.1,
+    ) -> None:
+        self._runtime, self._stored, self._link, self._feed = runtime, stored, stored.link, feed
+        # A poll also fetches other processes' events, so it comes often whatever the timeout.
+        period_ns = max(stored.shortest_ns // 10, 10 * MILLISECOND_NS)
+        if frequency is not None:
+            period_ns = min(period_ns, max(nanoseconds("frequency", frequency), MILLISECOND_NS))
+        self._period_seconds = min(period_ns / SECOND_NS, longest_period_seconds, 0.1)
+        self._next_poll = self._next_send = self._news_at = 0.0
+        self._end_seen = 0
+        self._finished = self._gave_up = False
+        self._link.attach(self._round, [stored.outbox.send, weakly(self._release)])
+        runtime.attach(self, process.kept_alive)
+        runtime.lock.run(runtime.keep_alive, True)  # another process may write at any time
+        stored.outbox.hold_for(weakly(feed.open))
+        if runtime.driver.on_loop():
+            self._link.submit(stored.send)
+            return
+        try:
+            run_to_end(self._open(Blocking()))
+        except IncompatibleStore:
+            if runtime.driver_name != "asyncio":  # then `async with` raises it
+                self._link.store.close()
+                raise
+
+    async def _open(self, waiter: Waiter) -> None:
+        try:
+            await self._link.ask(self._stored.send, waiter)
+        except StoreUnavailable as error:  # a server should be able to start during an outage
+            self._link.outage.log(error)
+
+    # The `Source` protocol.
+
+    def poll(self) -> float | None:
+        return None if self._finished else _IDLE_SECONDS
+
+    async def catch_up(self, waiter: Waiter) -> int:
+        if not self._runtime.closed:
+            self._runtime.start_if_possible()
+            return await self._link.ask(self._catch_up, waiter)
+        if self._finished or self._stored.is_nested():
+            return 0
+        if waiter.blocks and self._runtime.driver.on_loop():
+            self._link.submit(self._finish)
+            return 0
+        try:
+            await self._link.ask(self._finish, waiter)
+        except StoreUnavailable as error:  # the link itself is stuck
+            self._give_up(error)
+            self._end()
+        return 0
+
+    async def enter(self, waiter: Waiter) -> None:
+        if self._runtime.driver_name == "asyncio":
+            try:
+                await self._open(waiter)
+            except IncompatibleStore:  # no block is going to end, and so close us
+                self._give_up(None)
+                await self._runtime.close(waiter)
+                raise
+
+    async def before_flush(self, waiter: Waiter) -> None:
+        await self.catch_up(waiter)
+        if self._stored.full and not self._runtime.closed:
+            raise copy(self._stored.full)
+
+    async def after_callbacks(self, waiter: Waiter) -> None:
+        if self._runtime.closed:
+            await self._link.close(waiter)
+
+    def listen(self, listener: Listener) -> None:
+        self._feed.listen(listener)
+        self._runtime.start_if_possible()
+
+    def on_start(self) -> None:
+        if loop := self._runtime.driver.find_loop():
+            self._runtime.loop_watch.tie(loop, even_stopped=True)
+        self._link.start()
+
+    def on_close(self) -> None:
+        self._stored.outbox.seal()
+        self._link.outage.stop_probing()
+        self._link.wake()
+
+    def repair(self) -> None:
+        pass
+
+    def after_fork(self) -> None:
+        for part in self._link, self._stored.outbox, self._feed:
+            part.after_fork()
+
+    # What the link runs.
+
+    def _round(self) -> float:
+        if self._runtime.closed:
+            return self._wind_down()
+        stored = self._stored
+        # A write on an idle link goes at once, and those that follow it gather for a moment.
+        if stored.outbox and (monotonic() >= self._next_send or monotonic() >= self._next_poll):
+            self._next_send = monotonic() + self._link.store.gather_seconds
+            stored.send()
+        if monotonic() >= self._next_poll:
+            self._next_poll = self._poll_store() + monotonic()
+        if stored.full:
+            raise copy(stored.full)
+        return min(self._next_poll, self._next_send if stored.outbox else inf) - monotonic()
+
+    def _poll_store(self) -> float:
+        """Return the seconds until the next poll."""
+        period, forgives = self._period_seconds, self._stored.terms.pauses != "count"
+        if forgives and self._runtime.loop_watch.ping() > period / 2:
+            # A blocked loop can't hear heartbeats, so this process mustn't move the map's time.
+            self._feed.keep_leases()
+            return period
+        began, swept = monotonic(), self._stored.writes.sweep()
+        crowded = self._runtime.delivery.backlog >= self._stored.max_keys
+        self._stored.keep_up()
+        more = not crowded and self._feed.follow(swept.last)
+        more |= self._feed.tend(swept.last, eager=False)
+        if is_busy := swept.last != self._end_seen:
+            self._end_seen, self._news_at = swept.last, began
+        pause = period / 2 if is_busy else period
+        if self._runtime.bus.audiences:
+            # News comes in runs, so look again soon after some, and less often as it recedes. The
+            # extra polls take a fifth of the time at most, which leaves a slow link free for calls.
+            pause = min(pause, max((began - self._news_at) / 4, 4 * (monotonic() - began), 0.01))
+        if self._feed.has_work():
+            pause = min(pause, 0.005)
+        if swept.wait is not None:
+            # There is a floor, so that deadlines a millisecond apart don't cost a trip each.
+            pause = min(pause, max(swept.wait / 1000, 0.005))
+        return 0 if more or len(swept.due) > 100 else pause
+
+    def _catch_up(self, eager: bool = True) -> int:
+        """Send, sweep what is due, and issue all events. Return how many keys were due."""
+        self._stored.send()
+        self._feed.finish_sending()
+        count = 0
+        for _ in range(_SWEEPS_AT_MOST):
+            due, end = self._stored.sweep_all(self._feed.meanwhile)
+            count += due
+            while self._feed.follow(end):
+                self._feed.meanwhile()
+            if not self._feed.has_work():
+                break
+        while self._feed.tend(end, eager):
+            self._feed.meanwhile()
+        return count
+
+    def _finish(self) -> None:
+        if not self._finished and self._link.is_started and not self._gave_up:
+            try:
+                self._catch_up(eager=False)
+            except TimeoutMapError as error:
+                self._give_up(error)
+        self._end()
+
+    def _give_up(self, error: Exception | None) -> None:
+        if error and not self._gave_up:
+            lost = ", and buffered writes are lost" if self._stored.outbox.has_writes else ""
+            log.warning("%s; closing without it%s", error, lost)
+        self._gave_up = True
+        self._stored.outbox.discard()
+
+    def _release(self) -> None:
+        if not self._gave_up:
+            self._feed.release()
+
+    def _end(self) -> None:
+        self._runtime.lock.run(self._runtime.bus.end_streams)
+        self._feed.end()
+        self._finished = True
+        self._runtime.driver.wake()
+
+    def _wind_down(self) -> float:
+        if not self._finished:
+            self._finish()
+        if self._runtime.delivery.backlog:
+            with suppress(StoreUnavailable):
+                self._feed.keep_leases()
+        else:
+            self._link.stop()
+        return self._period_seconds

@@ -1,0 +1,142 @@
+"""One named map in a store, as a process writes to it and sweeps it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
+from functools import partial
+from time import monotonic
+from typing import Any, TypeVar
+
+from .._core.arguments import whole_number
+from .._core.errors import DataLost, InvalidCall, StoreUnavailable
+from .._core.events import Gap
+from .._runtime import process
+from .._runtime.runtime import Runtime
+from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
+from .._stores import open_store
+from .._stores.codec import check_name
+from .._stores.link import StoreLink
+from .._stores.protocols import StoreFull, Terms
+from ._outbox import Outbox, Request, Writes
+from ._steps import Lag, Steps
+
+R = TypeVar("R")
+
+
+class StoredKeys:
+    """The link, the map's steps and the outbox. Only the link's user may call the store.
+
+    Nothing here holds the public object, so that the link can send what is left when that is gone.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime[Any],
+        store: object,
+        name: str,
+        terms: Terms,
+        timeout_ns: int,
+        shortest_ns: int,
+        max_keys: int,
+        make_writes: Callable[[Steps], Writes[Any]],
+    ) -> None:
+        self.name, self.terms, self.shortest_ns = check_name("name", name), terms, shortest_ns
+        self.max_keys = whole_number("max_keys", max_keys)
+        self._lag = Lag(timeout_ns)
+        self.steps = Steps(opened := open_store(store), name, terms, shortest_ns, self._lag)
+        self.keys, self.writes = self.steps.keys, make_writes(self.steps)
+        self.link = StoreLink(opened, runtime.lock, self.keys.probe)
+        self.outbox = Outbox(self.writes, max_keys, self._lag, self.steps.allowance, self.link.wake)
+        self.full: StoreFull | None = None  # why some new keys are waiting
+        self._report = weakly(runtime.report)
+
+    def is_nested(self) -> bool:
+        """Return whether the caller, a finalizer or a signal handler, has interrupted our work."""
+        return self.link.is_nested() or self.outbox.is_in_use()
+
+    def ask(self, call: Callable[..., R], *args: Any) -> R:
+        return run_to_end(self.ask_as(Blocking(), partial(call, *args)))
+
+    async def ask_as(self, waiter: Waiter, call: Callable[[], R]) -> R:
+        """Make a round trip for a caller. It comes after their buffered writes."""
+
+        def after_sending() -> R:
+            self.send()
+            return call()
+
+        self._check_caller()
+        return await self.link.ask(after_sending, waiter)
+
+    async def request(self, requests: list[Request], waiter: Waiter) -> None:
+        """Have the store answer requests, in their place among the writes."""
+        self._check_caller()
+        if len(requests) == 1 and waiter.blocks and self.link.is_idle and not self.outbox:
+            # There is nothing to come after, and no one to share the trip with.
+            await self.link.ask(partial(self.writes.deliver, [(requests[0], None)]), waiter)
+        else:
+            self.link.outage.refuse_if_known()
+            for request in requests:
+                self.outbox.ask(request)
+            try:
+                await self.link.ask_together(self.send, waiter)
+            except StoreUnavailable as error:
+                # If another's round trip has answered ours, the failure is that of later writes.
+                for request in requests:
+                    request.error = request.error or error
+        for request in requests:
+            if not request.is_answered:
+                raise copy(request.error or StoreUnavailable(f"{self.steps.label} was given up"))
+
+    def send(self, is_nested: bool = False) -> None:
+        # New keys wait for room. All else goes on, since sweeps and removals are what makes it.
+        try:
+            self.outbox.send(is_nested)
+            self.full = None
+        except StoreFull as error:
+            self.full = StoreFull(*error.args)
+
+    def keep_up(self) -> None:
+        """Between the steps of other work, send the heartbeats if they have waited too long."""
+        if self._lag.is_pressing:
+            with suppress(StoreFull):  # the next full send finds that too
+                self.outbox.send(is_nested=True, is_hurried=True)
+
+    def _check_caller(self) -> None:
+        process.notice_fork()
+        if self.is_nested():
+            raise InvalidCall("a finalizer or a signal handler can't wait for the store")
+
+    def adopt_terms(self) -> None:
+        """If we have left the terms to the store, hold to those that it has.
+
+        After a loss of data we then create the same map again. Another would refuse the processes
+        that did name the terms.
+        """
+        if not self.terms.pauses and (summary := self.steps.summary()):
+            self.terms = summary.terms
+            self.keys = self.steps.keys = self.link.store.keys(self.name, self.terms)
+
+    def log_end(self) -> tuple[int, int]:
+        """Return the log's last id, and how many events it has had. This creates the map."""
+        if not (summary := self.steps.summary()):  # which refuses a stored map that doesn't fit
+            self.writes.sweep()
+            summary = self.steps.summary()
+        return (summary.last, summary.total) if summary else (0, 0)
+
+    def sweep_all(self, meanwhile: Callable[[], object]) -> tuple[int, int]:
+        """Return how many keys were due, and the log's end."""
+        swept, began = self.writes.sweep(), monotonic()
+        count = len(swept.due)
+        # Go on only for the keys that were due when we began, since more may never stop coming.
+        while swept.due and swept.wait is not None and swept.wait <= (began - monotonic()) * 1000:
+            swept = self.writes.sweep()
+            count += len(swept.due)
+            meanwhile()
+        return count, swept.last
+
+    def report_unreadable(self, what: int | str, cause: Exception) -> None:
+        """Tell `on_error` of a log id or a key whose text we didn't write."""
+        thing = f"event {what}" if isinstance(what, int) else f"the key {what[:80]!r}"
+        error = DataLost(f"can't read {thing} of {self.name!r} in {self.link.store.label}")
+        error.__cause__ = cause
+        self._report(error, Gap())
