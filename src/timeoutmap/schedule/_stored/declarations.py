@@ -69,7 +69,7 @@ class Declarations:
 
         This raises `LostRace` only while the job is unwritten, so it is then safe to call again.
         """
-        fingerprint = fingerprint_of(self._jobs.spec_text(spec), with_zone)
+        fingerprint = fingerprint_of(spec.encode(), with_zone)
         old, new = self._all.get(id), _Declaration(spec, fingerprint)
         # Each add arms a timer anew, and a reminder by task name is moved by whoever is asked to.
         # Neither is a part of the program that an older process should ever put back.
@@ -95,7 +95,7 @@ class Declarations:
             self._runs.tasks.note_job(id, function if spec.is_function else None)
             return state
 
-        state, now_us = self._jobs.change(id, revision, may_be_new=True)
+        state, now_us = self._jobs.change(id, revision)
         self._released.discard(id)
         self._all_are_held &= new.since_us is not None or not may_hold
         self._has_ended_holds |= had_hold and new.since_us is None

@@ -88,9 +88,7 @@ class Leases:
             return state
 
         # A record that someone keeps locked waits for the next round, and holds up no other.
-        # A renewal must read the job, since a lease is counted by the store's own clock.
-        revise = self._jobs.revise_once if renew else self._jobs.revise_claimed
-        for id in revise(list(claims), revision):
+        for id in self._jobs.revise_once(list(claims), revision):
             outcomes.pop(claims.pop(id).attempt.token, None)
         for id, claim in claims.items():
             if kept.get(id):
@@ -138,7 +136,7 @@ class Leases:
             missed[id] = state.missed - before
             return state
 
-        lost = self._jobs.try_revise(jobs, revision, now_us, due.set_aside_unreadable, claims)
+        lost = self._jobs.try_revise(jobs, revision, now_us, due.set_aside_unreadable)
         due.put_back(put_off)
         won = {id: claim for id, claim in claims.items() if id not in lost}
         self.held |= won
