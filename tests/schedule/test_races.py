@@ -7,10 +7,10 @@ import types
 import pytest
 
 from timeoutmap import StoreUnavailable
+from timeoutmap._stores import races as _races
 from timeoutmap._stores.sqlite import SQLiteRecords
 from timeoutmap.schedule import every, once
 from timeoutmap.schedule._stored import leased as _leased
-from timeoutmap.schedule._stored import races as _races
 
 ROSTER = " "
 

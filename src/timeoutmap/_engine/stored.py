@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
-from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from .._core.durations import SECOND_NS, Duration, nanoseconds
@@ -16,7 +15,8 @@ from .._runtime.runtime import Runtime
 from .._runtime.waiting import Blocking, Waiter, run_to_end
 from .._stores.codec import UNREADABLE, decode_key, encode_key
 from .._stores.log import Line
-from .._stores.protocols import PATIENCE_SECONDS, Keys, Terms
+from .._stores.protocols import Keys, Terms
+from .._stores.races import LostRace, persist
 from ..shared._admissions import Admissions
 from ..shared._groups import Groups
 from ..shared._source import StoreSource
@@ -97,14 +97,14 @@ class RuleFeed:
         return self._replica.follow(end, self.meanwhile)
 
     def finish_sending(self) -> None:
-        writer, ends = self._writer, monotonic() + PATIENCE_SECONDS
-        while writer.is_behind:
-            if monotonic() > ends:
-                raise StoreUnavailable("another process keeps changing the same keys first")
-            writer.is_behind = False
+        def send_again() -> None:
+            self._writer.is_behind = False
             self._stored.send()
-            if self._stored.full:
-                return
+            if self._writer.is_behind and not self._stored.full:
+                raise LostRace("another process keeps changing the same keys first")
+
+        if self._writer.is_behind:
+            persist(send_again)
 
     def tend(self, end: int, eager: bool) -> bool:
         # Only the replica finds out which events this process skips, so no group may pass it.

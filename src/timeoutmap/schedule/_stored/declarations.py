@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from ..._core.errors import DataLost, StoreUnavailable
 from ..._stores.protocols import PATIENCE_SECONDS
+from ..._stores.races import LostRace, persist
 from .._jobs.holds import Hold, without
 from .._jobs.runs import Runs
 from .._jobs.source import Changed
 from .._jobs.spec import Spec, fingerprint_of
 from .._jobs.state import State, declare
-from .races import LostRace, persist
 from .records import StoredJobs
 from .reminders import Reminders
 from .roster import Roster

@@ -16,6 +16,7 @@ from ..._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from ..._stores import open_store
 from ..._stores.link import StoreLink
 from ..._stores.protocols import PATIENCE_SECONDS
+from ..._stores.races import LostRace, persist
 from .._calendar.walltime import SECOND_US
 from .._jobs.attempt import Outcome
 from .._jobs.run import Claim
@@ -25,7 +26,6 @@ from .._jobs.spec import Spec
 from .._jobs.state import State
 from .declarations import Declarations
 from .leases import Leases
-from .races import LostRace, persist
 from .records import SPACE, StoredJobs, decode
 from .roster import Roster
 

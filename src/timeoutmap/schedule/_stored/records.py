@@ -11,12 +11,12 @@ from ..._core.errors import DataLost
 from ..._stores.codec import UNREADABLE, dumps
 from ..._stores.due import find_due, still_due
 from ..._stores.protocols import BATCH, PATIENCE_SECONDS, Record, Records, Swap
+from ..._stores.races import LostRace, persist
 from .._jobs.attempt import Attempt
 from .._jobs.holds import Hold
 from .._jobs.source import Changed, Edit
 from .._jobs.spec import Spec
 from .._jobs.state import State, fields_of
-from .races import LostRace, persist
 
 Revision: TypeAlias = Callable[[str, State | None, int], State | None]
 """Takes a job's id, its state and the time in microseconds. Returns what to store, if anything."""
@@ -48,7 +48,9 @@ def decode(record: Record) -> State:
 
 def _raise_if_lost(versions: dict[str, str]) -> None:
     if versions:
-        raise LostRace(f"the job {next(iter(versions))!r}", versions)
+        id = next(iter(versions))
+        problem = f"the job {id!r} is locked in the store, or others keep changing it"
+        raise LostRace(problem, versions)
 
 
 class StoredJobs:

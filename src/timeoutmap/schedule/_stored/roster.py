@@ -10,9 +10,9 @@ from typing import NamedTuple
 from ..._core.durations import NEVER
 from ..._stores.codec import UNREADABLE, dumps
 from ..._stores.protocols import Record, Records, Swap
+from ..._stores.races import LostRace, persist
 from .._calendar.walltime import SECOND_US
 from .._jobs.holds import Hold
-from .races import LostRace, persist
 
 _ID = " "  # not valid for a job
 
@@ -165,7 +165,8 @@ class Roster:
         body = dumps({name: getattr(page, name) for name in _Page.__slots__})
         record = Record(_ID, secrets.token_hex(8), None, "", body)
         if not self._records.swap([Swap(_ID, version, record)])[0]:
-            raise LostRace("the list of schedulers", {_ID: version})
+            problem = "the list of schedulers is locked in the store, or others keep changing it"
+            raise LostRace(problem, {_ID: version})
         self._page = page
 
 

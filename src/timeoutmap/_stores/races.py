@@ -5,8 +5,8 @@ from collections.abc import Callable
 from time import monotonic, sleep
 from typing import TypeVar
 
-from ..._core.errors import StoreUnavailable
-from ..._stores.protocols import PATIENCE_SECONDS
+from .._core.errors import StoreUnavailable
+from .protocols import PATIENCE_SECONDS
 
 R = TypeVar("R")
 
@@ -14,9 +14,9 @@ R = TypeVar("R")
 class LostRace(StoreUnavailable):
     """The store answers, but has refused a write."""
 
-    def __init__(self, what: str, versions: dict[str, str]) -> None:
-        super().__init__(f"{what} is locked in the store, or others keep changing it")
-        self.versions = versions  # of each record that wasn't written, by id, as we had read it
+    def __init__(self, message: str, versions: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.versions = versions or {}  # of the records that weren't written, as read, by id
 
 
 def persist(attempt: Callable[[], R], seconds: float = PATIENCE_SECONDS) -> R:
@@ -26,7 +26,7 @@ def persist(attempt: Callable[[], R], seconds: float = PATIENCE_SECONDS) -> R:
     same, a record is locked, so we give up as soon as we would on a store that doesn't answer.
     """
     began = changed = monotonic()
-    ends, versions = began + seconds, None
+    ends, versions = began + seconds, dict[str, str]()
     while True:
         try:
             return attempt()
