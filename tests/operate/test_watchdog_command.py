@@ -101,6 +101,17 @@ def test_a_group_gets_the_standing_alarm_as_text_and_retries(cli, dog, tmp_path,
     assert not (tmp_path / "owned").exists()
 
 
+@pytest.mark.parametrize("group", [(), ("--group", "g")])
+def test_exec_and_its_complaint_pass_on_no_password(cli, sqlite_url, group):
+    cli.use(sqlite_url)
+    with Watchdog(1000, store=sqlite_url, name="w") as dog:
+        dog.fail("amqp://app:hunter2@queue", "no redis://app:hunter2@cache/0, token=hunter2")
+    command = 'echo "$TIMEOUTMAP_REASON" >&2; false'
+    watcher = cli.start("watch", "--name", "w", *group, "--exec", command)
+    assert watcher.stderr.readline() == "no redis://app:***@cache/0, token=***\n"
+    assert watcher.stderr.readline().endswith("status 1 for 'amqp://app:***@queue'\n")
+
+
 def test_exec_runs_on_a_standing_or_new_lost_feed_and_not_on_a_recovery(cli, sqlite_url):
     cli.use(sqlite_url)
     with Watchdog(1000, feed_timeout=0.3, store=sqlite_url, name="w") as dog:

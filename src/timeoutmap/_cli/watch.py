@@ -21,7 +21,7 @@ import click
 from .._core.errors import StoreUnavailable, needs_extra
 from .._core.events import Event, Gap, Joined, TimeOut
 from .._core.logger import log
-from .._core.masking import masked
+from .._core.masking import masked, masked_urls
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
 from .._runtime.bus import Stream
@@ -192,8 +192,8 @@ def _is_news(record: logging.LogRecord) -> bool:
 def _execute(command: str, to_stderr: bool, event: Any) -> bool:
     """Run the command, and return whether it succeeded."""
     key = event.key if isinstance(event.key, str) else repr(event.key)
-    word, reason = _word(event), getattr(event, "reason", None) or ""
-    subject = "the lost feed" if word == "feed_lost" else repr(key)
+    word, reason = _word(event), _reason(event) or ""
+    subject = "the lost feed" if word == "feed_lost" else repr(masked_urls(key))
     environment = {
         **os.environ,
         "TIMEOUTMAP_KEY": "" if word == "feed_lost" else key,
@@ -224,6 +224,12 @@ def _word(event: object) -> str:
     return _WORDS[type(event).__name__]
 
 
+def _reason(event: object) -> str | None:
+    """Return an alarm's reason without its passwords. Nothing else here may read it."""
+    reason: str | None = getattr(event, "reason", None)
+    return reason and masked(reason)
+
+
 def _as_text(event: Any) -> str:
     return f"{_word(event)} {printable(event.key)}"
 
@@ -237,14 +243,12 @@ def _alarm_as_text(event: Any) -> str:
     line = _word(event) if event.key is None else _as_text(event)
     if reminder := getattr(event, "reminder", 0):
         line += f" (reminder {reminder})"
-    reason = getattr(event, "reason", None)
-    return f"{line}: {printable(masked(reason))}" if reason else line
+    return f"{line}: {printable(reason)}" if (reason := _reason(event)) else line
 
 
 def _alarm_as_json(event: Any) -> str:
-    data = {name: getattr(event, name, None) for name in ("key", "last_seen", "reason", "reminder")}
-    data["reason"] = data["reason"] and masked(data["reason"])
-    return _encode({"event": _word(event), **data})
+    data = {"event": _word(event), "key": event.key, "last_seen": event.last_seen}
+    return _encode(data | {"reason": _reason(event), "reminder": getattr(event, "reminder", None)})
 
 
 def _print_lines(events: Stream[Event], as_line: Callable[[Any], str]) -> None:
