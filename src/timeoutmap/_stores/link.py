@@ -10,11 +10,12 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._core.errors import InvalidCall, StoreUnavailable, TimeoutMapError
+from .._core.errors import IncompatibleStore, InvalidCall, StoreUnavailable, TimeoutMapError
 from .._core.logger import log
 from .._runtime import process
 from .._runtime.lock import StateLock
-from .._runtime.waiting import Mailbox, Signal, Waiter, weakly
+from .._runtime.runtime import Runtime
+from .._runtime.waiting import Blocking, Mailbox, Signal, Waiter, run_to_end, weakly
 from .outage import Outage
 from .protocols import PATIENCE_SECONDS, Store, StoreFull
 
@@ -64,6 +65,42 @@ class StoreLink:
         self._thread_waits = False  # for the user to finish
         self.outage.forget()
         self._shared: SharedCall | None = None
+
+    # Opening. The first call refuses a store that doesn't fit, but not one that is down, since a
+    # server should be able to start during an outage.
+
+    def open_in_constructor(self, first_call: Callable[[], object], runtime: Runtime[Any]) -> None:
+        if runtime.driver.on_loop():
+            self.submit(first_call)
+            return
+        try:
+            run_to_end(self._open(first_call, Blocking()))
+        except IncompatibleStore:
+            if runtime.driver_name != "asyncio":  # then `async with` raises it
+                self.store.close()
+                raise
+
+    async def open_on_entry(
+        self,
+        first_call: Callable[[], object],
+        runtime: Runtime[Any],
+        waiter: Waiter,
+        on_refusal: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Under asyncio, do at the start of a `with` block what the constructor couldn't."""
+        if runtime.driver_name == "asyncio":
+            try:
+                await self._open(first_call, waiter)
+            except IncompatibleStore:  # no block is going to end, and so close the object
+                on_refusal()
+                await runtime.close(waiter)
+                raise
+
+    async def _open(self, first_call: Callable[[], object], waiter: Waiter) -> None:
+        try:
+            await self.ask(first_call, waiter)
+        except StoreUnavailable as error:
+            self.outage.log(error)
 
     # Calls.
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from .._core.clock import Clock
 from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS
-from .._core.errors import IncompatibleStore
 from .._runtime import process
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
@@ -105,12 +104,8 @@ class Dispatcher:
         return 0
 
     async def enter(self, waiter: Waiter) -> None:
-        if self._leased and self._runtime.driver_name == "asyncio":
-            try:
-                await self._leased.open(waiter)
-            except IncompatibleStore:  # no block is going to end, and so close us
-                await self._runtime.close(waiter)
-                raise
+        if self._leased:
+            await self._leased.open(waiter)
         if self._start() and self._leased:
             await self._leased.hold_now(waiter)
 

@@ -2,17 +2,18 @@
 
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import Any, Protocol
 
 from .._core.durations import MILLISECOND_NS, SECOND_NS, Duration, nanoseconds
-from .._core.errors import IncompatibleStore, StoreUnavailable, TimeoutMapError
+from .._core.errors import StoreUnavailable, TimeoutMapError
 from .._core.logger import log
 from .._runtime import process
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
-from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
+from .._runtime.waiting import Waiter, weakly
 from ._stored import StoredKeys
 
 _IDLE_SECONDS = 3600
@@ -80,21 +81,7 @@ class StoreSource:
         runtime.attach(self, process.kept_alive)
         runtime.lock.run(runtime.keep_alive, True)  # another process may write at any time
         stored.outbox.hold_for(weakly(feed.open))
-        if runtime.driver.on_loop():
-            self._link.submit(stored.send)
-            return
-        try:
-            run_to_end(self._open(Blocking()))
-        except IncompatibleStore:
-            if runtime.driver_name != "asyncio":  # then `async with` raises it
-                self._link.store.close()
-                raise
-
-    async def _open(self, waiter: Waiter) -> None:
-        try:
-            await self._link.ask(self._stored.send, waiter)
-        except StoreUnavailable as error:  # a server should be able to start during an outage
-            self._link.outage.log(error)
+        self._link.open_in_constructor(stored.send, runtime)
 
     # The `Source` protocol.
 
@@ -118,13 +105,8 @@ class StoreSource:
         return 0
 
     async def enter(self, waiter: Waiter) -> None:
-        if self._runtime.driver_name == "asyncio":
-            try:
-                await self._open(waiter)
-            except IncompatibleStore:  # no block is going to end, and so close us
-                self._give_up(None)
-                await self._runtime.close(waiter)
-                raise
+        give_up = partial(self._give_up, None)
+        await self._link.open_on_entry(self._stored.send, self._runtime, waiter, give_up)
 
     async def before_flush(self, waiter: Waiter) -> None:
         await self.catch_up(waiter)

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from ..._core.clock import Clock
 from ..._core.durations import MICROSECOND_NS, NEVER
-from ..._core.errors import DataLost, IncompatibleStore, StoreUnavailable, TimeoutMapError
-from ..._core.logger import log
+from ..._core.errors import DataLost, StoreUnavailable, TimeoutMapError
 from ..._runtime import process
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Blocking, Waiter, run_to_end, weakly
@@ -75,12 +74,8 @@ class LeasedJobs:
         self._is_down, self._lost_visits = False, 0
         self._race_again_seconds = 0.0  # the monotonic time until which polls only claim
         self.link.attach(self._round, [weakly(self.leases.keep), self._roster.leave])
-        if not runtime.driver.on_loop():
-            try:
-                run_to_end(self.open(Blocking()))
-            except IncompatibleStore:
-                if runtime.driver_name != "asyncio":  # then `async with` raises it
-                    raise
+        self._any_read = partial(self.jobs.get, "?")
+        self.link.open_in_constructor(self._any_read, runtime)
 
     # The `JobSource` protocol.
 
@@ -152,11 +147,7 @@ class LeasedJobs:
     # For the dispatcher.
 
     async def open(self, waiter: Waiter) -> None:
-        """Refuse a store that doesn't fit, but not one that is down."""
-        try:
-            await self.link.ask(partial(self.jobs.get, "?"), waiter)
-        except StoreUnavailable as error:
-            log.warning("%s; trying again later", error)
+        await self.link.open_on_entry(self._any_read, self._runtime, waiter)
 
     def take_jobs(self) -> None:
         """Claim jobs from now on, and hold those that this process has declared."""
