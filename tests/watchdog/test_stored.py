@@ -383,17 +383,17 @@ def test_after_a_loss_of_data_pauses_still_count(stopped, lose_data):
 
 @on_sqlite
 @pytest.mark.parametrize(
-    ("damage", "kept"),
+    ("damage", "down"),
     [
-        ("DELETE FROM timeoutmap_key WHERE key LIKE '\"a\"_%'", "ab"),
-        ("UPDATE timeoutmap_key SET value = '?' WHERE key LIKE '\"a\"_%'", "ab"),
-        ("UPDATE timeoutmap_key SET value = '?' WHERE key = '\"a\"'", "b"),
-        ("UPDATE timeoutmap_key SET value = 'x t []' WHERE key = '\"a\"'", "b"),
-        ("UPDATE timeoutmap_key SET value = '?' WHERE key = 'null'", "ab"),
-        ("DELETE FROM timeoutmap_key WHERE key LIKE 'null_%'", "ab"),
+        ("DELETE FROM timeoutmap_key WHERE key LIKE '\"a\"_%'", ""),
+        ("UPDATE timeoutmap_key SET value = '?' WHERE key LIKE '\"a\"_%'", ""),
+        ("UPDATE timeoutmap_key SET value = '?' WHERE key = '\"a\"'", ""),
+        ("UPDATE timeoutmap_key SET value = 'x t []' WHERE key = '\"a\"'", "a"),
+        ("UPDATE timeoutmap_key SET value = '?' WHERE key = 'null'", ""),
+        ("DELETE FROM timeoutmap_key WHERE key LIKE 'null_%'", ""),
     ],
 )
-def test_a_damaged_row_costs_no_other_key(stopped, damage, kept):
+def test_a_damaged_row_costs_no_key(stopped, damage, down):
     dog = stopped.make(60)
     for key in "ab":
         dog.heartbeat(key)
@@ -401,7 +401,8 @@ def test_a_damaged_row_costs_no_other_key(stopped, damage, kept):
     with closing(sqlite3.connect(stopped.url.removeprefix("sqlite:///"))) as db, db:
         assert db.execute(damage).rowcount == 1
     dog = stopped.make(60, on_error=lambda error, event: None)
-    assert {*dog.watched()} == {*kept}
+    assert {*dog.watched()} == {"a", "b"}
+    assert {*dog.watched(Health.DOWN)} == {*down}
     for _ in range(2):
         dog.heartbeat("a")
         stopped.advance(1)

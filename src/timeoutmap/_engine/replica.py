@@ -1,6 +1,7 @@
 """This process's copy of all the keys, which follows the log."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -78,6 +79,13 @@ class Replica:
         finally:
             self.is_moving = False
 
+    def report_loss(self, key: str, error: Exception) -> News:
+        """Tell `on_error` that a key's state is lost. Return the news that takes it out of view."""
+        self._stored.report_unreadable(key, error)
+        with suppress(*UNREADABLE):
+            return self._runtime.lock.run(self.announcer.view.correct, decode_key(key), []) or []
+        return []
+
     def _seen_ns(self, key: Hashable) -> int:
         return self._rule.seen_ns(self.keys[encode_key(key)])
 
@@ -85,8 +93,18 @@ class Replica:
         for line in lines(entry, self._stored.report_unreadable):
             try:
                 self._runtime.lock.run(self._take, line, Change.decode(line.value))
-            except UNREADABLE as error:
+            except Exception as error:
                 self._stored.report_unreadable(line.id or line.key, error)
+                self._runtime.lock.run(self._correct_view, line.key)
+
+    def _correct_view(self, key: str) -> None:
+        """A line's news was lost, so tell the listeners how the key's state differs from before."""
+        history: list[Any] = []
+        with suppress(*UNREADABLE):
+            history = self._rule.history(decode_key(key), self.keys[key])
+        with suppress(*UNREADABLE):  # a key that can't be decoded has never been in the view
+            self.announcer.announce(self.announcer.view.correct(decode_key(key), history), False)
+        self.to_visit[key] = None  # if its state is unreadable too, the writer gives it up
 
     def _take(self, line: Line, change: Change) -> None:
         _apply(self.keys, key := line.key, change)
@@ -120,6 +138,7 @@ class Replica:
                     view.apply(event)
             except UNREADABLE as error:
                 self._stored.report_unreadable(key, error)
+                self.to_visit[key] = None  # the writer mends it, or gives it up
             if place % BATCH == 0:
                 meanwhile()
 

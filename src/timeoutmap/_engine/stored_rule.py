@@ -115,6 +115,12 @@ class StoredRule(Protocol):
 
     def run(self, case: Case) -> Update: ...
 
+    def give_up(self, case: Case, farewell: News) -> Update:
+        """Return what replaces a state for which `run` has raised. This mustn't read that state.
+
+        `farewell` is the news that would take the key out of the view.
+        """
+
     def note_stored(self, key: str, head: str) -> None:
         """Hear that the last `run` for a key stands."""
 

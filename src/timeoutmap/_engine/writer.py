@@ -2,12 +2,12 @@
 
 import secrets
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import compress, islice
 from time import monotonic
 from typing import TypeAlias
 
 from .._core.errors import StoreUnavailable
-from .._core.logger import log
 from .._stores.codec import UNREADABLE
 from .._stores.protocols import BATCH, FAR, Found, Part, Refresh, Revision, StoreFull, Swept
 from ..shared._steps import Allowance, Steps
@@ -17,8 +17,8 @@ from .stored_rule import (
     SEPARATOR,
     Amending,
     Case,
-    Change,
     Known,
+    NewPart,
     Stamped,
     StoredRule,
     revision_for,
@@ -249,13 +249,20 @@ class Writer:
             found.rows,
         )
         try:
-            return revision_for(
-                self._rule, key, known.head, known.state, self._rule.run(case), token
-            )
-        except UNREADABLE:
-            log.exception("the stored state of %s is unreadable, and is dropped", key)
-            gone = [Part(prefix + name) for name in {*known.parts, *parts}]
-            return Revision(key, known.head, "", 0, Change("", "", {}).encode(), gone)
+            update = self._rule.run(case)
+            return revision_for(self._rule, key, known.head, known.state, update, token)
+        except Exception as error:
+            return self._give_up(case, error, token)
+
+    def _give_up(self, case: Case, error: Exception, token: str) -> Revision:
+        """Replace a state that the rule fails on, loudly. It would only fail again."""
+        rule, known = self._rule, case.known
+        update = rule.give_up(case, self.replica.report_loss(case.key, error))
+        gone = dict.fromkeys([*known.parts, *case.rows], NewPart())
+        update = update._replace(parts=gone | update.parts)
+        with suppress(*UNREADABLE):  # the old state's tag keeps the store's counts right
+            return revision_for(rule, case.key, known.head, known.state, update, token)
+        return revision_for(rule, case.key, known.head, "", update, token)
 
     def _store(self, revisions: list[Revision], pending: dict[str, Backlog], token: str) -> None:
         changes = [each for each in revisions if each.line or each.parts or each.removals]

@@ -10,6 +10,10 @@ LONGEST_KEY = 4096
 LONGEST_VALUE = 1_000_000
 LONGEST_NAME = 200
 
+DEEPEST = 100
+"""How deep a key or a value may nest. Whoever decodes it later recurses as deep, on top of a stack
+of their own, so this has to stay far below the interpreter's limit."""
+
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
@@ -20,22 +24,25 @@ def encode_key(key: object, what: str = "key") -> str:
     elif type(key) is int and key.bit_length() <= 64:
         text = str(key)
     else:
+        data = _as_json(key, what, depth=0)
         try:
-            text = dumps(_as_json(key, what))
-        except (RecursionError, ValueError):  # nested too deeply, or an enormous integer
+            text = dumps(data)
+        except ValueError:  # an enormous integer
             text = "x" * (LONGEST_KEY + 1)
     if len(text) > LONGEST_KEY:
         raise InvalidValue(f"a stored {what} is limited to {LONGEST_KEY:,} characters of JSON")
     return text
 
 
-def _as_json(key: object, what: str) -> object:
+def _as_json(key: object, what: str, depth: int) -> object:
     if isinstance(key, str | int) and not isinstance(key, bool):
         return key
     if isinstance(key, bytes):
         return {"hex": key.hex()}
     if isinstance(key, tuple):
-        return [_as_json(part, what) for part in key]
+        if depth == DEEPEST:
+            raise InvalidValue(f"a stored {what} is limited to {DEEPEST} levels of nesting")
+        return [_as_json(part, what, depth + 1) for part in key]
     raise InvalidType(
         f"a stored {what} must be a str, int, bytes or a tuple of those, "
         f"not the {type(key).__name__} {brief(key)}"
@@ -58,11 +65,9 @@ def _from_json(data: Any) -> Any:
 
 def encode_value(value: object, what: str = "value") -> str:
     try:
-        text = dumps(value) if _room_after(value, LONGEST_VALUE) >= 0 else None
+        text = dumps(value) if _room_after(value, LONGEST_VALUE, depth=0) >= 0 else None
     except TypeError as error:
         raise InvalidType(f"{what} must be JSON, not {brief(value)}: {error}") from None
-    except RecursionError:
-        raise InvalidValue(f"{what} must be JSON: it holds itself, or is nested too deep") from None
     except ValueError as error:
         raise InvalidValue(f"{what} must be JSON: {error}") from None
     if text is None or len(text) > LONGEST_VALUE:
@@ -73,7 +78,7 @@ def encode_value(value: object, what: str = "value") -> str:
     return text
 
 
-def _room_after(value: object, room: int) -> int:
+def _room_after(value: object, room: int, depth: int) -> int:
     """Take off the least that `value` needs, and stop once `room` is gone: it may be endless."""
     if isinstance(value, str):
         return room - len(value) - 2
@@ -84,8 +89,10 @@ def _room_after(value: object, room: int) -> int:
                 raise TypeError(f"the dict key {brief(key)} is not a str")
         value = [*value, *value.values()]
     if isinstance(value, list | tuple):
+        if depth == DEEPEST:
+            raise ValueError(f"it holds itself, or is nested too deep (over {DEEPEST} levels)")
         for each in value:
-            if (room := _room_after(each, room)) < 0:
+            if (room := _room_after(each, room, depth + 1)) < 0:
                 break
     return room - 1
 

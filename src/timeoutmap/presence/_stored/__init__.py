@@ -2,18 +2,19 @@
 
 import json
 from collections.abc import Hashable, Iterable
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from itertools import islice
 from typing import Any
 
 from ..._core.durations import MILLISECOND_NS, to_datetime
 from ..._engine import Input, News
 from ..._engine.stored_rule import SEPARATOR, Case, Change, Known, Stamped, Update
-from ..._stores.codec import decode_key, encode_key
+from ..._stores.codec import decode_key, dumps, encode_key
 from ..._stores.protocols import FAR, Keys
 from ...shared._steps import Steps, milliseconds
-from .._events import Contact, DeviceTimedOut, Status
+from .._events import Contact, DeviceTimedOut, RoomEvent, Status
 from .._rules import Person, Timing, Transition
+from .._topics import of_user, rooms_among
 from . import layout
 from .calls import REPLAY, sign_of, unwrapped
 from .edits import Edits
@@ -102,6 +103,18 @@ class StoredPresence:
         else:
             self._last_run.pop(case.key, None)
         return update
+
+    def give_up(self, case: Case, farewell: News) -> Update:
+        """The user goes offline, and is forgotten until their next sign of life."""
+        news = [
+            (replace(event, room=encode_name(event.room)), topics)
+            if isinstance(event, RoomEvent)
+            else (event, of_user(None, map(encode_name, rooms_among(topics))))
+            for event, topics in farewell
+        ]
+        gone = [layout.device_of(name) for name in layout.devices_in(case.known)]
+        note = Note(layout.encode_news(news, Person()), False, gone, {})
+        return Update("", FAR, {}, {}, dumps(note))
 
     def note_stored(self, key: str, head: str) -> None:
         self._memory.note_healed(key)

@@ -8,7 +8,7 @@ from typing import Any
 from ..._core.clock import SystemClock
 from ..._core.durations import MILLISECOND_NS, NEVER
 from ..._engine import Input, News
-from ..._engine.stored_rule import Case, Change, Known, NewPart, Timer, Update
+from ..._engine.stored_rule import Case, Change, Known, NewPart, Stamped, Timer, Update
 from ..._stores.protocols import OWN_SPAN, Found, Row, StoreTime
 from .._board import ALARMS, GREETING, as_news, standing_of
 from .._events import Health
@@ -95,6 +95,16 @@ class StoredWatchdog:
             self._last_look = case.shared, self.shared_in(case.shared, case.time)
         common, times = self._last_look[1]
         return visit_key(case, common, times, alarm_id)
+
+    def give_up(self, case: Case, farewell: News) -> Update:
+        """The key is watched anew, and is down until it is heard. The feed only begins anew."""
+        inputs: list[Input] = []
+        if case.key in self._expected:
+            inputs.append((Transition.expect, self._expected[case.key]))
+        if case.key != FEED_KEY:
+            inputs.append((Transition.fail, "its stored state could not be read"))
+        stamped = [Stamped(case.time.clock_us, input) for input in inputs]
+        return self.run(case._replace(known=Known(), inputs=stamped))
 
     def shared_in(self, rows: dict[str, Row], time: StoreTime) -> tuple[Common, StoreTimes]:
         """Return what the keys share, from one look at the store."""
