@@ -100,9 +100,7 @@ def bench_heartbeat(record, variant):
         record_in_turns(record, f"Heartbeat{variant}, 1k keys", runs, len(order), rounds=15)
 
 
-@pytest.mark.parametrize(
-    "variant", ["", " with `feed_timeout`", " with `learn`", " with `seen_at`"]
-)
+@pytest.mark.parametrize("variant", ["", " with `feed_timeout`", " with `seen_at`"])
 def bench_heartbeat_on_redis(record, redis_url, variant):
     """A round has one heartbeat for each key and a flush, so that none is merged."""
     keys, dated = names(5000), "seen_at" in variant

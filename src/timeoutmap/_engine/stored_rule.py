@@ -6,11 +6,11 @@ that off is a plain refresh inside the store, which can't conflict with anything
 replaces the head by compare-and-set, and is logged, so that each process can keep a copy.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from .._stores.protocols import FAR, Found, Part, Revision, Row, StoreTime
+from .._stores.protocols import FAR, Part, Revision, Row, StoreTime
 from .rule import Input, News
 
 # No encoded key, and no JSON, holds any of these characters.
@@ -152,20 +152,6 @@ class StoredRule(Protocol):
         """Return what stands for a state of format 1."""
 
     def after_fork(self) -> None: ...
-
-
-@runtime_checkable
-class Amending(Protocol):
-    """A rule with frequent inputs that need more than a refresh, but only one unlogged part."""
-
-    def part_to_amend(self, known: Known, input: Input) -> str:
-        """Return the name of that part, or "" if the input needs the whole rule."""
-
-    def amender(self, found: Found) -> Callable[[Row, int, Input], NewPart | None]:
-        """Return what turns a part, a stamp and an input into the new part, or else `None`.
-
-        `found` has the head and the parts of the `shared_key`.
-        """
 
 
 _TOKENS_KEPT = 4

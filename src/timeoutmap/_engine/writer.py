@@ -3,19 +3,18 @@
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import compress, islice
+from itertools import islice
 from time import monotonic
 from typing import TypeAlias
 
 from .._core.errors import StoreUnavailable
 from .._stores.codec import UNREADABLE
-from .._stores.protocols import BATCH, FAR, Found, Part, Refresh, Revision, StoreFull, Swept
+from .._stores.protocols import BATCH, Found, Refresh, Revision, StoreFull, Swept
 from ..shared._steps import Allowance, Steps
 from .replica import Replica
 from .rule import Input
 from .stored_rule import (
     SEPARATOR,
-    Amending,
     Case,
     Known,
     NewPart,
@@ -70,10 +69,9 @@ Buffered: TypeAlias = tuple[int, Input] | Backlog
 class Writer:
     """The outbox's `Writes` for a rule.
 
-    Most inputs only put deadlines off, so each is first tried as a refresh. Some others change only
-    one part, and need only that read. For the rest, the rule runs on the replica's state. A result
-    is stored if the head is still the replica's. A key that keeps losing that race stays in the
-    outbox, and holds up no other.
+    Most inputs only put deadlines off, so each is first tried as a refresh. For the rest, the
+    rule runs on the replica's state. A result is stored if the head is still the replica's. A key
+    that keeps losing that race stays in the outbox, and holds up no other.
     """
 
     replica: Replica
@@ -82,7 +80,6 @@ class Writer:
     def __init__(self, steps: Steps, rule: StoredRule) -> None:
         self.is_behind = False  # whether a key has been left for a later try
         self._steps, self._rule = steps, rule
-        self._amending = rule if isinstance(rule, Amending) else None
 
     def merge(self, older: Buffered, newer: Buffered) -> Buffered:
         if isinstance(older, tuple) and isinstance(newer, tuple) and older[1] == newer[1]:
@@ -100,8 +97,6 @@ class Writer:
 
     def deliver(self, batch: list[tuple[str, Buffered]]) -> None:
         rest = self._steps.until_in_time(lambda: self._refresh(batch))
-        if self._amending and self._rule.shared_key not in rest:  # which would have to come first
-            self._amend(rest, self._amending)
         pending = {key: self._as_backlog(write) for key, write in rest.items()}
         try:
             self._settle(pending, {}, lambda: None)
@@ -158,23 +153,6 @@ class Writer:
             if key not in needy and isinstance(write, tuple):
                 rule.note_refreshed(key, write[1])
         return {key: write for key, write in batch if key in needy}
-
-    def _amend(self, rest: dict[str, Buffered], rule: Amending) -> None:
-        """Store the inputs that change only one part, and delete their keys from `rest`."""
-        keys, plans = self.replica.keys, []
-        for key, write in rest.items():
-            known = keys.get(key)
-            if known and isinstance(write, tuple) and (name := rule.part_to_amend(known, write[1])):
-                plans.append((key, known.head, key + SEPARATOR + name, write))
-        if not plans:
-            return
-        found = self._steps.look([*(plan[2] for plan in plans), *self._shared_rows()], [])
-        amend, stamp, revisions = rule.amender(found), self._stamper(found), []
-        for key, head, name, (made_ns, input) in plans:
-            if (row := found.rows.get(name)) and (part := amend(row, stamp(made_ns), input)):
-                revisions.append(Revision(key, head, head, FAR, "", [Part(name, *part[:-1])]))
-        for each in compress(revisions, self._steps.revise(revisions) if revisions else ()):
-            del rest[each.key]
 
     def _settle(
         self, pending: dict[str, Backlog], due: dict[str, list[str]], meanwhile: Callable[[], None]

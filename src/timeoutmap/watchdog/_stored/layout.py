@@ -27,7 +27,7 @@ from ...shared._steps import milliseconds
 from .._events import Down, FeedLost, FeedRestored, Health, Late, Recovered
 from .._gaps import Gaps
 from .._settings import Options, Settings, Slots, shared_settings
-from .._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, Feed, Watch
+from .._state import CAREFUL, LONG_AGO, PLAIN, Feed, Watch
 
 FEED_KEY, PART = "null", "t"
 OF_PART = SEPARATOR + PART
@@ -128,9 +128,7 @@ def encode(watch: Watch, tag: str, basis: str, **extras: Any) -> str:
         timeout, late_after, slots = watch.settings
         schedule = slots and [slots.timetable.to_json(), zone_to_json(slots.zone)]
         data["settings"] = timeout, late_after, schedule
-    kind = watch.heartbeat_kind
-    if kind == LEARNING and "settings" in data:  # `amend` can't see the key's own `late_after`
-        kind = CAREFUL
+    kind = PLAIN if watch.heartbeat_kind == PLAIN else CAREFUL  # a store can't learn by itself
     return f"{kind} {tag} {basis} {dumps(data | extras)}"
 
 

@@ -1,26 +1,25 @@
 """The watchdog's rule, as a runner on a store wants it."""
 
 import json
-from collections.abc import Callable, Hashable, Iterable
-from functools import partial
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from ..._core.clock import SystemClock
 from ..._core.durations import MILLISECOND_NS, NEVER
 from ..._engine import Input, News
-from ..._engine.stored_rule import Case, Change, Known, NewPart, Stamped, Timer, Update
-from ..._stores.protocols import OWN_SPAN, Found, Row, StoreTime
+from ..._engine.stored_rule import Case, Change, Known, Stamped, Timer, Update
+from ..._stores.protocols import OWN_SPAN, Row, StoreTime
 from .._board import ALARMS, GREETING, as_news, standing_of
 from .._events import Health
 from .._feed import new_feed
 from .._rules import Transition
 from .._settings import Options, Settings
-from .._state import LEARNING, PLAIN
+from .._state import PLAIN
 from . import layout
 from .layout import FEED_KEY, OF_PART, PART, Common, State, StoreTimes
-from .visit import FORGOTTEN, GREET, amend, is_overtaken, overtakers, visit_feed, visit_key
+from .visit import FORGOTTEN, GREET, is_overtaken, overtakers, visit_feed, visit_key
 
-_PLAIN, _LEARNING = str(PLAIN), str(LEARNING)  # as a state begins
+_PLAIN = str(PLAIN)  # as a state begins
 
 
 class StoredWatchdog:
@@ -57,13 +56,6 @@ class StoredWatchdog:
             seen_ms = 0 if input[1] is None else max(input[1] // MILLISECOND_NS, 1)
             return [(PART, OWN_SPAN, seen_ms)]
         return None
-
-    def part_to_amend(self, known: Known, input: Input) -> str:
-        is_heartbeat = input[0] is Transition.heartbeat
-        return PART if is_heartbeat and known.state.startswith(_LEARNING) else ""
-
-    def amender(self, found: Found) -> Callable[[Row, int, Input], NewPart | None]:
-        return partial(amend, *self.shared_in(found.rows, found.time))
 
     def note_refreshed(self, key: str, input: Input) -> None:
         pass

@@ -3,16 +3,15 @@
 from typing import Any
 
 from ..._core.durations import MILLISECOND_NS
-from ..._engine import Input
 from ..._engine.stored_rule import Case, NewPart, Stamped, Update
 from ..._stores.codec import dumps
-from ..._stores.protocols import FAR, Row
+from ..._stores.protocols import FAR
 from .._board import standing_of
 from .._events import Health
 from .._feed import FEED, HEARTBEAT, new_feed, step_feed
 from .._rules import Transition
 from .._settings import Options
-from .._state import LEARNING, Watch
+from .._state import Watch
 from . import layout
 from .layout import PART, Common, State, StoreTimes
 
@@ -59,21 +58,6 @@ def visit_key(case: Case, common: Common, times: StoreTimes, alarm_id: int | Non
     watch = change.watch
     state = layout.encode(watch, watch.shown, common.basis_of(watch))
     return _update(case, state, watch, change.span, items, removals)
-
-
-def amend(
-    common: Common, times: StoreTimes, row: Row, made_us: int, input: Input
-) -> NewPart | None:
-    """Take a heartbeat of a key that is up and learns. Return `None` if its head has to change."""
-    watch = Watch(0, 0, 0, health=Health.UP)  # nothing else in such a head matters to a heartbeat
-    if layout.add_part(watch, row, times.now) or row.deadline * MILLISECOND_NS < times.now:
-        return None
-    change = Transition(None, watch, common.options, common.feed, times, times.now)
-    change.take(input, *times.when(made_us))
-    change.finish()
-    if change.events or watch.is_held or watch.heartbeat_kind != LEARNING:
-        return None
-    return layout.encode_part(watch, change.span, row)
 
 
 def visit_feed(case: Case, own: Options, alarm_id: int | None) -> Update:
