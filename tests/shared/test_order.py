@@ -1,9 +1,11 @@
 """Writes take effect in the order in which they were made, whenever they arrive."""
 
+import asyncio
 import contextlib
 import subprocess
 import time
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from threading import Event
 
 import pytest
@@ -146,6 +148,97 @@ def test_clear_is_not_undone_by_older_heartbeats(connect, store, way, stack):
         outlast(CLEARLY_LATER)
         laggard.do("m.insert_or_update('returns')")
     assert dict(m.items()) == {"returns": None}
+
+
+def overtaken_by(other_write, m, monkeypatch):
+    """Have another write reach the store between the stamping of a batch and its arrival."""
+    apply, writes = m._stored.steps.apply, [other_write]
+
+    def late_apply(*args):
+        if writes:
+            outlast(CLEARLY_LATER)
+            writes.pop()()
+        return apply(*args)
+
+    m.flush()
+    monkeypatch.setattr(m._stored.steps, "apply", late_apply)
+
+
+def test_setdefault_that_a_removal_overtakes_still_takes_the_key(connect, store, monkeypatch):
+    m, other = connect(store), connect(store)
+    other["lock"] = "other"
+    overtaken_by(lambda: other.remove("lock"), m, monkeypatch)
+    assert m.setdefault("lock", "me") == "me"
+    assert other.setdefault("lock", "other") == "me"
+
+
+@pytest.mark.parametrize(
+    ("call", "result", "left"),
+    [
+        (lambda m: m.pop("a"), "newer", None),
+        (lambda m: m.touch("a", "mine"), True, "mine"),
+        (lambda m: m.update(a="mine"), None, "mine"),
+    ],
+    ids=["pop", "touch", "update"],
+)
+def test_a_call_that_a_value_overtakes_does_what_it_says(
+    connect, store, monkeypatch, call, result, left
+):
+    m, other = connect(store), connect(store)
+    other["a"] = "older"
+    overtaken_by(lambda: other.update(a="newer"), m, monkeypatch)
+    assert (call(m), other.get("a")) == (result, left)
+
+
+def test_writes_stay_behind_a_call_that_is_stamped_afresh(connect, store, monkeypatch):
+    m, other = connect(store), connect(store)
+
+    def meanwhile():
+        other.update(a="other", b="other")
+        outlast(CLEARLY_LATER)
+        m.insert_or_update("b", "second")
+
+    async def calls():
+        return await asyncio.gather(m.aset("a", 1), m.aset("a", 2), m.aget("a"), m.aset("b", 1))
+
+    overtaken_by(meanwhile, m, monkeypatch)
+    assert asyncio.run(calls()) == [None, None, 2, None]
+    assert dict(m.items()) == {"a": 2, "b": "second"}
+
+
+def test_a_far_caller_gets_past_a_near_one_that_never_stops(connect, server, stack):
+    relay, done = stack.enter_context(Relay(server)), Event()
+    far, near = connect(relay.url), connect(server)
+    far.flush()
+    near["a"], relay.latency = "near", 0.02
+
+    def assign():
+        while not done.is_set():
+            near["a"] = "near"
+
+    def take():
+        try:
+            assert far.pop("a") == "near"
+        finally:
+            done.set()
+
+    in_threads(assign, take)
+
+
+def test_a_key_taken_with_setdefault_has_one_holder(connect, store):
+    holders, grants = [], []
+
+    def contend(name):
+        m = connect(store)
+        while len(grants) < 300:
+            if m.setdefault("lock", name) == name:
+                holders.append(name)
+                grants.append((m.get("lock"), *holders) == (name, name))
+                holders.remove(name)
+                m.remove("lock")
+
+    in_threads(*(partial(contend, name) for name in "abc"))
+    assert all(grants)
 
 
 def test_a_buffered_join_does_not_undo_a_later_leave(store, way, stack):

@@ -180,6 +180,11 @@ class Swept(NamedTuple):
     clock_us: int
 
 
+OVERTAKEN = Row("", 0, 0, "")
+"""The answer to a call whose work a later-stamped value or removal has undone already. The batch's
+further calls on that key get it too, and are left out, so that they can be sent again in order."""
+
+
 class Applied(NamedTuple):
     clock_us: int
     now: int  # the map's time

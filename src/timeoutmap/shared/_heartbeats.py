@@ -1,8 +1,23 @@
 """The shared map's writes: how heartbeats are merged, and how a batch gets its stamps."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from .._stores.protocols import BEAT, FORGET, GET, REMOVE, Detail, Operation, Swept
+from .._core.durations import MILLISECOND_NS, SECOND_NS
+from .._core.errors import StoreUnavailable
+from .._stores.protocols import (
+    BEAT,
+    FORGET,
+    GET,
+    OVERTAKEN,
+    PATIENCE_SECONDS,
+    REMEMBERED_MS,
+    REMOVE,
+    Detail,
+    Operation,
+    Swept,
+)
 from ._outbox import Request
 from ._steps import Steps
 
@@ -18,7 +33,7 @@ class Beat(NamedTuple):
     seen_at_ms: int = 0
 
 
-Buffered: TypeAlias = int | list[Beat]
+Beats: TypeAlias = int | list[Beat]
 """One key's heartbeats, in order. The usual one, which says nothing else, is only its time."""
 
 
@@ -33,17 +48,29 @@ def _joined(old: Beat, new: Beat) -> Beat | None:
     return Beat(new.made_ns, value.value, value.valued_ns, timeout.timeout_ms, timeout.timed_ns)
 
 
-def _as_beats(write: Buffered) -> list[Beat]:
+def _as_beats(write: Beats) -> list[Beat]:
     return [Beat(write)] if isinstance(write, int) else write
 
 
+def _stamp_from(stamp: Callable[[int], int], least_ns: int, made_ns: int) -> int:
+    return stamp(max(made_ns, least_ns))
+
+
 class Heartbeats:
-    """The outbox's `Writes` for a map."""
+    """The outbox's `Writes` for a map.
+
+    A confirmed call takes effect when it reaches the store, or not at all, which makes the calls on
+    one key linearizable. If a later-stamped write has got there first, the store says so. A caller
+    who still waits has made no later write, so the call may have a new stamp, and goes again.
+    """
 
     def __init__(self, steps: Steps, timeout_ms: int) -> None:
         self._steps, self._timeout_ms = steps, timeout_ms
+        # For each key that has had such a call: the reading before which none of its writes is
+        # stamped, so that those that waited behind the call still follow it.
+        self._restamped: dict[str, int] = {}
 
-    def merge(self, older: Buffered, newer: Buffered) -> Buffered:
+    def merge(self, older: Beats, newer: Beats) -> Beats:
         if isinstance(older, int) and isinstance(newer, int):
             return newer
         beats = _as_beats(older)
@@ -54,13 +81,15 @@ class Heartbeats:
                 beats.append(new)
         return beats
 
-    def count(self, write: Buffered) -> int:
+    def count(self, write: Beats) -> int:
         return 1 if isinstance(write, int) else len(write)
 
-    def weigh(self, write: Buffered) -> int:
+    def weigh(self, write: Beats) -> int:
         return 0 if isinstance(write, int) else sum(len(beat.value) for beat in write)
 
     def sweep(self) -> Swept:
+        long_ago_ns = self._steps.clock.read() - REMEMBERED_MS * MILLISECOND_NS
+        self._restamped = {key: ns for key, ns in self._restamped.items() if ns > long_ago_ns}
         return self._steps.sweep()
 
     def deliver(self, batch: list[tuple[Any, Any]]) -> None:
@@ -68,19 +97,55 @@ class Heartbeats:
             self._look_up([request for request, _ in batch])
             batch.clear()
             return
-        slots: list[Any] = []
-        applied = self._steps.until_in_time(
-            lambda: self._steps.apply(self._stamp(batch, slots), self._timeout_ms)
-        )
-        requests = [slot for slot, write in batch if write is None]
-        for request, row in zip(requests, applied.answers or (), strict=True):
-            request.answer, request.is_answered = row and (row, applied.now), True
-        left = self._left_over(batch, {slots[place] for place in applied.no_room})
-        batch[:] = left
-        if left:
+        began_ns, no_room = self._steps.clock.read(), list[tuple[Any, Any]]()
+        try:
+            while batch:
+                no_room += self._apply(batch, began_ns)
+        finally:
+            batch[:0] = no_room
+        if no_room:
             raise self._steps.no_room()
 
     hurry = deliver
+
+    def _apply(self, batch: list[tuple[Any, Any]], began_ns: int) -> list[tuple[Any, Any]]:
+        """Send a batch once, and leave in it what must go again. Return what found no room."""
+        steps, slots = self._steps, list[Any]()
+        applied = steps.until_in_time(
+            lambda: steps.apply(self._stamp(batch, slots), self._timeout_ms)
+        )
+        requests = [slot for slot, write in batch if write is None]
+        overtaken = set()
+        for request, row in zip(requests, applied.answers or (), strict=True):
+            if row == OVERTAKEN:
+                overtaken.add(request)
+            else:
+                request.answer, request.is_answered = row and (row, applied.now), True
+        no_room = self._left_over(batch, {slots[place] for place in applied.no_room})
+        batch[:] = self._restamp(batch, overtaken, began_ns) if overtaken else ()
+        return no_room
+
+    def _restamp(
+        self, batch: list[tuple[Any, Any]], overtaken: set[Request], began_ns: int
+    ) -> list[tuple[Any, Any]]:
+        """Return the overtaken calls whose callers wait, and the later writes of their keys."""
+        now_ns, keys, again = self._steps.clock.read(), set[str](), []
+        for slot, write in batch:
+            if (slot.key if write is None else slot) in keys:
+                again.append((slot, write))
+            elif slot in overtaken:
+                keys.add(slot.key)
+                if not slot.wants_answer:
+                    slot.is_answered = True
+                elif now_ns - began_ns > PATIENCE_SECONDS * SECOND_NS:
+                    slot.error = StoreUnavailable(f"others keep changing the key {slot.key:.80}")
+                else:
+                    # A busy neighbour of the store would overtake it again on its way. So it is
+                    # stamped ahead by as long as it has taken, and the store lowers that to its
+                    # own time.
+                    self._restamped[slot.key] = now_ns + (now_ns - began_ns)
+                    again.append((slot, write))
+        return again
 
     def _look_up(self, requests: list[Request]) -> None:
         """Reads alone take a step that writes nothing, and so waits for no writer."""
@@ -91,9 +156,13 @@ class Heartbeats:
 
     def _stamp(self, batch: list[tuple[Any, Any]], slots: list[Any]) -> list[Operation]:
         """Return a batch's operations, and note in `slots` which each has come from."""
-        stamp, operations = self._steps.clock.stamper(), list[Operation]()
+        as_made, operations = self._steps.clock.stamper(), list[Operation]()
+        stamp, restamped = as_made, self._restamped
         slots.clear()
         for slot, write in batch:
+            if restamped:
+                least_ns = restamped.get(slot.key if write is None else slot, 0)
+                stamp = partial(_stamp_from, as_made, least_ns) if least_ns else as_made
             if type(write) is int:
                 operations.append((BEAT, slot, stamp(write), None))
             elif write is None:

@@ -39,7 +39,7 @@ from ._stored import StoredKeys
 T = TypeVar("T", default=Any)
 OnTimeout = Callable[[TimeOut[K, V]], T]
 
-_Found = tuple[Row, int] | None  # a present key's row, and the map's time
+_Present = tuple[Row, int] | None  # a present key's row, and the map's time
 _BLOCKING, _AWAITING = Blocking(), Awaiting()
 
 
@@ -149,19 +149,19 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
             return
         if requests[0].kind in (SET, REMOVE) and stored.is_nested():
             for request in requests:  # a finalizer or a signal handler, which must not wait
-                request.is_awaited = False
+                request.is_awaited = request.wants_answer = False
                 stored.outbox.ask(request)
             stored.link.wake()
         else:
             await stored.request(requests, waiter)
 
-    async def _ask(self, waiter: Waiter, kind: str, key: object, value: object = KEEP) -> _Found:
+    async def _ask(self, waiter: Waiter, kind: str, key: object, value: object = KEEP) -> _Present:
         requests = [self._request(kind, key, value)]
         await (self._stored.request if kind == GET else self._write)(requests, waiter)
-        found: _Found = requests[0].answer
+        found: _Present = requests[0].answer
         return found
 
-    def _call(self, kind: str, key: object, value: object = KEEP) -> _Found:
+    def _call(self, kind: str, key: object, value: object = KEEP) -> _Present:
         return run_to_end(self._ask(_BLOCKING, kind, key, value))
 
     def __setitem__(self, key: K, value: V) -> None:
@@ -213,7 +213,8 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         made_ns = self._read_clock()
         run_to_end(self._write([Request(FORGET, encode_key(""), made_ns)], _BLOCKING))
         for rows in self._pages(BATCH // 10):
-            run_to_end(self._write([Request(REMOVE, row.key, made_ns) for row in rows], _BLOCKING))
+            removals = [Request(REMOVE, row.key, made_ns, wants_answer=False) for row in rows]
+            run_to_end(self._write(removals, _BLOCKING))
 
     def _pages(self, size: int) -> Iterator[list[Row]]:
         position = None
@@ -328,7 +329,7 @@ def _beat(made_ns: int, value: object, timeout: Duration | None, seen_at: dateti
     return Beat(made_ns, text, made_ns, timeout_ms, made_ns, seen_at_ms)
 
 
-def _value(found: _Found, default: Any) -> Any:
+def _value(found: _Present, default: Any) -> Any:
     return decode_value(found[0].value) if found else default
 
 

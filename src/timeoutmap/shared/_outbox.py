@@ -26,6 +26,7 @@ class Request:
     made_ns: int
     value: str = ""
     is_awaited: bool = True  # then its caller gets any error, and it isn't sent again
+    wants_answer: bool = True  # then it is stamped afresh if a later write has overtaken it
     answer: Any = None
     is_answered: bool = False
     error: Exception | None = None

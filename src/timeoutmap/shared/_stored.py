@@ -83,6 +83,9 @@ class StoredKeys:
                 # If another's round trip has answered ours, the failure is that of later writes.
                 for request in requests:
                     request.error = request.error or error
+            finally:  # a caller who has gone may have made later writes, which must stay later
+                for request in requests:
+                    request.wants_answer = False
         for request in requests:
             if not request.is_answered:
                 raise copy(request.error or StoreUnavailable(f"{self.steps.label} was given up"))

@@ -7,6 +7,8 @@
 -- more than all else that a heartbeat needs, so a key's numbers stay text.
 local keys, changed = {}, {}
 
+local OVERTAKEN = '\t0\t0\t'  -- a row with no key, as in protocols.py
+
 local function sparse(command, name, names) return call('EXISTS', name) == 1 and many(command, name, names) or {} end
 
 local function fetch(names)
@@ -137,7 +139,16 @@ local function remove(name, key, made, timeout)
   return removes
 end
 
-local answers, no_room = {}, {}
+local function is_overtaken(operation, name, key, made_us, detail)
+  if not key then
+    return (operation == 'S' or operation == 'I') and made_us < math.max(removals[name] or 0, meta.forgotten)
+  elseif operation == 'R' then
+    return made_us < math.min(marks(name, key).valued, key.born)
+  end
+  return (operation == 'S' or operation == 'T') and detail ~= '' and made_us < number(marks(name, key).valued)
+end
+
+local answers, no_room, overtaken = {}, {}, {}
 
 local function take_each(text, timeout, is_full)
   local operations, names, stamps, details, count = {}, {}, {}, {}, 0
@@ -154,7 +165,12 @@ local function take_each(text, timeout, is_full)
     if key and operation ~= 'B' and operation ~= 'S' then
       found = name .. '\t' .. key.deadline .. '\t' .. key.seen .. '\t' .. (call('HGET', VALUES, name) or '')
     end
-    if operation == 'R' then
+    if operation ~= 'B' and overtaken[name] then
+      found = OVERTAKEN
+    elseif operation ~= 'B' and is_overtaken(operation, name, key, number(made), details[i]) then
+      found, overtaken[name] = OVERTAKEN, true
+      if operation == 'R' then remove(name, key, made, timeout) end
+    elseif operation == 'R' then
       if not remove(name, key, made, timeout) then found = '' end
     elseif operation == 'F' then
       meta.forgotten = math.max(meta.forgotten, made)

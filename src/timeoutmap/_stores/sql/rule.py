@@ -7,10 +7,12 @@ from ..protocols import (
     BEAT,
     FORGET,
     GET,
+    OVERTAKEN,
     OWN_SPAN,
     PAUSES_KEPT,
     REMEMBERED_MS,
     REMOVE,
+    SET,
     SET_IF_ABSENT,
     TOUCH,
     TRANSIT_MS,
@@ -118,6 +120,7 @@ class Changes:
         self.tags: dict[str, str] = {}  # those that have changed
         self.lines: list[str] = []
         self._meta, self._time = meta, time
+        self._overtaken: set[str] = set()
 
     def take(
         self, kind: str, name: str, made_us: int, detail: Detail | None, timeout: int
@@ -127,6 +130,13 @@ class Changes:
         if (key := self.keys.get(name)) and key.deadline < self._time.now:
             self.time_out(name)
             key = None
+        if kind != BEAT and name in self._overtaken:
+            return OVERTAKEN
+        if self._is_overtaken(kind, name, key, made_us, detail):
+            self._overtaken.add(name)
+            if kind == REMOVE:  # in its own place in the order, it ends an older timeout
+                self._remove(name, key, made_us, timeout)
+            return OVERTAKEN
         found = Row(name, key.deadline, key.seen, key.value) if key and kind != BEAT else None
         if kind == REMOVE:
             return found if self._remove(name, key, made_us, timeout) else None
@@ -135,6 +145,19 @@ class Changes:
         elif kind != GET and kind != (SET_IF_ABSENT if key else TOUCH):
             self._write(kind, name, key, made_us, detail or _PLAIN, timeout)
         return found
+
+    def _is_overtaken(
+        self, kind: str, name: str, key: Key | None, made_us: int, detail: Detail | None
+    ) -> bool:
+        """Return whether a later stamp keeps a call from doing now what its caller asked."""
+        if key is None:
+            return kind in (SET, SET_IF_ABSENT) and made_us < self._removed_at(name)
+        if kind == REMOVE:
+            return made_us < min(key.valued, key.born)
+        return kind in (SET, TOUCH) and detail is not None and made_us < key.valued
+
+    def _removed_at(self, name: str) -> int:
+        return max(self.removals.get(name, 0), self._meta.forgotten)
 
     def refresh(self, name: str, made_us: int, span: int, seen_at: int) -> bool:
         """Put a deadline off, and return whether the key needs no more than that."""
@@ -194,7 +217,7 @@ class Changes:
     ) -> None:
         meta, time, (value, valued_us, own, timed_us, seen_at) = self._meta, self._time, detail
         if is_new := key is None:
-            if made_us < (removed_us := max(self.removals.get(name, 0), meta.forgotten)):
+            if made_us < (removed_us := self._removed_at(name)):
                 return
             key = Key(0, 0, 0, made_us, made_us, removed_us, removed_us, "")
         assert key
@@ -246,7 +269,7 @@ class Changes:
 
     def _remember(self, name: str, made_us: int) -> None:
         meta = self._meta
-        if made_us > max(self.removals.get(name, 0), meta.forgotten):
+        if made_us > self._removed_at(name):
             self.removals[name], self.newly_removed[name] = made_us, None
             meta.forget_at = meta.forget_at or made_us + REMEMBERED_MS * 1000
 
