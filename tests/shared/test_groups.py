@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 
+import psycopg
 import pytest
 from support import PATIENCE, outlast, python, running, wait_until
 
@@ -326,6 +327,23 @@ def test_a_full_server_does_not_stop_the_retries(connect, own_redis):
     wait_until(lambda: receiver.got)
     receiver.down.clear()
     wait_until(lambda: receiver.got == [Removed("b", 2), Removed("a", 1)])
+
+
+def test_a_queue_that_a_transaction_has_locked_holds_nothing_else_up(connect, postgres_url):
+    m, receiver = connect(postgres_url, retry=SOON, on_error=ignore), Receiver("a")
+    m.subscribe(receiver, group="g")
+    m["a"] = 1
+    with psycopg.connect(postgres_url) as db:
+        queues = "SELECT FROM timeoutmap_record WHERE space LIKE 'queues:%'"
+        wait_until(lambda: db.execute(f"{queues} FOR UPDATE").rowcount)
+        tries = len(receiver.tried)
+        wait_until(lambda: len(receiver.tried) > tries + 2)
+        m["b"] = 2
+        wait_until(lambda: receiver.got)
+        receiver.down.clear()
+        wait_until(lambda: receiver.got == [Joined("b", 2), Joined("a", 1)])
+        db.commit()
+        wait_until(lambda: not db.execute(queues).rowcount)
 
 
 def test_a_coroutine_is_retried(connect, store):

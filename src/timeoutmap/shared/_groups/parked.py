@@ -5,6 +5,8 @@ import json
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import compress
+from operator import not_
 
 from ..._stores.codec import UNREADABLE, dumps
 from ..._stores.log import Line
@@ -127,14 +129,19 @@ class ParkedEvents:
                 found.append(None)
         return found
 
-    def save(self) -> None:
-        """Store the changes. If this raises, what is left of them waits for the next call."""
+    def save(self) -> bool:
+        """Store the changes, and return whether the queues in the store are now as ours.
+
+        If not, or if this raises, what is left of the changes waits for the next call.
+        """
         # An epoch writes an event only once, so the epoch can be the event's version as well.
         epoch = str(self._epoch)
         bodies = self._new_bodies.items()
         added = [Swap(id, "", Record(id, epoch, None, epoch, body)) for id, body in bodies]
         for swap in self._write(self._event_records, added):
             del self._new_bodies[swap.id]
+        if self._new_bodies:
+            return False
         keys = {_digest(key): key for key in self._changed_keys}
         changed = [
             Swap(id, self._versions.get(key, ""), self._as_record(self.queues.get(key)))
@@ -146,10 +153,13 @@ class ParkedEvents:
                 self._versions[keys[id]] = record.version
             else:
                 self._versions.pop(keys[id], None)
+        if self._changed_keys:
+            return False
         finished = [Swap(id, self._read_versions.get(id, epoch), None) for id in self._finished_ids]
         for swap in self._write(self._event_records, finished):
             self._finished_ids.remove(swap.id)
             self._read_versions.pop(swap.id, None)
+        return True
 
     def adopt_some(self) -> list[Queue]:
         """Take over a page of the stored queues, and return those."""
@@ -179,16 +189,18 @@ class ParkedEvents:
             self._strays_from = position or None
 
     def _write(self, records: Records, swaps: Iterable[Swap]) -> Iterator[Swap]:
-        """Make swaps take effect, unless a later epoch is in the way. Yield those that have."""
+        """Yield the swaps that take effect. Raise `LeaseLost` if a later epoch is in the way."""
         for batch in _batches(swaps):
             self._lease.renew_if_due()
-            left = batch
-            # What is in the way may be a former holder's, or ours from a call that raised.
-            while left := [
-                swap for swap, fits in zip(left, records.swap(left), strict=True) if not fits
-            ]:
-                left = [swap._replace(expected=self._version_of(records, swap.id)) for swap in left]
-            yield from batch
+            done = records.swap(batch)
+            yield from compress(batch, done)
+            # What is in the way may be a former holder's, or ours from a call that raised. A record
+            # that refuses the second swap too is locked, and waits for the next save.
+            again = [
+                swap._replace(expected=self._version_of(records, swap.id))
+                for swap in compress(batch, map(not_, done))
+            ]
+            yield from compress(again, records.swap(again) if again else ())
 
     def _version_of(self, records: Records, id: str) -> str:
         self._lease.renew_if_due()

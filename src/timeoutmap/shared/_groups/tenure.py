@@ -103,16 +103,14 @@ class Tenure:
     # Saving.
 
     def _save_parked(self) -> bool:
-        """Return whether there was room. If not, the work goes on from memory."""
+        """Return whether that worked. If not, the work goes on from memory."""
         try:
-            self._parked.save()
+            is_saved, self._is_store_full = self._parked.save(), False
         except StoreFull as error:
             if not self._is_store_full:
                 log.warning("%s; the group %r can't save its progress", error, self._lease.group)
-            self._is_store_full = True
-        else:
-            self._is_store_full = False
-        return not self._is_store_full
+            is_saved, self._is_store_full = False, True
+        return is_saved
 
     def _progress(self) -> Progress:
         saved = self._lease.progress
