@@ -7,7 +7,6 @@ from functools import partial
 from typing import Protocol, runtime_checkable
 
 from .durations import MICROSECOND_NS
-from .errors import InvalidType
 
 
 class Follower(Protocol):
@@ -65,8 +64,3 @@ class WakingClock(SystemClock):
 
     def __init__(self) -> None:
         self.read = time.monotonic_ns
-
-
-def check_clock(clock: object) -> None:
-    if clock is not None and not isinstance(clock, Clock):
-        raise InvalidType(f"clock must be a timeoutmap.testing.ManualClock, not {clock!r}")

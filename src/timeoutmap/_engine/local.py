@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 from .._core.arguments import one_of, whole_number
-from .._core.clock import Clock
 from .._core.deadlines import Deadlines
 from .._core.durations import NEVER, Duration
 from .._core.events import Stats
@@ -161,7 +160,6 @@ class LocalRunner(Generic[S]):
         index: IndexName,
         pauses: Pauses,
         max_keys: int,
-        clock: Clock | None,
     ) -> None:
         self.view = view
         self._runtime, self._lock = runtime, runtime.lock
@@ -171,15 +169,13 @@ class LocalRunner(Generic[S]):
         def timers() -> tuple[int, int]:
             return rule.shortest_ns, rule.longest_ns
 
-        self._pacer = Pacer(
-            runtime, deadlines, timers, frequency, pauses, clock, checks_inherited=True
-        )
+        self._pacer = Pacer(runtime, deadlines, timers, frequency, pauses, checks_inherited=True)
         self.wall_ns = self._pacer.timeline.wall
         rule = make_rule(self._pacer.timeline)
         self._deadlines, self._refresh = deadlines, rule.refresh
         max_keys = whole_number("max_keys", max_keys)
         self._table = StateTable(runtime, rule, self._announcer, deadlines, self._pacer, max_keys)
-        self._sweeper = Sweeper(runtime, self._table, clock)
+        self._sweeper = Sweeper(runtime, self._table)
         self.is_calm = self._sweeper.is_calm
 
     @property

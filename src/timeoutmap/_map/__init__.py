@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any, TypeVar, overload
 
 from .._core.arguments import one_of, whole_number
-from .._core.clock import Clock, check_clock
+from .._core.clock import Clock
 from .._core.deadlines import Deadlines
 from .._core.durations import SECOND_NS, Duration, nanoseconds, timestamp, to_datetime
 from .._core.events import Event, Joined, K, Removed, Stats, TimeOut, V
@@ -67,22 +67,21 @@ class TimeoutMap(ExpiringMapping[K, V]):
         on_error: ErrorHandler | None = None,
         clock: Clock | None = None,
     ) -> None:
-        check_clock(clock)
         self._runtime = runtime = Runtime[Event[K, V]](
             self,
             attrgetter("key"),
             driver=driver,
             executor=executor,
             on_error=on_error,
-            by_clock=bool(clock and clock.manual),
+            clock=clock,
         )
         self._lock, self._audiences = runtime.lock, runtime.bus.audiences
         self._deadlines = deadlines = Deadlines[K, V](
             INDEXES[one_of("index", index, INDEXES)](), nanoseconds("timeout", timeout)
         )
-        self._pacer = Pacer(runtime, deadlines, deadlines.timeout_range, frequency, pauses, clock)
+        self._pacer = Pacer(runtime, deadlines, deadlines.timeout_range, frequency, pauses)
         self._table = KeyTable(runtime, deadlines, self._pacer, whole_number("max_keys", max_keys))
-        self._sweeper = Sweeper(runtime, self._table, clock)
+        self._sweeper = Sweeper(runtime, self._table)
         if on_timeout is not None:
             self.on_timeout(on_timeout)
 

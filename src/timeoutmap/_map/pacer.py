@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from .._core.arguments import one_of
-from .._core.clock import Clock, SystemClock, WakingClock
+from .._core.clock import SystemClock, WakingClock
 from .._core.deadlines import Deadlines
 from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS, Duration, nanoseconds
 from .._core.timeline import Timeline
@@ -57,7 +57,6 @@ class Pacer:
         timeout_range: Callable[[], tuple[int, int]],
         frequency: Duration | None,
         pauses: Pauses,
-        clock: Clock | None,
         checks_inherited: bool = False,
     ) -> None:
         self._checks_inherited = checks_inherited
@@ -65,7 +64,8 @@ class Pacer:
         self._frequency_ns = nanoseconds("frequency", 2 if frequency is None else frequency)
         forgive = one_of("pauses", pauses, ("forgive", "count")) == "forgive"
         self._forgives = forgive and runtime.driver.polls
-        self.timeline = Timeline(clock or (WakingClock() if self._forgives else SystemClock()))
+        real_clock = WakingClock() if self._forgives else SystemClock()
+        self.timeline = Timeline(runtime.clock or real_clock)
         self.read = self.timeline.read
         self.calm_until = 0
         self.paced_for_ns = NEVER  # the shortest timeout that the polls are sure to be in time for

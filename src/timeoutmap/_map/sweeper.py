@@ -4,11 +4,9 @@ from collections.abc import Hashable
 from time import perf_counter
 from typing import Any, Protocol
 
-from .._core.clock import Clock
 from .._core.deadlines import Deadlines
 from .._core.durations import NEVER
 from .._core.errors import MapFull
-from .._runtime import process
 from .._runtime.bus import Batch, Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import YIELD_SECONDS, Blocking, Waiter, run_to_end, weakly
@@ -65,14 +63,10 @@ def check_backlog(runtime: Runtime[Any], max_keys: int) -> None:
 class Sweeper:
     """Finds a table's due keys, in short steps, for the poller, a caller or a manual clock."""
 
-    def __init__(self, runtime: Runtime[Any], table: Table, clock: Clock | None) -> None:
+    def __init__(self, runtime: Runtime[Any], table: Table) -> None:
         self._runtime, self._table = runtime, table
         self._lock, self._deadlines, self._pacer = runtime.lock, table.deadlines, table.pacer
-        keeper = clock.lead(self) if clock else None
-        # Under the manual driver and the real clock, no one could sweep a map that was dropped.
-        by_clock = clock and clock.manual
-        polled = process.kept_alive if runtime.driver.polls else None
-        runtime.attach(self, keeper if by_clock else polled)
+        runtime.attach(self, follower=self)
 
     def is_calm(self) -> bool:
         """Return whether it is plain, without the lock, that no key is overdue."""

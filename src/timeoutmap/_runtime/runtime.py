@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from .._core.arguments import check_takes, one_of, whole_number
+from .._core.clock import Clock, Follower
 from .._core.errors import Closed, InvalidCall, InvalidType, InvalidValue
 from .._core.logger import log
 from . import process
@@ -83,9 +84,13 @@ class Runtime(Generic[E]):
         driver: str,
         executor: Executor | None,
         on_error: ErrorHandler | None,
-        by_clock: bool = False,
+        clock: Clock | None = None,
         workers: int = 32,
     ) -> None:
+        if clock is not None and not isinstance(clock, Clock):
+            raise InvalidType(f"clock must be a timeoutmap.testing.ManualClock, not {clock!r}")
+        self.clock = clock
+        self.by_clock = bool(clock and clock.manual)  # whether it stands in for the poller
         self.driver_name = one_of("driver", driver, DRIVERS)
         if executor is not None and not callable(getattr(executor, "submit", None)):
             raise InvalidType(f"executor must be a concurrent.futures.Executor, not {executor!r}")
@@ -93,7 +98,7 @@ class Runtime(Generic[E]):
             raise InvalidValue(f'only driver="thread" uses an executor, not driver={driver!r}')
         self.is_open = self.closed = False
         self.lock = StateLock(weakly(self._repair))
-        work = Work(weakly(self._poll), weakly(self._abandon), by_clock, executor, workers)
+        work = Work(weakly(self._poll), weakly(self._abandon), self.by_clock, executor, workers)
         self.driver: Driver = DRIVERS[self.driver_name](work)
         on_error = None if on_error is None else self.accept("on_error", on_error, _ERROR_ARGUMENTS)
         self.delivery = Delivery(self.lock, self.driver, lane_of, on_error)
@@ -107,9 +112,16 @@ class Runtime(Generic[E]):
         self._weak_unlisten, self._weak_resume = weakly(self._unlisten), weakly(self._resume)
         self._may_block = partial(weakly(self.refuse_on_loop), "for", "async for")
 
-    def attach(self, source: Source, keeper: dict[int, object] | None) -> None:
-        """Begin to serve a source. `keeper` holds the public object while that owes an event."""
-        self._source, self._keeper = weakref.ref(source), keeper
+    def attach(self, source: Source, follower: Follower | None = None) -> None:
+        """Begin to serve a source. Without a `follower`, it goes by a store's time, not ours."""
+        self._source = weakref.ref(source)
+        clocks_keeper = self.clock.lead(follower) if self.clock and follower else None
+        # The keeper holds the public object while that owes an event. Under the manual driver and
+        # the real clock there is none, since no one could sweep an object that was dropped.
+        if self.by_clock:
+            self._keeper = clocks_keeper
+        elif self.driver.polls or follower is None:
+            self._keeper = process.kept_alive
         process.register(self)
         process.finish_at_exit(self.delivery)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, overload
 from typing_extensions import TypeVar
 
 from .._core.arguments import one_of
-from .._core.clock import Clock, check_clock
+from .._core.clock import Clock
 from .._core.durations import Duration, nanoseconds
 from .._core.errors import InvalidType, InvalidValue, brief
 from .._core.events import Stats
@@ -93,7 +93,6 @@ class Presence(Service, Generic[U, R]):
             nanoseconds("linger", linger, zero=True),
             nanoseconds("remember", remember),
         )
-        check_clock(clock)
         # A program's store may be optional, and a mistake in these should show without it too.
         check_name("name", name)
         nanoseconds("lease", lease)
@@ -104,11 +103,11 @@ class Presence(Service, Generic[U, R]):
             driver=driver,
             executor=executor,
             on_error=on_error,
-            by_clock=bool(clock and clock.manual),
+            clock=clock,
         )
         self._place: InMemory | InStore
         if store is None:
-            options = {"frequency": frequency, "index": index, "pauses": pauses, "clock": clock}
+            options = {"frequency": frequency, "index": index, "pauses": pauses}
             self._place = InMemory(runtime, timing, max_keys=max_keys, **options)
         elif clock is not None or one_of("pauses", pauses, ("forgive", "count")) != "forgive":
             raise InvalidValue(

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from .._core.clock import Clock
 from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS
-from .._runtime import process
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import YIELD_SECONDS, Blocking, Signal, Waiter, run_to_end
@@ -31,17 +29,13 @@ class Dispatcher:
         runs: Runs,
         memory: MemoryJobs,
         leased: LeasedJobs | None,
-        clock: Clock | None,
     ) -> None:
         self._waiters: list[Signal] = []  # for `close`
         self._runtime, self._runs, self._memory, self._leased = runtime, runs, memory, leased
         self._sources: list[JobSource] = [memory, leased] if leased else [memory]
-        self._by_clock = bool(clock and clock.manual)
         self._is_active = False  # whether runs begin by themselves
         self._parent_is_active = False
-        keeper = clock.lead(self) if clock else None
-        polled = process.kept_alive if runtime.driver.polls else None
-        runtime.attach(self, keeper if self._by_clock else polled)
+        runtime.attach(self, follower=self)
 
     def start(self) -> None:
         # Under asyncio this may not wait for the store, and the link's first round does the rest.
@@ -115,7 +109,9 @@ class Dispatcher:
     async def after_callbacks(self, waiter: Waiter) -> None:
         runtime, leased = self._runtime, self._leased
         # A manual clock can't run coroutines, so its `advance` has left them the rest to do.
-        while self._by_clock and not waiter.blocks and (self.keep_up() or runtime.delivery.backlog):
+        while (
+            runtime.by_clock and not waiter.blocks and (self.keep_up() or runtime.delivery.backlog)
+        ):
             await runtime.wait_for_callbacks(waiter)
         self._runs.give_back_abandoned()
         while runtime.closed and self._runs:  # of a `run_pending` elsewhere

@@ -7,7 +7,7 @@ from datetime import tzinfo
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
 from .._core.arguments import whole_number
-from .._core.clock import Clock, SystemClock, check_clock
+from .._core.clock import Clock, SystemClock
 from .._core.durations import Duration
 from .._core.errors import Closed, InvalidCall, InvalidValue, UnknownJob
 from .._core.retry import Retry
@@ -80,14 +80,13 @@ class Scheduler(Service):
     ) -> None:
         self._tz = None if tz is None else find_zone(tz)
         name, lease_us = check_name("name", name), span_us("lease", lease)
-        check_clock(clock)
         self._runtime = runtime = Runtime[Any](
             self,
             lambda run: run,  # a job's own rules keep its runs apart
             driver=driver,
             executor=executor,
             on_error=on_error,
-            by_clock=bool(clock and clock.manual),
+            clock=clock,
             workers=MOST_WORKERS,  # so that many jobs can hang before one has to wait
         )
         self._runs = runs = Runs(runtime, (clock or SystemClock()).read)
@@ -96,7 +95,7 @@ class Scheduler(Service):
         self._leased = None
         if store is not None:
             self._leased = LeasedJobs(runtime, runs, store, name, lease_us, clock, self._memory)
-        self._dispatcher = Dispatcher(runtime, runs, self._memory, self._leased, clock)
+        self._dispatcher = Dispatcher(runtime, runs, self._memory, self._leased)
 
     # Declaring.
 

@@ -10,7 +10,6 @@ from typing import Any, Protocol
 from .._core.durations import MILLISECOND_NS, SECOND_NS, Duration, nanoseconds
 from .._core.errors import StoreUnavailable, TimeoutMapError
 from .._core.logger import log
-from .._runtime import process
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter, weakly
@@ -78,7 +77,7 @@ class StoreSource:
         self._end_seen = 0
         self._finished = self._gave_up = False
         self._link.attach(self._round, [stored.outbox.send, weakly(self._release)])
-        runtime.attach(self, process.kept_alive)
+        runtime.attach(self)
         runtime.lock.run(runtime.keep_alive, True)  # another process may write at any time
         stored.outbox.hold_for(weakly(feed.open))
         self._link.open_in_constructor(stored.send, runtime)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, overload
 from typing_extensions import TypeVar
 
 from .._core.arguments import one_of
-from .._core.clock import Clock, check_clock
+from .._core.clock import Clock
 from .._core.durations import Duration, nanoseconds, timestamp
 from .._core.errors import InvalidType, InvalidValue, brief
 from .._core.events import K, Stats
@@ -92,19 +92,18 @@ class Watchdog(Service, Generic[K]):
         clock: Clock | None = None,
     ) -> None:
         options = check_options(timeout, late_after, learn, remind_every, feed_timeout)
-        check_clock(clock)
         self._runtime = runtime = Runtime[Any](
             self,
             _lane_of,
             driver=driver,
             executor=executor,
             on_error=on_error,
-            by_clock=bool(clock and clock.manual),
+            clock=clock,
         )
         self._is_stored, self._has_feed = store is not None, feed_timeout is not None
         self._place: InMemory | InStore
         if store is None:
-            others = {"frequency": frequency, "index": index, "max_keys": max_keys, "clock": clock}
+            others = {"frequency": frequency, "index": index, "max_keys": max_keys}
             self._place = InMemory(
                 runtime, options, pauses="forgive" if pauses is None else pauses, **others
             )
