@@ -3,11 +3,15 @@
 import importlib
 import inspect
 import os
+import pickle
 import pydoc
 import re
 
 import pytest
 from support import ROOT, run_python
+
+from timeoutmap import DeviceTimedOut, Gap, Joined, PresenceEvent, Removed, Status, TimeOut
+from timeoutmap.watchdog import Health, WatchdogEvent
 
 MODULES = [
     "",
@@ -32,10 +36,22 @@ def test_every_public_name_has_a_docstring_and_a_place_in_the_docs(name):
         if inspect.isclass(thing) or inspect.isfunction(thing):
             assert thing.__doc__
             shown = pydoc.render_doc(thing, renderer=pydoc.plaintext)
-            assert re.findall(r"timeoutmap[\w.]*\._[\w.]+|See `\w+\.\w+", shown) == []
+            assert re.findall(r"See `\w+\.\w+", shown) == []
         for member, code in inspect.getmembers(thing, inspect.isfunction):
             if member[0] != "_" and code.__module__.startswith("timeoutmap"):
                 assert inspect.getdoc(code), f"{public}.{member}"
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_errors_and_events_have_public_names_and_other_classes_show_their_source(name):
+    module = importlib.import_module(f"timeoutmap{name}")
+    unions = PresenceEvent, WatchdogEvent
+    events = Joined, TimeOut, Removed, Gap, DeviceTimedOut, Status, Health
+    for thing in filter(inspect.isclass, (getattr(module, each) for each in module.__all__)):
+        if thing not in unions and issubclass(thing, (Exception, *events, *unions)):
+            assert b"._" not in pickle.dumps(thing)
+        else:
+            assert f"class {thing.__name__}" in inspect.getsource(thing)
 
 
 def test_zones_work_without_a_system_database():

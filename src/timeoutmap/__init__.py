@@ -4,7 +4,6 @@
 `timeoutmap.shared`, and `Scheduler` in `timeoutmap.schedule`.
 """
 
-from ._core.clock import Clock, Follower
 from ._core.errors import (
     Closed,
     DataLost,
@@ -16,14 +15,11 @@ from ._core.errors import (
     StoreUnavailable,
     TimeoutMapError,
 )
-from ._core.events import Event, Gap, Joined, KeyEvent, Removed, Stats, TimeOut
-from ._core.naming import adopt_public_names as _adopt_public_names
+from ._core.events import Event, Gap, Joined, Removed, Stats, TimeOut
+from ._core.events import name_after as _name_after
 from ._core.retry import Retry
 from ._map import TimeoutMap
-from ._map.mapping import ExpiringMapping, Unset
-from ._runtime.bus import Inbox, Stream, Subscription
-from ._runtime.service import HasRuntime, Service
-from ._stores import RedisClient
+from ._runtime.bus import Stream, Subscription
 from .presence import (
     Contact,
     DeviceTimedOut,
@@ -71,15 +67,19 @@ __all__ = [
     "TypingStopped",
 ]
 
-_adopt_public_names(
-    globals(),
-    Clock,
-    ExpiringMapping,
-    Follower,
-    HasRuntime,
-    Inbox,
-    KeyEvent,
-    RedisClient,
-    Service,
-    Unset,
+_name_after(
+    __name__,
+    Closed,
+    DataLost,
+    IncompatibleStore,
+    InvalidCall,
+    InvalidType,
+    InvalidValue,
+    MapFull,
+    StoreUnavailable,
+    TimeoutMapError,
+    Gap,
+    Joined,
+    Removed,
+    TimeOut,
 )

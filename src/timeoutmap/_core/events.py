@@ -118,3 +118,13 @@ class Stats:
     callback_errors: int
     stalls: int
     """Pauses of this process that were forgiven."""
+
+
+def name_after(package: str, *classes: type) -> None:
+    """Have tracebacks and pickles give errors and events the names by which users import them.
+
+    A pickle then outlives a move of the private module. No other class is renamed, because
+    `inspect.getsource` can't find one that is.
+    """
+    for each in classes:
+        each.__module__ = package

@@ -1,6 +1,6 @@
 """Chat presence: online, away and offline, rooms, typing, and several devices per person."""
 
-from .._core.naming import adopt_public_names as _adopt_public_names
+from .._core.events import name_after as _name_after
 from ._events import (
     Contact,
     DeviceTimedOut,
@@ -8,8 +8,6 @@ from ._events import (
     MemberJoined,
     MemberLeft,
     PresenceEvent,
-    RoomEvent,
-    Sighting,
     Status,
     StatusChanged,
     TypingStarted,
@@ -31,4 +29,14 @@ __all__ = [
     "TypingStopped",
 ]
 
-_adopt_public_names(globals(), RoomEvent, Sighting)
+_name_after(
+    __name__,
+    DeviceTimedOut,
+    InfoChanged,
+    MemberJoined,
+    MemberLeft,
+    Status,
+    StatusChanged,
+    TypingStarted,
+    TypingStopped,
+)

@@ -1,15 +1,13 @@
 """Recurring jobs: readable intervals and cron, durable, and run once across a cluster."""
 
 from .._core.errors import UnknownJob
-from .._core.naming import adopt_public_names as _adopt_public_names
+from .._core.events import name_after as _name_after
 from .._core.retry import Retry
 from ._calendar.schedule import Schedule, cron, every, once
-from ._calendar.timetable import Timetable
 from ._jobs.job import Job, PastRun
-from ._jobs.run import Claim, Run, current_run
+from ._jobs.run import Run, current_run
 from ._jobs.runs import SchedulerStats
-from ._jobs.state import State
-from ._scheduler import JobOptions, Scheduler
+from ._scheduler import Scheduler
 
 __all__ = [
     "Job",
@@ -26,4 +24,4 @@ __all__ = [
     "once",
 ]
 
-_adopt_public_names(globals(), Claim, JobOptions, State, Timetable)
+_name_after(__name__, UnknownJob)

@@ -1,6 +1,5 @@
 """Look into a store. Looking creates nothing, runs no job, and moves no map's time."""
 
-from .._core.naming import adopt_public_names as _adopt_public_names
 from ._records import (
     EventInfo,
     EventPage,
@@ -32,5 +31,3 @@ __all__ = [
     "StoreView",
     "Trouble",
 ]
-
-_adopt_public_names(globals())

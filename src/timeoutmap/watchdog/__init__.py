@@ -1,6 +1,6 @@
 """The keys that ought to be there: which are down, and since when."""
 
-from .._core.naming import adopt_public_names as _adopt_public_names
+from .._core.events import name_after as _name_after
 from ._events import Down, FeedLost, FeedRestored, Health, Late, Recovered, WatchdogEvent, Watched
 from ._watchdog import Watchdog
 
@@ -16,4 +16,4 @@ __all__ = [
     "Watched",
 ]
 
-_adopt_public_names(globals())
+_name_after(__name__, Down, FeedLost, FeedRestored, Health, Late, Recovered)

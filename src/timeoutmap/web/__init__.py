@@ -1,12 +1,9 @@
 """A read-only status page for a store, and a watchdog's ping server. This needs the extra `web`."""
 
 from .._core.errors import needs_extra
-from .._core.naming import adopt_public_names as _adopt_public_names
 
 with needs_extra("web"):
     from ._app import LOOPBACK, create_app
     from ._ping import create_ping_app
 
 __all__ = ["LOOPBACK", "create_app", "create_ping_app"]
-
-_adopt_public_names(globals())
