@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from support import START, at, run_python
 
 from timeoutmap import TimeoutMapError
-from timeoutmap._core.durations import parse_duration
+from timeoutmap._core.duration_text import parse_duration
 from timeoutmap.schedule import Schedule, Scheduler, cron, every, once
 from timeoutmap.schedule._calendar.schedule import timetable_of
 from timeoutmap.schedule._calendar.timetable import Timetable

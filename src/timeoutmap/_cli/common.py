@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .._core.durations import parse_duration
+from .._core.duration_text import parse_duration
 from .._core.errors import needs_extra
 from .._display import as_json, printable
 from .._stores.urls import redact

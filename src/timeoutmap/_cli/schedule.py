@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from .._core.durations import parse_duration
+from .._core.duration_text import parse_duration
 from .._core.errors import InvalidValue, UnknownJob
 from .._display import printable, relative
 from . import common

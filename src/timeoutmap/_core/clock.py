@@ -1,12 +1,14 @@
-"""Where time comes from."""
+"""Where time comes from, and a map's own time, which leaves pauses out."""
 
 import sys
 import time
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Protocol, runtime_checkable
 
-from .durations import MICROSECOND_NS
+from .durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
 
 
 class Follower(Protocol):
@@ -64,3 +66,85 @@ class WakingClock(SystemClock):
 
     def __init__(self) -> None:
         self.read = time.monotonic_ns
+
+
+# A smaller change of the wall clock can't be told from the coarseness of some systems' clocks.
+_WALL_STEP_NS = 50 * MILLISECOND_NS
+_ERAS_KEPT = 1024
+
+
+class Timeline:
+    """A map's own time: its clock, less the pauses that it has forgiven.
+
+    Time may run up to a horizon, which only the poller moves. If the poller can't run, neither can
+    whatever sends heartbeats, so time waits at the horizon, whoever asks first. The next poll
+    writes the wait off as lost. Every poll moves time on, so a dead key leaves even if stalls
+    recur.
+    """
+
+    __slots__ = (
+        "_clock",
+        "_eras",
+        "horizon",
+        "is_waiting",
+        "lost_ns",
+        "paused_at",
+        "read",
+        "stalls",
+    )
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.read = clock.read
+        self.horizon = NEVER
+        self.is_waiting = False  # whether someone has found time at the horizon
+        self.lost_ns = 0
+        self.paused_at = -NEVER  # the time of the last pause that was forgiven
+        self.stalls = 0
+        # (start, offset): from `start` on, wall time is this time plus `offset`. A pause or a
+        # step of the wall clock begins a new era, so that it changes no earlier `last_seen`.
+        self._eras = [(-NEVER, clock.origin())]
+
+    def now(self) -> int:
+        reading = self.read()
+        if reading > self.horizon:
+            reading, self.is_waiting = self.horizon, True
+        return reading - self.lost_ns
+
+    def extend(self, max_advance_ns: int) -> None:
+        """Forgive any time spent at the horizon, and let time run on for `max_advance_ns`."""
+        reading = self.read()
+        stalled = reading > self.horizon
+        if stalled:
+            self.lost_ns += reading - self.horizon
+            self.paused_at, self.stalls = reading - self.lost_ns, self.stalls + 1
+        self.horizon, self.is_waiting = reading + max_advance_ns, False
+        self._align(reading - self.lost_ns, stalled)
+
+    def shorten(self, max_advance_ns: int) -> None:
+        """Let time run on for `max_advance_ns` at most."""
+        self.horizon = min(self.horizon, self.read() + max_advance_ns)
+
+    def wall(self, moment: int) -> int:
+        """Return the wall time, counted from the Unix epoch, of a moment that has passed."""
+        start, offset = self._eras[-1]
+        if moment < start:
+            _, offset = self._eras[bisect_right(self._eras, moment, key=itemgetter(0)) - 1]
+        return moment + offset
+
+    def moment(self, wall: int, now: int) -> int:
+        """Invert `wall`. A time within a pause gives the pause, and a future one gives `now`."""
+        self._align(now, stalled=False)
+        end = now
+        for start, offset in reversed(self._eras):
+            if wall - offset >= start:
+                break
+            end = start
+        return min(wall - offset, end)
+
+    def _align(self, now: int, stalled: bool) -> None:
+        offset = self._clock.origin() + self.lost_ns
+        if stalled or abs(offset - self._eras[-1][1]) > _WALL_STEP_NS:
+            self._eras.append((now, offset))
+            if len(self._eras) > _ERAS_KEPT:
+                del self._eras[1]

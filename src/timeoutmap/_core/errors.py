@@ -1,8 +1,12 @@
-"""The library's errors. Those for a caller's mistake are also the built-in error of that kind."""
+"""The library's errors, and the checks of plain arguments that raise them.
 
+An error for a caller's mistake is also the built-in error of that kind.
+"""
+
+import inspect
 import reprlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 _BRIEF = reprlib.Repr()
@@ -73,3 +77,34 @@ def needs_extra(extra: str) -> Iterator[None]:
     except ImportError as error:
         missing = error.name or "a package"
         raise MissingExtra(f"this needs {missing}: pip install 'timeoutmap[{extra}]'") from error
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    """Return the choice that `value` spells, whatever its case and surrounding spaces."""
+    if isinstance(value, str) and (choice := value.strip().lower()) in choices:
+        return choice
+    raise InvalidValue(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise InvalidType(f"{name} must be a whole number, not {value!r}")
+    if value < least:
+        raise InvalidValue(f"{name} must be at least {least}, not {value!r}")
+    return value
+
+
+def check_takes(name: str, callback: Callable[..., object], arguments: Sequence[str]) -> None:
+    """Refuse a callback that would fail only when its first event, perhaps an alarm, is due."""
+    try:
+        signature = inspect.signature(callback, follow_wrapped=False)
+    except (ValueError, TypeError):  # some built-in functions have none
+        return
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        shown = getattr(callback, "__qualname__", type(callback).__name__)
+        takes = ", ".join(signature.parameters)  # without defaults, which may hold secrets
+        raise InvalidType(
+            f"{name} is called with ({', '.join(arguments)}), but {shown} takes ({takes})"
+        ) from None

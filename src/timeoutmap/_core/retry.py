@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from .arguments import whole_number
 from .durations import LONGEST_NS, MICROSECOND_NS, Duration, nanoseconds
-from .errors import InvalidType, InvalidValue
+from .errors import InvalidType, InvalidValue, whole_number
 
 
 @dataclass(frozen=True, slots=True)

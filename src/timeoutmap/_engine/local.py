@@ -3,12 +3,11 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
-from .._core.arguments import one_of, whole_number
-from .._core.deadlines import Deadlines
+from .._core.clock import Timeline
+from .._core.deadlines import INDEXES, Deadlines, IndexName
 from .._core.durations import NEVER, Duration
+from .._core.errors import one_of, whole_number
 from .._core.events import Stats
-from .._core.index import INDEXES, IndexName
-from .._core.timeline import Timeline
 from .._map.pacer import Pacer, Pauses
 from .._map.sweeper import Sweeper, check_backlog, check_room
 from .._runtime.bus import Batch

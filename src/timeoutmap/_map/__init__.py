@@ -6,12 +6,11 @@ from datetime import datetime
 from operator import attrgetter
 from typing import Any, TypeVar, overload
 
-from .._core.arguments import one_of, whole_number
 from .._core.clock import Clock
-from .._core.deadlines import Deadlines
+from .._core.deadlines import INDEXES, Deadlines, IndexName
 from .._core.durations import SECOND_NS, Duration, nanoseconds, timestamp, to_datetime
+from .._core.errors import one_of, whole_number
 from .._core.events import Event, Joined, K, Removed, Stats, TimeOut, V
-from .._core.index import INDEXES, IndexName
 from .._runtime.bus import Callback, Stream, Subscription
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime

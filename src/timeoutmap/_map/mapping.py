@@ -17,8 +17,7 @@ from typing import Any, Final, TypeVar, overload
 
 from .._core.errors import InvalidType, MapFull, brief
 from .._core.events import K, V
-from .._runtime.runtime import Runtime
-from .._runtime.service import Service
+from .._runtime.runtime import Runtime, Service
 
 T = TypeVar("T")
 

@@ -4,11 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
-from .._core.arguments import one_of
-from .._core.clock import SystemClock, WakingClock
+from .._core.clock import SystemClock, Timeline, WakingClock
 from .._core.deadlines import Deadlines
 from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS, Duration, nanoseconds
-from .._core.timeline import Timeline
+from .._core.errors import one_of
 from .._runtime import process
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import YIELD_SECONDS

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterator
 from itertools import filterfalse, repeat
 from typing import Any, Generic, TypeAlias
 
+from .._core.clock import Timeline
 from .._core.deadlines import Deadlines
 from .._core.durations import MICROSECOND_NS
 from .._core.events import Event, Joined, K, Removed, Stats, TimeOut, V
-from .._core.timeline import Timeline
 from .._runtime.bus import Batch
 from .._runtime.runtime import Runtime
 from .mapping import KEEP, Unset

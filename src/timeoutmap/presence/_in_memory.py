@@ -5,9 +5,9 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
+from .._core.clock import Timeline
 from .._core.durations import NEVER, to_datetime
 from .._core.errors import InvalidValue
-from .._core.timeline import Timeline
 from .._engine import Input, Outcome
 from .._engine.local import LocalRunner
 from .._runtime.bus import Callback, Subscription

@@ -6,16 +6,14 @@ from contextlib import suppress
 from datetime import tzinfo
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
-from .._core.arguments import whole_number
 from .._core.clock import Clock, SystemClock
 from .._core.durations import Duration
-from .._core.errors import Closed, InvalidCall, InvalidValue, UnknownJob
+from .._core.errors import Closed, InvalidCall, InvalidValue, UnknownJob, whole_number
 from .._core.retry import Retry
 from .._runtime import process
 from .._runtime.drivers import DriverName
 from .._runtime.pool import MOST_WORKERS
-from .._runtime.runtime import ErrorHandler, Runtime
-from .._runtime.service import Service
+from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
 from .._stores import StoreAddress
 from .._stores.codec import check_name

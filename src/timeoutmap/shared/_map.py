@@ -8,7 +8,6 @@ from typing import Any, overload
 
 from typing_extensions import TypeVar
 
-from .._core.arguments import one_of
 from .._core.durations import (
     MILLISECOND_NS,
     SECOND_NS,
@@ -17,7 +16,7 @@ from .._core.durations import (
     timestamp,
     to_datetime,
 )
-from .._core.errors import InvalidValue
+from .._core.errors import InvalidValue, one_of
 from .._core.events import Event, K, Stats, TimeOut, V
 from .._core.retry import DEFAULT_RETRY, Retry, check_retry
 from .._map.mapping import KEEP, ExpiringMapping, Unset, beat_in_chunks

@@ -7,8 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-from .._core.arguments import whole_number
-from .._core.errors import DataLost, InvalidCall, StoreUnavailable
+from .._core.errors import DataLost, InvalidCall, StoreUnavailable, whole_number
 from .._core.events import Gap
 from .._runtime import process
 from .._runtime.runtime import Runtime

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
+from .._core.clock import Timeline
 from .._core.durations import LONGEST_NS, MILLISECOND_NS
 from .._core.errors import InvalidValue
-from .._core.timeline import Timeline
 from .._engine import Input, Outcome
 from .._engine.local import LocalRunner
 from .._map.mapping import in_chunks

@@ -4,7 +4,8 @@ from datetime import UTC, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
 
-from .._core.durations import MICROSECOND_NS, SECOND_NS, Duration, in_words, nanoseconds
+from .._core.duration_text import in_words
+from .._core.durations import MICROSECOND_NS, SECOND_NS, Duration, nanoseconds
 from .._core.errors import InvalidType, InvalidValue, brief
 from ..schedule import Schedule
 from ..schedule._calendar.schedule import timetable_of

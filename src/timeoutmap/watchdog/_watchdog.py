@@ -9,18 +9,16 @@ from typing import TYPE_CHECKING, Any, Generic, overload
 
 from typing_extensions import TypeVar
 
-from .._core.arguments import one_of
 from .._core.clock import Clock
+from .._core.deadlines import INDEXES, IndexName
 from .._core.durations import Duration, nanoseconds, timestamp
-from .._core.errors import InvalidType, InvalidValue, brief
+from .._core.errors import InvalidType, InvalidValue, brief, one_of
 from .._core.events import K, Stats
-from .._core.index import INDEXES, IndexName
 from .._core.retry import DEFAULT_RETRY, Retry
 from .._map.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
-from .._runtime.runtime import ErrorHandler, Runtime
-from .._runtime.service import Service
+from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, run_to_end
 from .._stores import StoreAddress
 from ..schedule import Schedule

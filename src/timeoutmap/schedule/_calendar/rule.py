@@ -4,7 +4,8 @@ from datetime import UTC, tzinfo
 from functools import partial
 from typing import NamedTuple
 
-from ..._core.durations import MICROSECOND_NS, in_words
+from ..._core.duration_text import in_words
+from ..._core.durations import MICROSECOND_NS
 from .cron import Cron
 from .text import say_days, say_time
 from .walltime import DAY_US, HOUR_US, WEEK_US, in_zone, next_instant, offset_at

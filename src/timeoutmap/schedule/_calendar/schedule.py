@@ -6,9 +6,9 @@ from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from itertools import islice, pairwise
 from typing import Any
 
-from ..._core.arguments import whole_number
-from ..._core.durations import Duration, nanoseconds, parse_duration
-from ..._core.errors import InvalidType, InvalidValue
+from ..._core.duration_text import parse_duration
+from ..._core.durations import Duration, nanoseconds
+from ..._core.errors import InvalidType, InvalidValue, whole_number
 from .cron import Cron, parse_cron, split_zone
 from .rule import Every, Moment, Rule, say_span
 from .text import parse_days, parse_time

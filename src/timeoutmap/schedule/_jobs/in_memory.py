@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._core.clock import Clock
-from ..._core.deadlines import Deadlines
+from ..._core.deadlines import Deadlines, SortedIndex
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
-from ..._core.index import SortedIndex
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Waiter
 from .attempt import Outcome

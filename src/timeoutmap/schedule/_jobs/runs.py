@@ -6,9 +6,8 @@ from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
-from ..._core.deadlines import Deadlines
+from ..._core.deadlines import Deadlines, SortedIndex
 from ..._core.durations import MICROSECOND_NS, NEVER
-from ..._core.index import SortedIndex
 from ..._core.masking import masked_urls
 from ..._runtime.bus import Callback
 from ..._runtime.runtime import Runtime

@@ -9,8 +9,7 @@ from functools import lru_cache
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 
-from ..._core.arguments import one_of
-from ..._core.errors import InvalidType, InvalidValue
+from ..._core.errors import InvalidType, InvalidValue, one_of
 from ..._core.masking import masked
 from ..._core.retry import Retry, delays_us
 from ..._stores.codec import decode_value, dumps, encode_value
