@@ -86,7 +86,6 @@ def record_in_turns(record, measure, runs, count, rounds=9):
 CALLS = {
     "`Presence.heartbeat`": "m.heartbeat(key, device='phone')",
     "`status`": "m.status(key)",
-    "`members` of a room of 10": "m.members(7)",
 }
 
 
@@ -112,22 +111,18 @@ def populate(chat, users):
 
 
 @pytest.mark.parametrize("size", [USERS, 1000])
-@pytest.mark.parametrize("what", ["`members`", "Typing starts and stops, delivered"])
-def bench_a_room(timed, keep, what, size):
+def bench_typing(timed, keep, size):
     chat = populate(keep(Presence(TTL, driver="manual")), names(size))
     chat.flush()
 
     def run():
         for _ in range(2000):
-            if what == "`members`":
-                chat.members(0)
-            else:
-                chat.typing(0, "user-0")
-                chat.stop_typing(0, "user-0")
+            chat.typing(0, "user-0")
+            chat.stop_typing(0, "user-0")
         chat.flush()
 
     who = US if size == USERS else f"among {label(size)} users"
-    timed(f"{what}, a room of 10 among 100k users", who, run, 2000)
+    timed("Typing starts and stops, delivered, a room of 10 among 100k users", who, run, 2000)
 
 
 def bench_memory_per_user(record, keep):

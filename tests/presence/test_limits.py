@@ -130,6 +130,27 @@ def test_one_users_devices_come_and_go_in_linear_work(phase):
     assert_linear(cost)
 
 
+@pytest.mark.parametrize("has_a_device_each", [False, True])
+def test_one_users_rooms_and_typing_come_and_go_in_linear_work(has_a_device_each):
+    def cost(size):
+        def come_and_go():
+            for number in range(size):
+                room, device = Device(number), Device(number * has_a_device_each)
+                chat.join(room, "ann", device)
+                chat.typing(room, "ann", device)
+                clock.jump(0.001)
+            assert chat.members(Device(0))
+            clock.advance(30)
+
+        clock = ManualClock()
+        chat = Presence(30, clock=clock)
+        count = steps(come_and_go)
+        assert not chat.users()
+        return count
+
+    assert_linear(cost)
+
+
 def test_a_device_that_goes_away_copies_none_of_its_users_others(manual_clock):
     def cost(size):
         chat = Presence(clock=manual_clock)

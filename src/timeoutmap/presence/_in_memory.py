@@ -16,7 +16,6 @@ from .._runtime.waiting import Waiter
 from ._events import Contact, InfoChanged, MemberJoined, Status, StatusChanged, TypingStarted
 from ._roster import Roster
 from ._rules import SIGNS_OF_LIFE, Person, Timing, Transition
-from ._small import FewTimers
 
 
 class PresenceRule:
@@ -40,15 +39,11 @@ class PresenceRule:
         return Outcome(None if due == NEVER else person, due, change.news, change.timed_out)
 
     def refresh(self, state: Person, device: Hashable, away: Any, now: int) -> bool:
-        devices = state.devices
-        if (state.closing and device in state.closing) or (device in state.away) is not away:
+        if device not in state.devices or device in state.closing:
             return False
-        if type(devices) is FewTimers and devices and devices[0] == device:  # as for most users
-            devices[1] = now + self._timeout_ns
-        elif devices.get(device) is None:
+        if (device in state.away) is not away:
             return False
-        else:
-            devices.start(device, now + self._timeout_ns)
+        state.devices[device] = now + self._timeout_ns
         state.seen = now
         return True
 
@@ -76,8 +71,8 @@ def history(user: Hashable, person: Person) -> list[Any]:
     events: list[Any] = [InfoChanged(user, json.loads(person.info))] if person.info else []
     if person.devices:
         events.append(StatusChanged(user, person.status, Status.OFFLINE))
-        events += (MemberJoined(room, user, status=person.status) for room in person.holds.rooms())
-        events += (TypingStarted(room, user) for room in person.typing.names())
+        events += (MemberJoined(room, user, status=person.status) for room in person.rooms)
+        events += (TypingStarted(room, user) for room in person.typing)
     return events
 
 
@@ -90,7 +85,7 @@ class InMemory:
         self.is_calm, self.sweep, self.stats = runner.is_calm, runner.sweep, runner.stats
 
     def devices(self, user: Hashable) -> set[Any]:
-        return self._runner.read_states([user], lambda p: set(p.devices.names() if p else ()))[0]
+        return self._runner.read_states([user], lambda p: set(p.devices if p else ()))[0]
 
     async def contacts(self, users: list[Any], waiter: Waiter) -> list[Contact]:
         return self._runner.read_states(users, self._as_contact)

@@ -68,7 +68,7 @@ class Edits:
 
     def _some_devices(self) -> list[str]:
         person = self._person
-        named = filter(None, person.devices.names()[-_DEVICES_IN_HEAD:])
+        named = filter(None, list(person.devices)[-_DEVICES_IN_HEAD:])
         return [device_name(each, each in person.away, each in person.closing) for each in named]
 
     def _changed_parts(self) -> dict[str, NewPart]:
@@ -125,7 +125,7 @@ class Edits:
 
     def _write_holds(self) -> None:
         for pair in self._ledger.holds:
-            name, is_held = hold_name(*pair), self._person.holds.has(*pair)
+            name, is_held = hold_name(*pair), self._person.holds(*pair)
             self._parts[name] = NewPart(str(self._ledger.set_at(name))) if is_held else _DELETED
 
     def _write_idle_timer(self) -> None:

@@ -117,7 +117,7 @@ class Memory:
             user, person = self._user(case.key), change.person
             self._note_signs(user, case, change, now_ns)
             for _, input in case.inputs:
-                if input[0] is Transition.join and person.holds.has(*input[1:]):
+                if input[0] is Transition.join and person.holds(*input[1:]):
                     user.note_join(input[1], input[2], ledger.set_at(hold_name(*input[1:])))
                 elif input[0] is Transition.join:
                     user.forget_join(*input[1:])
@@ -127,10 +127,10 @@ class Memory:
             if user.is_marked:
                 # No line of the log will tell of the end of what the replay hasn't brought back.
                 for pair in user.list_joins():
-                    if not person.holds.has(*pair):
+                    if not person.holds(*pair):
                         user.forget_join(*pair)
                 for device, heard in list(user.devices.items()):
-                    if person.devices.get(device) is None and not self._is_alive(heard, now_ns):
+                    if device not in person.devices and not self._is_alive(heard, now_ns):
                         del user.devices[device]
             self._prune(case.key)
 
@@ -138,7 +138,7 @@ class Memory:
         person, gone = change.person, set(change.gone)
         # A device that went in this visit is dealt with when the log says so, as for any visit.
         for device, made_us in latest_signs(case.inputs).items():
-            if person.devices.get(device) is not None:
+            if device in person.devices:
                 last_ns = now_ns - (case.time.clock_us - made_us) * MICROSECOND_NS
                 heard = user.devices.setdefault(device, HeardDevice(last_ns))
                 heard.away, heard.is_closing = device in person.away, device in person.closing

@@ -32,8 +32,7 @@ from .._events import (
     TypingStopped,
     status_changed,
 )
-from .._rules import Person
-from .._small import plus
+from .._rules import Person, plus
 from .._topics import ALL, ROOM, TIMEOUTS, in_room, of_user, rooms_among
 
 IDLE, INFO = "a", "i"
@@ -155,14 +154,14 @@ def as_person(known: Known) -> Person:
     person.info_until = head.info_until
     for name, value in known.parts.items():
         if name[0] == "m":
-            person.holds = person.holds.add(*hold_of(name))
+            person.add_hold(*hold_of(name))
         elif name[0] == "d":
             device, (away, closing) = device_of(name), flags_of(name)
-            person.devices = person.devices.start(device, FAR)
+            person.devices.start(device, FAR)
             person.away = plus(person.away, device) if away else person.away
             person.closing = plus(person.closing, device) if closing else person.closing
         elif name[0] == "t":
-            person.typing = person.typing.start(name[1:], FAR)
+            person.typing.start(name[1:], FAR)
         elif name == INFO:
             person.info = split_value(value)[1]
     if person.devices:
@@ -194,8 +193,8 @@ def encode_news(news: News, person: Person) -> list[list[Any]]:
         if len(topics) <= _ROOMS_LOGGED:
             return list(rooms)
         return {
-            "with": [room for room in rooms if not person.holds.has_room(room)],
-            "without": [room for room in person.holds.rooms() if room not in rooms],
+            "with": [room for room in rooms if room not in person.rooms],
+            "without": [room for room in person.rooms if room not in rooms],
         }
 
     items: list[list[Any]] = []

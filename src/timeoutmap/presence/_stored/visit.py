@@ -77,16 +77,16 @@ class Visit:
             if name == IDLE:
                 person.until = due
             elif name[0] == "t":
-                person.typing = person.typing.start(name[1:], due)
+                person.typing.start(name[1:], due)
                 self.ledger.typing[name[1:]] = None
             elif name[0] == "d":
-                person.devices = person.devices.start(device_of(name), due)
+                person.devices.start(device_of(name), due)
                 self._may_go(device_of(name))
 
     def _counts(self, device: Any, made_us: int, latest_us: int) -> bool:
         """Return whether a sign of life counts. `latest_us` is the stamp of the device's last."""
         age = self._case.time.since(self._as_wall(latest_us))
-        if age > max(self._timing.timeout, TRANSIT_MS) and not self._has(device):
+        if age > max(self._timing.timeout, TRANSIT_MS) and device not in self._person.devices:
             return False  # it would connect the device only to time it out
         return self._is_connected(device) or made_us >= self.ledger.ended_at(device_name(device))
 
@@ -111,16 +111,16 @@ class Visit:
 
     def _hold(self, made_us: int, room: Any, holder: Any) -> None:
         """Replay a `join`. That is no sign of life, so its holder must be there already."""
-        is_there = bool(self._person.devices) if holder is None else self._has(holder)
+        is_there = bool(self._person.devices) if holder is None else holder in self._person.devices
         has_left = self._has_left(made_us, room, hold_name(room, holder))
-        if is_there and not has_left and not self._person.holds.has(room, holder):
+        if is_there and not has_left and not self._person.holds(room, holder):
             self.change.hold(room, holder)
             self._note_hold(room, holder, made_us)
 
     def _leave(self, made_us: int, room: Any, device: Any) -> None:
         ledger = self.ledger
         ledger.note_end(removal_of(room, device), made_us)
-        holders = self._person.holds.holders_of(room) if device is None else [device]
+        holders = self._person.rooms.get(room, ()) if device is None else [device]
         earlier = [each for each in holders if ledger.set_at(hold_name(room, each)) <= made_us]
         ledger.holds |= {(room, each): None for each in earlier}
         # Leaving stops typing too, even that of someone who is no member.
@@ -165,11 +165,8 @@ class Visit:
             if not person.devices:  # the user may have gone offline since the call was made
                 person.info_until = max(person.info_until, person.until)
 
-    def _has(self, device: Any) -> bool:
-        return self._person.devices.get(device) is not None
-
     def _is_connected(self, device: Any) -> bool:
-        return self._has(device) and device not in self._person.closing
+        return device in self._person.devices and device not in self._person.closing
 
     def _has_left(self, made_us: int, room: Any, name: str) -> bool:
         """Return whether a later call has ended a part, or all that the user does in its room."""
@@ -195,7 +192,7 @@ class Visit:
         """List a device's memberships now, since the person won't have them once it has gone."""
         self.ledger.devices[device] = None
         if device is not None:
-            rooms = self._person.holds.rooms_of(device)
+            rooms = self._person.rooms_of(device)
             self.ledger.holds |= {(room, device): None for room in rooms}
 
     _TAKERS: ClassVar[dict[Any, Callable[..., None]]] = {
