@@ -6,7 +6,6 @@ from ..log import CHANGED, JOINED, REMOVED, TIMED_OUT, as_text
 from ..protocols import (
     BEAT,
     FORGET,
-    GET,
     OVERTAKEN,
     OWN_SPAN,
     PAUSES_KEPT,
@@ -24,6 +23,7 @@ from ..protocols import (
 )
 
 _PLAIN = Detail()
+_WRITES_IF_PRESENT, _WRITES_IF_ABSENT = {BEAT, SET, TOUCH}, {BEAT, SET, SET_IF_ABSENT}
 
 
 @dataclass
@@ -58,12 +58,10 @@ class MapTime:
     def __init__(self, meta: Meta, wall_us: int) -> None:
         self._meta, self.wall = meta, wall_us // 1000
         self.was_set_back = (back := meta.wall - self.wall) > 0
-        if self.was_set_back:
-            meta.lost, meta.horizon, meta.skew = (
-                meta.lost - back,
-                meta.horizon - back,
-                meta.skew + back,
-            )
+        if self.was_set_back:  # shift the wall times that are kept, so that the map's time stands
+            meta.lost -= back
+            meta.horizon -= back
+            meta.skew += back
             meta.forgiven = [[start - back, end - back] for start, end in meta.forgiven]
         self._forgives = meta.pauses == "forgive"
         if self._forgives and self.wall > meta.horizon:
@@ -78,6 +76,9 @@ class MapTime:
         self.clock_us = wall_us + meta.skew * 1000
         self.summary = StoreTime(self.now, self.wall, self.clock_us, meta.forgiven)
         self.since = self.summary.since
+
+    def wall_of(self, stamp_us: int) -> int:
+        return stamp_us // 1000 - self._meta.skew
 
     def needs_saving(self, max_advance_ms: int) -> bool:
         meta, spare_ms = self._meta, min(max_advance_ms // 2, 200)
@@ -101,6 +102,19 @@ class Key:
     valued: int  # a value with an earlier stamp has been replaced or removed
     timed: int  # the same for its own timeout
     value: str
+
+    def take_value(self, value: str, valued_us: int, made_us: int, adds: bool) -> None:
+        """Take a write's stamps, and its value if it has one. Only a `touch` never `adds` a key."""
+        if value and valued_us >= self.valued:
+            self.value, self.valued = value, valued_us
+            if adds:
+                self.born = valued_us
+            elif self.beat <= valued_us:
+                self.born = self.beat
+        elif adds and (added_us := valued_us if value else made_us) <= self.valued:
+            self.born = max(self.born, added_us)
+        if adds:
+            self.beat = max(self.beat, made_us)
 
 
 class Changes:
@@ -142,7 +156,7 @@ class Changes:
             return found if self._remove(name, key, made_us, timeout) else None
         if kind == FORGET:
             self._meta.forgotten = max(self._meta.forgotten, made_us)
-        elif kind != GET and kind != (SET_IF_ABSENT if key else TOUCH):
+        elif kind in (_WRITES_IF_PRESENT if key else _WRITES_IF_ABSENT):
             self._write(kind, name, key, made_us, detail or _PLAIN, timeout)
         return found
 
@@ -167,10 +181,13 @@ class Changes:
         was_set_back = key.seen > time.wall
         if was_set_back and seen_at:  # the two times can't be compared
             return False
-        seen = min(made_us, time.clock_us) // 1000 - self._meta.skew
-        seen = min(seen, seen_at) if seen_at else seen
+        seen = time.wall_of(min(made_us, time.clock_us))
+        if seen_at:
+            seen = min(seen, seen_at)
+        age = time.since(seen)
+        is_latest = seen >= key.seen or was_set_back
         # A row's own span may end before its timer does, so an old sign of life still counts there.
-        if (seen >= key.seen or was_set_back) and ((age := time.since(seen)) <= span or is_own):
+        if is_latest and (age <= span or is_own):
             key.seen, key.deadline = seen, time.now - age + (key.timeout if is_own else span)
             self.changed[name] = None
         return True
@@ -178,7 +195,8 @@ class Changes:
     def revise(self, revision: Revision) -> bool:
         """Return whether the key now has the new value, as it does if this is a repeat."""
         name, wall, tags = revision.key, self._time.wall, self._meta.tags
-        if (stored := key.value if (key := self.keys.get(name)) else "") != revision.old:
+        stored = self.keys[name].value if name in self.keys else ""
+        if stored != revision.old:
             return stored == revision.new
         if revision.new != revision.old:
             self._put(Part(name, revision.new, revision.deadline, wall))
@@ -189,7 +207,8 @@ class Changes:
         if revision.new_tag != revision.old_tag:
             self.tags[name] = revision.new_tag
             for tag, change in (revision.old_tag, -1), (revision.new_tag, 1):
-                tags |= {tag: tags.get(tag, 0) + change} if tag else {}
+                if tag:
+                    tags[tag] = tags.get(tag, 0) + change
         for count in revision.counted:
             setattr(self._meta, count, getattr(self._meta, count) + 1)
         for line in (revision.line, *revision.further_lines) if revision.line else ():
@@ -198,8 +217,10 @@ class Changes:
 
     def _put(self, part: Part) -> None:
         name, value, deadline, seen, span, seen_before = part
-        old, self.changed[name] = self.keys.pop(name, None), None
-        if old and seen_before is not None and seen_before != old.seen > seen:
+        old = self.keys.pop(name, None)
+        self.changed[name] = None
+        may_be_refreshed = old is not None and seen_before not in (None, old.seen)
+        if old and may_be_refreshed and old.seen > seen:  # that heartbeat came last, and stands
             value, seen = value or old.value, old.seen
             deadline = self._time.now - self._time.since(seen) + span
         self._meta.size += bool(value) - bool(old)
@@ -215,56 +236,57 @@ class Changes:
     def _write(
         self, kind: str, name: str, key: Key | None, made_us: int, detail: Detail, timeout: int
     ) -> None:
-        meta, time, (value, valued_us, own, timed_us, seen_at) = self._meta, self._time, detail
-        if is_new := key is None:
+        time, is_new = self._time, key is None
+        if key is None:
             if made_us < (removed_us := self._removed_at(name)):
                 return
             key = Key(0, 0, 0, made_us, made_us, removed_us, removed_us, "")
-        assert key
-        retimes = own and (timed_us := min(timed_us, made_us)) >= key.timed
-        span = (own if retimes else key.timeout) or timeout
-        seen = made_us // 1000 - meta.skew if kind == BEAT else time.wall
-        seen = min(seen, seen_at) if seen_at else seen
+
+        timed_us = min(detail.timed_us, made_us)
+        sets_timeout = bool(detail.timeout) and timed_us >= key.timed
+        span = (detail.timeout if sets_timeout else key.timeout) or timeout
+        seen = time.wall_of(made_us) if kind == BEAT else time.wall
+        if detail.seen_at:
+            seen = min(seen, detail.seen_at)
         age = time.since(seen)
         is_latest = seen >= key.seen or key.seen > time.wall  # or the clock has been set back
-        if (age >= span or not is_latest) if seen_at else (age > span and age > TRANSIT_MS):
+        if detail.seen_at and (age >= span or not is_latest):
             return
-        if value and (valued_us := min(valued_us, made_us)) >= key.valued:
-            key.value, key.valued = value, valued_us
-            if kind != TOUCH or key.beat <= valued_us:
-                key.born = key.beat if kind == TOUCH else valued_us
-        elif kind != TOUCH and (added_us := valued_us if value else made_us) <= key.valued:
-            key.born = max(key.born, added_us)
-        if retimes:
-            key.timeout, key.timed = own, timed_us
+        if age > max(span, TRANSIT_MS):
+            return
+
+        key.take_value(detail.value, min(detail.valued_us, made_us), made_us, adds=kind != TOUCH)
+        if sets_timeout:
+            key.timeout, key.timed = detail.timeout, timed_us
         if is_latest:
             key.seen, key.deadline = seen, time.now - age + span
-        elif retimes:
+        elif sets_timeout:
             key.deadline = time.now - time.since(key.seen) + span
-        if kind != TOUCH and made_us > key.beat:
-            key.beat = made_us
         self.changed[name] = None
         if is_new:
             self._join(name, key)
 
     def _remove(self, name: str, key: Key | None, made_us: int, timeout: int) -> bool:
+        """Return whether it took the key out. If not, what is here now came after it."""
         self._remember(name, made_us)
         if key is None:
             return False
-        if removes := key.born <= made_us:  # or else what is here now came after it
+        removes = key.born <= made_us
+        if removes:
             self._leave(name, REMOVED)
             self._meta.removals += 1
-            # A later heartbeat that has overtaken it brings the key back. A later `touch` doesn't,
-            # since it would have found the key gone.
             if key.beat <= made_us:
                 return True
+            # A later heartbeat that has overtaken it brings the key back. A later `touch` doesn't,
+            # since it would have found the key gone.
             key.born, key.value, key.valued = key.beat, "", made_us
-        key.valued, self.changed[name] = max(key.valued, made_us), None
+            self._join(name, key)
+        # The key is present, but nothing that was set before the removal stands.
+        key.valued = max(key.valued, made_us)
         if key.timed <= made_us:
             key.deadline += timeout - (key.timeout or timeout)
             key.timeout, key.timed = 0, made_us
-        if removes:
-            self._join(name, key)
+        self.changed[name] = None
         return removes
 
     def _remember(self, name: str, made_us: int) -> None:

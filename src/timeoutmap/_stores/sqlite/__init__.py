@@ -59,7 +59,7 @@ def _in_dialect(sql: str) -> str:
     return sql.format_map(_DIALECT)
 
 
-class _Transaction:
+class SQLiteTransaction:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
@@ -117,7 +117,7 @@ class SQLiteStore:
         return self.run(step, Access.READ)
 
     def transact(self, step: Callable[[Transaction], R], access: Access, name: str) -> R:
-        return self.run(lambda db: step(_Transaction(db)), access)
+        return self.run(lambda db: step(SQLiteTransaction(db)), access)
 
     def close(self) -> None:
         with self._lock:
