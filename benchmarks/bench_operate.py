@@ -11,7 +11,7 @@ import pytest
 from bench_map import MILLION, TTL, names, shuffled
 from report import US
 
-from timeoutmap._stores.redis.keys import RedisKeys
+from timeoutmap._stores.redis.steps import RedisKeys
 from timeoutmap._stores.sql.keys import SqlKeys
 from timeoutmap.shared import SharedTimeoutMap
 from timeoutmap.viewer import StoreView

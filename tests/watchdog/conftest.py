@@ -8,7 +8,7 @@ import pytest
 from support import START, World, listening
 
 from timeoutmap._stores import sqlite
-from timeoutmap._stores.postgres import transaction as postgres
+from timeoutmap._stores.postgres import queries as postgres
 from timeoutmap._stores.redis import server as redis
 from timeoutmap._stores.sql.keys import SqlKeys
 from timeoutmap.testing import ManualClock

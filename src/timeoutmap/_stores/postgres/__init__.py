@@ -20,9 +20,8 @@ from ..sql import Access, Transaction
 from ..sql.keys import SqlKeys
 from ..urls import bad_url, check_escaping, check_options, redact
 from .connection import PATIENCE_SECONDS, TooSlow, connect
-from .records import PostgresRecords
+from .queries import GIVE_UP, NoTables, PostgresRecords, PostgresTransaction, run_statements
 from .schema import inspect, prepare_to_write
-from .transaction import GIVE_UP, NoTables, PostgresTransaction, run_statements
 
 R = TypeVar("R")
 

@@ -14,9 +14,8 @@ from redis.retry import Retry
 from ..._core.errors import InvalidType
 from ..protocols import PATIENCE_SECONDS, Terms
 from ..urls import bad_url, check_escaping, check_options, redact
-from .keys import RedisKeys
-from .records import RedisRecords
 from .server import Server
+from .steps import RedisKeys, RedisRecords
 
 
 def from_url(url: str, create: bool) -> "RedisStore":
