@@ -7,7 +7,8 @@ from support import outlast, wait_until
 
 from timeoutmap import InvalidValue, Presence, Retry, StoreUnavailable
 from timeoutmap.shared import SharedTimeoutMap
-from timeoutmap.viewer import StoreView, _kinds
+from timeoutmap.viewer import StoreView
+from timeoutmap.viewer import _keys as _kinds
 from timeoutmap.watchdog import Watchdog
 
 

@@ -8,7 +8,7 @@ from relay import LOST, UNANSWERED, Relay
 from support import Mirror, wait_until
 
 from timeoutmap import Presence
-from timeoutmap.presence._stored import edits
+from timeoutmap.presence._stored import update
 
 LONG = {"timeout": 1000, "typing_for": 1000, "away_after": 1000}
 USERS, DEVICES = ["ann", 7, ("c", 1)], [None, None, "tab", b"phone"]
@@ -76,7 +76,7 @@ def test_healing_brings_back_no_more_and_no_less(open_chat, redis_url, lose_data
 def test_after_faults_all_agree_and_in_the_end_nothing_is_left(
     request, kind, open_chat, stack, lose_data, monkeypatch
 ):
-    monkeypatch.setattr(edits, "REMEMBERED_MS", 300)
+    monkeypatch.setattr(update, "REMEMBERED_MS", 300)
     url, dice, luck = request.getfixturevalue(f"{kind}_url"), random.Random(1), random.Random(2)
     relays, users = [stack.enter_context(Relay(url)) for _ in range(3)], [*USERS, *range(20)]
     timers = {"timeout": 0.4, "away_after": 0.2, "typing_for": 0.1, "remember": 0.3}

@@ -10,8 +10,7 @@ from .._core.errors import InvalidValue
 from .._display import relative, roughly
 from .._stores.protocols import StoreMissing
 from . import common
-from .common import DurationType, json_option, name_option, pauses_option, store_option
-from .lines import feed_lines
+from .common import DurationType, feed_lines, json_option, name_option, pauses_option, store_option
 
 if TYPE_CHECKING:
     from ..shared import SharedTimeoutMap

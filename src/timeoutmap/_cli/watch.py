@@ -26,9 +26,8 @@ from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
 from .._runtime.bus import Stream
 from . import common
-from .common import DurationType, json_option, pauses_option, store_option
+from .common import DurationType, feed_lines, json_option, pauses_option, store_option
 from .keys import find_map, open_map
-from .lines import feed_lines
 from .watchdog import open_watchdog
 
 # By the class's name, so that only a command that needs the watchdog has to import it.

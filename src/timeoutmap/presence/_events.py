@@ -1,9 +1,10 @@
-"""What `Presence` reports."""
+"""What `Presence` reports, and who hears it."""
 
 from abc import ABC
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from enum import StrEnum
+from enum import Enum, StrEnum
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
@@ -135,3 +136,34 @@ else:
 
     for _kind in StatusChanged, InfoChanged, RoomEvent, Gap:
         PresenceEvent.register(_kind)
+
+
+class Topic(Enum):
+    """What a subscriber asks for is a user, or is made of one of these, which no user can equal.
+
+    A user is their own topic, since contact lists hold millions of them. With an object for each
+    entry, one full garbage collection over 10,000 lists would stop the process for half a second.
+    """
+
+    ALL = "every event but the timeouts of devices"
+    TIMEOUTS = "the timeouts of devices"
+    ROOM = "with a room, as a pair: its events, and its members' status and info"
+
+    __hash__ = object.__hash__  # which is several times quicker than an `Enum`'s
+
+
+ALL, TIMEOUTS, ROOM = Topic
+
+
+def of_user(user: Hashable, rooms: Iterable[Hashable]) -> tuple[Hashable, ...]:
+    """Return the topics that hear of a user's status and info."""
+    return ALL, user, *[(ROOM, room) for room in rooms]
+
+
+def in_room(event: Any) -> tuple[Any, tuple[Hashable, ...]]:
+    """Return an event of a room with the topics that hear it."""
+    return event, (ALL, (ROOM, event.room))
+
+
+def rooms_among(topics: Iterable[Any]) -> list[Hashable]:
+    return [each[1] for each in topics if type(each) is tuple and each and each[0] is ROOM]

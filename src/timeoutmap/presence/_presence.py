@@ -22,10 +22,9 @@ from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, run_to_end
 from .._stores import StoreAddress
 from .._stores.codec import check_name, encode_value
-from ._events import Contact, DeviceTimedOut, PresenceEvent, R, Status, U
+from ._events import ALL, ROOM, TIMEOUTS, Contact, DeviceTimedOut, PresenceEvent, R, Status, U
 from ._in_memory import InMemory
 from ._rules import OFFLINE, Timing, Transition
-from ._topics import ALL, ROOM, TIMEOUTS
 
 if TYPE_CHECKING:
     from ._stored.place import InStore

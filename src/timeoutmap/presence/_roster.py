@@ -8,6 +8,7 @@ from .._engine import News
 from .._runtime.bus import Batch
 from .._stores.codec import dumps
 from ._events import (
+    ALL,
     InfoChanged,
     MemberJoined,
     MemberLeft,
@@ -16,9 +17,11 @@ from ._events import (
     StatusChanged,
     TypingStarted,
     TypingStopped,
+    in_room,
+    of_user,
+    rooms_among,
     status_changed,
 )
-from ._topics import ALL, in_room, of_user, rooms_among
 
 OFFLINE = Status.OFFLINE
 

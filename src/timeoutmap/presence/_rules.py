@@ -15,6 +15,8 @@ from typing import Any, TypeAlias
 from .._core.durations import NEVER
 from .._engine import News
 from ._events import (
+    ROOM,
+    TIMEOUTS,
     DeviceTimedOut,
     InfoChanged,
     MemberJoined,
@@ -22,9 +24,10 @@ from ._events import (
     Status,
     TypingStarted,
     TypingStopped,
+    in_room,
+    of_user,
     status_changed,
 )
-from ._topics import ROOM, TIMEOUTS, in_room, of_user
 
 ONLINE, AWAY, OFFLINE = Status
 

@@ -13,9 +13,8 @@ from .._stores.codec import UNREADABLE, decode_key
 from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, ignore, lines
 from .._stores.protocols import BATCH, Entry, Keys, Summary
 from ..presence._stored.layout import Note, head_in
-from ._kinds import as_time
+from ._keys import Search, as_time, read_numbers
 from ._records import EventInfo, EventPage
-from ._search import Search, read_numbers
 
 _WORDS = {JOINED: "joined", TIMED_OUT: "timeout", REMOVED: "removed"}
 _KINDS = {word: kind for kind, word in _WORDS.items()}

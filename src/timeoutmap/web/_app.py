@@ -1,9 +1,12 @@
-"""The status page's routes, and how an error becomes a response."""
+"""The status page's routes, its JSON, and how an error becomes a response."""
 
 import json
+import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import prometheus_client
 from starlette.applications import Starlette
@@ -18,13 +21,13 @@ from .._core.errors import IncompatibleStore, InvalidValue, TimeoutMapError
 from .._display import as_json
 from .._stores import StoreAddress
 from ..metrics import StoreCollector
-from ..viewer import StoreView
-from . import _api, _pages
-from ._html import Page, render
-from ._query import Query
+from ..viewer import EventPage, KeyPage, MapInfo, StoreView
+from . import _pages
+from ._pages import Content, UrlParams, render
 
 LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 
+_KEYS_OF_EACH_MAP = 20
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -48,10 +51,10 @@ def create_app(store: StoreAddress, *, allowed_hosts: Sequence[str] = LOOPBACK) 
     routes = [
         Route("/", partial(_serve_page, view, _pages.home)),
         Route("/schedules", partial(_serve_page, view, _pages.schedules)),
-        Route("/api/overview", partial(_serve_json, view, _api.overview)),
-        Route("/api/maps", partial(_serve_json, view, _api.maps)),
-        Route("/api/events", partial(_serve_json, view, _api.events)),
-        Route("/api/schedules", partial(_serve_json, view, _api.schedules)),
+        Route("/api/overview", partial(_serve_json, view, lambda view, _: view.overview())),
+        Route("/api/maps", partial(_serve_json, view, _api_maps)),
+        Route("/api/events", partial(_serve_json, view, _api_events)),
+        Route("/api/schedules", partial(_serve_json, view, _api_schedules)),
         Route("/metrics", partial(_serve_metrics, view)),
         Mount("/static", StaticFiles(packages=[("timeoutmap.web", "static")])),
     ]
@@ -60,24 +63,24 @@ def create_app(store: StoreAddress, *, allowed_hosts: Sequence[str] = LOOPBACK) 
 
 
 def _serve_page(
-    view: StoreView, fetch: Callable[[StoreView, Query], Page], request: Request
+    view: StoreView, fetch: Callable[[StoreView, UrlParams], Content], request: Request
 ) -> Response:
-    query = Query.parse(request.query_params)
+    query = UrlParams.parse(request.query_params)
     try:
         page, status = fetch(view, query), 200
     except TimeoutMapError as error:
         status = _status_of(error)
         heading = "Not found." if status == 404 else "The store is down or unavailable."
-        page = Page("problem.html", {"heading": heading, "problem": f"{heading} {error}"})
+        page = Content("problem.html", {"heading": heading, "problem": f"{heading} {error}"})
     html = render(page, query, request.scope.get("root_path", ""), view.label)
     return HTMLResponse(html, status, _HEADERS)
 
 
 def _serve_json(
-    view: StoreView, fetch: Callable[[StoreView, Query], object], request: Request
+    view: StoreView, fetch: Callable[[StoreView, UrlParams], object], request: Request
 ) -> Response:
     try:
-        data, status = fetch(view, Query.parse(request.query_params)), 200
+        data, status = fetch(view, UrlParams.parse(request.query_params)), 200
     except TimeoutMapError as error:
         data, status = {"error": str(error)}, _status_of(error)
     return Response(json.dumps(data, default=as_json), status, _HEADERS, "application/json")
@@ -91,3 +94,36 @@ def _serve_metrics(view: StoreView, request: Request) -> Response:
 def _status_of(error: TimeoutMapError) -> int:
     asked_badly = isinstance(error, InvalidValue) and not isinstance(error, IncompatibleStore)
     return 404 if asked_badly else 503
+
+
+# The JSON is a `StoreView`'s records, as they are.
+
+
+def _api_maps(view: StoreView, query: UrlParams) -> list[dict[str, Any]]:
+    def entry(info: MapInfo, page: KeyPage) -> dict[str, Any]:
+        return {**asdict(info), "page": page, "events": view.events(info.name)}
+
+    if query.map:
+        page = view.keys(query.map, query.q, query.position, status=query.status)
+        return [entry(query.find_map(view), page)]
+    # Each kind has statuses of its own, so a status also picks out the maps that have it.
+    return [
+        entry(info, view.keys(info.name, query.q, limit=_KEYS_OF_EACH_MAP, status=query.status))
+        for info in view.maps()
+        if query.status in ("", *info.counts)
+    ]
+
+
+def _api_events(view: StoreView, query: UrlParams) -> EventPage:
+    if not query.map:
+        raise InvalidValue("name a map, as in /api/events?map=devices")
+    return view.log(query.map, query.q, query.position, event=query.event_filter)
+
+
+def _api_schedules(view: StoreView, query: UrlParams) -> list[dict[str, Any]]:
+    if query.job:
+        found = [query.find_job(view)]
+    else:
+        pages = query.find_jobs(view, sys.maxsize)
+        found = [(name, job) for name, page in pages.items() for job in page.jobs]
+    return [{"set": name, **asdict(job)} for name, job in found]

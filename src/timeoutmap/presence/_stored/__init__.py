@@ -12,15 +12,12 @@ from ..._engine.stored_rule import SEPARATOR, Case, Change, Known, Stamped, Upda
 from ..._stores.codec import decode_key, dumps, encode_key
 from ..._stores.protocols import FAR, Keys
 from ...shared._steps import Steps, milliseconds
-from .._events import Contact, DeviceTimedOut, RoomEvent, Status
+from .._events import Contact, DeviceTimedOut, RoomEvent, Status, of_user, rooms_among
 from .._rules import Person, Timing, Transition
-from .._topics import of_user, rooms_among
 from . import layout
-from .calls import REPLAY, sign_of, unwrapped
-from .edits import Edits
 from .healing import Memory
 from .layout import IDLE, INFO, Head, Note, device_name, removal_of, stored_device_name, typing_name
-from .visit import Visit
+from .update import REPLAY, Edits, Visit, sign_of, unwrapped
 
 _BIG = 64  # parts, beyond which a person is kept between runs rather than built afresh
 _MOST_KEPT = 1000

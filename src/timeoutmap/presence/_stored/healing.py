@@ -21,9 +21,8 @@ from ..._stores.protocols import REMEMBERED_MS
 from .._events import Status
 from .._rules import Transition
 from . import layout
-from .calls import RECONNECT, REPLAY, latest_signs
 from .layout import INFO, Head, Note, device_names, hold_name, split_value
-from .ledger import Ledger
+from .update import RECONNECT, REPLAY, Ledger, latest_signs
 
 
 @dataclass(slots=True)

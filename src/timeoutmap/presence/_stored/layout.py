@@ -13,15 +13,23 @@ A device's flag is in its name, so that a refresh finds only a device that says 
 """
 
 import json
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ..._core.durations import MILLISECOND_NS
 from ..._engine import News
-from ..._engine.stored_rule import SEPARATOR, Known, NewPart, Update
-from ..._stores.codec import decode_key, dumps
-from ..._stores.protocols import FAR
+from ..._engine.replica import Replica
+from ..._engine.stored_rule import SEPARATOR, Change, Known, NewPart, Update
+from ..._stores.codec import UNREADABLE, decode_key, dumps
+from ..._stores.log import Line, ignore, lines
+from ..._stores.protocols import FAR, REMEMBERED_MS, Keys
 from .._events import (
+    ALL,
+    ROOM,
+    TIMEOUTS,
     DeviceTimedOut,
     InfoChanged,
     MemberJoined,
@@ -30,10 +38,12 @@ from .._events import (
     StatusChanged,
     TypingStarted,
     TypingStopped,
+    in_room,
+    of_user,
+    rooms_among,
     status_changed,
 )
 from .._rules import Person, plus
-from .._topics import ALL, ROOM, TIMEOUTS, in_room, of_user, rooms_among
 
 IDLE, INFO = "a", "i"
 FLAGS = "+acb"  # plain; away; closing; both
@@ -254,3 +264,42 @@ def from_format_1(text: str, away_after_ms: int | None, remember_ms: int) -> Upd
         parts |= {hold_name(room, holder): NewPart("0") for holder in holders}
     head = Head(old["status"], seen, 0 if parts else left + remember_ms, remember_ms)
     return Update(dumps(head), FAR if parts else head.until, parts, {}, "")
+
+
+class Rewinder:
+    """The news of a user in many rooms doesn't list them, since each copy knows them.
+
+    But a group reads the log after the copy, perhaps days after. So for a room's group, this undoes
+    the joins and leaves that the copy has seen since.
+    """
+
+    def __init__(self) -> None:
+        self._after = self._until = 0  # the stretch of the log that has been searched
+        self._moves: dict[str, list[tuple[int, str, Any]]] = defaultdict(list)  # id, "J"/"L", room
+
+    def known_at(
+        self, line: Line, topics: Collection[Hashable], replica: Replica, keys: Keys
+    ) -> Known | None:
+        known, id = replica.keys.get(line.key), line.id or 0
+        if '{"with":' not in line.value or not rooms_among(islice(topics, 1)):
+            return known
+        # A group that is behind mustn't search the rest of the log anew for each event.
+        if not self._after <= id <= min(self._until, self._after + REMEMBERED_MS * 1000):
+            self._after = self._until = id
+            self._moves.clear()
+        while self._until < replica.cursor and (entries := keys.log(self._until)[1]):
+            for later in (each for entry in entries for each in lines(entry, ignore)):
+                self._note(later)
+            self._until = entries[-1].last
+        rooms = {room for room, _ in holds_in(known.parts if known else ())}
+        for moved_at, kind, room in reversed(self._moves.get(line.key, ())):
+            if moved_at > id:
+                (rooms.add if kind == "L" else rooms.discard)(room)
+        return Known(parts={hold_name(room, None): "0" for room in rooms})
+
+    def _note(self, line: Line) -> None:
+        with suppress(*UNREADABLE):  # the group reports the line when it comes to it
+            note = Change.decode(line.value).note
+            for kind, room, *_ in Note.decode(note).items if note else ():
+                if kind in "JL":
+                    self._moves[line.key].append((line.id or 0, kind, room))

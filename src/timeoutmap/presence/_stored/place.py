@@ -14,7 +14,7 @@ from .._events import Contact
 from .._roster import Roster
 from .._rules import SIGNS_OF_LIFE, Timing, Transition
 from . import StoredPresence, devices_of, encode_name, read_contacts
-from .rewind import Rewinder
+from .layout import Rewinder
 
 T = TypeVar("T")
 
