@@ -171,12 +171,10 @@ class Dispatcher:
             claiming = self._leased and self._leased.is_claiming
             return _CLOSING_SECONDS if claiming or runs else None
         memory.check_clock()
-        now_ns = memory.now_ns()
         if self._is_active:
-            memory.next_poll_ns = now_ns  # so that the jobs claimed now needn't wake the poller
+            now_ns = memory.now_ns()
             runs.dispatch(memory.claim(now_ns, _CHUNK) or [])
             if memory.earliest_ns <= now_ns:
                 return YIELD_SECONDS
             wait_ns = min(wait_ns, memory.earliest_ns - now_ns)
-        memory.next_poll_ns = now_ns + wait_ns
         return max(wait_ns, MILLISECOND_NS) / SECOND_NS

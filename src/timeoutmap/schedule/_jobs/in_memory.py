@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._core.clock import Clock
 from ..._core.deadlines import Deadlines, SortedIndex
-from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
+from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Waiter
 from .attempt import Outcome
@@ -24,7 +24,6 @@ class MemoryJobs:
     """A `JobSource`. Each job that has something to do waits in `_wakes`, by the wall clock."""
 
     def __init__(self, runtime: Runtime[Any], runs: Runs, clock: Clock | None) -> None:
-        self.next_poll_ns = NEVER  # a job that is due before this has to wake the poller
         self._runtime, self._lock, self._runs, self._clock = runtime, runtime.lock, runs, clock
         self._states: dict[str, State] = {}
         self._wakes = Deadlines[str, None](SortedIndex())
@@ -166,9 +165,9 @@ class MemoryJobs:
             self._states[id] = state
         wake_us = state.wake_us if state and id not in self._inherited else None
         if wake_us is not None:
-            self._wakes.set(id, wake_ns := wake_us * MICROSECOND_NS, self.now_ns())
-            if wake_ns < self.next_poll_ns:
-                self.next_poll_ns = wake_ns
+            planned_ns = self.earliest_ns  # the poller sleeps until then at most
+            self._wakes.set(id, wake_us * MICROSECOND_NS, self.now_ns())
+            if self.earliest_ns < planned_ns:
                 self._runtime.driver.wake()
         elif id in self._wakes.stamps:
             self._wakes.discard(id)
