@@ -11,7 +11,7 @@ from ..._stores.protocols import Record
 from .._jobs.runs import Runs
 from .._jobs.spec import params_fit
 from .._jobs.state import State
-from .records import StoredJobs, decode
+from .records import JobCopy, StoredJobs, decode
 
 _CLAIMS = 100
 _LONGEST_REST_SECONDS = 0.75  # with a poll's period, we still notice a change within a second
@@ -20,7 +20,7 @@ _IsBarred: TypeAlias = Callable[[str], bool]
 
 
 class DueJobs:
-    """Hands out the due records of our tasks, a batch at a time.
+    """Hands out the due jobs of our tasks, a batch at a time.
 
     Some aren't for us: their params don't fit, they are unreadable, or they are barred here. They
     stay due, and a store lists records only from the earliest on, so a *search* has to read past
@@ -48,8 +48,8 @@ class DueJobs:
 
     def find(
         self, is_barred: _IsBarred, by_us: int | None, is_poll: bool
-    ) -> tuple[int, list[Record], bool]:
-        """Return the store's time, a batch of records, and whether to look again at once."""
+    ) -> tuple[int, list[JobCopy], bool]:
+        """Return the store's time, a batch of jobs, and whether to look again at once."""
         if self._queue:
             ids = self._queue[-_CLAIMS:][::-1]
             now_us, records = self._jobs.still_due(ids)
@@ -68,40 +68,15 @@ class DueJobs:
         if self._crowded:
             self._queue.extend(reversed(list(ids)))
 
-    def fits(self, record: Record, function: Callable[..., object], state: State) -> bool:
-        """Return whether a job's params fit its function. If not, it is passed over from now on."""
-        if params_fit(function, state.spec.params):
-            return True
-        self._unfit[record.version] = function
-        if record.task not in self._warned:
-            self._warned.add(record.task)
-            log.warning(
-                "the params of the job %r don't fit its task here, so it is left for others",
-                record.id,
-            )
-        return False
-
-    def set_aside_unreadable(self, record: Record, error: DataLost) -> None:
-        self._unreadable.add(record.version)
-        self._runs.report(error)
-
-    def _search(self, is_barred: _IsBarred, by_us: int | None) -> tuple[int, list[Record], bool]:
+    def _search(self, is_barred: _IsBarred, by_us: int | None) -> tuple[int, list[JobCopy], bool]:
         began, passed_before = monotonic(), self._passed
         limit = _CLAIMS + passed_before * (2 if self._crowded else 1)
         now_us, records, self.next_wake_us = self._jobs.due(self._runs.tasks, limit)
-        if self._crowded:
-            # Otherwise the claim does this, which decodes each job anyway, but a batch at a time.
-            for record in self._sift(records, is_barred, by_us)[0]:
-                try:
-                    if function := self._runs.tasks.find(record.id, record.task):
-                        self.fits(record, function, decode(record))
-                except DataLost as error:
-                    self.set_aside_unreadable(record, error)
         ours, passed = self._sift(records, is_barred, by_us)
         self._passed = len(passed)
         self._unfit = {r.version: f for r in passed if (f := self._unfit.get(r.version))}
         self._crowded = {record.task for record in passed} if len(passed) >= _CLAIMS else set()
-        self.put_back(record.id for record in ours[_CLAIMS:])
+        self.put_back(job.id for job in ours[_CLAIMS:])
         # A search that its limit cut off goes on at once. Whole ones get a tenth of the time.
         is_cut_off, now = len(records) == limit, monotonic()
         rest_seconds = 0 if is_cut_off else min(9 * (now - began), _LONGEST_REST_SECONDS)
@@ -110,14 +85,34 @@ class DueJobs:
 
     def _sift(
         self, records: list[Record], is_barred: _IsBarred, by_us: int | None
-    ) -> tuple[list[Record], list[Record]]:
-        """Return the records that we may claim now, and those that we must pass over."""
+    ) -> tuple[list[JobCopy], list[Record]]:
+        """Return the jobs that we may claim now, and the records that we must pass over."""
         ours, passed = [], []
         for record in records:
-            tried = self._unfit.get(record.version)
-            is_unfit = tried is not None and tried is self._runs.tasks.find(record.id, record.task)
-            if is_unfit or is_barred(record.id) or record.version in self._unreadable:
+            if is_barred(record.id) or not (state := self._decode_if_fit(record)):
                 passed.append(record)
             elif by_us is None or (record.wake or 0) * 1000 <= by_us:
-                ours.append(record)
+                ours.append(JobCopy(record.id, record, state))
         return ours, passed
+
+    def _decode_if_fit(self, record: Record) -> State | None:
+        """Return a job's state, unless it is unreadable or its params don't fit our function."""
+        version, function = record.version, self._runs.tasks.find(record.id, record.task)
+        if version in self._unreadable or (function and self._unfit.get(version) is function):
+            return None
+        try:
+            state = decode(record)
+        except DataLost as error:
+            self._unreadable.add(version)
+            self._runs.report(error)
+            return None
+        if not function or params_fit(function, state.spec.params):
+            return state
+        self._unfit[version] = function
+        if record.task not in self._warned:
+            self._warned.add(record.task)
+            log.warning(
+                "the params of the job %r don't fit its task here, so it is left for others",
+                record.id,
+            )
+        return None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Container
+from itertools import filterfalse
 
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
 from .._calendar.walltime import SECOND_US
@@ -10,7 +11,7 @@ from .._jobs.run import LEASE_LOST, Claim
 from .._jobs.runs import Runs
 from .._jobs.state import STEP_BACK_US, State
 from .due_jobs import DueJobs
-from .records import StoredJobs
+from .records import JobCopy, StoredJobs
 
 _RECHECK_NS = 500 * MILLISECOND_NS
 """How often we read the job of a run that waits for a worker, since it may have been paused."""
@@ -103,45 +104,35 @@ class Leases:
     def claim(self, by_us: int | None, is_poll: bool) -> tuple[list[Claim], float]:
         """Claim a batch of due jobs. Return the claims, and the seconds until more may be due.
 
-        `DueJobs` finds the records that this process may run. `State.claim` then runs on each, and
+        `DueJobs` finds the jobs that this process may run. `State.claim` then runs on each, and
         one write stores the results. A job that changed in between is another's.
         """
-        began_ns, claims, missed = self._clock_ns(), dict[str, Claim](), dict[str, int]()
-        due, put_off = self.due, list[str]()
-        now_us, records, has_more = due.find(self._is_barred, by_us, is_poll)
-        claimed_ns, has_rerun = self._clock_ns(), False
+        due, lease_ends_ns = self.due, self._trusted_until_ns(self._clock_ns())
+        now_us, jobs, has_more = due.find(self._is_barred, by_us, is_poll)
+        claimed_ns = self._clock_ns()
         self._check_clock(now_us)
-        jobs = {record.id: record for record in records}
-
-        def revision(id: str, state: State | None, now_us: int) -> State | None:
-            nonlocal has_rerun
-            assert state
-            function, before = self._runs.tasks.find(id, state.spec.task), state.missed
-            if function and not due.fits(jobs[id], function, state):
-                return state
-            # A slot whose process died may kill this one too, and other slots mustn't use up their
-            # reruns by dying with it. So such a slot is claimed in a batch of its own.
-            is_rerun = any(attempt.token or attempt.deaths for attempt in state.attempts)
-            if has_rerun or (is_rerun and claims):
-                put_off.append(id)
-                return state
-            has_rerun = is_rerun
-            if function and (
-                attempt := state.claim(now_us, os.urandom(8).hex(), now_us + self._lease_us)
-            ):
-                lease_ends_ns = self._trusted_until_ns(began_ns)
-                claims[id] = Claim(
-                    id, state.spec, attempt, function, self._clock_ns, claimed_ns, lease_ends_ns
-                )
-            missed[id] = state.missed - before
-            return state
-
-        lost = self._jobs.try_revise(jobs, revision, now_us, due.set_aside_unreadable)
-        due.put_back(put_off)
+        # A slot whose process died may kill this one too, and other slots mustn't use up their
+        # reruns by dying with it. So such a slot is claimed in a batch of its own.
+        if jobs and _is_rerun(jobs[0]):
+            batch, later = jobs[:1], jobs[1:]
+        else:
+            batch, later = list(filterfalse(_is_rerun, jobs)), list(filter(_is_rerun, jobs))
+        claims, missed = dict[str, Claim](), dict[str, int]()
+        for id, _, state in batch:
+            # The marker of a spent job has no task, and `write` clears it away.
+            if state and (function := self._runs.tasks.find(id, state.spec.task)):
+                missed_before = state.missed
+                if attempt := state.claim(now_us, os.urandom(8).hex(), now_us + self._lease_us):
+                    claims[id] = Claim(
+                        id, state.spec, attempt, function, self._clock_ns, claimed_ns, lease_ends_ns
+                    )
+                missed[id] = state.missed - missed_before
+        lost = self._jobs.write(batch, now_us)
+        due.put_back(job.id for job in later)
         won = {id: claim for id, claim in claims.items() if id not in lost}
         self.held |= won
         self._runs.counts.missed += sum(count for id, count in missed.items() if id not in lost)
-        if lost and len(lost) == len(missed):  # another process won them all, so let it get ahead
+        if lost and len(lost) == len(batch):  # another process won them all, so let it get ahead
             return [], 0.02
         if has_more:
             return list(won.values()), 0
@@ -160,6 +151,10 @@ class Leases:
             ids = [record.id for _, record in self._jobs.scan()]
             self._jobs.revise(ids, _check_clock)
         self.latest_us = now_us
+
+
+def _is_rerun(job: JobCopy) -> bool:
+    return bool(job.state and any(each.token or each.deaths for each in job.state.attempts))
 
 
 def _check_clock(id: str, state: State | None, now_us: int) -> State | None:

@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import starmap
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ..._core.errors import DataLost
 from ..._stores.codec import UNREADABLE, dumps
@@ -21,17 +21,15 @@ from .._jobs.state import State, fields_of
 Revision: TypeAlias = Callable[[str, State | None, int], State | None]
 """Takes a job's id, its state and the time in microseconds. Returns what to store, if anything."""
 
-OnUnreadable: TypeAlias = Callable[[Record, DataLost], object]
-
 SPACE = "jobs:"
 
 
-def _pass_over(record: Record, error: DataLost) -> None:
-    """Leave an unreadable job as it is. It is reported when it is due."""
+class JobCopy(NamedTuple):
+    """A job's state, with the record that it was read from. Both are `None` if there was none."""
 
-
-def _refuse(record: Record, error: DataLost) -> None:
-    raise error
+    id: str
+    record: Record | None
+    state: State | None
 
 
 def decode(record: Record) -> State:
@@ -44,6 +42,14 @@ def decode(record: Record) -> State:
     except UNREADABLE as error:
         raise DataLost(f"the stored job {record.id!r} is unreadable; remove it") from error
     return state
+
+
+def _encode(id: str, state: State) -> Record:
+    # Round up, so that the store never finds a job due before it is.
+    wake_ms = None if (wake_us := state.wake_us) is None else -(-wake_us // 1000)
+    task = "" if state.is_spent else state.spec.task
+    body = f"{state.spec.encode()}\t{dumps(fields_of(state)[1:])}"
+    return Record(id, os.urandom(8).hex(), wake_ms, task, body)
 
 
 def _raise_if_lost(versions: dict[str, str]) -> None:
@@ -67,12 +73,15 @@ class StoredJobs:
         now_ms, found = self._records.get([id])
         return decode(found[0]) if found else None, self.to_us(now_ms)
 
-    def get_readable(self, ids: list[str]) -> tuple[int, dict[str, State]]:
-        (now_ms, found), states = self._records.get(ids), {}
-        for record in found:
+    def read(self, ids: list[str]) -> tuple[int, list[JobCopy]]:
+        """Return the time and some jobs. An unreadable one is left out, and reported when due."""
+        now_ms, found = self._records.get(ids)
+        records, copies = {record.id: record for record in found}, []
+        for id in ids:
             with suppress(DataLost):
-                states[record.id] = decode(record)
-        return self.to_us(now_ms), states
+                record = records.get(id)
+                copies.append(JobCopy(id, record, decode(record) if record else None))
+        return self.to_us(now_ms), copies
 
     def scan(self) -> Iterator[tuple[int, Record]]:
         """Yield the jobs. The roster and the markers of spent jobs have no task."""
@@ -109,60 +118,32 @@ class StoredJobs:
 
         persist(attempt, seconds)
 
-    def revise_once(
-        self, ids: list[str], revision: Revision, on_unreadable: OnUnreadable = _pass_over
-    ) -> dict[str, str]:
-        """Apply `revision` to each job, and return what `try_revise` does."""
+    def revise_once(self, ids: list[str], revision: Revision) -> dict[str, str]:
+        """Apply `revision` to each job, and return what `write` does."""
         lost: dict[str, str] = {}
         for start in range(0, len(ids), BATCH):
-            now_ms, records = self._records.get(batch := ids[start : start + BATCH])
-            jobs = dict.fromkeys(batch) | {record.id: record for record in records}
-            lost |= self.try_revise(jobs, revision, self.to_us(now_ms), on_unreadable)
+            now_us, copies = self.read(ids[start : start + BATCH])
+            revised = [JobCopy(id, old, revision(id, state, now_us)) for id, old, state in copies]
+            lost |= self.write(revised, now_us)
         return lost
 
     def change(self, id: str, edit: Edit) -> Changed:
         """Revise one job, or raise `LostRace`. Raise `DataLost` if it is unreadable."""
-        results: list[Changed] = []
+        now_ms, found = self._records.get([id])
+        now_us, old = self.to_us(now_ms), found[0] if found else None
+        state = edit(id, decode(old) if old else None, now_us)
+        _raise_if_lost(self.write([JobCopy(id, old, state)], now_us))
+        return state, now_us
 
-        def revision(id: str, state: State | None, now_us: int) -> State:
-            results.append((state := edit(id, state, now_us), now_us))
-            return state
+    def write(self, copies: Iterable[JobCopy], now_us: int) -> dict[str, str]:
+        """Store the states that have changed, unless another process has written their jobs.
 
-        _raise_if_lost(self.revise_once([id], revision, _refuse))
-        return results[-1]
-
-    def try_revise(
-        self,
-        jobs: Mapping[str, Record | None],
-        revision: Revision,
-        now_us: int,
-        on_unreadable: OnUnreadable = _pass_over,
-    ) -> dict[str, str]:
-        """Apply `revision` to the jobs as they were read. Return the outdated versions, by id."""
+        For each of those, return the version that we had read, by id.
+        """
         swaps = []
-        for id, old in jobs.items():
-            try:
-                state = old and decode(old)
-            except DataLost as error:
-                assert old
-                on_unreadable(old, error)
-                continue
-            old_spec = state and state.spec
-            new, state = None, revision(id, state, now_us)
-            if state and not state.is_gone(now_us):
-                # Most revisions leave the spec alone, and its stored text then serves again.
-                if old and state.spec is old_spec:
-                    spec_text = old.body.partition("\t")[0]
-                else:
-                    spec_text = state.spec.encode()
-                body = f"{spec_text}\t{dumps(fields_of(state)[1:])}"
-                if old and body == old.body:
-                    continue
-                # Round up, so that the store never finds a job due before it is.
-                wake_ms = None if (wake_us := state.wake_us) is None else -(-wake_us // 1000)
-                task = "" if state.is_spent else state.spec.task
-                new = Record(id, os.urandom(8).hex(), wake_ms, task, body)
-            if new or old:
+        for id, old, state in copies:
+            new = _encode(id, state) if state and not state.is_gone(now_us) else None
+            if (new and new.body) != (old and old.body):
                 swaps.append(Swap(id, old.version if old else "", new))
         done = self._records.swap(swaps) if swaps else []
         return {swap.id: swap.expected for swap, ok in zip(swaps, done, strict=True) if not ok}

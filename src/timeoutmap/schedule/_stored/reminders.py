@@ -31,7 +31,8 @@ class Reminders:
     def read_some(self) -> list[tuple[str, State | None, int]]:
         """Return news for `note`. It holds only if the roster then shows that nothing was lost."""
         ids = list(islice(self._copies, _CHECKED))
-        now_us, states = self._jobs.get_readable(ids) if ids else (0, {})
+        now_us, found = self._jobs.read(ids) if ids else (0, [])
+        states = {job.id: job.state for job in found}
         return [(id, states.get(id), now_us) for id in ids]
 
     def restore(self, intact_us: int) -> None:
