@@ -29,7 +29,7 @@ _FEW_ENDINGS = 1000
 class _Declaration(NamedTuple):
     spec: Spec
     fingerprint: str
-    since_us: int | None = None  # of our hold, if the job has one
+    since_us: int | None = None  # of our hold, if we have one that counts
 
 
 class Declarations:
@@ -40,14 +40,14 @@ class Declarations:
     nothing per job.
 
     A hold counts only once its process is started. Until then, an `add` is an edit if the job has
-    a live holder. If it has none, the `add` writes our hold ahead, which spares a process that
-    starts alone from writing all its jobs a second time.
+    a live holder. If it has none, the `add` writes a hold all the same, which makes its
+    declaration the standing one, as a program that only calls `run_pending` needs.
 
     The link's user calls the methods, except `start`, `note_task`, `release` and `after_fork`.
     """
 
     def __init__(self, jobs: StoredJobs, roster: Roster, runs: Runs, by_clock: bool) -> None:
-        self.is_started = self._is_starting = False
+        self.is_started = False
         self.needs_review = False  # set when we may be able to hold more, or to forget many
         self._jobs, self._roster, self._runs, self._by_clock = jobs, roster, runs, by_clock
         self._all: dict[str, _Declaration] = {}
@@ -55,7 +55,6 @@ class Declarations:
         self._released: set[str] = set()
         self._digest = 0  # a checksum of the declarations that we hold, for our entry in the roster
         self._endings = 0  # how many jobs that may end have been added since the last review
-        self._all_are_held = True  # whether each add has written our hold, if it may have one
         self._has_news = False  # whether the roster has yet to be told of an add
         self._has_ended_holds = False  # likewise, for the end of a hold
         self._reviewed = 0, 0  # the roster's `departures` and `joined` at the last review
@@ -90,14 +89,13 @@ class Declarations:
                 # Declaring the same again keeps our hold's age, so it overtakes no newer one.
                 is_same = old and old.fingerprint == fingerprint and self._holds(state)
                 new = self._hold(state, old if old and is_same else new, now_us)
-            elif had_hold:
+            else:
                 state.holds = without(state.holds, self._roster.me)
             self._runs.tasks.note_job(id, function if spec.is_function else None)
             return state
 
         state, now_us = self._jobs.change(id, revision)
         self._released.discard(id)
-        self._all_are_held &= new.since_us is not None or not may_hold
         self._has_ended_holds |= had_hold and new.since_us is None
         self._put(id, None if spec.is_reminder else new)
         self.reminders.note(id, state)
@@ -110,11 +108,7 @@ class Declarations:
         return state, now_us
 
     def start(self) -> None:
-        self.is_started = self._is_starting = True
-
-    @property
-    def has_work(self) -> bool:
-        return self._is_starting or self.needs_review
+        self.is_started = self.needs_review = True
 
     def note_task(self, name: str) -> None:
         """A job that was added before its task was registered can be held from now on."""
@@ -142,7 +136,7 @@ class Declarations:
                 self.forget(id)
             self._released.difference_update(released)
         is_due = self._by_clock or monotonic() >= self._looked_seconds + roster.look_seconds
-        if is_due or self.has_work or self._has_ended_holds or roster.has_lost_data:
+        if is_due or self.needs_review or self._has_ended_holds or roster.has_lost_data:
             # Read the reminders before the roster. If that then shows no loss, a reminder that was
             # missing has really been run or cancelled.
             news = self.reminders.read_some()
@@ -151,18 +145,7 @@ class Declarations:
                 for each in news:
                     self.reminders.note(*each)
         seen = roster.departures, roster.joined
-        if self._is_starting and roster.joined:
-            self._is_starting = False
-            if self._all_are_held and not roster.has_company:
-                self._reviewed = seen  # the holds that `add` wrote ahead are all that is needed
-            else:
-                # Others may have declared since our adds. A hold ranks by when it begins to count,
-                # which is now, so have the review write each one afresh.
-                for id, declaration in list(self._all.items()):
-                    self._put(id, declaration._replace(since_us=None))
-                self.needs_review = True
         if roster.has_lost_data:
-            self._all_are_held = False
             self._review(seconds, restore=True)
             self.reminders.restore(roster.intact_us)
             roster.has_lost_data = False
@@ -172,7 +155,9 @@ class Declarations:
         self._reviewed = seen
 
     def after_fork(self) -> None:
-        self.is_started = self._is_starting = self.needs_review = self._all_are_held = False
+        self.is_started = self.needs_review = False
+        self._all = {id: each._replace(since_us=None) for id, each in self._all.items()}
+        self._digest = 0
         self._roster.forget()
         self.reminders = Reminders(self._jobs)  # the parent looks after its own
 
@@ -231,7 +216,8 @@ class Declarations:
             since_us = max(now_us, state.holds[-1].since_us + 1 if state.holds else 0)
         hold = Hold(since_us, roster.me, roster.joined)
         state.hold(hold, ours.spec, ours.fingerprint, roster.is_live, now_us)
-        return ours._replace(since_us=since_us)
+        # A hold ranks by when it begins to count, so one from before we joined is written afresh.
+        return ours._replace(since_us=since_us if roster.joined else None)
 
     def _holds(self, state: State) -> bool:
         return any(hold.holder == self._roster.me for hold in state.holds)

@@ -163,7 +163,7 @@ class LeasedJobs:
 
         Until then such an `add` is only an edit, which would stay in force if this process ended.
         """
-        if self.declarations.has_work and not self.link.is_nested():
+        if self.declarations.needs_review and not self.link.is_nested():
             await self.visit(waiter)
 
     def keep_up(self) -> bool:

@@ -53,8 +53,7 @@ class Roster:
         self.look_seconds = min(self._renewal_us / SECOND_US, 1)
         self.has_lost_data = False  # until the caller resets it
         self.intact_us = 0  # when we last looked, and found nothing lost
-        self.has_company = False  # whether anyone else has written since we first looked
-        self._page, self._has_looked = _Page(), False
+        self._page = _Page()
         self.forget()
 
     def forget(self) -> None:
@@ -138,8 +137,6 @@ class Roster:
         now_ms, found = self._records.get([_ID])
         version = found[0].version if found else ""
         page = _parse(found[0]) if found else _Page()
-        self.has_company |= self._has_looked and page.serial != self._page.serial
-        self._has_looked = True
         if self._is_older(page):
             self.has_lost_data, self._entry, self.joined = True, None, 0
         now_us = self._to_us(now_ms)
