@@ -86,7 +86,7 @@ def test_jobs_are_added_and_run_though_the_roster_is_always_lost(jobs, rival, cl
 def test_after_losing_the_roster_a_busy_process_gives_its_jobs_a_turn(jobs, rival, monkeypatch):
     def poll():
         rival.wins[ROSTER] = 1000
-        claims, _ = jobs._leased._make_visit(True, None, is_poll=True)
+        claims, _ = jobs._leased._keep_and_claim(True, None, is_poll=True)
         jobs._runs.give_back(claims)
         return len(claims), 1000 - rival.wins[ROSTER]
 

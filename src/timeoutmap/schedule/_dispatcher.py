@@ -119,7 +119,7 @@ class Dispatcher:
                 raise TimeoutError(f"{len(self._runs)} run(s) have yet to end")
             await waiter.wait(Signal(), 0.005)
         if leased:
-            await leased.visit(waiter)  # this stores the last outcomes
+            await leased.ask_for_round(waiter)  # this stores the last outcomes
             if runtime.closed:
                 await leased.link.close(waiter)
 

@@ -3,13 +3,12 @@
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
 from ..._core.errors import DataLost, StoreUnavailable
 from ..._stores.protocols import PATIENCE_SECONDS
-from ..._stores.races import LostRace, persist
+from ..._stores.races import LostRace
 from .._jobs.holds import Hold, without
 from .._jobs.runs import Runs
 from .._jobs.source import Changed
@@ -20,7 +19,7 @@ from .reminders import Reminders
 from .roster import Roster
 
 _NOTED_ADDS = 20
-"""How many adds a second the roster is told of at once. The next visit tells it of the rest."""
+"""How many adds a second the roster is told of at once. The next refresh tells it of the rest."""
 
 _FEW_ENDINGS = 1000
 """With no more jobs than this that may have ended, it isn't worth a review to forget them."""
@@ -32,15 +31,23 @@ class _Declaration(NamedTuple):
     since_us: int | None = None  # of our hold, if we have one that counts
 
 
+def _is_holdable(spec: Spec) -> bool:
+    # Each add arms a timer anew, and a reminder by task name is moved by whoever is asked to.
+    # Neither is a part of the program that an older process should ever put back.
+    return not (spec.is_reminder or spec.timetable.is_timer)
+
+
 class Declarations:
-    """A job's state lists who holds it, but only each holder knows what it declared.
+    """Keeps the newest declaration of each job in force, among the processes that are alive.
 
-    So when the roster shows that a holder has gone, each of the others reviews its own jobs, and
-    the one whose hold is now the newest puts its declaration in force. Otherwise holding costs
-    nothing per job.
+    A started process that has declared a job, and can run it, writes a *hold* into the job: its
+    name and the time. The newest hold of a live process has the say. But a hold doesn't tell what
+    was declared; only its holder knows that. So when the roster shows that a holder has gone, each
+    of the others *reviews* its own jobs, and the one whose hold is now the newest puts its
+    declaration in force. Between reviews, holding costs nothing per job.
 
-    A hold counts only once its process is started. Until then, an `add` is an edit if the job has
-    a live holder. If it has none, the `add` writes a hold all the same, which makes its
+    Before a process is started, its `add` is only an edit if the job has a live holder. If it has
+    none, the `add` writes a hold all the same. That hold doesn't count as live, but it makes the
     declaration the standing one, as a program that only calls `run_pending` needs.
 
     The link's user calls the methods, except `start`, `note_task`, `release` and `after_fork`.
@@ -52,13 +59,10 @@ class Declarations:
         self._jobs, self._roster, self._runs, self._by_clock = jobs, roster, runs, by_clock
         self._all: dict[str, _Declaration] = {}
         self.reminders = Reminders(jobs)
-        self._released: set[str] = set()
+        self._released: set[str] = set()  # the jobs on which `keep` is to end our holds
         self._digest = 0  # a checksum of the declarations that we hold, for our entry in the roster
         self._endings = 0  # how many jobs that may end have been added since the last review
-        self._has_news = False  # whether the roster has yet to be told of an add
-        self._has_ended_holds = False  # likewise, for the end of a hold
         self._reviewed = 0, 0  # the roster's `departures` and `joined` at the last review
-        self._looked_seconds = 0.0  # the monotonic time of our last visit to the roster
         self._adds, self._counted_seconds = 0, 0.0  # the adds in this second, and when that began
 
     def add(
@@ -68,43 +72,36 @@ class Declarations:
 
         This raises `LostRace` only while the job is unwritten, so it is then safe to call again.
         """
+        roster, old = self._roster, self._all.get(id)
         fingerprint = fingerprint_of(spec.encode(), with_zone)
-        old, new = self._all.get(id), _Declaration(spec, fingerprint)
-        # Each add arms a timer anew, and a reminder by task name is moved by whoever is asked to.
-        # Neither is a part of the program that an older process should ever put back.
-        may_hold = not (spec.is_reminder or spec.timetable.is_timer)
-        is_own = function is not None and may_hold
-        had_hold = old is not None and old.since_us is not None
-        if not self._looked_seconds or (self.is_started and not self._roster.joined):
-            # The revision needs to know which holders are alive, and the read is enough for that.
+        ours = _Declaration(spec, fingerprint)
+        can_hold = function is not None and _is_holdable(spec)
+        if not roster.refreshed_seconds or (self.is_started and not roster.joined):
+            # The edit needs to know which holders are alive, and the read is enough for that.
             # If we fail to join, `keep` does so later, and then writes our holds afresh.
             with suppress(LostRace):
-                self._visit(0)
+                self._refresh_roster(0)
 
-        def revision(id: str, state: State | None, now_us: int) -> State:
-            nonlocal new
-            state = declare(state, spec, fingerprint, now_us, is_own, old is not None)
-            new = new._replace(since_us=None)  # this runs again after a lost race
-            if is_own and (self.is_started or not any(map(self._roster.is_live, state.holds))):
+        def edit(id: str, state: State | None, now_us: int) -> State:
+            nonlocal ours
+            state = declare(state, spec, fingerprint, now_us, can_hold, is_again=old is not None)
+            if can_hold and (self.is_started or not any(map(roster.is_live, state.holds))):
                 # Declaring the same again keeps our hold's age, so it overtakes no newer one.
-                is_same = old and old.fingerprint == fingerprint and self._holds(state)
-                new = self._hold(state, old if old and is_same else new, now_us)
+                is_same = old and old.fingerprint == fingerprint and self._is_held(state)
+                ours = self._hold(state, old if old and is_same else ours, now_us)
             else:
-                state.holds = without(state.holds, self._roster.me)
+                state.holds = without(state.holds, roster.me)
             self._runs.tasks.note_job(id, function if spec.is_function else None)
             return state
 
-        state, now_us = self._jobs.change(id, revision)
+        state, now_us = self._jobs.change(id, edit)
         self._released.discard(id)
-        self._has_ended_holds |= had_hold and new.since_us is None
-        self._put(id, None if spec.is_reminder else new)
+        if old and old.since_us is not None and ours.since_us is None:
+            roster.has_ended_holds = True
+        self._put(id, None if spec.is_reminder else ours)
         self.reminders.note(id, state)
-        # A job that was added by task name leaves the store when it ends, and no one tells us. So
-        # review now and then, or a program that keeps adding such jobs would grow without bound.
-        self._endings += may_hold and not spec.is_function and spec.timetable.may_end
-        if self._endings > max(_FEW_ENDINGS, len(self._all) // 2):
-            self.needs_review = True
-        self._note_add()
+        self._count_ending(spec)
+        self._tell_roster_of_add()
         return state, now_us
 
     def start(self) -> None:
@@ -130,20 +127,16 @@ class Declarations:
         If a write loses races for `seconds`, this raises `LostRace`, and the next call goes on.
         """
         roster = self._roster
-        if released := list(self._released):
-            self._end_holds(released, seconds)
-            for id in released:
-                self.forget(id)
-            self._released.difference_update(released)
-        is_due = self._by_clock or monotonic() >= self._looked_seconds + roster.look_seconds
-        if is_due or self.needs_review or self._has_ended_holds or roster.has_lost_data:
+        self._end_released_holds(seconds)
+        if self._by_clock or self.needs_review or roster.needs_refresh:
             # Read the reminders before the roster. If that then shows no loss, a reminder that was
             # missing has really been run or cancelled.
             news = self.reminders.read_some()
-            self._visit(seconds)
+            self._refresh_roster(seconds)
             if not roster.has_lost_data:
                 for each in news:
                     self.reminders.note(*each)
+        # After a departure, our hold may be the newest. After we join, ours must be made to count.
         seen = roster.departures, roster.joined
         if roster.has_lost_data:
             self._review(seconds, restore=True)
@@ -161,18 +154,23 @@ class Declarations:
         self._roster.forget()
         self.reminders = Reminders(self._jobs)  # the parent looks after its own
 
-    def _visit(self, seconds: float) -> None:
-        digest = self._digest | 1 if self.is_started else 0
-        persist(partial(self._roster.visit, digest, self._has_news, self._has_ended_holds), seconds)
-        self._looked_seconds, self._has_news, self._has_ended_holds = monotonic(), False, False
+    def _refresh_roster(self, seconds: float) -> None:
+        self._roster.refresh(self._digest | 1 if self.is_started else 0, seconds)
 
-    def _note_add(self) -> None:
+    def _count_ending(self, spec: Spec) -> None:
+        # A job that was added by task name leaves the store when it ends, and no one tells us. So
+        # review now and then, or a program that keeps adding such jobs would grow without bound.
+        self._endings += _is_holdable(spec) and not spec.is_function and spec.timetable.may_end
+        if self._endings > max(_FEW_ENDINGS, len(self._all) // 2):
+            self.needs_review = True
+
+    def _tell_roster_of_add(self) -> None:
         if monotonic() >= self._counted_seconds + 1:
             self._counted_seconds, self._adds = monotonic(), 0
-        self._has_news, self._adds = True, self._adds + 1
+        self._roster.has_added, self._adds = True, self._adds + 1
         if self._adds <= _NOTED_ADDS:
             with suppress(StoreUnavailable):  # the job is stored, and `keep` tries this again
-                self._visit(PATIENCE_SECONDS)
+                self._refresh_roster(PATIENCE_SECONDS)
 
     def _review(self, seconds: float, restore: bool) -> None:
         """Hold each of our jobs that we can, which puts ours in force where no live hold is newer.
@@ -185,11 +183,11 @@ class Declarations:
             ours = results[id] = self._all[id]
             if restore:
                 state = state or declare(None, ours.spec, ours.fingerprint, now_us)
-            elif state is None or (ours.since_us is not None and not self._holds(state)):
+            elif state is None or (ours.since_us is not None and not self._is_held(state)):
                 results[id] = None  # it was removed, which ends all holds
                 return state
             can_run = self._runs.tasks.find(id, ours.spec.task)
-            if self.is_started and can_run and not ours.spec.timetable.is_timer:
+            if self.is_started and can_run and _is_holdable(ours.spec):
                 results[id] = self._hold(state, ours, now_us)
             return state
 
@@ -207,10 +205,11 @@ class Declarations:
         for id, declaration in results.items():
             self._put(id, declaration)
         if results:
-            with suppress(LostRace):  # the next visit finds that the digest differs
-                self._visit(seconds)  # for the new digest
+            with suppress(LostRace):  # the next refresh finds that the digest differs
+                self._refresh_roster(seconds)  # for the new digest
 
     def _hold(self, state: State, ours: _Declaration, now_us: int) -> _Declaration:
+        """Write our hold into a job's state, and return our declaration with the hold's time."""
         roster, since_us = self._roster, ours.since_us
         if since_us is None:  # the clock may not have moved since the last hold
             since_us = max(now_us, state.holds[-1].since_us + 1 if state.holds else 0)
@@ -219,17 +218,21 @@ class Declarations:
         # A hold ranks by when it begins to count, so one from before we joined is written afresh.
         return ours._replace(since_us=since_us if roster.joined else None)
 
-    def _holds(self, state: State) -> bool:
+    def _is_held(self, state: State) -> bool:
         return any(hold.holder == self._roster.me for hold in state.holds)
 
-    def _end_holds(self, ids: list[str], seconds: float) -> None:
+    def _end_released_holds(self, seconds: float) -> None:
         def revision(id: str, state: State | None, now_us: int) -> State | None:
             if state:
                 state.holds = without(state.holds, self._roster.me)
             return state
 
-        self._jobs.revise(ids, revision, seconds)
-        self._has_ended_holds = True
+        if ids := list(self._released):
+            self._jobs.revise(ids, revision, seconds)
+            self._roster.has_ended_holds = True
+            for id in ids:
+                self.forget(id)
+            self._released.difference_update(ids)
 
     def _put(self, id: str, new: _Declaration | None) -> None:
         """Replace a declaration. XOR takes the old one out of the digest, and puts the new in."""

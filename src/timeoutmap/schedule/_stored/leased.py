@@ -40,8 +40,8 @@ _RACE_SECONDS = 60
 _HURRIED_SECONDS = 0.1
 """The same for the roster and our holds, when claims wait behind them."""
 
-_LOST_VISITS = 20
-"""When this many visits in a row have failed to write those, it is reported."""
+_LOST_ROUNDS = 20
+"""When this many rounds in a row have failed to write those, it is reported."""
 
 
 class LeasedJobs:
@@ -71,7 +71,7 @@ class LeasedJobs:
         self._by_clock = bool(clock and clock.manual)
         self.declarations = Declarations(self.jobs, self._roster, runs, self._by_clock)
         self._period_seconds = min(_POLL_SECONDS, lease_us / SECOND_US / 8)
-        self._is_down, self._lost_visits = False, 0
+        self._is_down, self._lost_rounds = False, 0
         self._race_again_seconds = 0.0  # the monotonic time until which polls only claim
         self.link.attach(self._round, [weakly(self.leases.keep), self._roster.leave])
         self._any_read = partial(self.jobs.get, "?")
@@ -111,7 +111,7 @@ class LeasedJobs:
     async def claim_due(self, waiter: Waiter, by_us: int | None) -> tuple[list[Claim], int | None]:
         if not self._by_clock:
             self.link.start()  # to renew the leases
-        claims, wait_seconds = await self.visit(waiter, not self._runtime.closed, by_us)
+        claims, wait_seconds = await self.ask_for_round(waiter, not self._runtime.closed, by_us)
         return claims, (by_us or self.leases.latest_us) if wait_seconds == 0 else None
 
     def is_wanted(self, claim: Claim) -> bool:
@@ -164,11 +164,11 @@ class LeasedJobs:
         Until then such an `add` is only an edit, which would stay in force if this process ended.
         """
         if self.declarations.needs_review and not self.link.is_nested():
-            await self.visit(waiter)
+            await self.ask_for_round(waiter)
 
     def keep_up(self) -> bool:
         """Do a round for a manual clock, and return whether more may be due."""
-        claims, wait_seconds = run_to_end(self.visit(Blocking(), claim=True))
+        claims, wait_seconds = run_to_end(self.ask_for_round(Blocking(), claim=True))
         self._runtime.lock.run(self._runs.dispatch, claims)
         return wait_seconds == 0
 
@@ -180,7 +180,7 @@ class LeasedJobs:
             with suppress(StoreUnavailable):
                 await self.link.ask(lambda: None, waiter)
 
-    async def visit(
+    async def ask_for_round(
         self, waiter: Waiter, claim: bool = False, by_us: int | None = None
     ) -> tuple[list[Claim], float]:
         """Have the link store the outcomes, keep our leases and holds, and perhaps claim jobs.
@@ -190,7 +190,7 @@ class LeasedJobs:
         made, has_left = list[Claim](), False
 
         def call() -> tuple[list[Claim], float]:
-            claims, wait_seconds = self._make_visit(claim, by_us)
+            claims, wait_seconds = self._keep_and_claim(claim, by_us)
             made.extend(claims)
             if has_left:
                 self._runs.give_back(claims)
@@ -231,13 +231,13 @@ class LeasedJobs:
         try:
             self.is_claiming = True  # set before `closed` is read, and the poller does the reverse
             claim = wants and not runtime.closed and runtime.delivery.waiting < _WAITING_RUNS
-            claims, wait_seconds = self._make_visit(claim, None, is_poll=True)
+            claims, wait_seconds = self._keep_and_claim(claim, None, is_poll=True)
             runtime.lock.run(self._runs.dispatch, claims)
         finally:
             self.is_claiming = False
         return min(wait_seconds, self._period_seconds)
 
-    def _make_visit(
+    def _keep_and_claim(
         self, claim: bool, by_us: int | None, is_poll: bool = False
     ) -> tuple[list[Claim], float]:
         """Keep the leases, and perhaps claim. A failure is reported once, and the rest goes on."""
@@ -266,12 +266,12 @@ class LeasedJobs:
         """Return whether that worked. A lost race isn't raised, as claims can do without."""
         try:
             self.declarations.keep(seconds)
-            self._lost_visits = 0
+            self._lost_rounds = 0
         except LostRace as error:
-            self._lost_visits += 1
-            if self._lost_visits == _LOST_VISITS:
+            self._lost_rounds += 1
+            if self._lost_rounds == _LOST_ROUNDS:
                 self._runs.report(StoreUnavailable(str(error)))
-        return not self._lost_visits
+        return not self._lost_rounds
 
     def _fail(self, error: Exception) -> tuple[list[Claim], float]:
         if not self._is_down:

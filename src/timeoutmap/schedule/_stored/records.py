@@ -77,7 +77,7 @@ class StoredJobs:
         """Return the time and some jobs. An unreadable one is left out, and reported when due."""
         now_ms, found = self._records.get(ids)
         records, copies = {record.id: record for record in found}, []
-        for id in ids:
+        for id in dict.fromkeys(ids):  # a scan may have given one twice
             with suppress(DataLost):
                 record = records.get(id)
                 copies.append(JobCopy(id, record, decode(record) if record else None))

@@ -4,7 +4,9 @@ import json
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from time import monotonic
 from typing import NamedTuple
 
 from ..._core.durations import NEVER
@@ -22,7 +24,7 @@ class _Entry(NamedTuple):
 
     until_us: int
     serial: int  # the page's, when this was written
-    digest: int  # stands for what it holds: 0 if it isn't started, and 1 if it holds nothing
+    digest: int  # a checksum of what it holds: 0 if it isn't started, and 1 if it holds nothing
 
 
 @dataclass(slots=True)
@@ -39,9 +41,11 @@ class _Page:
 class Roster:
     """It tells which holders are alive, and whether the store has lost writes.
 
-    A started process renews one entry here, however many jobs it holds. Any process writes its
-    entry after an `add`, too. So a store that returns from an older snapshot shows an older entry
-    than the one that we wrote, whatever others have written since.
+    A started process renews one entry here, however many jobs it holds. An entry that runs out is
+    dropped by whoever writes next. That counts as a *departure*, as does any other end of a hold.
+
+    Any process also writes its entry after an `add`. So a store that returns from an older snapshot
+    shows an older entry than the one that we wrote, whatever others have written since.
 
     Only the link's user calls this.
     """
@@ -50,7 +54,9 @@ class Roster:
         self._records, self._to_us = records, to_us
         # A dead holder's entry runs out, and is then seen to have, all within one lease.
         self._life_us, self._renewal_us = lease_us * 6 // 10, lease_us // 4
-        self.look_seconds = min(self._renewal_us / SECOND_US, 1)
+        self.has_added = False  # whether our entry has yet to be written for an `add`
+        self.has_ended_holds = False  # whether the others have yet to be told of that
+        self.refreshed_seconds = 0.0  # the monotonic time of the last `refresh`, if any
         self.has_lost_data = False  # until the caller resets it
         self.intact_us = 0  # when we last looked, and found nothing lost
         self._page = _Page()
@@ -66,6 +72,12 @@ class Roster:
     @property
     def departures(self) -> int:
         return self._page.departures
+
+    @property
+    def needs_refresh(self) -> bool:
+        period_seconds = min(self._renewal_us / SECOND_US, 1)
+        is_old = monotonic() >= self.refreshed_seconds + period_seconds
+        return is_old or self.has_ended_holds or self.has_lost_data
 
     @property
     def next_renewal_us(self) -> int:
@@ -84,19 +96,11 @@ class Roster:
         entry = self._page.entries.get(hold.holder)
         return bool(entry and entry.digest) or hold.joined > self._page.serial
 
-    def visit(self, digest: int, must_write: bool = False, ended_holds: bool = False) -> None:
-        """Read the roster, and write our entry if that is due. This may raise `LostRace`."""
-        now_us, version, page = self._read()
-        if not (must_write or ended_holds or self._is_due(page, digest, now_us)):
-            return
-        is_listed = self.me in page.entries and self.joined
-        self._prune(page, now_us)
-        page.departures += ended_holds
-        entry = page.entries[self.me] = _Entry(now_us + self._life_us, page.serial + 1, digest)
-        self._write(version, page)
-        self._entry = entry
-        if not is_listed:
-            self.joined = page.serial if digest else 0
+    def refresh(self, digest: int, seconds: float) -> None:
+        """Read the roster, and write our entry if that is due. Raise `LostRace` after `seconds`."""
+        persist(partial(self._try_refresh, digest), seconds)
+        self.refreshed_seconds = monotonic()
+        self.has_added = self.has_ended_holds = False
 
     def leave(self) -> None:
         """End our holds now, and not only when the entry runs out. This is tried once."""
@@ -112,13 +116,30 @@ class Roster:
             with suppress(LostRace):  # closing shouldn't wait in line for what time does anyway
                 persist(attempt)
 
-    def _is_due(self, page: _Page, digest: int, now_us: int) -> bool:
-        if not (digest and self._entry and self.me in page.entries):
-            return bool(digest)
+    def _try_refresh(self, digest: int) -> None:
+        now_us, version, page = self._read()
+        if not self._must_write(page, digest, now_us):
+            return
+        had_joined = self.me in page.entries and self.joined
+        self._prune(page, now_us)
+        page.departures += self.has_ended_holds
+        entry = page.entries[self.me] = _Entry(now_us + self._life_us, page.serial + 1, digest)
+        self._write(version, page)
+        self._entry = entry
+        if not had_joined:
+            self.joined = page.serial if digest else 0
+
+    def _must_write(self, page: _Page, digest: int, now_us: int) -> bool:
+        if self.has_added or self.has_ended_holds:
+            return True
+        if not digest:  # a process that isn't started has nothing to renew
+            return False
+        if not self._entry or self.me not in page.entries or digest != self._entry.digest:
+            return True
         age_us = now_us - (self._entry.until_us - self._life_us)
+        is_fresh = 0 <= age_us < self._renewal_us  # the clock may have been set back
         has_dead = any(entry.until_us <= now_us for entry in page.entries.values())
-        may_prune = has_dead and now_us >= self._prunes_from_us
-        return may_prune or digest != self._entry.digest or not 0 <= age_us < self._renewal_us
+        return not is_fresh or (has_dead and now_us >= self._prunes_from_us)
 
     def _prune(self, page: _Page, now_us: int) -> None:
         # If our own entry has run out, the store was probably down for everyone. Give the others
@@ -143,7 +164,7 @@ class Roster:
         if not self.has_lost_data:
             self.intact_us = now_us
         # Keep a copy, since the caller changes the page for a write that may fail.
-        self._page = _Page(page.born, page.serial, page.departures, 0, dict(page.entries))
+        self._page = replace(page, entries=dict(page.entries))
         return now_us, version, page
 
     def _is_older(self, page: _Page) -> bool:
