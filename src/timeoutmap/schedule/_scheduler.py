@@ -144,16 +144,17 @@ class Scheduler(Service):
         """
         leased, named = self._leased, isinstance(task, str)
         check_name("id", id)
-        # Only what was given needs checking, and most jobs have few options.
-        options: dict[str, Any] = {"schedule": schedule}
-        if params is not None:
-            options["params"] = params
-        if (headers, grace, retry, max_duration) != (None, None, None, None):
-            options.update(headers=headers, grace=grace, retry=retry, max_duration=max_duration)
-        if catch_up != "latest" or overlap is not False:
-            options.update(catch_up=catch_up, overlap=overlap)
         name = check_name("task", task) if named else id
-        options = check_options(options)
+        options = check_options(
+            schedule=schedule,
+            params=params,
+            headers=headers,
+            catch_up=catch_up,
+            grace=grace,
+            overlap=overlap,
+            retry=retry,
+            max_duration=max_duration,
+        )
         timetable = options.pop("timetable")
         spec = Spec(timetable, self._tz or default_zone(timetable), name, not named, **options)
         if isinstance(task, str):

@@ -76,15 +76,15 @@ class Schedule:
             raise InvalidValue(
                 f"{extra} more, {say_span(burst[0])} apart, reach the next of {self}"
             )
-        return Schedule(self._timetable.with_each("burst", burst))
+        return Schedule(self._timetable.with_each(burst=burst))
 
     def starting(self, when: Duration | datetime) -> "Schedule":
         """Begin after a delay, or at an aware datetime. A period then counts from there."""
-        return Schedule(self._timetable.with_each("start", _moment("starting", when)))
+        return Schedule(self._timetable.with_each(start=_moment("starting", when)))
 
     def until(self, when: Duration | datetime) -> "Schedule":
         """End at an aware datetime, or after a delay. A slot at that very moment still runs."""
-        return Schedule(self._timetable.with_each("end", _moment("until", when)))
+        return Schedule(self._timetable.with_each(end=_moment("until", when)))
 
     def limit(self, runs: int) -> "Schedule":
         """End after this many runs."""
@@ -92,7 +92,7 @@ class Schedule:
 
     def in_zone(self, zone: str | tzinfo) -> "Schedule":
         """Go by the clocks of this zone, such as `"Europe/Berlin"`."""
-        return Schedule(self._timetable.with_each("zone", find_zone(zone)))
+        return Schedule(self._timetable.with_each(zone=find_zone(zone)))
 
     def __or__(self, other: "Schedule") -> "Schedule":
         if not isinstance(other, Schedule):

@@ -19,8 +19,6 @@ class Timetable(NamedTuple):
 
     def next_us(self, after_us: int, zone: tzinfo, origin_us: int) -> int | None:
         """Return the first slot after `after_us`."""
-        if len(self.rules) == 1:
-            return self.rules[0].next(after_us, zone, origin_us)
         slots = (rule.next(after_us, zone, origin_us) for rule in self.rules)
         return min((slot for slot in slots if slot is not None), default=None)
 
@@ -37,7 +35,7 @@ class Timetable(NamedTuple):
                 after_us = min(now_us, rule.pattern.resolve(now_us) - 1)
             if (slot := rule.next(after_us, zone, now_us)) is not None:
                 slots.append(slot)
-        return min(slots) if slots else None
+        return min(slots, default=None)
 
     def shown_in(self, zone: tzinfo) -> tzinfo:
         """Return the zone in which users see the slots."""
@@ -53,25 +51,16 @@ class Timetable(NamedTuple):
 
     @property
     def is_once(self) -> bool:
-        # The first test spares most jobs the generator, which shows in the cost of `add`.
-        return isinstance(self.rules[0].pattern, Moment) and all(
-            isinstance(rule.pattern, Moment) for rule in self.rules
-        )
+        return all(isinstance(rule.pattern, Moment) for rule in self.rules)
 
     @property
     def is_timer(self) -> bool:
         """Whether it has only `once(delay)` rules, which each declaration arms anew."""
         return self.is_once and all(getattr(r.pattern, "is_delay", False) for r in self.rules)
 
-    def with_each(self, field: str, value: object) -> "Timetable":
-        """Return a copy with one field changed in every rule."""
-        # `_replace` would take a tenth of the time of adding a job.
-        at, rules = Rule._fields.index(field), []
-        for rule in self.rules:
-            fields: list[Any] = [*rule]
-            fields[at] = value
-            rules.append(Rule(*fields))
-        return Timetable(tuple(rules), self.limit)
+    def with_each(self, **fields: Any) -> "Timetable":
+        """Return a copy with some fields changed in every rule."""
+        return Timetable(tuple(rule._replace(**fields) for rule in self.rules), self.limit)
 
     def to_json(self) -> list[Any]:
         rules = []

@@ -50,7 +50,7 @@ class Spec(NamedTuple):
         return in_zone(instant_us, self.timetable.shown_in(self.zone))
 
     def changed(self, options: dict[str, Any]) -> "Spec":
-        return self._replace(**check_options(options))
+        return self._replace(**check_options(**options))
 
     def encode(self) -> str:
         """Return JSON that leaves out what is unset, and ends with the schedule and the zone."""
@@ -112,7 +112,7 @@ def _shared(timetable: Timetable) -> Timetable:
     return timetable
 
 
-def check_options(options: dict[str, Any]) -> dict[str, Any]:
+def check_options(**options: Any) -> dict[str, Any]:
     """Turn a caller's options into a `Spec`'s fields."""
     checked = {}
     for name, value in options.items():
@@ -140,19 +140,12 @@ _KINDS: dict[str, tuple[Any, str]] = {
 
 
 def _json_object(name: str, value: object) -> dict[str, Any]:
-    if type(value) is not dict and not isinstance(value, Mapping):
+    if not isinstance(value, Mapping):
         raise InvalidType(f"{name} must be a dict, not a {type(value).__name__}")
-    copy = dict(value)
-    for key, each in copy.items():
-        # Encoding is slow, and most hold only what is plainly JSON.
-        kind = type(each)
-        plain = each.bit_length() < 64 if kind in (int, bool) else kind is str and len(each) < 1000
-        if not (plain and type(key) is str and len(copy) < 100):
-            try:
-                return dict(decode_value(encode_value(copy, name)))  # shares nothing with `value`
-            except InvalidType as error:  # it quotes the params
-                raise InvalidType(masked(str(error))) from None
-    return copy
+    try:
+        return dict(decode_value(encode_value(dict(value), name)))  # shares nothing with `value`
+    except InvalidType as error:  # it quotes the params
+        raise InvalidType(masked(str(error))) from None
 
 
 _fitting: set[object] = set()
