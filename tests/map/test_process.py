@@ -132,6 +132,37 @@ def test_timeouts_arrive_after_the_main_thread_has_returned(made):
     """) == ["True"]
 
 
+def test_hung_callbacks_hold_up_no_other_key_after_the_main_thread_has_returned():
+    assert run_python("""
+        import logging, threading
+        from timeoutmap import TimeoutMap
+        logging.disable()
+        release = threading.Event()
+        def serve():
+            threading.main_thread().join()
+            with TimeoutMap(1000) as m:
+                m.subscribe(lambda e: release.set() if e.key == 40 else release.wait())
+                m.insert_or_update_many(range(41))
+                print(release.wait(30))
+        threading.Thread(target=serve).start()
+    """) == ["True"]
+
+
+def test_a_process_that_a_callback_forks_ends_well():
+    assert run_python("""
+        import multiprocessing, warnings
+        from timeoutmap import TimeoutMap
+        warnings.simplefilter("ignore", DeprecationWarning)
+        def fork(event):
+            child = multiprocessing.get_context("fork").Process(target=int)
+            child.start(); child.join()
+            print(child.exitcode)
+        with TimeoutMap(1000) as m:
+            m.subscribe(fork)
+            m.insert_or_update("a")
+    """) == ["0"]
+
+
 def test_exit_waits_only_for_issued_events():
     lines = run_python("""
         import os, threading, time

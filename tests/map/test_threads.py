@@ -1,8 +1,10 @@
 """The thread driver, in real time."""
 
 import gc
+import inspect
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
@@ -174,6 +176,17 @@ def test_a_close_from_a_callback_ends_the_threads():
     wait_until(lambda: m.stats().timeouts and our_threads() <= before)
 
 
+def test_callbacks_run_on_a_thread_pool_executor_that_ends_when_it_is_idle():
+    before, stacks = our_threads(), []
+    with TimeoutMap(1000) as m:
+        m.subscribe(lambda event: stacks.append(traceback.extract_stack()))
+        for key in "ab":
+            m.insert_or_update(key)
+            m.flush(PATIENCE)
+            assert inspect.getfile(ThreadPoolExecutor) in [each.filename for each in stacks.pop()]
+            wait_until(lambda: len(our_threads() - before) == 1)
+
+
 def test_a_callers_executor_is_used_and_left_running():
     names = []
     with ThreadPoolExecutor(1, "theirs") as pool:
@@ -183,7 +196,7 @@ def test_a_callers_executor_is_used_and_left_running():
         assert (names, pool.submit(int).result()) == (["theirs_0"], 0)
 
 
-def test_daemon_workers_take_over_from_an_executor_that_is_shut_down(release):
+def test_our_executor_takes_over_from_an_executor_that_is_shut_down(release):
     pool, heard = ThreadPoolExecutor(1), []
     pool.submit(release.wait)
     with TimeoutMap(1000, executor=pool) as m:

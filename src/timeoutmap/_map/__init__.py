@@ -43,7 +43,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
             `"scan"` keeps no index, and walks all keys at a poll.
         driver: Where polls and callbacks run: on threads, on the running `"asyncio"` loop, or in
             `sweep` and `flush` (`"manual"`).
-        executor: Runs the thread driver's callbacks, in place of a pool of our own.
+        executor: Runs the thread driver's callbacks, in place of our `ThreadPoolExecutor`.
         pauses: Whether time for which this process was frozen is forgiven, or counts as silence.
         max_keys: A new key raises `MapFull` at this many live keys, or undelivered events.
         on_error: Gets `(exception, event)` when a callback raises. By default that is logged.

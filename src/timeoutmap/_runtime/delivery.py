@@ -63,7 +63,7 @@ class Delivery(Generic[E]):
     stay in the queue meanwhile. Before anyone takes another event, the lookahead is ended, and what
     the worker has done is booked. So a callback that blocks still holds up only its own lane.
 
-    The coroutines, `can_take`, `is_batch_next`, `running_lanes`, `replace_spare` and `before_exit`
+    The coroutines, `can_take`, `running_lanes`, `replace_spare` and `before_exit`
     take the lock. The other methods are steps, or parts of one.
     """
 
@@ -104,10 +104,6 @@ class Delivery(Generic[E]):
     def can_take(self, before: int | None = None) -> bool:
         """Return whether a worker could take an event, or one of the first `before`."""
         return self._lock.read(self._has_work, before)
-
-    def is_batch_next(self) -> bool:
-        """Return whether the next event in the queue was issued as part of a batch."""
-        return self._lock.read(lambda: bool(self._queue) and self._queue[0][1] is not None)
 
     def running_lanes(self) -> list[Hashable]:
         """Return the lanes whose callbacks are running, oldest first."""

@@ -10,6 +10,8 @@ from .waiting import Waiter
 
 DriverName: TypeAlias = Literal["thread", "asyncio", "manual"]
 
+MOST_WORKERS = 1000
+
 
 class Work(NamedTuple):
     """What a driver is given to do. The functions hold their object weakly, so that it can go."""

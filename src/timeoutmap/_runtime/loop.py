@@ -14,8 +14,7 @@ from .._core.errors import InvalidCall
 from . import stdlib
 from .calls import Calls, OnStart, is_ctrl_c
 from .delivery import Delivery
-from .drivers import Work
-from .pool import MOST_WORKERS
+from .drivers import MOST_WORKERS, Work
 from .waiting import Waiter
 
 _IDLE_SECONDS = 3600

@@ -1,7 +1,6 @@
 """The two things that happen to a whole process: it forks, and it exits."""
 
 import atexit
-import concurrent.futures.thread  # noqa: F401 (its exit hook must be older than ours, to run later)
 import os
 import sys
 import threading
@@ -11,6 +10,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from . import stdlib, uwsgi
+
+THREAD_PREFIX = "timeoutmap-"
 
 # A lock that stays taken for this long is stuck in a user's `__hash__` or finalizer.
 _FORK_PATIENCE_SECONDS = 2
@@ -87,7 +88,7 @@ def new_thread(name: str, function: Callable[..., object], *args: object) -> thr
         while me not in threading.enumerate():
             time.sleep(_HOUR_SECONDS)
 
-    return threading.Thread(None, run, f"timeoutmap-{name}", daemon=True)
+    return threading.Thread(None, run, THREAD_PREFIX + name, daemon=True)
 
 
 def start_thread(thread: threading.Thread) -> None:
@@ -114,14 +115,15 @@ def is_ending() -> bool:
     )
 
 
-def _alive(members: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:
+def alive(members: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:
+    """Return the values. Unlike a walk, this is safe while other threads add more."""
     return [member for ref in members.valuerefs() if (member := ref()) is not None]
 
 
 def _hold_locks() -> None:
     notice_fork()
     held = _held_across_fork[threading.get_ident()] = []
-    for resident in _alive(_residents):
+    for resident in alive(_residents):
         if (lock := resident.before_fork()).acquire(timeout=_FORK_PATIENCE_SECONDS):
             held.append(lock)
             resident.on_fork_locked()
@@ -140,7 +142,8 @@ def _start_child() -> None:
         if (first := _child_starts.setdefault(pid, mine)) is mine:
             _main_returned = False
             _finishers.clear()
-            for resident in _alive(_residents):
+            stdlib.forget_executor_threads(THREAD_PREFIX)
+            for resident in alive(_residents):
                 resident.after_fork()
             _held_across_fork.clear()
             _child_starts.pop(_pid, None)  # a later process may be given the parent's id
@@ -161,7 +164,7 @@ def _note_return() -> None:
 
 def _finish(final: bool) -> None:
     notice_fork()
-    for finisher in _alive(_finishers):
+    for finisher in alive(_finishers):
         finisher.before_exit(final)
 
 

@@ -11,8 +11,7 @@ from .._core.durations import Duration
 from .._core.errors import Closed, InvalidCall, InvalidValue, UnknownJob, whole_number
 from .._core.retry import Retry
 from .._runtime import process
-from .._runtime.drivers import DriverName
-from .._runtime.pool import MOST_WORKERS
+from .._runtime.drivers import MOST_WORKERS, DriverName
 from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
 from .._stores import StoreAddress
