@@ -72,20 +72,19 @@ class EventBus(Generic[E]):
         """Issue an event of one topic."""
         if audience.inboxes:
             self._put(audience, [event])
-        if callbacks := audience.frozen or audience.callbacks:
-            self.delivery.publish_one(event, callbacks)
+        if callbacks := audience.callbacks:
+            self.delivery.publish(iter([event]), 1, callbacks)
 
     def publish_across(self, topics: Iterable[Hashable], event: E) -> None:
         """Issue an event of some topics, no two of which have a listener in common."""
-        heard = []
+        heard: tuple[Callback, ...] = ()
         for topic in topics:
             if (audience := self.audiences.get(topic)) is not None:
                 if audience.inboxes:
                     self._put(audience, [event])
-                if callbacks := audience.callbacks:
-                    heard.append(callbacks)
+                heard += audience.callbacks
         if heard:
-            self.delivery.publish_one(event, heard[0] if len(heard) == 1 else (*chain(*heard),))
+            self.delivery.publish(iter([event]), 1, heard)
 
     def publish_error(self, error: Exception, event: Any) -> None:
         """Hand `on_error` a problem of our own, where callbacks run."""
@@ -93,7 +92,7 @@ class EventBus(Generic[E]):
         def fail(_: object) -> None:
             raise error
 
-        self.delivery.publish_one(event, (Callback(fail),))
+        self.delivery.publish(iter([event]), 1, (Callback(fail),))
 
     def announce_gap(self) -> list[Callback]:
         """Tell everyone that events were missed. Return the callbacks that now need a snapshot.

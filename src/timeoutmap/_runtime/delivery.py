@@ -2,10 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, compress, islice, repeat
-from operator import itemgetter
+from itertools import chain
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -20,22 +18,11 @@ if TYPE_CHECKING:
     from .drivers import Driver
 
 _SHIFT_SECONDS = 0.001
-_MOST_AHEAD = 256
 
 # How many events were issued before this one; its lane; the event; who gets it.
-_Item = tuple[int, Hashable, Any, tuple[Callback, ...]]
-# The value of `_taken` at which it is used up; a batch, or else a single event; who gets it.
-_Entry = tuple[int, Iterator[Any] | None, Any, tuple[Callback, ...]]
-
-
-class _Worker:
-    """`ahead` has the events that it may go on to without the lock, of `granted` in all."""
-
-    __slots__ = ("ahead", "granted")
-
-    def __init__(self) -> None:
-        self.ahead: deque[_Entry] = deque()
-        self.granted = 0
+_Taken = tuple[int, Hashable, Any, tuple[Callback, ...]]
+# The value of `_taken` at which it is used up; some events; who gets them.
+_Queued = tuple[int, Iterator[Any], tuple[Callback, ...]]
 
 
 @dataclass(eq=False)
@@ -54,14 +41,10 @@ class Delivery(Generic[E]):
     event whose lane is held is parked behind it. A fence is an event that concerns every lane, so
     it waits for all before it, and all after it wait for it.
 
-    Any callback may block. So a worker that takes an event while more are waiting first asks the
-    driver for a spare worker, unless one is on its way. A worker quits after a shift of a
-    millisecond, which lets a loop run, and means that quick callbacks keep only a few busy.
-
-    Taking the lock costs more than a quick callback. So a worker that has no one beside it gets a
-    lookahead: a copy of the queue's first entries, which it goes through without the lock. They
-    stay in the queue meanwhile. Before anyone takes another event, the lookahead is ended, and what
-    the worker has done is booked. So a callback that blocks still holds up only its own lane.
+    The callback that a worker is about to run may block. So if more events wait, the worker first
+    asks the driver for a spare one, unless that is on its way; otherwise other lanes would wait
+    behind this one. A worker quits after a shift of a millisecond, which lets a loop run, and means
+    that quick callbacks keep only a few busy.
 
     The coroutines, `can_take`, `running_lanes`, `replace_spare` and `before_exit`
     take the lock. The other methods are steps, or parts of one.
@@ -78,28 +61,22 @@ class Delivery(Generic[E]):
         self.issued = self.finished = self.errors = self._taken = 0
         self.sealed = False  # whether new events are dropped
         self.spare_hired = False
-        self._queue: deque[_Entry] = deque()
-        self._leader = _Worker()  # the last to have had a lookahead
-        self._held: dict[Hashable, deque[_Item] | None] = {}  # lanes, each with what is parked
+        self._queue: deque[_Queued] = deque()
+        self._held: dict[Hashable, deque[_Taken] | None] = {}  # lanes, each with what is parked
         self._running: dict[object, tuple[int, Hashable]] = {}  # each worker's serial and lane
-        self._unparked: deque[_Item] = deque()  # next in their lanes, which are held for them
+        self._unparked: deque[_Taken] = deque()  # next in their lanes, which are held for them
         self._fences: deque[int] = deque()
         self._flushes: list[Flush] = []
 
     @property
     def backlog(self) -> int:
         """How many events have yet to be finished."""
-        return self.issued - self.finished - self._passed()
+        return self.issued - self.finished
 
     @property
     def waiting(self) -> int:
         """How many events no worker has looked at."""
-        return self.issued - self._taken - self._passed()
-
-    def _passed(self) -> int:
-        """Return how many events a worker has moved on to that have yet to be booked."""
-        leader = self._leader
-        return max(leader.granted - len(leader.ahead), 0)
+        return self.issued - self._taken
 
     def can_take(self, before: int | None = None) -> bool:
         """Return whether a worker could take an event, or one of the first `before`."""
@@ -107,7 +84,6 @@ class Delivery(Generic[E]):
 
     def running_lanes(self) -> list[Hashable]:
         """Return the lanes whose callbacks are running, oldest first."""
-        self._lock.run(self._end_lookahead)
         return self._lock.read(self._running_lanes)
 
     def _has_work(self, before: int | None = None) -> bool:
@@ -121,26 +97,18 @@ class Delivery(Generic[E]):
 
     def publish(self, events: Iterator[E], count: int, callbacks: tuple[Callback, ...]) -> None:
         if count and not self.sealed:
-            self._queue.append((self.issued + count, events, None, callbacks))
+            self._queue.append((self.issued + count, events, callbacks))
             self.issued += count
             self._hire()
-
-    def publish_one(self, event: E, callbacks: tuple[Callback, ...]) -> None:
-        if not self.sealed:
-            self._queue.append((self.issued + 1, None, event, callbacks))
-            self.issued += 1
-            if not self.spare_hired:
-                self._hire()
 
     def publish_fence(self, event: E, callbacks: tuple[Callback, ...]) -> None:
         if callbacks and not self.sealed:
             self._fences += self.issued, self.issued + 1
-            self.publish_one(event, callbacks)
+            self.publish(iter([event]), 1, callbacks)
 
     # Waiting.
 
     def begin_flush(self) -> Flush:
-        self._end_lookahead()  # or what it has passed would be taken off the count twice
         self._flushes.append(flush := Flush(self.issued, self.backlog))
         self._release_flushes()
         return flush
@@ -151,7 +119,6 @@ class Delivery(Generic[E]):
 
     def abandon(self) -> None:
         """Deliver nothing more, because nothing here can, and release those who wait."""
-        self._end_lookahead()
         self.sealed, self._taken = True, self.issued
         self._lock.release_later(self._queue, self._unparked, self._held)
         self._queue, self._unparked, self._fences = deque(), deque(), deque()
@@ -170,7 +137,6 @@ class Delivery(Generic[E]):
 
     def after_fork(self) -> None:
         """The parent delivers what was waiting."""
-        self._end_lookahead()
         self._running, self._flushes = {}, []
         self.abandon()
         self.sealed = self.spare_hired = False
@@ -183,10 +149,9 @@ class Delivery(Generic[E]):
 
     async def shift(self) -> None:
         """Run callbacks for a moment. Only under asyncio does this ever suspend."""
-        run, worker, ends = self._lock.run, _Worker(), perf_counter() + _SHIFT_SECONDS
-        ahead = worker.ahead
+        run, worker, ends = self._lock.run, object(), perf_counter() + _SHIFT_SECONDS
         try:
-            item: _Item | _Entry | None = run(self._begin_shift, worker)
+            item = run(self._begin_shift, worker)
             while item:
                 _, _, event, callbacks = item
                 for callback in callbacks:
@@ -196,16 +161,8 @@ class Delivery(Generic[E]):
                                 await (result if callback.is_ours else self.settle(result))
                         except BaseException as error:
                             await self.report(error, event)
-                if ahead and perf_counter() < ends:
-                    try:
-                        item = ahead.popleft()
-                        continue
-                    except IndexError:  # another worker has just ended the lookahead
-                        pass
                 # A value's last reference goes here: outside the lock, and before `flush` returns.
                 item = event = result = None
-                if worker.granted:
-                    run(self._end_lookahead)
                 item = run(self._next, worker, perf_counter() < ends)
         finally:
             if worker in self._running:
@@ -250,14 +207,12 @@ class Delivery(Generic[E]):
         self.spare_hired = False
         self._hire()
 
-    def _begin_shift(self, worker: _Worker) -> _Item | None:
+    def _begin_shift(self, worker: object) -> _Taken | None:
         self.spare_hired = False
         return self._next(worker, True)
 
-    def _next(self, worker: _Worker, carry_on: bool) -> _Item | None:
+    def _next(self, worker: object, carry_on: bool) -> _Taken | None:
         """Note the end of a worker's event, if it had one, and perhaps give it another."""
-        if self._leader.granted:
-            self._end_lookahead()
         if done := self._running.pop(worker, None):
             self.finished += 1
             if parked := self._held.pop(done[1]):
@@ -269,50 +224,23 @@ class Delivery(Generic[E]):
                         self._release_flushes()
         if item := self._take() if carry_on else None:
             self._running[worker] = item[:2]
-            queue, held = self._queue, self._held
-            if len(queue) > 2 and queue[0][1] is None and len(held) == 1 and not held[item[1]]:
-                self._grant_lookahead(worker)
-        if not self.spare_hired:
-            self._hire()
+        self._hire()
         return item
 
-    def _grant_lookahead(self, worker: _Worker) -> None:
-        """It stops short of a batch, of a fence, and of the end of what a flush waits for."""
-        limits = (*islice(self._fences, 1), *(flush.mark for flush in self._flushes))
-        count = min(limits, default=self.issued) - self._taken
-        count = max(min(count, _MOST_AHEAD), 0)
-        places_of_batches = compress(range(count), map(itemgetter(1), self._queue))
-        worker.ahead += islice(self._queue, next(places_of_batches, count))
-        self._leader, worker.granted = worker, len(worker.ahead)
-
-    def _end_lookahead(self) -> None:
-        """Leave all as if the leader had taken each event under the lock."""
-        worker = self._leader
-        # The worker pops from the other end, so each entry goes to exactly one of us.
-        with suppress(IndexError):
-            while worker.ahead.pop():
-                worker.granted -= 1
-        if count := worker.granted:
-            end, _, event, _ = self._queue[count - 1]
-            lane = None if event is None else self._lane_of(event)
-            self._running, self._held = {worker: (end - 1, lane)}, {lane: None}
-            worker.granted, self._taken, self.finished = 0, end, self.finished + count
-            self._lock.release_later(list(map(deque.popleft, repeat(self._queue, count))))
-            for flush in self._flushes:
-                flush.remaining -= count
-
-    def _take(self) -> _Item | None:
+    def _take(self) -> _Taken | None:
         """Return the first event whose lane is free, and hold that. Park those before it."""
         if self._unparked:
             return self._unparked.popleft()
         queue, held = self._queue, self._held
         while queue and not (self._fences and self._is_fenced()):
-            end, batch, event, callbacks = queue[0]
+            end, events, callbacks = queue[0]
             serial, self._taken = self._taken, self._taken + 1
             if self._taken == end:
                 queue.popleft()
-            if batch is not None and (event := next(batch, None)) is None:
-                callbacks = ()  # Ctrl-C has ended the batch's generator, so only the count is left
+            try:
+                event = next(events)
+            except StopIteration:  # Ctrl-C has ended the generator, so only the count is left
+                event, callbacks = None, ()
             lane = None if event is None else self._lane_of(event)
             if lane not in held:
                 held[lane] = None
@@ -321,7 +249,7 @@ class Delivery(Generic[E]):
             parked.append((serial, lane, event, callbacks))
         return None
 
-    def _unpark(self, lane: Hashable, parked: deque[_Item]) -> None:
+    def _unpark(self, lane: Hashable, parked: deque[_Taken]) -> None:
         self._held[lane] = parked
         self._unparked.append(parked.popleft())
 
@@ -349,7 +277,6 @@ class Delivery(Generic[E]):
 
     def repair(self) -> None:
         """Restore the invariants after a step was cut short. An event that was in hand is lost."""
-        self._end_lookahead()
         while self._queue and self._queue[0][0] <= self._taken:
             self._queue.popleft()
         self.issued = self._queue[-1][0] if self._queue else self._taken
@@ -366,7 +293,6 @@ class Delivery(Generic[E]):
 
     def check_invariants(self) -> None:
         """Raise `AssertionError` unless all that the class's account says is true."""
-        self._end_lookahead()
         lanes = self._lanes_in_use()
         assert len(lanes) == len(self._held)
         assert self._held.keys() == set(lanes)

@@ -76,12 +76,12 @@ Listener: TypeAlias = Callback | Inbox[Any]
 class Audience:
     """A topic's listeners. Adding or removing one costs the same however many there are."""
 
-    __slots__ = ("_callbacks", "frozen", "inboxes")
+    __slots__ = ("_callbacks", "_frozen", "inboxes")
 
     def __init__(self) -> None:
         self.inboxes: dict[Inbox[Any], None] = {}
         self._callbacks: dict[Callback, None] = {}
-        self.frozen: tuple[Callback, ...] | None = ()  # `callbacks`, unless they have changed
+        self._frozen: tuple[Callback, ...] | None = ()  # `callbacks`, unless they have changed
 
     def __bool__(self) -> bool:
         return bool(self._callbacks or self.inboxes)
@@ -89,19 +89,19 @@ class Audience:
     @property
     def callbacks(self) -> tuple[Callback, ...]:
         """They are immutable, so that an event goes to those of the time of its issue."""
-        if self.frozen is None:
-            self.frozen = tuple(self._callbacks)
-        return self.frozen
+        if self._frozen is None:
+            self._frozen = tuple(self._callbacks)
+        return self._frozen
 
     def add(self, listener: Listener) -> None:
         if isinstance(listener, Callback):
-            self.frozen, self._callbacks[listener] = None, None
+            self._frozen, self._callbacks[listener] = None, None
         else:
             self.inboxes[listener] = None
 
     def discard(self, listener: Listener) -> None:
         if isinstance(listener, Callback):
-            self.frozen = None
+            self._frozen = None
             self._callbacks.pop(listener, None)
         else:
             self.inboxes.pop(listener, None)

@@ -1,4 +1,4 @@
-"""A lone worker goes through quick events without the lock, and no one can tell."""
+"""Order, counts and flushes while several workers share the queue."""
 
 import random
 import threading
@@ -26,7 +26,7 @@ def held_back(pool, workers):
     return free
 
 
-@pytest.mark.parametrize("blocker", [0, 1, 10, 128, 129, 199])
+@pytest.mark.parametrize("blocker", [0, 100, 199])
 def test_a_callback_that_blocks_amid_quick_ones_holds_up_only_its_key(pool, blocker):
     heard, release, free = [], threading.Event(), held_back(pool, 4)
 
@@ -98,7 +98,7 @@ def test_each_keys_events_come_once_and_in_order_as_workers_cut_in(seed):
 
 
 @pytest.mark.parametrize("begins_at", [5, 15])
-def test_a_flush_that_begins_during_a_lookahead_waits_for_exactly_its_events(begins_at):
+def test_a_flush_that_begins_amid_callbacks_waits_for_exactly_its_events(begins_at):
     errors, flushes = [], []
 
     def handle(event):
