@@ -27,8 +27,7 @@ from timeoutmap import (
     TypingStarted,
     TypingStopped,
 )
-from timeoutmap._runtime.drivers import DRIVERS
-from timeoutmap._runtime.manual import ManualDriver
+from timeoutmap._runtime.drivers import ManualDriver
 from timeoutmap.testing import ManualClock
 
 ROOT = Path(__file__).parent.parent
@@ -112,7 +111,7 @@ def polled_by_hand(monkeypatch):
         drivers.append(HandDriver(work))
         return drivers[-1]
 
-    monkeypatch.setitem(DRIVERS, "thread", make)
+    monkeypatch.setattr("timeoutmap._runtime.runtime.ThreadDriver", make)
     return lambda: drivers[0].poll()
 
 

@@ -33,4 +33,4 @@ class Announcer:
 
     def stats(self, stalls: int) -> Stats:
         counts, delivery = (self._joins, self.timeouts, self._removals), self._runtime.delivery
-        return Stats(len(self.view), *counts, delivery.backlog, delivery.errors, stalls)
+        return Stats(len(self.view), *counts, delivery.backlog, self._runtime.caller.errors, stalls)

@@ -67,7 +67,9 @@ class KeyTable(Generic[K, V]):
     def stats(self) -> Stats:
         keys, delivery = self.population(), self._runtime.delivery
         counts = keys + self.deadlines.departures, self._timeouts, self._removals
-        return Stats(keys, *counts, delivery.backlog, delivery.errors, self._timeline.stalls)
+        return Stats(
+            keys, *counts, delivery.backlog, self._runtime.caller.errors, self._timeline.stalls
+        )
 
     def _left_ns(self, key: K, now: int) -> int:
         """Return the time until a key's deadline, or zero if it is absent."""

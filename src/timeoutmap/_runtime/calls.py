@@ -1,17 +1,23 @@
-"""How a user's function is called, and how that is done where there is no event loop."""
+"""Calling users' functions, and dealing with what they return or raise."""
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from typing import Generic, Protocol
 
-from .._core.errors import InvalidType
+from .._core.errors import DataLost, InvalidType
+from .._core.events import Gap
+from .._core.logger import log
+from .listeners import Callback, E
+from .lock import StateLock
 
 OnStart = Callable[[Callable[[], object]], object]
 
 
 class Calls(Protocol):
+    """How a driver calls a function: plainly on a thread, or on an event loop."""
+
     def adapt(self, callback: Callable[..., object]) -> Callable[..., object]:
         """Return what to call for a user's callback, or refuse it."""
 
@@ -72,6 +78,59 @@ class PlainCalls:
 
     def after_fork(self) -> None:
         self._workers.clear()
+
+
+class Caller(Generic[E]):
+    """Calls an event's callbacks. What one raises is reported, and stops no other."""
+
+    def __init__(
+        self,
+        lock: StateLock,
+        calls: Calls,
+        lane_of: Callable[[E], Hashable],
+        on_error: Callable[..., object] | None,
+    ) -> None:
+        self._lock, self._calls, self._lane_of, self._on_error = lock, calls, lane_of, on_error
+        self.errors = 0
+
+    async def call_all(self, event: E, callbacks: tuple[Callback, ...]) -> None:
+        for callback in callbacks:
+            if callback.active:
+                try:
+                    if (result := callback.function(event)) is not None:
+                        await (result if callback.is_ours else self.settle(result))
+                except BaseException as error:
+                    await self.report(error, event)
+
+    async def settle(self, result: object) -> None:
+        """Deal with what a user's function returned."""
+        if result is not None:
+            await self._calls.settle(result)
+
+    async def report(self, error: BaseException, event: E) -> None:
+        """Hand a callback's failure to `on_error`, or raise it if it is meant for the worker."""
+        if self._calls.is_interruption(error):
+            raise error
+        self._lock.run(self._count_error)
+        # The log names the event's kind and lane. Not its value, which may be a session's secrets.
+        about = type(event).__name__, self._lane_of(event)
+        if self._on_error is None:
+            if isinstance(event, Gap) and isinstance(error, DataLost) and not error.__cause__:
+                log.error("%s", error)  # we raised it, so a traceback would say nothing
+            elif event is None:  # a scheduler's store has failed, which concerns no one run
+                log.error("%s", error, exc_info=error)
+            else:
+                log.error("error while handling %s for %r", *about, exc_info=error)
+            return
+        try:
+            await self.settle(self._on_error(error, event))
+        except BaseException as failure:
+            if self._calls.is_interruption(failure):
+                raise
+            log.exception("on_error raised on %s for %r", *about)
+
+    def _count_error(self) -> None:
+        self.errors += 1
 
 
 def is_ctrl_c(error: BaseException) -> bool:

@@ -5,17 +5,12 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic
 
-from .._core.errors import DataLost
-from .._core.events import Gap
-from .._core.logger import log
+from .calls import Caller
 from .listeners import Callback, E
 from .lock import StateLock
-from .waiting import Blocking, Signal
-
-if TYPE_CHECKING:
-    from .drivers import Driver
+from .waiting import Signal
 
 _SHIFT_SECONDS = 0.001
 
@@ -46,19 +41,19 @@ class Delivery(Generic[E]):
     behind this one. A worker quits after a shift of a millisecond, which lets a loop run, and means
     that quick callbacks keep only a few busy.
 
-    The coroutines, `can_take`, `running_lanes`, `replace_spare` and `before_exit`
-    take the lock. The other methods are steps, or parts of one.
+    `shift`, `can_take`, `running_lanes`, `replace_spare` and `wait_at_exit` take the lock. The
+    other methods are steps, or parts of one.
     """
 
     def __init__(
         self,
         lock: StateLock,
-        driver: "Driver",
+        caller: Caller[E],
         lane_of: Callable[[E], Hashable],
-        on_error: Callable[..., object] | None,
+        hire: Callable[["Delivery[E]"], None],
     ) -> None:
-        self._lock, self._driver, self._lane_of, self._on_error = lock, driver, lane_of, on_error
-        self.issued = self.finished = self.errors = self._taken = 0
+        self._lock, self._caller, self._lane_of, self._ask_driver = lock, caller, lane_of, hire
+        self.issued = self.finished = self._taken = 0
         self.sealed = False  # whether new events are dropped
         self.spare_hired = False
         self._queue: deque[_Queued] = deque()
@@ -127,13 +122,12 @@ class Delivery(Generic[E]):
         while self._flushes:
             self._flushes.pop().done.set()
 
-    def before_exit(self, final: bool) -> None:
-        """See the events that are waiting delivered, if they can be."""
+    def wait_at_exit(self, final: bool, lend_a_hand: Callable[[], object]) -> None:
+        """See the events that are waiting delivered. If the exit is `final`, take no more."""
         self.sealed |= final
         if self.backlog and (flush := self._lock.run(self.begin_flush)):
-            if self._driver.help_at_exit(self, Blocking()):
-                flush.done.wait()
-            self._lock.run(self.end_flush, flush)
+            lend_a_hand()
+            flush.done.wait()
 
     def after_fork(self) -> None:
         """The parent delivers what was waiting."""
@@ -153,54 +147,17 @@ class Delivery(Generic[E]):
         try:
             item = run(self._begin_shift, worker)
             while item:
-                _, _, event, callbacks = item
-                for callback in callbacks:
-                    if callback.active:
-                        try:
-                            if (result := callback.function(event)) is not None:
-                                await (result if callback.is_ours else self.settle(result))
-                        except BaseException as error:
-                            await self.report(error, event)
+                await self._caller.call_all(*item[2:])
                 # A value's last reference goes here: outside the lock, and before `flush` returns.
-                item = event = result = None
+                item = None
                 item = run(self._next, worker, perf_counter() < ends)
         finally:
             if worker in self._running:
                 run(self._next, worker, False)
 
-    async def settle(self, result: object) -> None:
-        """Deal with what a user's function returned."""
-        if result is not None:
-            await self._driver.calls.settle(result)
-
-    async def report(self, error: BaseException, event: E) -> None:
-        """Hand a callback's failure to `on_error`, or raise it if it is meant for the worker."""
-        if self._driver.calls.is_interruption(error):
-            raise error
-        self._lock.run(self._count_error)
-        # The log names the event's kind and lane. Not its value, which may be a session's secrets.
-        about = type(event).__name__, self._lane_of(event)
-        if self._on_error is None:
-            if isinstance(event, Gap) and isinstance(error, DataLost) and not error.__cause__:
-                log.error("%s", error)  # we raised it, so a traceback would say nothing
-            elif event is None:  # a scheduler's store has failed, which concerns no one run
-                log.error("%s", error, exc_info=error)
-            else:
-                log.error("error while handling %s for %r", *about, exc_info=error)
-            return
-        try:
-            await self.settle(self._on_error(error, event))
-        except BaseException as failure:
-            if self._driver.calls.is_interruption(failure):
-                raise
-            log.exception("on_error raised on %s for %r", *about)
-
-    def _count_error(self) -> None:
-        self.errors += 1
-
     def _hire(self) -> None:
         if not self.spare_hired and self._has_work():
-            self._driver.hire(self)
+            self._ask_driver(self)
             self.spare_hired = True
 
     def _rehire(self) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from .calls import Calls
+from .calls import Calls, PlainCalls
 from .delivery import Delivery
-from .waiting import Waiter
+from .waiting import Waiter, run_to_end
 
 DriverName: TypeAlias = Literal["thread", "asyncio", "manual"]
 
@@ -61,8 +61,8 @@ class Driver(Protocol):
     def lend_thread(self, delivery: Delivery[Any], waiter: Waiter) -> bool:
         """Run the waiting callbacks here, if this driver does so. Return whether any ran."""
 
-    def help_at_exit(self, delivery: Delivery[Any], waiter: Waiter) -> bool:
-        """Return whether the events that are waiting will be delivered if the exit waits."""
+    def before_exit(self, final: bool) -> None:
+        """Deliver the events that are waiting, if this driver can without the program."""
 
     def join(self, seconds: float | None) -> bool:
         """Stop, now that all is closed and delivered. Return whether that was in time."""
@@ -71,27 +71,58 @@ class Driver(Protocol):
         """Be as new. No thread or loop came along, nor a caller's executor."""
 
 
-def _manual(work: Work) -> Driver:
-    from .manual import ManualDriver
-
-    return ManualDriver()
-
-
-def _threads(work: Work) -> Driver:
-    from .threads import ThreadDriver
-
-    return _manual(work) if work.by_clock else ThreadDriver(work)
+def work_shift(calls: Calls, delivery: Delivery[Any]) -> None:
+    with calls.working():
+        run_to_end(delivery.shift())
 
 
-def _loop(work: Work) -> Driver:
-    from .loop import LoopDriver
+def work_off(calls: Calls, delivery: Delivery[Any], waiter: Waiter) -> bool:
+    """Run the callbacks of the events issued so far on this thread. Return whether any ran."""
+    mark, ran = delivery.issued, False
+    while delivery.can_take(mark) and not (ran and waiter.seconds_left() == 0):
+        work_shift(calls, delivery)
+        ran = True
+    return ran
 
-    return LoopDriver(work)
 
+class ManualDriver:
+    """Polls and callbacks run in the caller's `sweep`, `flush` and `close`."""
 
-DRIVERS: dict[str, Callable[[Work], Driver]] = {
-    "thread": _threads,
-    "asyncio": _loop,
-    "manual": _manual,
-}
-"""A test that wants to play the poller puts a driver of its own here."""
+    polls = polls_on_thread = False
+
+    def __init__(self) -> None:
+        self._calls = PlainCalls()
+        self.calls: Calls = self._calls
+
+    def find_loop(self) -> None:
+        return None
+
+    def can_start(self) -> bool:
+        return True
+
+    def start(self, delivery: Delivery[Any]) -> None:
+        pass
+
+    def wake(self) -> None:
+        pass
+
+    def hire(self, delivery: Delivery[Any]) -> None:
+        pass
+
+    def in_callback(self) -> bool:
+        return self._calls.is_working()
+
+    def on_loop(self) -> bool:
+        return False
+
+    def lend_thread(self, delivery: Delivery[Any], waiter: Waiter) -> bool:
+        return work_off(self.calls, delivery, waiter)
+
+    def before_exit(self, final: bool) -> None:
+        pass
+
+    def join(self, seconds: float | None) -> bool:
+        return True
+
+    def after_fork(self) -> None:
+        self._calls.after_fork()

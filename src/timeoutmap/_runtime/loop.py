@@ -141,8 +141,8 @@ class LoopDriver:
     def lend_thread(self, delivery: Delivery[Any], waiter: Waiter) -> bool:
         return False
 
-    def help_at_exit(self, delivery: Delivery[Any], waiter: Waiter) -> bool:
-        return False
+    def before_exit(self, final: bool) -> None:
+        pass
 
     def join(self, seconds: float | None) -> bool:
         self.wake()

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar, get_args
 
 from .._core.clock import Clock, Follower
 from .._core.durations import Duration
@@ -22,10 +22,12 @@ from .._core.errors import (
 from .._core.logger import log
 from . import process
 from .bus import Callback, EventBus, Inbox, Listener, Stream, Subscription
+from .calls import Caller
 from .delivery import Delivery
-from .drivers import DRIVERS, Driver, Work
+from .drivers import Driver, DriverName, ManualDriver, Work
 from .listeners import E
 from .lock import StateLock
+from .threads import ThreadDriver
 from .waiting import Awaiting, Blocking, LoopWatch, Waiter, run_to_end, weakly
 
 R = TypeVar("R")
@@ -99,7 +101,7 @@ class Runtime(Generic[E]):
             raise InvalidType(f"clock must be a timeoutmap.testing.ManualClock, not {clock!r}")
         self.clock = clock
         self.by_clock = bool(clock and clock.manual)  # whether it stands in for the poller
-        self.driver_name = one_of("driver", driver, DRIVERS)
+        self.driver_name = one_of("driver", driver, get_args(DriverName))
         if executor is not None and not callable(getattr(executor, "submit", None)):
             raise InvalidType(f"executor must be a concurrent.futures.Executor, not {executor!r}")
         if executor is not None and self.driver_name != "thread":
@@ -107,9 +109,10 @@ class Runtime(Generic[E]):
         self.is_open = self.closed = False
         self.lock = StateLock(weakly(self._repair))
         work = Work(weakly(self._poll), weakly(self._abandon), self.by_clock, executor, workers)
-        self.driver: Driver = DRIVERS[self.driver_name](work)
+        self.driver = _make_driver(self.driver_name, work)
         on_error = None if on_error is None else self.accept("on_error", on_error, _ERROR_ARGUMENTS)
-        self.delivery = Delivery(self.lock, self.driver, lane_of, on_error)
+        self.caller = Caller(self.lock, self.driver.calls, lane_of, on_error)
+        self.delivery = Delivery(self.lock, self.caller, lane_of, self.driver.hire)
         self.bus = EventBus(self.lock, self.delivery)
         self.loop_watch = LoopWatch()
         self._owner, self._owner_name = weakref.ref(owner), type(owner).__name__
@@ -131,7 +134,7 @@ class Runtime(Generic[E]):
         elif self.driver.polls or follower is None:
             self._keeper = process.kept_alive
         process.register(self)
-        process.finish_at_exit(self.delivery)
+        process.finish_at_exit(self.driver)
 
     @property
     def source(self) -> Source:
@@ -355,9 +358,17 @@ class Runtime(Generic[E]):
         self.driver.after_fork()
         self.delivery.after_fork()
         self.loop_watch.tie(None)
-        process.finish_at_exit(self.delivery)
+        process.finish_at_exit(self.driver)
         if (source := self._source()) is not None:
             source.after_fork()
+
+
+def _make_driver(name: str, work: Work) -> Driver:
+    if name == "asyncio":
+        from .loop import LoopDriver  # only now, since asyncio is slow to import
+
+        return LoopDriver(work)
+    return ManualDriver() if name == "manual" or work.by_clock else ThreadDriver(work)
 
 
 def _cancel(listener: Listener, unlisten: Callable[[Listener], object]) -> None:

@@ -14,9 +14,8 @@ from .._core.logger import log
 from . import process
 from .calls import Calls, PlainCalls
 from .delivery import Delivery
-from .drivers import MOST_WORKERS, Work
-from .manual import work_off, work_shift
-from .waiting import Mailbox, Waiter
+from .drivers import MOST_WORKERS, Work, work_off, work_shift
+from .waiting import Blocking, Mailbox, Waiter
 
 _WIND_DOWN_SECONDS = 0.05
 _RETRY_SECONDS = 0.05
@@ -171,6 +170,7 @@ class ThreadDriver:
         # A delivery asks for a shift, and stays alive by being here. `None` asks for a poll.
         self._requests: Mailbox[Delivery[Any] | None] = Mailbox()
         self._workers = Workers(self.calls, executor, self._size)
+        self._delivery: Callable[[], Delivery[Any] | None] = lambda: None  # until `start`
         self._poller: dict[None, threading.Thread] = {}  # the first thread to claim it polls
 
     def find_loop(self) -> None:
@@ -183,8 +183,8 @@ class ThreadDriver:
         if not self._poller:
             requests = self._requests
             # The delivery outlives a dropped map only until the issued events have been handled.
-            watched = weakref.ref(delivery, lambda _: requests.put(None))
-            thread = process.new_thread("poller", self._run, watched)
+            self._delivery = weakref.ref(delivery, lambda _: requests.put(None))
+            thread = process.new_thread("poller", self._run)
             # If Ctrl-C hits `start`, no one knows whether the thread runs, so the next call starts
             # another. Whichever comes second finds the place taken, and ends.
             process.start_thread(thread)
@@ -208,9 +208,10 @@ class ThreadDriver:
     def lend_thread(self, delivery: Delivery[Any], waiter: Waiter) -> bool:
         return False
 
-    def help_at_exit(self, delivery: Delivery[Any], waiter: Waiter) -> bool:
-        work_off(self.calls, delivery, waiter)  # some versions of Python start no thread by now
-        return True
+    def before_exit(self, final: bool) -> None:
+        if delivery := self._delivery():
+            # This thread works too, since some versions of Python start no other by now.
+            delivery.wait_at_exit(final, partial(work_off, self.calls, delivery, Blocking()))
 
     def join(self, seconds: float | None) -> bool:
         if poller := self._poller.get(None):
@@ -222,7 +223,7 @@ class ThreadDriver:
         self._calls.after_fork()
         self._reset(executor=None)  # none that was used before a fork runs anything after it
 
-    def _run(self, delivery: "weakref.ref[Delivery[Any]]") -> None:
+    def _run(self) -> None:
         me = threading.current_thread()
         self._poller.setdefault(None, me)
         next_poll = 0.0
@@ -232,12 +233,12 @@ class ThreadDriver:
             if monotonic() >= next_poll:
                 # Heartbeats have ended with the program, so their silence is no news.
                 delay = self._poll(process.is_ending())
-                if delay is None and not getattr(delivery(), "backlog", 0):
+                if delay is None and not getattr(self._delivery(), "backlog", 0):
                     self._workers.close()
                     return
                 next_poll = monotonic() + (_WIND_DOWN_SECONDS if delay is None else delay)
             pause = next_poll - monotonic()
-            if self._serve(min(pause, self._workers.tend(delivery()) or pause)):
+            if self._serve(min(pause, self._workers.tend(self._delivery()) or pause)):
                 next_poll = 0.0
 
     def _serve(self, seconds: float) -> bool:

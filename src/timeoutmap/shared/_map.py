@@ -261,10 +261,16 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         """Return the store's counts, with this process's `backlog` and `callback_errors`."""
         found, delivery = self._stored.ask(self._stored.keys.summary), self._runtime.delivery
         if found is None:
-            return Stats(0, 0, 0, 0, delivery.backlog, delivery.errors, 0)
+            return Stats(0, 0, 0, 0, delivery.backlog, self._runtime.caller.errors, 0)
         keys, joins, timeouts, removals = found.live, found.joins, found.timeouts, found.removals
         return Stats(
-            keys, joins, timeouts, removals, delivery.backlog, delivery.errors, found.stalls
+            keys,
+            joins,
+            timeouts,
+            removals,
+            delivery.backlog,
+            self._runtime.caller.errors,
+            found.stalls,
         )
 
     def __repr__(self) -> str:

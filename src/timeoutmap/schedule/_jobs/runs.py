@@ -71,7 +71,7 @@ class Runs:
         try:
             await self._attempt(claim, run, on_worker and self._runtime.driver.polls_on_thread)
         except BaseException as error:
-            await self._runtime.delivery.report(error, run)
+            await self._runtime.caller.report(error, run)
 
     def give_back(self, claims: Iterable[Claim]) -> None:
         """Release those of the claims that are still open, since no one will see them through."""

@@ -99,7 +99,7 @@ class Runner:
             if task.serial > self.last_begun:
                 self.last_begun = task.serial
             if (result := self._callback.function(task.event)) is not None:
-                await self._runtime.delivery.settle(result)
+                await self._runtime.caller.settle(result)
             task.finished = True
         except BaseException as error:
             self._note_failure(task, error)
