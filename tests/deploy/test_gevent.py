@@ -99,7 +99,6 @@ def test_a_program_that_closes_nothing_exits_after_the_events_already_issued(run
 def test_the_parents_greenlets_neither_poll_nor_complain_in_a_forked_child(run):
     program = """
         import os, gevent
-        from timeoutmap._runtime.drivers import pool
         from timeoutmap.testing import ManualClock
 
         class PolledClock(ManualClock):
@@ -109,7 +108,6 @@ def test_the_parents_greenlets_neither_poll_nor_complain_in_a_forked_child(run):
                 self.polls += 1
                 return super().origin()
 
-        pool._IDLE_SECONDS = 0.05
         online = TimeoutMap(1000, frequency=0.01, clock=(clock := PolledClock()))
         online.subscribe(print)
         online.insert_or_update("alf")

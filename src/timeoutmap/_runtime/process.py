@@ -16,7 +16,6 @@ THREAD_PREFIX = "timeoutmap-"
 # A lock that stays taken for this long is stuck in a user's `__hash__` or finalizer.
 _FORK_PATIENCE_SECONDS = 2
 _CLEARANCE_SECONDS = 0.5
-_HOUR_SECONDS = 3600
 
 
 class Resident(Protocol):
@@ -78,15 +77,8 @@ def new_thread(name: str, function: Callable[..., object], *args: object) -> thr
     """Make a thread of ours. Under gevent it is a greenlet, and so lives on in a forked child."""
 
     def run() -> None:
-        me = threading.current_thread()
+        stdlib.end_quietly()
         function(*args)
-        # If gevent has patched meanwhile, this thread has a new id. `threading` would look for it
-        # under that one when it ends, and print a traceback.
-        if me.ident != threading.get_ident():
-            stdlib.refile_current_thread(me)
-        # In a child, `threading` has forgotten it, and would print a traceback if it ended.
-        while me not in threading.enumerate():
-            time.sleep(_HOUR_SECONDS)
 
     return threading.Thread(None, run, THREAD_PREFIX + name, daemon=True)
 

@@ -3,6 +3,7 @@
 import concurrent.futures.thread
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 
@@ -29,11 +30,14 @@ def forget_executor_threads(prefix: str) -> None:
             del workers[thread]
 
 
-def refile_current_thread(thread: threading.Thread) -> None:
-    """Move the calling thread to its present id in `threading`'s table, if it is in there."""
-    active = threading._active  # type: ignore[attr-defined]
-    if active.get(thread.ident) is thread:
-        active[threading.get_ident()] = active.pop(thread.ident)
+def end_quietly() -> None:
+    """Let the calling thread end without a traceback, though `threading` has lost track of it.
+
+    That happens under gevent: a patch gives a running thread a new id, and a greenlet lives on in
+    a forked child, whose table of threads has been cleared.
+    """
+    thread: Any = threading.current_thread()
+    thread._delete = partial(threading._active.pop, thread.ident, None)  # type: ignore[attr-defined]
 
 
 def allow_unfinished(task: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._core.errors import brief
 from .._core.logger import log
-from . import process
+from . import process, stdlib
 from .calls import Calls, PlainCalls
 from .delivery import Delivery
 from .drivers import MOST_WORKERS, Work, work_off, work_shift
@@ -144,6 +144,7 @@ class Workers:
         self._ours, self._size = None, next_size
 
     def _enlist(self) -> None:
+        stdlib.end_quietly()
         thread = threading.current_thread()
         self._threads[id(thread)] = thread
 
