@@ -16,7 +16,7 @@ def ask_store(chat, call):
 
 def remembered(chat):
     """Return the users whom a process would try to heal."""
-    return list(chat._place._runner._rule._memory._users)
+    return list(chat._place._runner._rule._healer._users)
 
 
 def settle(*chats):

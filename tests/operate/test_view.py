@@ -7,8 +7,7 @@ from support import outlast, wait_until
 
 from timeoutmap import InvalidValue, Presence, Retry, StoreUnavailable
 from timeoutmap.shared import SharedTimeoutMap
-from timeoutmap.viewer import StoreView
-from timeoutmap.viewer import _keys as _kinds
+from timeoutmap.viewer import StoreView, _keys
 from timeoutmap.watchdog import Watchdog
 
 
@@ -20,7 +19,7 @@ def view(store, stack):
 @pytest.fixture
 def impatient(monkeypatch):
     """Whatever is overdue at all counts as left unpolled."""
-    monkeypatch.setattr(_kinds, "OVERDUE_SECONDS", 0)
+    monkeypatch.setattr(_keys, "OVERDUE_SECONDS", 0)
 
 
 def shared(store, timeout=1000, **options):
@@ -156,8 +155,8 @@ def test_a_named_devices_heartbeat_moves_last_seen(store, view):
 def test_a_watchdog_that_nothing_polls_is_judged_as_of_now(
     store, view, impatient, monkeypatch, judged
 ):
-    monkeypatch.setattr(_kinds, "BATCH", 2)
-    monkeypatch.setattr(_kinds, "_MOST_JUDGED", judged)
+    monkeypatch.setattr(_keys, "BATCH", 2)
+    monkeypatch.setattr(_keys, "_MOST_JUDGED", judged)
     with Watchdog(1000, store=store, name="dog", pauses="count") as dog:
         dog.heartbeat("fine")
         for n in range(9):

@@ -77,8 +77,8 @@ def _events_in(line: Line, summary: Summary) -> list[tuple[str, datetime | None,
         return [(head_in(line.value).status, None, None)]
     note = Change.decode(line.value).note
     if summary.terms.kind == "presence":
-        changes = (item for item in reversed(Note.decode(note).items) if item[0] == "S")
-        return [(item[1], as_time(item[3]) if item[3] else None, None) for item in changes]
+        changes = reversed(Note.decode(note).statuses())
+        return [(status, as_time(seen) if seen else None, None) for status, seen in changes]
     return [
         (
             _FEED_WORDS.get(item["event"], item["event"].lower()),

@@ -15,11 +15,11 @@ from ...shared._steps import Steps, milliseconds
 from .._events import Contact, DeviceTimedOut, RoomEvent, Status, of_user, rooms_among
 from .._rules import Person, Timing, Transition
 from . import layout
-from .healing import Memory
+from .healing import Healer
 from .layout import IDLE, INFO, Head, Note, device_name, removal_of, stored_device_name, typing_name
-from .update import REPLAY, Edits, Visit, sign_of, unwrapped
+from .update import REPLAY, Edits, Intake, device_in, is_sign
 
-_BIG = 64  # parts, beyond which a person is kept between runs rather than built afresh
+_BIG = 64  # parts
 _MOST_KEPT = 1000
 _DEVICES_ASKED = 8
 _COMMUTING = Transition.heartbeat, Transition.activity, Transition.typing
@@ -37,11 +37,12 @@ class StoredPresence:
     def __init__(self, timing_ns: Timing, steps: Steps) -> None:
         self._timing = Timing(*(span and milliseconds(span) for span in astuple(timing_ns)))
         self._clock = steps.clock
-        self._memory = Memory(timing_ns.timeout)
-        self.accept, self.after_fork = self._memory.note_call, self._memory.after_fork
-        self.recover, self.history = self._memory.note_gap, layout.history
-        self._kept: dict[str, tuple[str, Person]] = {}  # each with the head that it stands for
-        self._last_run: dict[str, Person] = {}
+        self._healer = Healer(timing_ns.timeout)
+        self.accept, self.after_fork = self._healer.note_call, self._healer.after_fork
+        self.recover, self.history = self._healer.note_gap, layout.history
+        # Building a person afresh for each call would be quadratic in their rooms and devices. So
+        # the big ones are kept, each with the head that it stands for once that has been stored.
+        self._kept: dict[str, tuple[str | None, Person]] = {}
 
     def commutes(self, input: Input) -> bool:
         return input[0] in _COMMUTING
@@ -50,33 +51,35 @@ class StoredPresence:
         call, timing = input[0], self._timing
         if call is Transition.heartbeat:
             return [(device_name(input[1], input[2]), timing.timeout)]
-        if not (sign := sign_of(input)):
+        if not is_sign(input):
             return [] if call is Transition.set_info else None
+        device = device_in(input)
         if call is Transition.join:  # it may be a reconnect, which wakes no one
-            names = layout.device_names(sign[0])[:2] if known else []
+            names = [device_name(device), device_name(device, away=True)] if known else []
             return [(name, timing.timeout) for name in names]
         timers = [(IDLE, timing.away_after or FAR // 2)]
         if call is Transition.typing:
             timers.append((typing_name(input[1]), timing.typing_for))
-            if sign[0] is None and known and not stored_device_name(known, None):
+            if device is None and known and not stored_device_name(known, None):
                 return timers  # the user has named devices, and this adds no unnamed one
-        return [*timers, (device_name(sign[0]), timing.timeout)]
+        return [*timers, (device_name(device), timing.timeout)]
 
     def note_refreshed(self, key: str, input: Input) -> None:
-        self._memory.note_refreshed(key, input[2] if input[0] is Transition.typing else input[1])
+        self._healer.note_refreshed(key, device_in(input))
 
     def further_inputs(self, key: str, known: Known) -> list[tuple[int, Input]]:
-        return self._memory.replay(key, self._clock.read())
+        return self._healer.replay(key, self._clock.read())
 
     def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
         parts, removals = {IDLE}, set[str]()
         if IDLE in due:  # for the `last_seen` of the event
             parts.update(islice(layout.devices_in(known), _DEVICES_ASKED))
-        for input in map(unwrapped, inputs):
+        for input in (each[2] if each[0] is REPLAY else each for each in inputs):
             call = input[0]
-            if sign := (input[1],) if call is Transition.disconnect else sign_of(input):
-                parts.add(stored_device_name(known, sign[0]) or IDLE)
-                removals.add(device_name(sign[0]))
+            if is_sign(input) or call is Transition.disconnect:
+                device = device_in(input)
+                parts.add(stored_device_name(known, device) or IDLE)
+                removals.add(device_name(device))
             if call in (Transition.join, Transition.hold, Transition.leave):
                 removals |= {layout.hold_name(input[1], input[2]), removal_of(input[1], None)}
             elif call in (Transition.typing, Transition.stop_typing):
@@ -85,20 +88,21 @@ class StoredPresence:
         return parts & known.parts.keys(), removals
 
     def run(self, case: Case) -> Update:
-        head, person = self._kept.pop(case.key, ("", None))
+        head, person = self._kept.pop(case.key, (None, None))
         if person is None or head != case.known.head:
             person = layout.as_person(case.known)
         inputs = [
             Stamped(*each.input[1:]) if each.input[0] is REPLAY else each for each in case.inputs
         ]
-        visit = Visit(case := case._replace(inputs=inputs), person, self._timing)
-        visit.run()
-        update = Edits(case, visit.change, visit.ledger).as_update()
-        self._memory.note_visit(case, visit.change, visit.ledger, self._clock.read())
+        case = case._replace(inputs=inputs)
+        intake = Intake(case, person, self._timing)
+        intake.run()
+        update = Edits(case, intake.change, intake.ledger).as_update()
+        self._healer.note_run(case, intake.change, intake.ledger, self._clock.read())
         if len(case.known.parts) > _BIG:
-            self._last_run[case.key] = person
-        else:
-            self._last_run.pop(case.key, None)
+            if len(self._kept) >= _MOST_KEPT:
+                self._kept.clear()
+            self._kept[case.key] = None, person
         return update
 
     def give_up(self, case: Case, farewell: News) -> Update:
@@ -114,11 +118,9 @@ class StoredPresence:
         return Update("", FAR, {}, {}, dumps(note))
 
     def note_stored(self, key: str, head: str) -> None:
-        self._memory.note_healed(key)
-        if person := self._last_run.pop(key, None):
-            if len(self._kept) >= _MOST_KEPT:
-                self._kept.clear()
-            self._kept[key] = head, person
+        self._healer.note_healed(key)
+        if head and key in self._kept:
+            self._kept[key] = head, self._kept[key][1]
 
     def tag(self, state: str) -> str:
         head = Head.decode(state)
@@ -137,10 +139,10 @@ class StoredPresence:
         return layout.decode_news(key, decoded.items, known), decoded.timed_out
 
     def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
-        if not self._memory.knows(key):
+        if not self._healer.knows(key):
             return news, False
         note, now_ns = Note.decode(change.note), self._clock.read()
-        if not (wronged := self._memory.note_line(key, change.parts, note, now_ns)):
+        if not (wronged := self._healer.note_line(key, change.parts, note, now_ns)):
             return news, False
         return [
             (event, topics)
@@ -175,7 +177,7 @@ def read_contacts(users: list[str], keys: Keys, copy: dict[str, Known]) -> list[
     seen: dict[str, int] = {}
     for key, row in found.rows.items():
         user, _, name = key.partition(SEPARATOR)
-        if name[:1] in ("d", IDLE):
+        if name[:1] in (layout.DEVICE, IDLE):
             seen[user] = max(seen.get(user, 0), row.seen)
     contacts = []
     for user in users:

@@ -45,14 +45,13 @@ from .._events import (
 )
 from .._rules import Person, plus
 
-IDLE, INFO = "a", "i"
+DEVICE, IDLE, TYPING, HOLD, INFO = "d", "a", "t", "m", "i"
+_LEAVE = "l"  # no part, but the removal of all the holds of a room
 FLAGS = "+acb"  # plain; away; closing; both
 
 _ROOMS_LOGGED = 32
 _ROOM_EVENTS = {"L": MemberLeft, "T": TypingStarted, "E": TypingStopped}
 _LETTERS: dict[type, str] = {kind: letter for letter, kind in _ROOM_EVENTS.items()}
-
-_parse = json.JSONDecoder().raw_decode  # `loads` spends half its time looking for white space
 
 
 class Head(NamedTuple):
@@ -67,7 +66,7 @@ class Head(NamedTuple):
 
     @classmethod
     def decode(cls, state: str) -> "Head":
-        return cls(*_parse(state)[0]) if state else cls()
+        return cls(*json.loads(state)) if state else cls()
 
 
 class Note(NamedTuple):
@@ -80,10 +79,22 @@ class Note(NamedTuple):
 
     @classmethod
     def decode(cls, text: str) -> "Note":
-        return cls(*_parse(text)[0])
+        return cls(*json.loads(text))
 
     def silent_devices(self) -> set[Any]:
         return {item[1] for item in self.items if item[0] == "D"}
+
+    def moves(self) -> list[tuple[Any, bool]]:
+        """Return each room that the user entered or left, and whether they entered it."""
+        return [(item[1], item[0] == "J") for item in self.items if item[0] in "JL"]
+
+    def statuses(self) -> list[tuple[str, int]]:
+        """Return each new status, with the wall time of the last sign of life before it."""
+        return [(item[1], item[3]) for item in self.items if item[0] == "S"]
+
+    def omits_rooms(self) -> bool:
+        """Return whether only a copy of the user can tell which rooms hear some of the news."""
+        return any(item[0] in "SI" and isinstance(item[-1], dict) for item in self.items)
 
     def went_offline_from(self) -> str | None:
         """Return the status that the user had before this change took them offline, if it did."""
@@ -99,11 +110,11 @@ def head_in(text: str) -> Head:
 
 
 def device_name(device: Any, away: bool = False, closing: bool = False) -> str:
-    return f"d{FLAGS[away + 2 * closing]}{device or ''}"
+    return f"{DEVICE}{FLAGS[away + 2 * closing]}{device or ''}"
 
 
 def device_names(device: Any) -> list[str]:
-    return [f"d{flag}{device or ''}" for flag in FLAGS]
+    return [f"{DEVICE}{flag}{device or ''}" for flag in FLAGS]
 
 
 def stored_device_name(known: Known, device: Any) -> str | None:
@@ -121,16 +132,16 @@ def flags_of(name: str) -> tuple[bool, bool]:
 
 
 def typing_name(room: Any) -> str:
-    return f"t{room}"
+    return f"{TYPING}{room}"
 
 
 def hold_name(room: Any, holder: Any) -> str:
-    return f"m{room}{SEPARATOR}{holder or ''}"
+    return f"{HOLD}{room}{SEPARATOR}{holder or ''}"
 
 
 def removal_of(room: Any, holder: Any) -> str:
     """Return the name under which a `leave` is remembered. Without a holder, it ends all holds."""
-    return f"l{room}" if holder is None else hold_name(room, holder)
+    return f"{_LEAVE}{room}" if holder is None else hold_name(room, holder)
 
 
 def hold_of(name: str) -> tuple[Any, Any]:
@@ -140,11 +151,11 @@ def hold_of(name: str) -> tuple[Any, Any]:
 
 
 def holds_in(names: Iterable[str]) -> Iterator[tuple[Any, Any]]:
-    return (hold_of(name) for name in names if name[0] == "m")
+    return (hold_of(name) for name in names if name[0] == HOLD)
 
 
 def leaves_in(removals: dict[str, int]) -> dict[str, int]:
-    return {name: made_us for name, made_us in removals.items() if name[0] in "lm"}
+    return {name: made_us for name, made_us in removals.items() if name[0] in (_LEAVE, HOLD)}
 
 
 def split_value(value: str) -> tuple[int, str]:
@@ -154,7 +165,7 @@ def split_value(value: str) -> tuple[int, str]:
 
 
 def devices_in(known: Known | None) -> Iterator[str]:
-    return (name for name in (known.parts if known else ()) if name[0] == "d")
+    return (name for name in (known.parts if known else ()) if name[0] == DEVICE)
 
 
 def as_person(known: Known) -> Person:
@@ -163,14 +174,14 @@ def as_person(known: Known) -> Person:
     person = Person(Status(head.status), head.seen, head.until, head.remember)
     person.info_until = head.info_until
     for name, value in known.parts.items():
-        if name[0] == "m":
+        if name[0] == HOLD:
             person.add_hold(*hold_of(name))
-        elif name[0] == "d":
+        elif name[0] == DEVICE:
             device, (away, closing) = device_of(name), flags_of(name)
             person.devices.start(device, FAR)
             person.away = plus(person.away, device) if away else person.away
             person.closing = plus(person.closing, device) if closing else person.closing
-        elif name[0] == "t":
+        elif name[0] == TYPING:
             person.typing.start(name[1:], FAR)
         elif name == INFO:
             person.info = split_value(value)[1]
@@ -184,9 +195,9 @@ def history(user: Hashable, known: Known) -> list[Any]:
     if status is not Status.OFFLINE:
         events.append(StatusChanged(user, status, Status.OFFLINE))
     for name, value in known.parts.items():
-        if name[0] == "m":
+        if name[0] == HOLD:
             events.append(MemberJoined(decode_key(hold_of(name)[0]), user))
-        elif name[0] == "t":
+        elif name[0] == TYPING:
             events.append(TypingStarted(decode_key(name[1:]), user))
         elif name == INFO and (text := split_value(value)[1]):
             events.append(InfoChanged(user, json.loads(text)))
@@ -275,13 +286,17 @@ class Rewinder:
 
     def __init__(self) -> None:
         self._after = self._until = 0  # the stretch of the log that has been searched
-        self._moves: dict[str, list[tuple[int, str, Any]]] = defaultdict(list)  # id, "J"/"L", room
+        # By user: the line's id, the room, and whether they entered it.
+        self._moves: dict[str, list[tuple[int, Any, bool]]] = defaultdict(list)
 
     def known_at(
         self, line: Line, topics: Collection[Hashable], replica: Replica, keys: Keys
     ) -> Known | None:
         known, id = replica.keys.get(line.key), line.id or 0
-        if '{"with":' not in line.value or not rooms_among(islice(topics, 1)):
+        if not rooms_among(islice(topics, 1)):
+            return known
+        note = Change.decode(line.value).note
+        if not note or not Note.decode(note).omits_rooms():
             return known
         # A group that is behind mustn't search the rest of the log anew for each event.
         if not self._after <= id <= min(self._until, self._after + REMEMBERED_MS * 1000):
@@ -292,14 +307,15 @@ class Rewinder:
                 self._note(later)
             self._until = entries[-1].last
         rooms = {room for room, _ in holds_in(known.parts if known else ())}
-        for moved_at, kind, room in reversed(self._moves.get(line.key, ())):
-            if moved_at > id:
-                (rooms.add if kind == "L" else rooms.discard)(room)
+        for moved_at, room, entered in reversed(self._moves.get(line.key, ())):
+            if moved_at > id and entered:
+                rooms.discard(room)
+            elif moved_at > id:
+                rooms.add(room)
         return Known(parts={hold_name(room, None): "0" for room in rooms})
 
     def _note(self, line: Line) -> None:
         with suppress(*UNREADABLE):  # the group reports the line when it comes to it
             note = Change.decode(line.value).note
-            for kind, room, *_ in Note.decode(note).items if note else ():
-                if kind in "JL":
-                    self._moves[line.key].append((line.id or 0, kind, room))
+            for room, entered in Note.decode(note).moves() if note else ():
+                self._moves[line.key].append((line.id or 0, room, entered))

@@ -3,8 +3,8 @@
 An input is a method of `Transition` and its arguments, or is one of the two that healing adds.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import Any
 
 from ..._core.durations import MILLISECOND_NS, NEVER
 from ..._engine import Input
@@ -12,10 +12,12 @@ from ..._engine.stored_rule import Case, NewPart, Update
 from ..._stores.codec import dumps
 from ..._stores.protocols import FAR, REMEMBERED_MS, TRANSIT_MS
 from .._events import MemberLeft, Status, StatusChanged, TypingStopped
-from .._rules import Person, Timing, Transition
+from .._rules import SIGNS_OF_LIFE, Person, Timing, Transition
 from .layout import (
+    DEVICE,
     IDLE,
     INFO,
+    TYPING,
     Head,
     Note,
     device_name,
@@ -37,33 +39,32 @@ RECONNECT = "reconnect"
 REPLAY = "replay"
 """Wraps an input that has been stored before. Its arguments: the stamp it had, and the input."""
 
+_DELETED = NewPart()
+_DEVICES_IN_HEAD = 4
 
-def sign_of(input: Input) -> tuple[Any] | None:
-    """Return the device that an input is a sign of life from, if it is one.
 
-    The device comes in a tuple, since the unnamed one is `None`.
-    """
-    if input[0] in (Transition.heartbeat, Transition.activity, RECONNECT):
-        return (input[1],)
-    return (input[2],) if input[0] in (Transition.join, Transition.typing) else None
+def is_sign(input: Input) -> bool:
+    """Return whether an input is a sign of life."""
+    return input[0] in SIGNS_OF_LIFE or input[0] is RECONNECT
+
+
+def device_in(input: Input) -> Any:
+    """Return the device that a sign of life, or a `disconnect`, comes from."""
+    return input[2] if input[0] in (Transition.join, Transition.typing) else input[1]
 
 
 def latest_signs(inputs: Iterable[tuple[int, Input]]) -> dict[Any, int]:
     """Return the stamp of each device's latest sign of life."""
     latest: dict[Any, int] = {}
     for made_us, input in inputs:
-        if sign := sign_of(input):
-            latest[sign[0]] = max(made_us, latest.get(sign[0], 0))
+        if is_sign(input):
+            device = device_in(input)
+            latest[device] = max(made_us, latest.get(device, 0))
     return latest
 
 
-def unwrapped(input: Input) -> Input:
-    inner: Input = input[2] if input[0] is REPLAY else input
-    return inner
-
-
 class Ledger:
-    """The stamps that the store has, overlaid with those of the calls that a visit has taken.
+    """The stamps that the store has, overlaid with those of the calls that a run has taken.
 
     It also lists what those calls and the due timers have touched. Nothing else can have changed,
     so nothing else is compared afterwards, however many rooms and devices the person has.
@@ -73,9 +74,10 @@ class Ledger:
 
     def __init__(self, case: Case) -> None:
         self._case = case
-        self.stamps: dict[str, int] = {}  # of the parts that this visit has set
-        self.removals: dict[str, int] = {}  # of the ends that this visit has taken
+        self.stamps: dict[str, int] = {}  # of the parts that this run has set
+        self.removals: dict[str, int] = {}  # of the ends that this run has taken
         self.seen: dict[str, int] = {}  # the wall times of the timers that it has started
+        # What has been touched, as sets that keep their order.
         self.devices: dict[Any, None] = {}
         self.holds: dict[tuple[Any, Any], None] = {}
         self.typing: dict[Any, None] = {}
@@ -101,7 +103,7 @@ class Ledger:
             self.removals[name] = made_us
 
 
-class Visit:
+class Intake:
     """Takes a case's calls and due timers, and leaves the result in `change` and `ledger`.
 
     Another process may already have stored a call that was made after ours. So each call is first
@@ -111,7 +113,7 @@ class Visit:
 
     def __init__(self, case: Case, person: Person, timing_ms: Timing) -> None:
         self._case, self._person, self._timing = case, person, timing_ms
-        self.change = Transition(None, person, timing_ms, MILLISECOND_NS.__mul__)
+        self.change = Transition(None, person, timing_ms, lambda ms: ms * MILLISECOND_NS)
         self.ledger = Ledger(case)
 
     def run(self) -> None:
@@ -121,20 +123,21 @@ class Visit:
         is_first = True
         for made_us, input in case.inputs:
             seen = self._as_wall(made_us)
-            if sign := sign_of(input):
-                if not self._counts(sign[0], made_us, latest[sign[0]]):
+            if is_sign(input):
+                device = device_in(input)
+                if not self._counts(device, made_us, latest[device]):
                     continue
                 # A sign of life never brings a deadline forward. The store may have a later one
-                # already, and so may this visit, since healing goes before the calls that waited.
-                stored = self.ledger.seen_in_store(*device_names(sign[0]))
-                seen = max(seen, stored, self.ledger.seen.get(device_name(sign[0]), 0))
+                # already, and so may this run, since healing goes before the calls that waited.
+                stored = self.ledger.seen_in_store(*device_names(device))
+                seen = max(seen, stored, self.ledger.seen.get(device_name(device), 0))
             at = case.time.now - case.time.since(seen)
             # Timers don't fire between the calls. Repeats have been merged on their way here, so
             # a gap between two calls doesn't show that the device was silent.
             if is_first:
                 change.catch_up(at)
             change.now, change.seen, is_first = at, seen, False
-            self._take(made_us, *input)
+            self._take(made_us, input)
         change.catch_up(case.time.now)
 
     def _as_wall(self, made_us: int) -> int:
@@ -147,7 +150,7 @@ class Visit:
         for name, row in self._case.rows.items():
             if name not in self._case.known.parts:
                 continue
-            if name == IDLE or name[0] == "d":
+            if name == IDLE or name[0] == DEVICE:
                 person.seen = max(person.seen or 0, row.seen)
             if row.deadline >= self._case.time.now:
                 continue
@@ -155,10 +158,10 @@ class Visit:
             due = row.deadline + 1
             if name == IDLE:
                 person.until = due
-            elif name[0] == "t":
+            elif name[0] == TYPING:
                 person.typing.start(name[1:], due)
                 self.ledger.typing[name[1:]] = None
-            elif name[0] == "d":
+            elif name[0] == DEVICE:
                 person.devices.start(device_of(name), due)
                 self._may_go(device_of(name))
 
@@ -169,16 +172,33 @@ class Visit:
             return False  # it would connect the device only to time it out
         return self._is_connected(device) or made_us >= self.ledger.ended_at(device_name(device))
 
-    def _take(self, made_us: int, call: Any, *args: Any) -> None:
-        if call is RECONNECT:
-            if not self._is_connected(args[0]):
+    def _take(self, made_us: int, input: Input) -> None:
+        call, *args = input
+        match call:
+            case Transition.heartbeat | Transition.activity:
+                call(self.change, *args)
+            case Transition.join:
+                self._join(made_us, *args)
+            case Transition.hold:
+                self._hold(made_us, *args)
+            case Transition.leave:
+                self._leave(made_us, *args)
+            case Transition.typing:
+                self._typing(made_us, *args)
+            case Transition.stop_typing:
+                self._stop_typing(made_us, *args)
+            case Transition.disconnect:
+                self._disconnect(made_us, *args)
+            case Transition.set_info:
+                self._set_info(made_us, *args)
+            case _:  # `RECONNECT`
+                if self._is_connected(device_in(input)):
+                    return
                 self.change.heartbeat(*args)
-                self._note_sign(args[0], made_us)
-        elif call is Transition.heartbeat or call is Transition.activity:
-            call(self.change, *args)
-            self._note_sign(args[0], made_us)
-        else:
-            self._TAKERS[call](self, made_us, *args)
+        if is_sign(input):
+            device = device_in(input)
+            self.ledger.note_timer(device_name(device), made_us, self.change.seen)
+            self.ledger.devices[device] = None
 
     def _join(self, made_us: int, room: Any, holder: Any) -> None:
         if self._has_left(made_us, room, hold_name(room, holder)):
@@ -186,7 +206,6 @@ class Visit:
         else:
             self.change.join(room, holder)
             self._note_hold(room, holder, made_us)
-        self._note_sign(holder, made_us)
 
     def _hold(self, made_us: int, room: Any, holder: Any) -> None:
         """Replay a `join`. That is no sign of life, so its holder must be there already."""
@@ -215,7 +234,6 @@ class Visit:
             change.typing(room, device)
             self.ledger.note_timer(name, made_us, change.seen)
             self.ledger.typing[room] = None
-        self._note_sign(device, made_us)
 
     def _stop_typing(self, made_us: int, room: Any) -> None:
         if self._end_timer(name := typing_name(room), name, made_us):
@@ -258,10 +276,6 @@ class Visit:
         set_us = ledger.stamps.get(name, ledger.set_at(stored_name))
         return set_us <= made_us and ledger.seen_in_store(stored_name) <= self.change.seen
 
-    def _note_sign(self, device: Any, made_us: int) -> None:
-        self.ledger.note_timer(device_name(device), made_us, self.change.seen)
-        self.ledger.devices[device] = None
-
     def _note_hold(self, room: Any, holder: Any, made_us: int) -> None:
         ledger, name = self.ledger, hold_name(room, holder)
         ledger.stamps[name] = max(made_us, ledger.set_at(name))
@@ -274,26 +288,12 @@ class Visit:
             rooms = self._person.rooms_of(device)
             self.ledger.holds |= {(room, device): None for room in rooms}
 
-    _TAKERS: ClassVar[dict[Any, Callable[..., None]]] = {
-        Transition.join: _join,
-        Transition.hold: _hold,
-        Transition.leave: _leave,
-        Transition.typing: _typing,
-        Transition.stop_typing: _stop_typing,
-        Transition.disconnect: _disconnect,
-        Transition.set_info: _set_info,
-    }
-
-
-_DELETED = NewPart()
-_DEVICES_IN_HEAD = 4
-
 
 class Edits:
-    """Compares what a visit has touched with what is stored.
+    """Compares what a run has touched with what is stored.
 
     Each deadline that is written is set to `FAR` in the person. From then on the store keeps it,
-    and any process may put it off, so a person who is kept for the next visit mustn't go by it.
+    and any process may put it off, so a person who is kept for the next run mustn't go by it.
     """
 
     def __init__(self, case: Case, change: Transition, ledger: Ledger) -> None:
@@ -318,13 +318,15 @@ class Edits:
             # A heartbeat's own row has its time, so that alone is no reason to change the head.
             seen = person.seen if items or parts or not person.devices else old.seen
             until = 0 if person.devices else person.until
-            times = seen, until, person.remember, person.info_until, keep_until
-            state = dumps(
-                Head(person.status, *times, self._some_devices() if parts else old.devices)
+            devices = self._some_devices() if parts else old.devices
+            head = Head(
+                person.status, seen, until, person.remember, person.info_until, keep_until, devices
             )
+            state = dumps(head)
         note = Note(items, self._change.timed_out, self._change.gone, leaves_in(ledger.removals))
         # Healing follows only the lines that have a note, so what it needs counts as news too.
-        flag_changed = any(name[0] == "d" and not part.value for name, part in parts.items())
+        # A device's part is deleted when its flag changes, since the flag is in its name.
+        flag_changed = any(name[0] == DEVICE and not part.value for name, part in parts.items())
         is_news = note.items or note.gone or ledger.removals or INFO in parts or flag_changed
         text = dumps(note) if is_news else ""
         return Update(state, min(deadline, FAR), parts, ledger.removals, text)
