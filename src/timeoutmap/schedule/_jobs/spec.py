@@ -5,7 +5,6 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, tzinfo
-from functools import lru_cache
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 
@@ -25,7 +24,6 @@ from .._calendar.walltime import (
 )
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
-_SCHEDULE = ',"schedule":'
 
 
 class Spec(NamedTuple):
@@ -53,7 +51,7 @@ class Spec(NamedTuple):
         return self._replace(**check_options(**options))
 
     def encode(self) -> str:
-        """Return JSON that leaves out what is unset, and ends with the schedule and the zone."""
+        """Return JSON that leaves out what is unset, and ends with the zone."""
         data: dict[str, Any] = {"task": self.task, "is_function": self.is_function}
         options = {
             "params": dict(sorted(self.params.items())),
@@ -69,21 +67,13 @@ class Spec(NamedTuple):
 
     @classmethod
     def decode(cls, text: str) -> "Spec":
-        # Many jobs share a schedule, so that part is cut off and decoded through a cache.
-        head, _, tail = text.rpartition(_SCHEDULE)
-        data = json.loads(head + "}")
-        data["timetable"], data["zone"] = _decode_schedule(tail)
+        data = json.loads(text)
+        data["timetable"] = Timetable.from_json(data.pop("schedule"))
+        data["zone"] = zone_from_json(data["zone"])
         data["grace_us"] = data.pop("grace", None)
         data["max_duration_us"] = data.pop("max_duration", None)
         data["retry"] = Retry(*data["retry"]) if "retry" in data else None
         return cls(**data)
-
-
-@lru_cache(maxsize=1024)
-def _decode_schedule(tail: str) -> tuple[Timetable, tzinfo | None]:
-    """This is most of the work of decoding a job, which each run does twice."""
-    data = json.loads('{"schedule":' + tail)
-    return Timetable.from_json(data["schedule"]), zone_from_json(data["zone"])
 
 
 def default_zone(timetable: Timetable) -> tzinfo:
@@ -106,12 +96,6 @@ def _retry_to_json(retry: Retry) -> list[Any]:
     return [retry.attempts, delay_us / SECOND_US, retry.factor, most_us and most_us / SECOND_US]
 
 
-@lru_cache(maxsize=1024)
-def _shared(timetable: Timetable) -> Timetable:
-    """Jobs with equal schedules need only one."""
-    return timetable
-
-
 def check_options(**options: Any) -> dict[str, Any]:
     """Turn a caller's options into a `Spec`'s fields."""
     checked = {}
@@ -127,7 +111,7 @@ def check_options(**options: Any) -> dict[str, Any]:
         elif not isinstance(value, _KINDS[name][0]):
             raise InvalidType(f"{name} must be {_KINDS[name][1]}, not {value!r}")
         elif name == "schedule":
-            name, value = "timetable", _shared(timetable_of(value))
+            name, value = "timetable", timetable_of(value)
         checked[name] = value
     return checked
 
