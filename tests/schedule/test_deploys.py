@@ -259,7 +259,7 @@ def test_a_finished_local_job_hides_no_stored_one(make, job_store, clock, log, w
     clock.advance(1)
     make(job_store).add("a", once(1), "t")
     clock.advance(1)
-    assert (log, jobs._leased.leases.ignored) == ([0, 2], set())
+    assert (log, jobs._stored.leases.ignored) == ([0, 2], set())
 
 
 @pytest.mark.parametrize("another_writes_first", [False, True])

@@ -103,7 +103,7 @@ def crowd(make, job_store, clock, monkeypatch):
     jobs, operator, rows = make(job_store), make(job_store), []
     jobs.task("t")(lambda: None)
     operator.add("first", once(0), "t", params={"new": 1})
-    records = operator._leased.jobs._records
+    records = operator._stored.records._records
     [first] = records.get(["first"])[1]
     for ids in range(1000), range(1000, 2000):
         records.swap([Swap(f"{n}", "", first._replace(id=f"{n}", version=f"{n}")) for n in ids])
@@ -127,7 +127,7 @@ def test_polls_do_not_read_the_jobs_that_do_not_fit_each_time(crowd, monkeypatch
     monkeypatch.setattr(_due_jobs, "monotonic", lambda: next(seconds))
 
     def poll():
-        claims, _ = jobs._leased.leases.claim(None, True)
+        claims, _ = jobs._stored.leases.claim(None, True)
         return [claim.job_id for claim in claims]
 
     assert jobs.run_pending() == 0

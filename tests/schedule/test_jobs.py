@@ -226,7 +226,7 @@ def test_jobs_that_have_ended_are_not_remembered(make, sqlite_url, clock, log, m
         jobs.add(str(number), every(1).limit(1), "t")
         clock.advance(1)
     assert len(log) == 50
-    assert len(jobs._leased.declarations._all) < 10
+    assert len(jobs._stored.declarations._all) < 10
 
 
 def test_five_workers_declare_one_job(make, job_store, clock, log, other):

@@ -33,7 +33,7 @@ def test_a_started_scheduler_needs_no_reference_until_it_is_closed(sqlite_url, s
 def test_a_claim_whose_caller_was_cancelled_is_given_back(sqlite_url, monkeypatch):
     ran, claiming, cancelled = [], threading.Event(), threading.Event()
     jobs = Scheduler(store=sqlite_url, driver="manual")
-    claim = jobs._leased.leases.claim
+    claim = jobs._stored.leases.claim
 
     def slow_claim(*args):
         claiming.set()
@@ -49,7 +49,7 @@ def test_a_claim_whose_caller_was_cancelled_is_given_back(sqlite_url, monkeypatc
 
     jobs.add("a", once(0), lambda: ran.append(0))
     wait_until(lambda: jobs.get("a").overdue > 0.002)
-    monkeypatch.setattr(jobs._leased.leases, "claim", slow_claim)
+    monkeypatch.setattr(jobs._stored.leases, "claim", slow_claim)
     asyncio.run(main())
     wait_until(jobs.run_pending, 5)
     jobs.close(5)
@@ -65,7 +65,7 @@ def test_a_coroutine_is_cancelled_when_its_lease_ends_though_the_store_hangs(
         jobs, outcome = Scheduler(store=sqlite_url, driver="asyncio", lease=0.5), []
 
         async def task():
-            monkeypatch.setattr(jobs._leased.leases, "keep", lambda: answer.wait(10))
+            monkeypatch.setattr(jobs._stored.leases, "keep", lambda: answer.wait(10))
             try:
                 await asyncio.sleep(5)
             except asyncio.CancelledError:
@@ -117,7 +117,7 @@ def test_making_and_closing_on_a_loop_do_not_wait_for_the_store(sqlite_url, monk
         jobs = Scheduler(store=sqlite_url, driver="asyncio").start()
         wait_until(lambda: unanswered)
         with monkeypatch.context() as patch:
-            patch.setattr(jobs._leased.link, "ask", lambda *_: pytest.fail("close waits"))
+            patch.setattr(jobs._stored.link, "ask", lambda *_: pytest.fail("close waits"))
             jobs.close()
         answer.set()
 

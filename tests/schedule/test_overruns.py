@@ -67,7 +67,7 @@ def test_a_lapsed_lease_repeats_only_a_run_that_was_told_to_stop(
             jobs._dispatcher.poll()
             if looks == "later":
                 with ThreadPoolExecutor(1) as pool:  # as the link's thread would
-                    pool.submit(jobs._leased.leases.keep).result()
+                    pool.submit(jobs._stored.leases.keep).result()
             assert looks == "never" or current_run().cancelled == (looks == "at once")
 
     jobs = make(job_store).start()

@@ -12,7 +12,7 @@ from timeoutmap._stores.sqlite import SQLiteRecords
 from timeoutmap.schedule import every, once
 from timeoutmap.schedule._stored import leased as _leased
 
-ROSTER = " "
+REGISTRY = " "
 
 
 @pytest.fixture
@@ -69,13 +69,13 @@ def test_a_write_that_never_gets_through_is_given_up(jobs, rival, only_locks, tr
 def test_the_link_is_free_between_the_tries(jobs, rival, monkeypatch):
     jobs.add("a", every(1), int)
     rival.wins["a"], free = 3, []
-    monkeypatch.setattr(_races, "sleep", lambda _: free.append(jobs._leased.link.is_idle))
+    monkeypatch.setattr(_races, "sleep", lambda _: free.append(jobs._stored.link.is_idle))
     jobs.pause("a")
     assert free == [True] * 3
 
 
-def test_jobs_are_added_and_run_though_the_roster_is_always_lost(jobs, rival, clock, log, errors):
-    rival.wins[ROSTER] = 1000
+def test_jobs_are_added_and_run_though_the_registry_is_always_lost(jobs, rival, clock, log, errors):
+    rival.wins[REGISTRY] = 1000
     jobs.start().add("a", every(1), log)
     clock.advance(3)
     assert (log, errors) == ([1, 2, 3], [])
@@ -83,16 +83,16 @@ def test_jobs_are_added_and_run_though_the_roster_is_always_lost(jobs, rival, cl
     assert (len(log), [type(error) for error in errors]) == (33, [StoreUnavailable])
 
 
-def test_after_losing_the_roster_a_busy_process_gives_its_jobs_a_turn(jobs, rival, monkeypatch):
+def test_after_losing_the_registry_a_busy_process_gives_its_jobs_a_turn(jobs, rival, monkeypatch):
     def poll():
-        rival.wins[ROSTER] = 1000
-        claims, _ = jobs._leased._keep_and_claim(True, None, is_poll=True)
+        rival.wins[REGISTRY] = 1000
+        claims, _ = jobs._stored._keep_and_claim(True, None, is_poll=True)
         jobs._runs.give_back(claims)
-        return len(claims), 1000 - rival.wins[ROSTER]
+        return len(claims), 1000 - rival.wins[REGISTRY]
 
     monkeypatch.setattr(_leased, "monotonic", lambda: rival.seconds)
     jobs.add("a", once(0), int)
-    jobs._leased.take_jobs()
+    jobs._stored.take_jobs()
     assert [poll() for _ in range(3)] == [(1, 1), (1, 0), (1, 1)]
 
 
@@ -102,7 +102,7 @@ def test_a_claim_over_a_slow_link_is_not_renewed_at_once(jobs, rival, clock, mon
         return earliest(*args)
 
     jobs.add("a", once(0), int)
-    earliest, leases, rival.written = SQLiteRecords.earliest, jobs._leased.leases, []
+    earliest, leases, rival.written = SQLiteRecords.earliest, jobs._stored.leases, []
     monkeypatch.setattr(SQLiteRecords, "earliest", slow_earliest)
     leases.claim(None, True)
     clock.jump(0.1)
@@ -127,8 +127,8 @@ def test_a_hold_that_is_lost_holds_up_no_run_and_no_other_hold(
     assert rival.written.count("busy") == 1
 
 
-def test_a_lost_race_to_leave_the_roster_is_no_error(jobs, rival, errors, caplog):
+def test_a_lost_race_to_leave_the_registry_is_no_error(jobs, rival, errors, caplog):
     jobs.start()
-    rival.wins[ROSTER] = 1000
+    rival.wins[REGISTRY] = 1000
     jobs.close()
     assert (errors, jobs.stats().store_errors, caplog.records) == ([], 0, [])

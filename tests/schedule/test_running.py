@@ -224,7 +224,7 @@ def test_an_outage_loses_no_job(engine, request, stack):
 
 def test_a_frozen_postgres_is_an_outage(postgres_url):
     with Scheduler(store=postgres_url, driver="manual") as jobs:
-        backend = jobs._leased.link.store._cursor.connection.info.backend_pid
+        backend = jobs._stored.link.store._cursor.connection.info.backend_pid
         os.kill(backend, signal.SIGSTOP)
         try:
             with pytest.raises(StoreUnavailable, match="in time"):
@@ -283,7 +283,7 @@ def test_a_bad_postgres_url_shows_no_password(rest):
 
 def test_close_waits_for_a_claim_that_is_under_way(sqlite_url, monkeypatch):
     ran, claiming, jobs = [], threading.Event(), Scheduler(store=sqlite_url)
-    claim = jobs._leased.leases.claim
+    claim = jobs._stored.leases.claim
 
     def slow_claim(*args):
         claims, wait_seconds = claim(*args)
@@ -293,7 +293,7 @@ def test_close_waits_for_a_claim_that_is_under_way(sqlite_url, monkeypatch):
             outlast(0.1)
         return claims, wait_seconds
 
-    monkeypatch.setattr(jobs._leased.leases, "claim", slow_claim)
+    monkeypatch.setattr(jobs._stored.leases, "claim", slow_claim)
     jobs.start()
     jobs.add("a", once(0), lambda: ran.append(0))
     claiming.wait()

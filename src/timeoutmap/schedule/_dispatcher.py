@@ -9,7 +9,7 @@ from .._runtime.waiting import YIELD_SECONDS, Blocking, Signal, Waiter, run_to_e
 from ._jobs.in_memory import MemoryJobs
 from ._jobs.runs import Runs
 from ._jobs.source import JobSource
-from ._stored.leased import LeasedJobs
+from ._stored.leased import StoredJobs
 
 _CHUNK = 200
 _LONGEST_PAUSE_NS = SECOND_NS  # so that a step of the wall clock is noticed
@@ -28,11 +28,11 @@ class Dispatcher:
         runtime: Runtime[Any],
         runs: Runs,
         memory: MemoryJobs,
-        leased: LeasedJobs | None,
+        stored: StoredJobs | None,
     ) -> None:
         self._waiters: list[Signal] = []  # for `close`
-        self._runtime, self._runs, self._memory, self._leased = runtime, runs, memory, leased
-        self._sources: list[JobSource] = [memory, leased] if leased else [memory]
+        self._runtime, self._runs, self._memory, self._stored = runtime, runs, memory, stored
+        self._sources: list[JobSource] = [memory, stored] if stored else [memory]
         self._is_active = False  # whether runs begin by themselves
         self._parent_is_active = False
         runtime.attach(self, follower=self)
@@ -47,7 +47,7 @@ class Dispatcher:
     def _start(self) -> bool:
         if is_open := self._runtime.prepare_write():
             self._runtime.lock.run(self._memory.adopt)
-            self._activate(stored=True)
+            self._activate(is_stored=True)
         return is_open
 
     def wait_until_closed(self) -> None:
@@ -55,10 +55,10 @@ class Dispatcher:
         while not self._runtime.closed:
             signal.wait(0.5)  # Windows delivers Ctrl-C only between waits
 
-    def note_added(self, stored: bool) -> None:
+    def note_added(self, is_stored: bool) -> None:
         """Start in a started parent's forked child, as the parent can't know of the new job."""
         if self._parent_is_active and self._runtime.prepare_write():
-            self._activate(stored)
+            self._activate(is_stored)
 
     async def run_pending(self, waiter: Waiter) -> int:
         runtime, count = self._runtime, 0
@@ -80,12 +80,12 @@ class Dispatcher:
         runtime.lend_thread()
         return count
 
-    def _activate(self, stored: bool) -> None:
+    def _activate(self, is_stored: bool) -> None:
         runtime, self._is_active = self._runtime, True
         runtime.lock.run(runtime.keep_alive, True, True)  # it runs until `close`, unreferenced too
         runtime.driver.wake()
-        if self._leased and stored:
-            self._leased.take_jobs()
+        if self._stored and is_stored:
+            self._stored.take_jobs()
 
     # The `Source` protocol.
 
@@ -93,21 +93,21 @@ class Dispatcher:
         return self._runtime.lock.run(self._poll)
 
     async def catch_up(self, waiter: Waiter) -> int:
-        if self._leased and self._runtime.closed and not self._runtime.is_inside():
-            await self._leased.wait_for_claims(waiter)
+        if self._stored and self._runtime.closed and not self._runtime.is_inside():
+            await self._stored.wait_for_claims(waiter)
         return 0
 
     async def enter(self, waiter: Waiter) -> None:
-        if self._leased:
-            await self._leased.open(waiter)
-        if self._start() and self._leased:
-            await self._leased.hold_now(waiter)
+        if self._stored:
+            await self._stored.open(waiter)
+        if self._start() and self._stored:
+            await self._stored.hold_now(waiter)
 
     async def before_flush(self, waiter: Waiter) -> None:
         pass
 
     async def after_callbacks(self, waiter: Waiter) -> None:
-        runtime, leased = self._runtime, self._leased
+        runtime, stored = self._runtime, self._stored
         # A manual clock can't run coroutines, so its `advance` has left them the rest to do.
         while (
             runtime.by_clock and not waiter.blocks and (self.keep_up() or runtime.delivery.backlog)
@@ -118,10 +118,10 @@ class Dispatcher:
             if waiter.seconds_left() == 0:
                 raise TimeoutError(f"{len(self._runs)} run(s) have yet to end")
             await waiter.wait(Signal(), 0.005)
-        if leased:
-            await leased.ask_for_round(waiter)  # this stores the last outcomes
+        if stored:
+            await stored.ask_for_round(waiter)  # this stores the last results
             if runtime.closed:
-                await leased.link.close(waiter)
+                await stored.link.close(waiter)
 
     def listen(self, listener: Listener) -> None:
         raise AssertionError("a scheduler has no events to listen to")
@@ -133,8 +133,8 @@ class Dispatcher:
         for signal in self._waiters:
             signal.set()
         self._runs.give_back_abandoned()
-        if self._leased:
-            self._leased.link.wake()
+        if self._stored:
+            self._stored.link.wake()
 
     def repair(self) -> None:
         self._runs.repair()
@@ -157,7 +157,7 @@ class Dispatcher:
     def keep_up(self) -> bool:
         more = False
         if self._is_active and not self._runtime.closed:
-            more = bool(self._leased and self._leased.takes_jobs and self._leased.keep_up())
+            more = bool(self._stored and self._stored.takes_jobs and self._stored.keep_up())
             while self.poll() == YIELD_SECONDS:
                 pass
         return self._runtime.lend_thread() or more
@@ -168,7 +168,7 @@ class Dispatcher:
         if self._runtime.closed:
             # Go on polling while `close` waits for runs, to enforce their leases and deadlines.
             # Read `is_claiming` first, since the link clears it only once `runs` has its claims.
-            claiming = self._leased and self._leased.is_claiming
+            claiming = self._stored and self._stored.is_claiming
             return _CLOSING_SECONDS if claiming or runs else None
         memory.check_clock()
         if self._is_active:

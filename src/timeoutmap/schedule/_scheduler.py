@@ -25,7 +25,7 @@ from ._jobs.runs import Runs, SchedulerStats
 from ._jobs.source import Changed, JobSource
 from ._jobs.spec import Spec, check_options, check_params, default_zone
 from ._jobs.state import State
-from ._stored.leased import LeasedJobs
+from ._stored.leased import StoredJobs
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -89,10 +89,10 @@ class Scheduler(Service):
         self._runs = runs = Runs(runtime, (clock or SystemClock()).read)
         self._tasks = runs.tasks
         self._memory = MemoryJobs(runtime, runs, clock)
-        self._leased = None
+        self._stored = None
         if store is not None:
-            self._leased = LeasedJobs(runtime, runs, store, name, lease_us, clock, self._memory)
-        self._dispatcher = Dispatcher(runtime, runs, self._memory, self._leased)
+            self._stored = StoredJobs(runtime, runs, store, name, lease_us, clock, self._memory)
+        self._dispatcher = Dispatcher(runtime, runs, self._memory, self._stored)
 
     # Declaring.
 
@@ -103,8 +103,8 @@ class Scheduler(Service):
         def register(function: F) -> F:
             self._runtime.accept("task", function, arguments=())
             self._tasks.by_name[name] = function
-            if self._leased:
-                self._leased.declarations.note_task(name)
+            if self._stored:
+                self._stored.declarations.note_task(name)
             return function
 
         return register
@@ -141,7 +141,7 @@ class Scheduler(Service):
             max_duration: Fail a run that takes longer. A coroutine is cancelled, and a function
                 on a worker thread is abandoned.
         """
-        leased, named = self._leased, isinstance(task, str)
+        stored, named = self._stored, isinstance(task, str)
         check_name("id", id)
         name = check_name("task", task) if named else id
         options = check_options(
@@ -163,18 +163,18 @@ class Scheduler(Service):
             function = tasks.by_name.get(name) or (None if name == id else tasks.by_job.get(name))
         else:
             self._runtime.accept("task", function := task, arguments=())
-        stored = bool(leased and singleton)
-        self._check(spec, function, stored)
+        is_stored = bool(stored and singleton)
+        self._check(spec, function, is_stored)
         self._check_open()
-        if leased and stored:
-            result: Changed | None = leased.add(id, spec, function, with_zone=self._tz is not None)
+        if stored and is_stored:
+            result: Changed | None = stored.add(id, spec, function, with_zone=self._tz is not None)
             if id in self._memory:
                 self._memory.remove(id)
         else:
             result = self._memory.add(id, spec, function)
-            if leased:
-                leased.declarations.release(id)
-        self._dispatcher.note_added(stored)
+            if stored:
+                stored.declarations.release(id)
+        self._dispatcher.note_added(is_stored)
         return self._as_job(id, result)
 
     def update(
@@ -185,7 +185,7 @@ class Scheduler(Service):
         The change outlives restarts for as long as the program's own `add` stays the same.
         """
         changes = {**options} if schedule is None else {**options, "schedule": schedule}
-        stored = self._source_of(id) is not self._memory
+        is_stored = self._source_of(id) is not self._memory
 
         def edit(state: State, now_us: int) -> None:
             spec = state.spec.changed(changes)
@@ -199,7 +199,7 @@ class Scheduler(Service):
                 kept = state.spec.timetable.shown_in(spec.zone)
                 spec = spec._replace(zone=kept if had_zone else self._tz or kept)
             function = self._tasks.find(id, spec.task)
-            self._check(spec, function, stored, zone_known=had_zone)
+            self._check(spec, function, is_stored, zone_known=had_zone)
             anew = bool(schedule and spec.timetable.is_timer)
             state.edit(spec, now_us, anew, needs_slot=True)
 
@@ -208,8 +208,8 @@ class Scheduler(Service):
     def pause(self, id: str) -> Job:
         """Begin no more runs of a job, anywhere, until `resume`."""
         job = self._edit(id, lambda state, _: setattr(state, "paused", True))
-        if self._leased:
-            self._leased.leases.withdraw(id)
+        if self._stored:
+            self._stored.leases.withdraw(id)
         return job
 
     def resume(self, id: str) -> Job:
@@ -252,7 +252,7 @@ class Scheduler(Service):
 
     def jobs(self) -> list[Job]:
         """Return all jobs, stored or not, in the order of their ids."""
-        sources: list[JobSource] = [self._leased, self._memory] if self._leased else [self._memory]
+        sources: list[JobSource] = [self._stored, self._memory] if self._stored else [self._memory]
         found = {id: (state, now_us) for each in sources for id, state, now_us in each.all()}
         return [Job(id, *found[id], self.unschedule) for id in sorted(found)]
 
@@ -303,16 +303,16 @@ class Scheduler(Service):
         self,
         spec: Spec,
         function: Callable[..., object] | None,
-        stored: bool,
+        is_stored: bool,
         zone_known: bool = False,
     ) -> None:
         if function:
             check_params(function, spec.params)
-        elif not stored:
+        elif not is_stored:
             raise InvalidValue(f"there is no task {spec.task!r}; register it with @scheduler.task")
-        if stored and spec.overlap:
+        if is_stored and spec.overlap:
             raise InvalidValue("overlap=True is for jobs that aren't stored; add singleton=False")
-        if stored and not (self._tz or zone_known) and spec.timetable.needs_zone:
+        if is_stored and not (self._tz or zone_known) and spec.timetable.needs_zone:
             raise InvalidValue(
                 f"a stored job that runs {spec.timetable} needs a zone, since hosts may differ: "
                 "give it one with in_zone(), Scheduler(tz=...) or --tz"
@@ -321,7 +321,7 @@ class Scheduler(Service):
     def _source_of(self, id: str) -> JobSource:
         process.notice_fork()
         is_local = check_name("id", id) in self._memory
-        return self._memory if is_local or not self._leased else self._leased
+        return self._memory if is_local or not self._stored else self._stored
 
     def _edit(self, id: str, edit: Callable[[State, int], None]) -> Job:
         def if_known(id: str, state: State | None, now_us: int) -> State:

@@ -7,7 +7,7 @@ from .._core.masking import masked_json
 from .._stores.protocols import Record, Records
 from ..schedule import Job, PastRun
 from ..schedule._jobs.state import State
-from ..schedule._stored.records import StoredJobs, decode
+from ..schedule._stored.records import JobRecords, decode
 from ._records import JOB_STATES, OVERDUE_SECONDS, JobInfo, JobPage, RunInfo
 
 
@@ -68,7 +68,7 @@ def find_jobs(records: Records, search: str = "") -> list[FoundJob]:
     wanted = search.strip().casefold()
     found = {  # by id, since a scan may give a record twice
         record.id: FoundJob(record, now_us)
-        for now_us, record in StoredJobs(records, None).scan()
+        for now_us, record in JobRecords(records, None).scan()
         if wanted in f"{record.id}\0{record.task}".casefold()
     }
     return [found[id] for id in sorted(found)]

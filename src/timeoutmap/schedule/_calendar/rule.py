@@ -70,7 +70,7 @@ class Every(NamedTuple):
         return words + (f", plus {say_span(self.plus)}" if self.plus else "")
 
 
-class Rule(NamedTuple):
+class Recurrence(NamedTuple):
     pattern: Every | Cron | Moment
     burst: tuple[int, int] | None = None  # the gap, and how many extra
     start: Moment | None = None

@@ -10,7 +10,7 @@ from ..._core.duration_text import parse_duration
 from ..._core.durations import Duration, nanoseconds
 from ..._core.errors import InvalidType, InvalidValue, whole_number
 from .cron import Cron, parse_cron, split_zone
-from .rule import Every, Moment, Rule, say_span
+from .rule import Every, Moment, Recurrence, say_span
 from .text import parse_days, parse_time
 from .timetable import Timetable
 from .walltime import (
@@ -115,7 +115,7 @@ class Schedule:
     def __repr__(self) -> str:
         return f"<Schedule: {self}>"
 
-    def _with_period(self, name: str, change: Callable[[Every], Every]) -> list[Rule]:
+    def _with_period(self, name: str, change: Callable[[Every], Every]) -> list[Recurrence]:
         rules = []
         for rule in self._timetable.rules:
             if not isinstance(rule.pattern, Every):
@@ -126,7 +126,7 @@ class Schedule:
             rules.append(rule._replace(pattern=pattern))
         return rules
 
-    def _with_rules(self, rules: list[Rule]) -> "Schedule":
+    def _with_rules(self, rules: list[Recurrence]) -> "Schedule":
         return Schedule(Timetable(tuple(dict.fromkeys(rules)), self._timetable.limit))
 
     def _room_us(self) -> float:
@@ -134,7 +134,7 @@ class Schedule:
         rules = self._timetable.rules
         if len(rules) == 1 and isinstance(pattern := rules[0].pattern, Every):
             return pattern.room
-        plain = Timetable(tuple(Rule(rule.pattern) for rule in rules))
+        plain = Timetable(tuple(Recurrence(rule.pattern) for rule in rules))
         gaps = (b - a for a, b in pairwise(islice(plain.slots_us(0, UTC, 0), _SAMPLE)))
         return min(gaps, default=float("inf"))
 
@@ -177,7 +177,7 @@ def once(when: Duration | datetime) -> Schedule:
 
 
 def _schedule_of(pattern: Every | Cron | Moment) -> Schedule:
-    return Schedule(Timetable((Rule(pattern),)))
+    return Schedule(Timetable((Recurrence(pattern),)))
 
 
 def _moment(name: str, when: Duration | datetime) -> Moment:

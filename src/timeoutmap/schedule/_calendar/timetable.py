@@ -5,7 +5,7 @@ from datetime import tzinfo
 from typing import Any, NamedTuple
 
 from .cron import Cron
-from .rule import Every, Moment, Rule
+from .rule import Every, Moment, Recurrence
 from .walltime import zone_from_json, zone_to_json
 
 _PATTERNS: dict[str, Any] = {"every": Every, "cron": Cron, "once": Moment}
@@ -14,7 +14,7 @@ _PATTERNS: dict[str, Any] = {"every": Every, "cron": Cron, "once": Moment}
 class Timetable(NamedTuple):
     """The union of some rules. `zone` is for those that name none; delays count from the origin."""
 
-    rules: tuple[Rule, ...]
+    rules: tuple[Recurrence, ...]
     limit: int | None = None  # of runs, which only a job can count
 
     def next_us(self, after_us: int, zone: tzinfo, origin_us: int) -> int | None:
@@ -76,7 +76,9 @@ class Timetable(NamedTuple):
         for kind, fields, burst, start, end, zone in data[0]:
             pattern = _PATTERNS[kind](*(tuple(f) if isinstance(f, list) else f for f in fields))
             start, end = (each and Moment(*each) for each in (start, end))
-            rules.append(Rule(pattern, burst and tuple(burst), start, end, zone_from_json(zone)))
+            rules.append(
+                Recurrence(pattern, burst and tuple(burst), start, end, zone_from_json(zone))
+            )
         return cls(tuple(rules), data[1])
 
     def __str__(self) -> str:

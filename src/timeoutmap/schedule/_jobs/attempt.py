@@ -22,7 +22,7 @@ class Attempt(NamedTuple):
     request: int = 0  # which of the job's `run_now` requests this is, if it is one
 
 
-class Outcome(NamedTuple):
+class RunResult(NamedTuple):
     """How an attempt ended. Its times count from the claim, so that no two clocks are compared."""
 
     error: str | None
@@ -31,11 +31,11 @@ class Outcome(NamedTuple):
     is_cut_short: bool = False  # it stopped for the loss of its lease, so the slot isn't done
     masked_error: str | None = None  # without the run's params, which the job may later lose
 
-    def masking(self, params: object) -> "Outcome":
+    def masking(self, params: object) -> "RunResult":
         return self._replace(masked_error=masked(self.error, params)) if self.error else self
 
 
-class Entry(NamedTuple):
+class PastAttempt(NamedTuple):
     """An attempt that has ended."""
 
     slot_us: int
@@ -46,7 +46,7 @@ class Entry(NamedTuple):
     is_manual: bool
 
 
-def with_entry(history: str, attempt: Attempt, outcome: Outcome) -> str:
+def with_attempt(history: str, attempt: Attempt, result: RunResult) -> str:
     """Return a history with one more attempt.
 
     A history is text, a line for each attempt and the newest first. A stored job is decoded and
@@ -54,21 +54,23 @@ def with_entry(history: str, attempt: Attempt, outcome: Outcome) -> str:
     """
     if history.count("\n") >= _KEPT:
         history = history[: history.rindex("\n", 0, -1) + 1]
-    error, shown = outcome.error, outcome.masked_error
+    error, shown = result.error, result.masked_error
     errors = json.dumps([error, shown] if shown and shown != error else [error]) if error else ""
     claimed_us = attempt.claimed_us or attempt.slot_us  # format 1 didn't note it
-    late_us = claimed_us + outcome.started_after_us - attempt.slot_us
-    took_us = outcome.finished_after_us - outcome.started_after_us
+    late_us = claimed_us + result.started_after_us - attempt.slot_us
+    took_us = result.finished_after_us - result.started_after_us
     numbers = f"{attempt.slot_us} {attempt.number} {late_us} {took_us} {attempt.request}"
     return f"{numbers} {errors}\n{history}"
 
 
-def entries(history: str) -> Iterator[Entry]:
+def past_attempts(history: str) -> Iterator[PastAttempt]:
     for line in history.splitlines():
         *numbers, errors = line.split(" ", 5)
         slot_us, number, late_us, took_us, request = map(int, numbers)
         times = slot_us + late_us, slot_us + late_us + took_us
-        yield Entry(slot_us, number, *times, json.loads(errors)[0] if errors else None, request > 0)
+        yield PastAttempt(
+            slot_us, number, *times, json.loads(errors)[0] if errors else None, request > 0
+        )
 
 
 def masked_errors(last: str | None, history: str, params: object) -> tuple[str | None, str]:

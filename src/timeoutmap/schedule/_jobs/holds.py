@@ -11,20 +11,17 @@ class Hold(NamedTuple):
 
     since_us: int
     holder: str
-    joined: int  # the roster's serial when the holder was last entered there
+    joined: int  # the registry's serial when the holder was last entered there
 
-
-Holds: TypeAlias = tuple[Hold, ...]
-"""Oldest first."""
 
 IsLive: TypeAlias = Callable[[Hold], bool]
 
 
-def without(holds: Holds, holder: str) -> Holds:
+def without(holds: tuple[Hold, ...], holder: str) -> tuple[Hold, ...]:
     return tuple(each for each in holds if each.holder != holder)
 
 
-def with_hold(holds: Holds, hold: Hold, is_live: IsLive) -> Holds:
+def with_hold(holds: tuple[Hold, ...], hold: Hold, is_live: IsLive) -> tuple[Hold, ...]:
     if not holds:
         return (hold,)
     # A process that was only frozen comes back, and takes the lack of its hold for a `remove`.

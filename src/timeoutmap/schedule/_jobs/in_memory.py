@@ -10,7 +10,7 @@ from ..._core.deadlines import Deadlines, SortedIndex
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Waiter
-from .attempt import Outcome
+from .attempt import RunResult
 from .run import Claim
 from .runs import Runs
 from .source import Changed, Edit
@@ -85,11 +85,11 @@ class MemoryJobs:
             return False
         return state.held_by(claim.attempt.token) is not None
 
-    def settle(self, claim: Claim, outcome: Outcome | None) -> None:
+    def settle(self, claim: Claim, result: RunResult | None) -> None:
         state = self._states.get(claim.job_id)
-        if outcome and outcome.is_cut_short:  # there is no other process to run it again
-            outcome = outcome._replace(is_cut_short=False)
-        if state and state.finish(claim.attempt.token, outcome, self.now_us()):
+        if result and result.is_cut_short:  # there is no other process to run it again
+            result = result._replace(is_cut_short=False)
+        if state and state.finish(claim.attempt.token, result, self.now_us()):
             self._put(claim.job_id, state)
 
     def next_due_ns(self) -> int:
@@ -120,7 +120,7 @@ class MemoryJobs:
                 claims.append(Claim(id, state.spec, attempt, function, runs.clock_ns, claimed_ns))
             elif attempt:
                 problem = f"there is no task {state.spec.task!r} any more"
-                state.finish(attempt.token, Outcome(problem), now_us)
+                state.finish(attempt.token, RunResult(problem), now_us)
             runs.counts.missed += state.missed - missed
             self._put(id, state)
         runs.track(self, claims)

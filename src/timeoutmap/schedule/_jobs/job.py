@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from .._calendar.schedule import Schedule
-from .attempt import entries
+from .attempt import past_attempts
 from .state import State
 
 
@@ -107,7 +107,7 @@ class Job:
             PastRun(
                 at(e.slot_us), e.number, at(e.started_us), at(e.finished_us), e.error, e.is_manual
             )
-            for e in entries(self._state.history)
+            for e in past_attempts(self._state.history)
         ]
 
     def unschedule(self) -> bool:

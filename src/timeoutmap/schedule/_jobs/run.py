@@ -9,7 +9,7 @@ from typing import Any
 from ..._core.durations import MICROSECOND_NS, NEVER
 from ..._core.errors import InvalidCall
 from .._calendar.walltime import in_zone
-from .attempt import Attempt, Outcome
+from .attempt import Attempt, RunResult
 from .spec import Spec
 
 OVERRAN, LEASE_LOST = "it ran for longer than its max_duration", "its lease was lost"
@@ -48,11 +48,11 @@ class Claim:
     def begun(self) -> bool:
         return self.started_ns is not None
 
-    def outcome(self, error: str | None) -> Outcome | None:
+    def result(self, error: str | None) -> RunResult | None:
         """Return what to note of a run that ends now, or `None` if it never began."""
         if self.started_ns is None:
             return None
-        return Outcome(
+        return RunResult(
             error or (LEASE_LOST if self.is_cut_short else None),
             (self.started_ns - self.claimed_ns) // MICROSECOND_NS,
             (self.clock_ns() - self.claimed_ns) // MICROSECOND_NS,

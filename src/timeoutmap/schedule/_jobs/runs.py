@@ -145,5 +145,5 @@ class Runs:
         if (source := self._sources.get(claim)) is not None:
             self.counts.runs += claim.begun or error is not None
             self.counts.failures += error is not None
-            source.settle(claim, claim.outcome(error))
+            source.settle(claim, claim.result(error))
             del self._sources[claim]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 from ..._runtime.waiting import Waiter
-from .attempt import Outcome
+from .attempt import RunResult
 from .run import Claim
 from .state import State
 
@@ -58,7 +58,7 @@ class Counts:
 
 
 class JobSource(Protocol):
-    """Jobs in memory, or stored and leased. A state comes with its time in microseconds."""
+    """Jobs in memory, or stored. A state comes with its time in microseconds."""
 
     def get(self, id: str) -> tuple[State | None, int]: ...
 
@@ -82,7 +82,7 @@ class JobSource(Protocol):
     def is_wanted(self, claim: Claim) -> bool:
         """Return whether a run should begin. Its job may have been paused or removed meanwhile."""
 
-    def settle(self, claim: Claim, outcome: Outcome | None) -> None:
+    def settle(self, claim: Claim, result: RunResult | None) -> None:
         """A step: note that a run has ended, or that it will never begin."""
 
     def next_due_ns(self) -> int:

@@ -10,8 +10,8 @@ from operator import attrgetter
 from ..._core.errors import InvalidValue
 from ..._core.retry import wait_us
 from .._calendar.walltime import DAY_US, HOUR_US, zone_to_json
-from .attempt import Attempt, Outcome, entries, masked_errors, with_entry
-from .holds import Hold, Holds, IsLive, with_hold
+from .attempt import Attempt, RunResult, masked_errors, past_attempts, with_attempt
+from .holds import Hold, IsLive, with_hold
 from .slots import first_slots, last_slot
 from .spec import Spec
 
@@ -42,7 +42,7 @@ class State:
     history: str = ""
     owed_us: tuple[int, ...] = ()  # the due slots that are still to run after a change of schedule
     standing: object = None  # like `declared`, but an `add` from elsewhere doesn't change it
-    holds: Holds = ()
+    holds: tuple[Hold, ...] = ()  # oldest first
 
     @property
     def wake_us(self) -> int | None:
@@ -131,7 +131,7 @@ class State:
     def _pass_what_was_run(self, slot_us: int | None, now_us: int) -> int | None:
         """Return the first slot from `slot_us` on that can't have been run before."""
         while slot_us is not None and slot_us <= now_us:
-            begun = (each.slot_us for each in entries(self.history) if not each.is_manual)
+            begun = (each.slot_us for each in past_attempts(self.history) if not each.is_manual)
             if slot_us == self.last_run_us or slot_us in begun:
                 self.runs += self.spec.timetable.is_once
             elif slot_us < now_us - _MARKER_US:  # its marker would have gone by now
@@ -172,7 +172,7 @@ class State:
         for old in self.attempts:
             if old.token and old.until_us is not None and old.until_us <= now_us:
                 lasted_us = old.until_us - (old.claimed_us or old.slot_us)
-                self._note_death(old, Outcome(_DIED, 0, lasted_us), now_us)
+                self._note_death(old, RunResult(_DIED, 0, lasted_us), now_us)
         for old in self.attempts:
             if not old.token and (old.until_us or 0) <= now_us and self._may_repeat(old):
                 new = old._replace(
@@ -195,19 +195,19 @@ class State:
             self._swap(old, old._replace(until_us=until_us))
         return bool(old)
 
-    def finish(self, token: str, outcome: Outcome | None, now_us: int) -> bool:
+    def finish(self, token: str, result: RunResult | None, now_us: int) -> bool:
         """Note the end of a run, or that it never began. Return whether `token` held its slot."""
         if not (old := self.held_by(token)):
             return False
-        if outcome is None:
+        if result is None:
             self._swap(old, old._replace(number=old.number - 1, token="", until_us=now_us))
-        elif outcome.is_cut_short:
-            self._note_death(old, outcome, now_us)
+        elif result.is_cut_short:
+            self._note_death(old, result, now_us)
         else:
-            self.history = with_entry(self.history, old, outcome)
-            self.last_error, retry, failures = outcome.error, self.spec.retry, old.failures + 1
+            self.history = with_attempt(self.history, old, result)
+            self.last_error, retry, failures = result.error, self.spec.retry, old.failures + 1
             again = None
-            if outcome.error and retry and failures < retry.attempts:
+            if result.error and retry and failures < retry.attempts:
                 until_us = now_us + wait_us(retry, failures)
                 again = old._replace(failures=failures, token="", until_us=until_us)
             self._swap(old, again)
@@ -224,8 +224,8 @@ class State:
         self.attempts = (*others, new) if new else tuple(others)
         return new
 
-    def _note_death(self, old: Attempt, outcome: Outcome, now_us: int) -> None:
-        self.history = with_entry(self.history, old, outcome)
+    def _note_death(self, old: Attempt, result: RunResult, now_us: int) -> None:
+        self.history = with_attempt(self.history, old, result)
         if (deaths := old.deaths + 1) > _RERUNS:
             self.last_error = f"{_DIED} in {deaths} attempts at one slot"
             self._swap(old, None)

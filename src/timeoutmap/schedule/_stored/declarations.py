@@ -14,12 +14,12 @@ from .._jobs.runs import Runs
 from .._jobs.source import Changed
 from .._jobs.spec import Spec, fingerprint_of
 from .._jobs.state import State, declare
-from .records import StoredJobs
+from .records import JobRecords
 from .reminders import Reminders
-from .roster import Roster
+from .roster import Registry
 
 _NOTED_ADDS = 20
-"""How many adds a second the roster is told of at once. The next refresh tells it of the rest."""
+"""How many adds a second the registry is told of at once. The next refresh tells it of the rest."""
 
 _FEW_ENDINGS = 1000
 """With no more jobs than this that may have ended, it isn't worth a review to forget them."""
@@ -42,8 +42,8 @@ class Declarations:
 
     A started process that has declared a job, and can run it, writes a *hold* into the job: its
     name and the time. The newest hold of a live process has the say. But a hold doesn't tell what
-    was declared; only its holder knows that. So when the roster shows that a holder has gone, each
-    of the others *reviews* its own jobs, and the one whose hold is now the newest puts its
+    was declared; only its holder knows that. So when the registry shows that a holder has gone,
+    each of the others *reviews* its own jobs, and the one whose hold is now the newest puts its
     declaration in force. Between reviews, holding costs nothing per job.
 
     Before a process is started, its `add` is only an edit if the job has a live holder. If it has
@@ -53,16 +53,23 @@ class Declarations:
     The link's user calls the methods, except `start`, `note_task`, `release` and `after_fork`.
     """
 
-    def __init__(self, jobs: StoredJobs, roster: Roster, runs: Runs, by_clock: bool) -> None:
+    def __init__(self, records: JobRecords, registry: Registry, runs: Runs, by_clock: bool) -> None:
         self.is_started = False
         self.needs_review = False  # set when we may be able to hold more, or to forget many
-        self._jobs, self._roster, self._runs, self._by_clock = jobs, roster, runs, by_clock
+        self._records, self._registry, self._runs, self._by_clock = (
+            records,
+            registry,
+            runs,
+            by_clock,
+        )
         self._all: dict[str, _Declaration] = {}
-        self.reminders = Reminders(jobs)
+        self.reminders = Reminders(records)
         self._released: set[str] = set()  # the jobs on which `keep` is to end our holds
-        self._digest = 0  # a checksum of the declarations that we hold, for our entry in the roster
+        self._digest = (
+            0  # a checksum of the declarations that we hold, for our entry in the registry
+        )
         self._endings = 0  # how many jobs that may end have been added since the last review
-        self._reviewed = 0, 0  # the roster's `departures` and `joined` at the last review
+        self._reviewed = 0, 0  # the registry's `departures` and `joined` at the last review
         self._adds, self._counted_seconds = 0, 0.0  # the adds in this second, and when that began
 
     def add(
@@ -72,36 +79,36 @@ class Declarations:
 
         This raises `LostRace` only while the job is unwritten, so it is then safe to call again.
         """
-        roster, old = self._roster, self._all.get(id)
+        registry, old = self._registry, self._all.get(id)
         fingerprint = fingerprint_of(spec.encode(), with_zone)
         ours = _Declaration(spec, fingerprint)
         can_hold = function is not None and _is_holdable(spec)
-        if not roster.refreshed_seconds or (self.is_started and not roster.joined):
+        if not registry.refreshed_seconds or (self.is_started and not registry.joined):
             # The edit needs to know which holders are alive, and the read is enough for that.
             # If we fail to join, `keep` does so later, and then writes our holds afresh.
             with suppress(LostRace):
-                self._refresh_roster(0)
+                self._refresh_registry(0)
 
         def edit(id: str, state: State | None, now_us: int) -> State:
             nonlocal ours
             state = declare(state, spec, fingerprint, now_us, can_hold, is_again=old is not None)
-            if can_hold and (self.is_started or not any(map(roster.is_live, state.holds))):
+            if can_hold and (self.is_started or not any(map(registry.is_live, state.holds))):
                 # Declaring the same again keeps our hold's age, so it overtakes no newer one.
                 is_same = old and old.fingerprint == fingerprint and self._is_held(state)
                 ours = self._hold(state, old if old and is_same else ours, now_us)
             else:
-                state.holds = without(state.holds, roster.me)
+                state.holds = without(state.holds, registry.me)
             self._runs.tasks.note_job(id, function if spec.is_function else None)
             return state
 
-        state, now_us = self._jobs.change(id, edit)
+        state, now_us = self._records.change(id, edit)
         self._released.discard(id)
         if old and old.since_us is not None and ours.since_us is None:
-            roster.has_ended_holds = True
+            registry.has_ended_holds = True
         self._put(id, None if spec.is_reminder else ours)
         self.reminders.note(id, state)
         self._count_ending(spec)
-        self._tell_roster_of_add()
+        self._tell_registry_of_add()
         return state, now_us
 
     def start(self) -> None:
@@ -122,26 +129,26 @@ class Declarations:
             self._released.add(id)
 
     def keep(self, seconds: float) -> None:
-        """Stay on the roster, and act on what it shows.
+        """Stay on the registry, and act on what it shows.
 
         If a write loses races for `seconds`, this raises `LostRace`, and the next call goes on.
         """
-        roster = self._roster
+        registry = self._registry
         self._end_released_holds(seconds)
-        if self._by_clock or self.needs_review or roster.needs_refresh:
-            # Read the reminders before the roster. If that then shows no loss, a reminder that was
-            # missing has really been run or cancelled.
+        if self._by_clock or self.needs_review or registry.needs_refresh:
+            # Read the reminders before the registry. If that then shows no loss, a reminder that
+            # was missing has really been run or cancelled.
             news = self.reminders.read_some()
-            self._refresh_roster(seconds)
-            if not roster.has_lost_data:
+            self._refresh_registry(seconds)
+            if not registry.has_lost_data:
                 for each in news:
                     self.reminders.note(*each)
         # After a departure, our hold may be the newest. After we join, ours must be made to count.
-        seen = roster.departures, roster.joined
-        if roster.has_lost_data:
+        seen = registry.departures, registry.joined
+        if registry.has_lost_data:
             self._review(seconds, restore=True)
-            self.reminders.restore(roster.intact_us)
-            roster.has_lost_data = False
+            self.reminders.restore(registry.intact_us)
+            registry.has_lost_data = False
             self._runs.report(DataLost("the store lost jobs; this process declares its own again"))
         elif self.is_started and (self.needs_review or seen != self._reviewed):
             self._review(seconds, restore=False)
@@ -151,11 +158,11 @@ class Declarations:
         self.is_started = self.needs_review = False
         self._all = {id: each._replace(since_us=None) for id, each in self._all.items()}
         self._digest = 0
-        self._roster.forget()
-        self.reminders = Reminders(self._jobs)  # the parent looks after its own
+        self._registry.forget()
+        self.reminders = Reminders(self._records)  # the parent looks after its own
 
-    def _refresh_roster(self, seconds: float) -> None:
-        self._roster.refresh(self._digest | 1 if self.is_started else 0, seconds)
+    def _refresh_registry(self, seconds: float) -> None:
+        self._registry.refresh(self._digest | 1 if self.is_started else 0, seconds)
 
     def _count_ending(self, spec: Spec) -> None:
         # A job that was added by task name leaves the store when it ends, and no one tells us. So
@@ -164,13 +171,13 @@ class Declarations:
         if self._endings > max(_FEW_ENDINGS, len(self._all) // 2):
             self.needs_review = True
 
-    def _tell_roster_of_add(self) -> None:
+    def _tell_registry_of_add(self) -> None:
         if monotonic() >= self._counted_seconds + 1:
             self._counted_seconds, self._adds = monotonic(), 0
-        self._roster.has_added, self._adds = True, self._adds + 1
+        self._registry.has_added, self._adds = True, self._adds + 1
         if self._adds <= _NOTED_ADDS:
             with suppress(StoreUnavailable):  # the job is stored, and `keep` tries this again
-                self._refresh_roster(PATIENCE_SECONDS)
+                self._refresh_registry(PATIENCE_SECONDS)
 
     def _review(self, seconds: float, restore: bool) -> None:
         """Hold each of our jobs that we can, which puts ours in force where no live hold is newer.
@@ -179,7 +186,7 @@ class Declarations:
         """
         results: dict[str, _Declaration | None] = {}
 
-        def revision(id: str, state: State | None, now_us: int) -> State | None:
+        def reviser(id: str, state: State | None, now_us: int) -> State | None:
             ours = results[id] = self._all[id]
             if restore:
                 state = state or declare(None, ours.spec, ours.fingerprint, now_us)
@@ -193,7 +200,7 @@ class Declarations:
 
         self.needs_review, self._endings = False, 0
         try:
-            self._jobs.revise(list(self._all), revision, seconds)
+            self._records.revise(list(self._all), reviser, seconds)
         except BaseException as error:
             self.needs_review = True
             if isinstance(error, LostRace):
@@ -206,30 +213,30 @@ class Declarations:
             self._put(id, declaration)
         if results:
             with suppress(LostRace):  # the next refresh finds that the digest differs
-                self._refresh_roster(seconds)  # for the new digest
+                self._refresh_registry(seconds)  # for the new digest
 
     def _hold(self, state: State, ours: _Declaration, now_us: int) -> _Declaration:
         """Write our hold into a job's state, and return our declaration with the hold's time."""
-        roster, since_us = self._roster, ours.since_us
+        registry, since_us = self._registry, ours.since_us
         if since_us is None:  # the clock may not have moved since the last hold
             since_us = max(now_us, state.holds[-1].since_us + 1 if state.holds else 0)
-        hold = Hold(since_us, roster.me, roster.joined)
-        state.hold(hold, ours.spec, ours.fingerprint, roster.is_live, now_us)
+        hold = Hold(since_us, registry.me, registry.joined)
+        state.hold(hold, ours.spec, ours.fingerprint, registry.is_live, now_us)
         # A hold ranks by when it begins to count, so one from before we joined is written afresh.
-        return ours._replace(since_us=since_us if roster.joined else None)
+        return ours._replace(since_us=since_us if registry.joined else None)
 
     def _is_held(self, state: State) -> bool:
-        return any(hold.holder == self._roster.me for hold in state.holds)
+        return any(hold.holder == self._registry.me for hold in state.holds)
 
     def _end_released_holds(self, seconds: float) -> None:
-        def revision(id: str, state: State | None, now_us: int) -> State | None:
+        def reviser(id: str, state: State | None, now_us: int) -> State | None:
             if state:
-                state.holds = without(state.holds, self._roster.me)
+                state.holds = without(state.holds, self._registry.me)
             return state
 
         if ids := list(self._released):
-            self._jobs.revise(ids, revision, seconds)
-            self._roster.has_ended_holds = True
+            self._records.revise(ids, reviser, seconds)
+            self._registry.has_ended_holds = True
             for id in ids:
                 self.forget(id)
             self._released.difference_update(ids)

@@ -11,7 +11,7 @@ from ..._stores.protocols import Record
 from .._jobs.runs import Runs
 from .._jobs.spec import params_fit
 from .._jobs.state import State
-from .records import JobCopy, StoredJobs, decode
+from .records import JobCopy, JobRecords, decode
 
 _CLAIMS = 100
 _LONGEST_REST_SECONDS = 0.75  # with a poll's period, we still notice a change within a second
@@ -34,8 +34,8 @@ class DueJobs:
     Only the link's user calls this.
     """
 
-    def __init__(self, jobs: StoredJobs, runs: Runs) -> None:
-        self._jobs, self._runs = jobs, runs
+    def __init__(self, records: JobRecords, runs: Runs) -> None:
+        self._records, self._runs = records, runs
         self.next_wake_us: int | None = None
         self._unreadable: set[str] = set()  # the versions of records that we have reported
         # The versions of due records whose params don't fit, each with the function that was tried.
@@ -52,12 +52,12 @@ class DueJobs:
         """Return the store's time, a batch of jobs, and whether to look again at once."""
         if self._queue:
             ids = self._queue[-_CLAIMS:][::-1]
-            now_us, records = self._jobs.still_due(ids)
+            now_us, records = self._records.still_due(ids)
             del self._queue[-_CLAIMS:]
             return now_us, self._sift(records, is_barred, by_us)[0], True
         if is_poll and self._crowded and monotonic() < self._rests_until_seconds:
             tasks = replace(self._runs.tasks, left_out=self._crowded)
-            now_us, records, self.next_wake_us = self._jobs.due(tasks, _CLAIMS)
+            now_us, records, self.next_wake_us = self._records.due(tasks, _CLAIMS)
             ours, passed = self._sift(records, is_barred, by_us)
             self._crowded.update(record.task for record in passed)
             return now_us, ours, bool(ours or passed)
@@ -71,7 +71,7 @@ class DueJobs:
     def _search(self, is_barred: _IsBarred, by_us: int | None) -> tuple[int, list[JobCopy], bool]:
         began, passed_before = monotonic(), self._passed
         limit = _CLAIMS + passed_before * (2 if self._crowded else 1)
-        now_us, records, self.next_wake_us = self._jobs.due(self._runs.tasks, limit)
+        now_us, records, self.next_wake_us = self._records.due(self._runs.tasks, limit)
         ours, passed = self._sift(records, is_barred, by_us)
         self._passed = len(passed)
         self._unfit = {r.version: f for r in passed if (f := self._unfit.get(r.version))}

@@ -17,7 +17,7 @@ from ..._stores.link import StoreLink
 from ..._stores.protocols import PATIENCE_SECONDS
 from ..._stores.races import LostRace, persist
 from .._calendar.walltime import SECOND_US
-from .._jobs.attempt import Outcome
+from .._jobs.attempt import RunResult
 from .._jobs.run import Claim
 from .._jobs.runs import Runs
 from .._jobs.source import Changed, Edit
@@ -25,8 +25,8 @@ from .._jobs.spec import Spec
 from .._jobs.state import State
 from .declarations import Declarations
 from .leases import Leases
-from .records import SPACE, StoredJobs, decode
-from .roster import Roster
+from .records import SPACE, JobRecords, decode
+from .roster import Registry
 
 R = TypeVar("R")
 
@@ -38,13 +38,13 @@ _RACE_SECONDS = 60
 """How long a caller's write is tried while others keep changing the job."""
 
 _HURRIED_SECONDS = 0.1
-"""The same for the roster and our holds, when claims wait behind them."""
+"""The same for the registry and our holds, when claims wait behind them."""
 
 _LOST_ROUNDS = 20
 """When this many rounds in a row have failed to write those, it is reported."""
 
 
-class LeasedJobs:
+class StoredJobs:
     """A `JobSource`. The link's routine keeps the leases, and if `takes_jobs`, claims more."""
 
     def __init__(
@@ -62,35 +62,35 @@ class LeasedJobs:
         self.is_claiming = False  # whether runs may be on their way from the store
         self._runtime, self._runs, self._clock = runtime, runs, clock
         now_us = (lambda: (clock.origin() + clock.read()) // MICROSECOND_NS) if clock else None
-        self.jobs = StoredJobs(self.link.store.records(SPACE + name), now_us)
-        self.leases = Leases(self.jobs, runs, lease_us, local)
-        # The roster needn't be synced to disk. A power cut also ends every process that the roster
-        # of a SQLite file lists.
+        self.records = JobRecords(self.link.store.records(SPACE + name), now_us)
+        self.leases = Leases(self.records, runs, lease_us, local)
+        # The registry needn't be synced to disk. A power cut also ends every process that the
+        # registry of a SQLite file lists.
         entries = self.link.store.records(SPACE + name, durable=False)
-        self._roster = Roster(entries, self.jobs.to_us, lease_us)
+        self._registry = Registry(entries, self.records.to_us, lease_us)
         self._by_clock = bool(clock and clock.manual)
-        self.declarations = Declarations(self.jobs, self._roster, runs, self._by_clock)
+        self.declarations = Declarations(self.records, self._registry, runs, self._by_clock)
         self._period_seconds = min(_POLL_SECONDS, lease_us / SECOND_US / 8)
         self._is_down, self._lost_rounds = False, 0
         self._race_again_seconds = 0.0  # the monotonic time until which polls only claim
-        self.link.attach(self._round, [weakly(self.leases.keep), self._roster.leave])
-        self._any_read = partial(self.jobs.get, "?")
+        self.link.attach(self._round, [weakly(self.leases.keep), self._registry.leave])
+        self._any_read = partial(self.records.get, "?")
         self.link.open_in_constructor(self._any_read, runtime)
 
     # The `JobSource` protocol.
 
     def get(self, id: str) -> tuple[State | None, int]:
-        return self._ask(partial(self.jobs.get, id))
+        return self._ask(partial(self.records.get, id))
 
     def all(self) -> Iterator[tuple[str, State, int]]:
-        for now_us, record in self._ask(lambda: list(self.jobs.scan())):
+        for now_us, record in self._ask(lambda: list(self.records.scan())):
             try:
                 yield record.id, decode(record), now_us
             except DataLost as error:
                 self._runs.report(error)
 
     def change(self, id: str, edit: Edit) -> Changed:
-        result = self._ask(partial(self.jobs.change, id, edit))
+        result = self._ask(partial(self.records.change, id, edit))
         self._look_soon()
         return result
 
@@ -98,7 +98,7 @@ class LeasedJobs:
         def call() -> bool:
             self.leases.withdraw(id, by_hand_too=True)  # we may have claimed it between two tries
             self.declarations.forget(id)
-            return self.jobs.remove(id)
+            return self.records.remove(id)
 
         self.leases.withdraw(id, by_hand_too=True)
         return self._ask(call)
@@ -117,15 +117,15 @@ class LeasedJobs:
     def is_wanted(self, claim: Claim) -> bool:
         return True  # or `Leases` would have cancelled it
 
-    def settle(self, claim: Claim, outcome: Outcome | None) -> None:
-        self.leases.finished(claim, outcome)
+    def settle(self, claim: Claim, result: RunResult | None) -> None:
+        self.leases.finished(claim, result)
         if self.link.is_started:
             self.link.wake(0.001)
 
     def next_due_ns(self) -> int:
         if not (self.takes_jobs and self._clock) or self._is_down:
             return NEVER
-        wake_us = min(self.leases.due.next_wake_us or NEVER, self._roster.next_renewal_us)
+        wake_us = min(self.leases.due.next_wake_us or NEVER, self._registry.next_renewal_us)
         return min(wake_us * MICROSECOND_NS - self._clock.origin(), self.leases.next_renewal_ns)
 
     def after_fork(self) -> None:
@@ -183,7 +183,7 @@ class LeasedJobs:
     async def ask_for_round(
         self, waiter: Waiter, claim: bool = False, by_us: int | None = None
     ) -> tuple[list[Claim], float]:
-        """Have the link store the outcomes, keep our leases and holds, and perhaps claim jobs.
+        """Have the link store the results, keep our leases and holds, and perhaps claim jobs.
 
         Return the claims, and the seconds until more may be due.
         """
@@ -245,7 +245,7 @@ class LeasedJobs:
         try:
             self.leases.keep()
             if self._runtime.closed:
-                self._roster.leave()
+                self._registry.leave()
             elif (claim or self.takes_jobs) and not (is_poll and began < self._race_again_seconds):
                 seconds = _HURRIED_SECONDS if claim else PATIENCE_SECONDS
                 has_lost = not self._keep_declarations(seconds)

@@ -6,12 +6,12 @@ from itertools import filterfalse
 
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
 from .._calendar.walltime import SECOND_US
-from .._jobs.attempt import Outcome
+from .._jobs.attempt import RunResult
 from .._jobs.run import LEASE_LOST, Claim
 from .._jobs.runs import Runs
 from .._jobs.state import STEP_BACK_US, State
 from .due_jobs import DueJobs
-from .records import JobCopy, StoredJobs
+from .records import JobCopy, JobRecords
 
 _RECHECK_NS = 500 * MILLISECOND_NS
 """How often we read the job of a run that waits for a worker, since it may have been paused."""
@@ -22,28 +22,30 @@ class Leases:
 
     We trust a lease for a little less than its length, counted from before we asked for it, and
     renew all leases when one is half gone. A run whose lease can't be renewed is cancelled, since
-    another process may then run its slot. Outcomes wait here until the store has taken them.
+    another process may then run its slot. Results wait here until the store has taken them.
 
     The link's user calls `keep` and `claim`. Any thread may call the other methods.
     """
 
-    def __init__(self, jobs: StoredJobs, runs: Runs, lease_us: int, local: Container[str]) -> None:
+    def __init__(
+        self, records: JobRecords, runs: Runs, lease_us: int, local: Container[str]
+    ) -> None:
         self._local = local  # a job in memory hides the stored one of its id
-        self._jobs, self._runs, self._lease_us = jobs, runs, lease_us
+        self._records, self._runs, self._lease_us = records, runs, lease_us
         self._clock_ns = runs.clock_ns
         self.ignored: set[str] = set()  # jobs that are not to run here
-        self.due = DueJobs(jobs, runs)
+        self.due = DueJobs(records, runs)
         self.forget()
         self.latest_us = 0  # the store's time at the last claim
 
     def forget(self) -> None:
         """Hold nothing, as in a forked child."""
         self.held: dict[str, Claim] = {}
-        self._outcomes: dict[str, Outcome | None] = {}
+        self._results: dict[str, RunResult | None] = {}
 
-    def finished(self, claim: Claim, outcome: Outcome | None) -> None:
+    def finished(self, claim: Claim, result: RunResult | None) -> None:
         if self.held.get(claim.job_id) is claim:
-            self._outcomes[claim.attempt.token] = outcome
+            self._results[claim.attempt.token] = result
 
     def withdraw(self, id: str, by_hand_too: bool = False) -> None:
         """Give a job's slot back, if its run has yet to begin."""
@@ -58,8 +60,8 @@ class Leases:
         return ends_ns - self._lease_us * MICROSECOND_NS // 2
 
     def keep(self) -> None:
-        """Store the outcomes of the runs that have ended, and renew the leases of the others."""
-        began_ns, outcomes = self._clock_ns(), self._outcomes.copy()
+        """Store the results of the runs that have ended, and renew the leases of the others."""
+        began_ns, results = self._clock_ns(), self._results.copy()
         # A lease that ends before this was asked for more than `_RECHECK_NS` ago. On a slow link
         # that is so even for a new claim, whose run has had no time to begin, so ask its age too.
         stale_ns = self._trusted_until_ns(old_ns := began_ns - _RECHECK_NS)
@@ -67,39 +69,39 @@ class Leases:
             not claim.begun and claim.lease_ends_ns < stale_ns and claim.claimed_ns < old_ns
             for claim in self.held.values()
         )
-        if not (outcomes or renew):
+        if not (results or renew):
             return
         claims = {
-            id: claim for id, claim in self.held.items() if renew or claim.attempt.token in outcomes
+            id: claim for id, claim in self.held.items() if renew or claim.attempt.token in results
         }
         for claim in claims.values():
-            if claim.attempt.token not in outcomes:
+            if claim.attempt.token not in results:
                 claim.check()  # this interrupts a coroutine whose lease has run out
         kept: dict[str, bool] = {}  # whether each lease that we renew was still ours
 
-        def revision(id: str, state: State | None, now_us: int) -> State | None:
+        def reviser(id: str, state: State | None, now_us: int) -> State | None:
             token = claims[id].attempt.token
-            if state and token not in outcomes:
+            if state and token not in results:
                 kept[id] = state.renew(token, now_us + self._lease_us)
                 if state.paused:
                     self.withdraw(id)
             elif state:
-                outcome = outcomes[token]
-                state.finish(token, outcome and outcome.masking(claims[id].spec.params), now_us)
+                result = results[token]
+                state.finish(token, result and result.masking(claims[id].spec.params), now_us)
             return state
 
         # A record that someone keeps locked waits for the next round, and holds up no other.
-        for id in self._jobs.revise_once(list(claims), revision):
-            outcomes.pop(claims.pop(id).attempt.token, None)
+        for id in self._records.revise_once(list(claims), reviser):
+            results.pop(claims.pop(id).attempt.token, None)
         for id, claim in claims.items():
             if kept.get(id):
                 claim.extend(self._trusted_until_ns(began_ns))
             else:
-                if claim.attempt.token not in outcomes:
+                if claim.attempt.token not in results:
                     claim.cancel(LEASE_LOST)
                 del self.held[id]
-        for token in outcomes:
-            del self._outcomes[token]
+        for token in results:
+            del self._results[token]
 
     def claim(self, by_us: int | None, is_poll: bool) -> tuple[list[Claim], float]:
         """Claim a batch of due jobs. Return the claims, and the seconds until more may be due.
@@ -127,7 +129,7 @@ class Leases:
                         id, state.spec, attempt, function, self._clock_ns, claimed_ns, lease_ends_ns
                     )
                 missed[id] = state.missed - missed_before
-        lost = self._jobs.write(batch, now_us)
+        lost = self._records.write(batch, now_us)
         due.put_back(job.id for job in later)
         won = {id: claim for id, claim in claims.items() if id not in lost}
         self.held |= won
@@ -148,8 +150,8 @@ class Leases:
 
     def _check_clock(self, now_us: int) -> None:
         if self.latest_us - now_us > STEP_BACK_US:
-            ids = [record.id for _, record in self._jobs.scan()]
-            self._jobs.revise(ids, _check_clock)
+            ids = [record.id for _, record in self._records.scan()]
+            self._records.revise(ids, _check_clock)
         self.latest_us = now_us
 
 

@@ -18,7 +18,7 @@ from .._jobs.source import Changed, Edit
 from .._jobs.spec import Spec
 from .._jobs.state import State, fields_of
 
-Revision: TypeAlias = Callable[[str, State | None, int], State | None]
+Reviser: TypeAlias = Callable[[str, State | None, int], State | None]
 """Takes a job's id, its state and the time in microseconds. Returns what to store, if anything."""
 
 SPACE = "jobs:"
@@ -59,7 +59,7 @@ def _raise_if_lost(versions: dict[str, str]) -> None:
         raise LostRace(problem, versions)
 
 
-class StoredJobs:
+class JobRecords:
     """Times are microseconds, from the store's clock unless a manual one is given."""
 
     def __init__(self, records: Records, clock_us: Callable[[], int] | None) -> None:
@@ -84,7 +84,7 @@ class StoredJobs:
         return self.to_us(now_ms), copies
 
     def scan(self) -> Iterator[tuple[int, Record]]:
-        """Yield the jobs. The roster and the markers of spent jobs have no task."""
+        """Yield the jobs. The registry and the markers of spent jobs have no task."""
         position, now_us = None, self.to_us(self._records.get([])[0])
         while position != "":
             records, position = self._records.scan(position or "")
@@ -108,22 +108,22 @@ class StoredJobs:
             _raise_if_lost({id: found[0].version})
         return bool(found)
 
-    def revise(self, ids: list[str], revision: Revision, seconds: float = PATIENCE_SECONDS) -> None:
-        """Apply `revision` to each job, and for `seconds` again if someone else got in between."""
+    def revise(self, ids: list[str], reviser: Reviser, seconds: float = PATIENCE_SECONDS) -> None:
+        """Apply `reviser` to each job, and for `seconds` again if someone else got in between."""
 
         def attempt() -> None:
             nonlocal ids
-            ids = list(lost := self.revise_once(ids, revision))
+            ids = list(lost := self.revise_once(ids, reviser))
             _raise_if_lost(lost)
 
         persist(attempt, seconds)
 
-    def revise_once(self, ids: list[str], revision: Revision) -> dict[str, str]:
-        """Apply `revision` to each job, and return what `write` does."""
+    def revise_once(self, ids: list[str], reviser: Reviser) -> dict[str, str]:
+        """Apply `reviser` to each job, and return what `write` does."""
         lost: dict[str, str] = {}
         for start in range(0, len(ids), BATCH):
             now_us, copies = self.read(ids[start : start + BATCH])
-            revised = [JobCopy(id, old, revision(id, state, now_us)) for id, old, state in copies]
+            revised = [JobCopy(id, old, reviser(id, state, now_us)) for id, old, state in copies]
             lost |= self.write(revised, now_us)
         return lost
 

@@ -19,26 +19,26 @@ from .._jobs.holds import Hold
 _ID = " "  # not valid for a job
 
 
-class _Entry(NamedTuple):
+class _Member(NamedTuple):
     """One process. The fields are stored by their position."""
 
     until_us: int
-    serial: int  # the page's, when this was written
+    serial: int  # the listing's, when this was written
     digest: int  # a checksum of what it holds: 0 if it isn't started, and 1 if it holds nothing
 
 
 @dataclass(slots=True)
-class _Page:
+class _Listing:
     """The record's body. The fields are stored by their name."""
 
     born: str = ""  # random, so that a store that was emptied is told from the one before
     serial: int = 0  # counts the writes
     departures: int = 0  # counts the times that holds have ended
     pruned_us: int = 0  # the latest end of any entry that was dropped for having run out
-    entries: dict[str, _Entry] = field(default_factory=dict)
+    entries: dict[str, _Member] = field(default_factory=dict)
 
 
-class Roster:
+class Registry:
     """It tells which holders are alive, and whether the store has lost writes.
 
     A started process renews one entry here, however many jobs it holds. An entry that runs out is
@@ -59,19 +59,19 @@ class Roster:
         self.refreshed_seconds = 0.0  # the monotonic time of the last `refresh`, if any
         self.has_lost_data = False  # until the caller resets it
         self.intact_us = 0  # when we last looked, and found nothing lost
-        self._page = _Page()
+        self._listing = _Listing()
         self.forget()
 
     def forget(self) -> None:
         """Be a process that has no entry, as in a forked child."""
         self.me = secrets.token_hex(6)
         self.joined = 0  # the serial at which we were entered as started, or 0 if we aren't
-        self._entry: _Entry | None = None  # as we last wrote it
+        self._entry: _Member | None = None  # as we last wrote it
         self._prunes_from_us = 0
 
     @property
     def departures(self) -> int:
-        return self._page.departures
+        return self._listing.departures
 
     @property
     def needs_refresh(self) -> bool:
@@ -86,18 +86,18 @@ class Roster:
         If all the holders declare the same, it doesn't matter which of them seem to be alive. So
         the clock needn't stop, and can advance by a year in one step.
         """
-        digests = {entry.digest for entry in self._page.entries.values() if entry.digest > 1}
+        digests = {entry.digest for entry in self._listing.entries.values() if entry.digest > 1}
         if not (self._entry and self.joined and len(digests) > 1):
             return NEVER
         return self._entry.until_us - self._life_us + self._renewal_us
 
     def is_live(self, hold: Hold) -> bool:
-        # One who has joined since we looked isn't on our page yet.
-        entry = self._page.entries.get(hold.holder)
-        return bool(entry and entry.digest) or hold.joined > self._page.serial
+        # One who has joined since we looked isn't on our listing yet.
+        entry = self._listing.entries.get(hold.holder)
+        return bool(entry and entry.digest) or hold.joined > self._listing.serial
 
     def refresh(self, digest: int, seconds: float) -> None:
-        """Read the roster, and write our entry if that is due. Raise `LostRace` after `seconds`."""
+        """Read the record, and write our entry if that is due. Raise `LostRace` after `seconds`."""
         persist(partial(self._try_refresh, digest), seconds)
         self.refreshed_seconds = monotonic()
         self.has_added = self.has_ended_holds = False
@@ -106,10 +106,10 @@ class Roster:
         """End our holds now, and not only when the entry runs out. This is tried once."""
 
         def attempt() -> None:
-            _, version, page = self._read()
-            if entry := page.entries.pop(self.me, None):
-                page.departures += bool(entry.digest)
-                self._write(version, page)
+            _, version, listing = self._read()
+            if entry := listing.entries.pop(self.me, None):
+                listing.departures += bool(entry.digest)
+                self._write(version, listing)
 
         if self._entry:
             self._entry = None
@@ -117,81 +117,83 @@ class Roster:
                 persist(attempt)
 
     def _try_refresh(self, digest: int) -> None:
-        now_us, version, page = self._read()
-        if not self._must_write(page, digest, now_us):
+        now_us, version, listing = self._read()
+        if not self._must_write(listing, digest, now_us):
             return
-        had_joined = self.me in page.entries and self.joined
-        self._prune(page, now_us)
-        page.departures += self.has_ended_holds
-        entry = page.entries[self.me] = _Entry(now_us + self._life_us, page.serial + 1, digest)
-        self._write(version, page)
+        had_joined = self.me in listing.entries and self.joined
+        self._prune(listing, now_us)
+        listing.departures += self.has_ended_holds
+        entry = listing.entries[self.me] = _Member(
+            now_us + self._life_us, listing.serial + 1, digest
+        )
+        self._write(version, listing)
         self._entry = entry
         if not had_joined:
-            self.joined = page.serial if digest else 0
+            self.joined = listing.serial if digest else 0
 
-    def _must_write(self, page: _Page, digest: int, now_us: int) -> bool:
+    def _must_write(self, listing: _Listing, digest: int, now_us: int) -> bool:
         if self.has_added or self.has_ended_holds:
             return True
         if not digest:  # a process that isn't started has nothing to renew
             return False
-        if not self._entry or self.me not in page.entries or digest != self._entry.digest:
+        if not self._entry or self.me not in listing.entries or digest != self._entry.digest:
             return True
         age_us = now_us - (self._entry.until_us - self._life_us)
         is_fresh = 0 <= age_us < self._renewal_us  # the clock may have been set back
-        has_dead = any(entry.until_us <= now_us for entry in page.entries.values())
+        has_dead = any(entry.until_us <= now_us for entry in listing.entries.values())
         return not is_fresh or (has_dead and now_us >= self._prunes_from_us)
 
-    def _prune(self, page: _Page, now_us: int) -> None:
+    def _prune(self, listing: _Listing, now_us: int) -> None:
         # If our own entry has run out, the store was probably down for everyone. Give the others
         # time to come back, or the first process to do so would put its declarations over theirs.
         if self.joined and self._entry and self._entry.until_us <= now_us:
             self._prunes_from_us = now_us + self._renewal_us
         if 0 < self._prunes_from_us - now_us <= self._renewal_us:
             return
-        for holder, (until_us, _, digest) in list(page.entries.items()):
+        for holder, (until_us, _, digest) in list(listing.entries.items()):
             if until_us <= now_us and holder != self.me:
-                del page.entries[holder]
-                page.pruned_us = max(page.pruned_us, until_us)
-                page.departures += bool(digest)
+                del listing.entries[holder]
+                listing.pruned_us = max(listing.pruned_us, until_us)
+                listing.departures += bool(digest)
 
-    def _read(self) -> tuple[int, str, _Page]:
+    def _read(self) -> tuple[int, str, _Listing]:
         now_ms, found = self._records.get([_ID])
         version = found[0].version if found else ""
-        page = _parse(found[0]) if found else _Page()
-        if self._is_older(page):
+        listing = _parse(found[0]) if found else _Listing()
+        if self._is_older(listing):
             self.has_lost_data, self._entry, self.joined = True, None, 0
         now_us = self._to_us(now_ms)
         if not self.has_lost_data:
             self.intact_us = now_us
-        # Keep a copy, since the caller changes the page for a write that may fail.
-        self._page = replace(page, entries=dict(page.entries))
-        return now_us, version, page
+        # Keep a copy, since the caller changes the listing for a write that may fail.
+        self._listing = replace(listing, entries=dict(listing.entries))
+        return now_us, version, listing
 
-    def _is_older(self, page: _Page) -> bool:
-        """Return whether a page lacks something that we have seen or written."""
-        if self._page.born not in ("", page.born) or page.serial < self._page.serial:
+    def _is_older(self, listing: _Listing) -> bool:
+        """Return whether a listing lacks something that we have seen or written."""
+        if self._listing.born not in ("", listing.born) or listing.serial < self._listing.serial:
             return True
         if self._entry is None:
             return False
-        if found := page.entries.get(self.me):
+        if found := listing.entries.get(self.me):
             return found.serial < self._entry.serial
         # Our entry is missing, which is a loss unless someone has dropped it for having run out.
-        return page.pruned_us < self._entry.until_us
+        return listing.pruned_us < self._entry.until_us
 
-    def _write(self, version: str, page: _Page) -> None:
-        page.born, page.serial = page.born or secrets.token_hex(8), page.serial + 1
-        body = dumps({name: getattr(page, name) for name in _Page.__slots__})
+    def _write(self, version: str, listing: _Listing) -> None:
+        listing.born, listing.serial = listing.born or secrets.token_hex(8), listing.serial + 1
+        body = dumps({name: getattr(listing, name) for name in _Listing.__slots__})
         record = Record(_ID, secrets.token_hex(8), None, "", body)
         if not self._records.swap([Swap(_ID, version, record)])[0]:
             problem = "the list of schedulers is locked in the store, or others keep changing it"
             raise LostRace(problem, {_ID: version})
-        self._page = page
+        self._listing = listing
 
 
-def _parse(record: Record) -> _Page:
+def _parse(record: Record) -> _Listing:
     try:
-        page = _Page(**json.loads(record.body))
-        page.entries = {holder: _Entry(*each) for holder, each in dict(page.entries).items()}
+        listing = _Listing(**json.loads(record.body))
+        listing.entries = {holder: _Member(*each) for holder, each in dict(listing.entries).items()}
     except UNREADABLE:  # format 1 left the body empty
-        return _Page(record.version)
-    return page
+        return _Listing(record.version)
+    return listing
