@@ -7,10 +7,10 @@ import pytest
 from support import START
 
 from timeoutmap._stores import open_store
-from timeoutmap._stores.due import find_due
 from timeoutmap._stores.protocols import Record, Swap
 from timeoutmap.schedule import Scheduler, once
-from timeoutmap.schedule._stored import due_jobs as _due_jobs
+from timeoutmap.schedule._stored import leases
+from timeoutmap.schedule._stored.records import find_due
 from timeoutmap.testing import ManualClock
 
 NOW = 1000
@@ -124,7 +124,7 @@ def test_jobs_that_do_not_fit_are_passed_over_in_linear_time(crowd):
 def test_polls_do_not_read_the_jobs_that_do_not_fit_each_time(crowd, monkeypatch):
     jobs, operator, rows = crowd
     seconds = itertools.count(step=0.001)
-    monkeypatch.setattr(_due_jobs, "monotonic", lambda: next(seconds))
+    monkeypatch.setattr(leases, "monotonic", lambda: next(seconds))
 
     def poll():
         claims, _ = jobs._stored.leases.claim(None, True)

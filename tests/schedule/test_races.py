@@ -9,8 +9,7 @@ import pytest
 from timeoutmap import StoreUnavailable
 from timeoutmap._stores import races as _races
 from timeoutmap._stores.sqlite import SQLiteRecords
-from timeoutmap.schedule import every, once
-from timeoutmap.schedule._stored import leased as _leased
+from timeoutmap.schedule import _stored, every, once
 
 REGISTRY = " "
 
@@ -90,7 +89,7 @@ def test_after_losing_the_registry_a_busy_process_gives_its_jobs_a_turn(jobs, ri
         jobs._runs.give_back(claims)
         return len(claims), 1000 - rival.wins[REGISTRY]
 
-    monkeypatch.setattr(_leased, "monotonic", lambda: rival.seconds)
+    monkeypatch.setattr(_stored, "monotonic", lambda: rival.seconds)
     jobs.add("a", once(0), int)
     jobs._stored.take_jobs()
     assert [poll() for _ in range(3)] == [(1, 1), (1, 0), (1, 1)]

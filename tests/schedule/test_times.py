@@ -24,7 +24,7 @@ from support import START, at, run_python
 from timeoutmap import TimeoutMapError
 from timeoutmap._core.duration_text import parse_duration
 from timeoutmap.schedule import Schedule, Scheduler, cron, every, once
-from timeoutmap.schedule._calendar.schedule import timetable_of
+from timeoutmap.schedule._calendar import timetable_of
 from timeoutmap.schedule._calendar.timetable import Timetable
 from timeoutmap.testing import ManualClock
 

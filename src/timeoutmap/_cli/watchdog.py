@@ -100,7 +100,7 @@ def expect(
       timeoutmap watchdog expect backup --cron '0 2 * * *' --tz UTC --timeout 1h --name jobs
     """
     from .. import schedule
-    from ..schedule._calendar.schedule import timetable_of
+    from ..schedule._calendar import timetable_of
 
     plan = None if cron is None else schedule.cron(cron)
     if tz is not None:

@@ -3,10 +3,9 @@
 from .._core.errors import UnknownJob
 from .._core.events import name_after as _name_after
 from .._core.retry import Retry
-from ._calendar.schedule import Schedule, cron, every, once
-from ._jobs.job import Job, PastRun
-from ._jobs.run import Run, current_run
+from ._calendar import Schedule, cron, every, once
 from ._jobs.runs import SchedulerStats
+from ._jobs.views import Job, PastRun, Run, current_run
 from ._scheduler import Scheduler
 
 __all__ = [

@@ -6,10 +6,10 @@ from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import YIELD_SECONDS, Blocking, Signal, Waiter, run_to_end
+from ._jobs import JobSource
 from ._jobs.in_memory import MemoryJobs
 from ._jobs.runs import Runs
-from ._jobs.source import JobSource
-from ._stored.leased import StoredJobs
+from ._stored import StoredJobs
 
 _CHUNK = 200
 _LONGEST_PAUSE_NS = SECOND_NS  # so that a step of the wall clock is noticed

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import tzinfo
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
-from .._core.clock import Clock, SystemClock
+from .._core.clock import Clock
 from .._core.durations import Duration
 from .._core.errors import Closed, InvalidCall, InvalidValue, UnknownJob, whole_number
 from .._core.retry import Retry
@@ -16,16 +16,16 @@ from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
 from .._stores import StoreAddress
 from .._stores.codec import check_name
-from ._calendar.schedule import Schedule
+from ._calendar import Schedule
 from ._calendar.walltime import find_zone, span_us
 from ._dispatcher import Dispatcher
+from ._jobs import Changed, JobSource
 from ._jobs.in_memory import MemoryJobs
-from ._jobs.job import Job, PastRun
 from ._jobs.runs import Runs, SchedulerStats
-from ._jobs.source import Changed, JobSource
 from ._jobs.spec import Spec, check_options, check_params, default_zone
 from ._jobs.state import State
-from ._stored.leased import StoredJobs
+from ._jobs.views import Job, PastRun
+from ._stored import StoredJobs
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -86,12 +86,12 @@ class Scheduler(Service):
             clock=clock,
             workers=MOST_WORKERS,  # so that many jobs can hang before one has to wait
         )
-        self._runs = runs = Runs(runtime, (clock or SystemClock()).read)
+        self._runs = runs = Runs(runtime)
         self._tasks = runs.tasks
-        self._memory = MemoryJobs(runtime, runs, clock)
+        self._memory = MemoryJobs(runtime, runs)
         self._stored = None
         if store is not None:
-            self._stored = StoredJobs(runtime, runs, store, name, lease_us, clock, self._memory)
+            self._stored = StoredJobs(runtime, runs, store, name, lease_us, self._memory)
         self._dispatcher = Dispatcher(runtime, runs, self._memory, self._stored)
 
     # Declaring.

@@ -8,7 +8,7 @@ from .._core.duration_text import in_words
 from .._core.durations import MICROSECOND_NS, SECOND_NS, Duration, nanoseconds
 from .._core.errors import InvalidType, InvalidValue, brief
 from ..schedule import Schedule
-from ..schedule._calendar.schedule import timetable_of
+from ..schedule._calendar import timetable_of
 from ..schedule._calendar.timetable import Timetable
 from ..schedule._calendar.walltime import local_zone
 

@@ -13,8 +13,7 @@ from typing import NamedTuple
 from cronsim import CronSim, CronSimError
 
 from ..._core.errors import InvalidValue
-from .text import DAYS
-from .walltime import DAY_US, SECOND_US, find_zone, is_zone_name
+from .walltime import DAY_US, DAYS, SECOND_US, find_zone, is_zone_name
 
 _SHORTHANDS = {
     "@YEARLY": "0 0 1 1 *",

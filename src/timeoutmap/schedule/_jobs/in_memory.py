@@ -5,17 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..._core.clock import Clock
 from ..._core.deadlines import Deadlines, SortedIndex
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Waiter
-from .attempt import RunResult
-from .run import Claim
+from . import Changed, Claim, Edit
 from .runs import Runs
-from .source import Changed, Edit
 from .spec import Spec
-from .state import STEP_BACK_US, State, declare
+from .state import STEP_BACK_US, RunResult, State, declare
 
 _FULL_RECHECK_NS = 100 * MILLISECOND_NS
 
@@ -23,8 +20,9 @@ _FULL_RECHECK_NS = 100 * MILLISECOND_NS
 class MemoryJobs:
     """A `JobSource`. Each job that has something to do waits in `_wakes`, by the wall clock."""
 
-    def __init__(self, runtime: Runtime[Any], runs: Runs, clock: Clock | None) -> None:
-        self._runtime, self._lock, self._runs, self._clock = runtime, runtime.lock, runs, clock
+    def __init__(self, runtime: Runtime[Any], runs: Runs) -> None:
+        self._runtime, self._lock, self._runs = runtime, runtime.lock, runs
+        self._clock = runtime.clock
         self._states: dict[str, State] = {}
         self._wakes = Deadlines[str, None](SortedIndex())
         self._inherited: set[str] = set()  # the jobs that a parent process goes on running

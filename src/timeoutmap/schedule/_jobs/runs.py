@@ -2,21 +2,27 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
+from ..._core.clock import SystemClock
 from ..._core.deadlines import Deadlines, SortedIndex
-from ..._core.durations import MICROSECOND_NS, NEVER
+from ..._core.durations import MICROSECOND_NS, NEVER, SECOND_NS
+from ..._core.logger import log
 from ..._core.masking import masked_urls
+from ..._runtime import process
 from ..._runtime.bus import Callback
+from ..._runtime.calls import Calls
 from ..._runtime.runtime import Runtime
-from .abandoning import TimedCalls
-from .run import LEASE_LOST, OVERRAN, Claim, Run, running
-from .source import Counts, JobSource, Tasks
+from ..._runtime.waiting import Signal, run_to_end
+from . import LEASE_LOST, OVERRAN, Claim, JobSource, Tasks
+from .views import Run, running
 
 _LONGEST_ERROR = 1000
 _CHUNK = 1000
+_MOST_ABANDONED = 10
 _ABANDONED = "it was abandoned, by Ctrl-C or because its event loop closed"
 
 
@@ -32,11 +38,20 @@ class SchedulerStats:
     store_errors: int
 
 
+@dataclass(slots=True)
+class _Counts:
+    runs: int = 0
+    failures: int = 0
+    missed: int = 0
+    store_errors: int = 0
+
+
 class Runs:
     """A claim is tracked from the moment that it is made until its source has been told the end."""
 
-    def __init__(self, runtime: Runtime[Any], clock_ns: Callable[[], int]) -> None:
-        self.tasks, self.counts, self.clock_ns = Tasks(), Counts(), clock_ns
+    def __init__(self, runtime: Runtime[Any]) -> None:
+        self.tasks, self.counts = Tasks(), _Counts()
+        self.clock_ns = (runtime.clock or SystemClock()).read
         self._runtime, self._lock = runtime, runtime.lock
         self.after_fork()
 
@@ -147,3 +162,56 @@ class Runs:
             self.counts.failures += error is not None
             source.settle(claim, claim.result(error))
             del self._sources[claim]
+
+
+class TimedCalls:
+    """Runs a function on a daemon thread of its own, for which the worker waits until the deadline.
+
+    No thread can be stopped from outside. But the worker is then free to report the failure, so
+    `flush`, `close`, the exit and a caller's executor never know of the thread that is left behind.
+    """
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._abandoned: dict[Signal, str] = {}  # each is set when its function returns
+
+    def is_full(self, id: str) -> bool:
+        """Return whether so many of a job's runs still hang that it should get no more threads."""
+        return bool(self._abandoned) and list(self._abandoned.values()).count(id) >= _MOST_ABANDONED
+
+    def call(self, claim: Claim, task: Callable[[], object]) -> None:
+        done, failures = Signal(), list[BaseException]()
+
+        def run() -> None:
+            try:
+                with self._calls.working():
+                    run_to_end(self._calls.settle(task()))
+            except BaseException as failure:
+                failures.append(failure)
+            done.set()
+            self._abandoned.pop(done, None)
+
+        try:
+            process.new_thread("job", copy_context().run, run).start()
+        except RuntimeError:  # the program is ending, or no thread is to be had
+            run()
+        while not done.is_set and (left_ns := claim.deadline_ns - claim.clock_ns()) > 0:
+            done.wait(left_ns / SECOND_NS)
+        # Each side writes before it reads, so a function that returns just now isn't left counted.
+        self._abandoned[done] = claim.job_id
+        if not done.is_set:
+            raise self._give_up(claim)
+        self._abandoned.pop(done, None)
+        if failures:
+            raise failures.pop()
+
+    def _give_up(self, claim: Claim) -> TimeoutError:
+        claim.cancel(OVERRAN)
+        problem = f"{claim.key}: {OVERRAN}, and was abandoned"
+        if self.is_full(claim.job_id):
+            problem += (
+                f"; {_MOST_ABANDONED} abandoned runs of this job still hang, "
+                "so this process begins no more until one returns"
+            )
+            log.error("%s", problem)
+        return TimeoutError(problem)

@@ -12,7 +12,7 @@ from ..._core.errors import InvalidType, InvalidValue, one_of
 from ..._core.masking import masked
 from ..._core.retry import Retry, delays_us
 from ..._stores.codec import decode_value, dumps, encode_value
-from .._calendar.schedule import Schedule, timetable_of
+from .._calendar import Schedule, timetable_of
 from .._calendar.timetable import Timetable
 from .._calendar.walltime import (
     SECOND_US,

@@ -1,33 +1,141 @@
 """A job's state, and the rules that change it: the same in memory and in a store.
 
-Each rule is given the time, and none reads a clock. The fields are stored by their position.
+Each rule is given the time, and none reads a clock. The fields of `State`, `Attempt` and `Hold` are
+stored by their position.
 """
 
+import json
 from bisect import bisect
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from operator import attrgetter
+from typing import NamedTuple, TypeAlias
 
 from ..._core.errors import InvalidValue
+from ..._core.masking import masked
 from ..._core.retry import wait_us
+from .._calendar.timetable import first_slots, last_slot
 from .._calendar.walltime import DAY_US, HOUR_US, zone_to_json
-from .attempt import Attempt, RunResult, masked_errors, past_attempts, with_attempt
-from .holds import Hold, IsLive, with_hold
-from .slots import first_slots, last_slot
 from .spec import Spec
 
 STEP_BACK_US = 3 * HOUR_US
 """A clock that goes back further than this was wrong before, and so were our plans."""
 
+_ATTEMPTS_KEPT = 20
+_DEAD_HOLDS_KEPT = 5
 _RERUNS = 3
 _OVERLAPS = 1000
 _MARKER_US = 30 * DAY_US
 _DIED = "its process died or froze"
 
 
+class Attempt(NamedTuple):
+    """A slot that has been begun and isn't done."""
+
+    slot_us: int
+    number: int = 0
+    failures: int = 0
+    deaths: int = 0
+    token: str = ""  # of the run that is under way, if one is
+    until_us: int | None = None  # when its lease ends, or else when to try again
+    claimed_us: int = 0
+    request: int = 0  # which of the job's `run_now` requests this is, if it is one
+
+
+class RunResult(NamedTuple):
+    """How an attempt ended. Its times count from the claim, so that no two clocks are compared."""
+
+    error: str | None
+    started_after_us: int = 0
+    finished_after_us: int = 0
+    is_cut_short: bool = False  # it stopped for the loss of its lease, so the slot isn't done
+    masked_error: str | None = None  # without the run's params, which the job may later lose
+
+    def masking(self, params: object) -> "RunResult":
+        return self._replace(masked_error=masked(self.error, params)) if self.error else self
+
+
+class PastAttempt(NamedTuple):
+    """An attempt that has ended."""
+
+    slot_us: int
+    number: int
+    started_us: int
+    finished_us: int
+    error: str | None
+    is_manual: bool
+
+
+def with_attempt(history: str, attempt: Attempt, result: RunResult) -> str:
+    """Return a history with one more attempt.
+
+    A history is text, a line for each attempt and the newest first. A stored job is decoded and
+    encoded twice for each run, and one string costs far less there than twenty records would.
+    """
+    if history.count("\n") >= _ATTEMPTS_KEPT:
+        history = history[: history.rindex("\n", 0, -1) + 1]
+    error, shown = result.error, result.masked_error
+    errors = json.dumps([error, shown] if shown and shown != error else [error]) if error else ""
+    claimed_us = attempt.claimed_us or attempt.slot_us  # format 1 didn't note it
+    late_us = claimed_us + result.started_after_us - attempt.slot_us
+    took_us = result.finished_after_us - result.started_after_us
+    numbers = f"{attempt.slot_us} {attempt.number} {late_us} {took_us} {attempt.request}"
+    return f"{numbers} {errors}\n{history}"
+
+
+def past_attempts(history: str) -> Iterator[PastAttempt]:
+    for line in history.splitlines():
+        *numbers, errors = line.split(" ", 5)
+        slot_us, number, late_us, took_us, request = map(int, numbers)
+        times = slot_us + late_us, slot_us + late_us + took_us
+        yield PastAttempt(
+            slot_us, number, *times, json.loads(errors)[0] if errors else None, request > 0
+        )
+
+
+def masked_errors(last: str | None, history: str, params: object) -> tuple[str | None, str]:
+    """Return a last error and a history that show neither these params nor their runs' own.
+
+    A failed attempt's line ends in a JSON list. That has the error, and then, if it differs, the
+    error as it was masked with the params of that run.
+    """
+    lines, shown = history.split("\n"), dict[str, str]()
+    for at, line in enumerate(lines):
+        numbers, bracket, rest = line.partition("[")
+        if bracket:
+            errors = json.loads(bracket + rest)
+            shown[errors[0]] = masked(errors[-1], params)
+            lines[at] = numbers + json.dumps([shown[errors[0]]])
+    return last and (shown.get(last) or masked(last, params)), "\n".join(lines)
+
+
+class Hold(NamedTuple):
+    """A started process's claim that its declaration should stand. The greatest is the newest."""
+
+    since_us: int
+    holder: str
+    joined: int  # the registry's serial when the holder was last entered there
+
+
+IsLive: TypeAlias = Callable[[Hold], bool]
+
+
+def without(holds: tuple[Hold, ...], holder: str) -> tuple[Hold, ...]:
+    return tuple(each for each in holds if each.holder != holder)
+
+
+def with_hold(holds: tuple[Hold, ...], hold: Hold, is_live: IsLive) -> tuple[Hold, ...]:
+    # A process that was only frozen comes back. If its hold were gone, it would conclude that the
+    # job had been removed. So the last few holds of those that seem dead are kept.
+    others = without(holds, hold.holder)
+    dropped = [each for each in others if not is_live(each)][:-_DEAD_HOLDS_KEPT]
+    return tuple(sorted({hold, *others}.difference(dropped)))
+
+
 @dataclass(slots=True)
 class State:
     spec: Spec
-    declared: object  # stands for the last declaration; `spec` may have been edited since
+    declared: object  # the fingerprint of the last `add`; `spec` may have been edited since
     origin_us: int = 0  # what the schedule's delays count from
     planned_us: int = 0  # when `next_us` was worked out
     next_us: int | None = None
@@ -41,7 +149,7 @@ class State:
     requests: int = 0
     history: str = ""
     owed_us: tuple[int, ...] = ()  # the due slots that are still to run after a change of schedule
-    standing: object = None  # like `declared`, but an `add` from elsewhere doesn't change it
+    standing: object = None  # that of the last `add` by a holder; any other is only an edit
     holds: tuple[Hold, ...] = ()  # oldest first
 
     @property
@@ -299,13 +407,14 @@ def declare(
     spec: Spec,
     declared: object,
     now_us: int,
-    is_own: bool = False,
+    can_hold: bool = False,
     is_again: bool = False,
 ) -> State:
     """Return a job's state after `add`.
 
     Args:
-        is_own: Whether the caller has the task. An edit by another's `add` then outlives this one.
+        can_hold: Whether the caller has the task, and so may be a holder. If it declares what
+            stands already, an edit by another's `add` stays in force.
         is_again: Whether the caller has declared the job before. Only then is a schedule that has
             ended surely a mistake, and not a program that starts after the end.
     """
@@ -313,7 +422,7 @@ def declare(
     if state is None:
         state = State(spec, declared, standing=declared)
         state.edit(spec, now_us, anew=True)
-    elif is_timer or not (declared == state.declared or (is_own and declared == state.standing)):
+    elif is_timer or not (declared == state.declared or (can_hold and declared == state.standing)):
         state.edit(spec, now_us, anew=is_timer, needs_slot=is_again)
         state.declared = declared
     state.check_clock(now_us)

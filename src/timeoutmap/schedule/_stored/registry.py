@@ -14,7 +14,7 @@ from ..._stores.codec import UNREADABLE, dumps
 from ..._stores.protocols import Record, Records, Swap
 from ..._stores.races import LostRace, persist
 from .._calendar.walltime import SECOND_US
-from .._jobs.holds import Hold
+from .._jobs.state import Hold
 
 _ID = " "  # not valid for a job
 

@@ -1,14 +1,18 @@
-"""A job, as its users see it."""
+"""Jobs and runs, as users see them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from .._calendar.schedule import Schedule
-from .attempt import past_attempts
-from .state import State
+from ..._core.errors import InvalidCall
+from .._calendar import Schedule
+from . import Claim
+from .state import State, past_attempts
+
+running = ContextVar["Run"]("timeoutmap_run")
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,3 +123,52 @@ class Job:
 
     def _time(self, instant_us: int | None) -> datetime | None:
         return None if instant_us is None else self._state.spec.local_time(instant_us)
+
+
+class Run:
+    """What `current_run()` returns, and what `on_error` gets when a task fails."""
+
+    __slots__ = ("_claim",)
+
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
+
+    @property
+    def job_id(self) -> str:
+        return self._claim.job_id
+
+    @property
+    def slot(self) -> datetime:
+        """The time for which this run was scheduled, or at which `run_now` asked for it."""
+        return self._claim.spec.local_time(self._claim.attempt.slot_us)
+
+    @property
+    def key(self) -> str:
+        """Names the job and the slot: the same on every attempt, and in every zone."""
+        return self._claim.key
+
+    @property
+    def attempt(self) -> int:
+        """1 at first, and one more for each retry or rerun."""
+        return self._claim.attempt.number
+
+    @property
+    def headers(self) -> Mapping[str, Any]:
+        return dict(self._claim.spec.headers)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the run should stop: it is past `max_duration`, or its lease is lost."""
+        claim = self._claim
+        claim.has_heard |= claim.check()
+        return claim.has_heard
+
+    def __repr__(self) -> str:
+        return f"<Run {self.key!r}, attempt {self.attempt}>"
+
+
+def current_run() -> Run:
+    """Return the run that is under way. Only a task may call this."""
+    if run := running.get(None):
+        return run
+    raise InvalidCall("current_run() was called outside a job's task")
