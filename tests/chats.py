@@ -10,13 +10,13 @@ ROOMS = ["x", ("y", 1)]
 
 def ask_store(chat, call):
     """Return `call` of the chat's keys in the store, made on the thread that may talk to it."""
-    stored = chat._place._runner._stored
+    stored = chat._runner._stored
     return stored.ask(call, stored.keys)
 
 
 def remembered(chat):
     """Return the users whom a process would try to heal."""
-    return list(chat._place._runner._rule._healer._users)
+    return list(chat._runner._rule._healer._users)
 
 
 def settle(*chats):

@@ -61,7 +61,7 @@ def test_a_cut_link_heals(open_chat, relay):
 @pytest.mark.parametrize("is_copy_behind", [False, True])
 def test_a_group_skips_the_devices_that_its_process_heals(open_chat, relay, is_copy_behind):
     cut, other = open_chat(relay.url, timeout=0.6), open_chat(relay.direct_url, timeout=0.6)
-    silent, polls, replica = [], [], cut._place._runner._replica
+    silent, polls, replica = [], [], cut._runner._replica
     cut.on_timeout(silent.append, group="g")
     for device in "tab", "quiet":
         cut.heartbeat("ann", device)
@@ -87,7 +87,7 @@ def test_a_device_heals_whose_own_late_heartbeat_finds_it_overdue(open_chat, red
     chat.flush()
     # This one keeps the store's time going, but leaves the overdue for the other to find.
     other = open_chat(redis_url, timeout=0.5)
-    other._place._runner._writer._settle = lambda *args: None
+    other._runner._writer._settle = lambda *args: None
     with beating(lambda: chat.heartbeat("ann", "tab")):
         with relay.down():
             outlast(0.8)

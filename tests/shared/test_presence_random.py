@@ -98,6 +98,6 @@ def test_after_faults_all_agree_and_in_the_end_nothing_is_left(
     settle(*chats)
     assert not any(ask_store(chats[0], lambda keys: keys.summary()).tags.values())
     for chat, its_mirrors in zip(chats, mirrors, strict=True):
-        assert (chat.users(), chat._place._runner._replica.keys, remembered(chat)) == ({}, {}, [])
+        assert (chat.users(), chat._runner._replica.keys, remembered(chat)) == ({}, {}, [])
         for mirror in its_mirrors:
             mirror.check(chat, ROOMS)

@@ -10,7 +10,7 @@ from timeoutmap.presence._stored import StoredPresence
 from timeoutmap.schedule import Scheduler, every
 from timeoutmap.shared import SharedTimeoutMap
 from timeoutmap.watchdog import Down, Health, Recovered, Watchdog
-from timeoutmap.watchdog._stored.rule import StoredWatchdog
+from timeoutmap.watchdog._stored import StoredWatchdog
 
 
 def nested(depth, kind=list):

@@ -42,7 +42,7 @@ class StoppedStore:
         monkeypatch.setattr(redis, "_script", self._script_with_time(redis._script))
         monkeypatch.setattr(SqlKeys, "_step", self._locked(SqlKeys._step))
         monkeypatch.setattr(redis.Server, "run", self._locked(redis.Server.run))
-        for module in "_stores.clock", "watchdog._stored.rule":
+        for module in "_stores.clock", "watchdog._stored":
             monkeypatch.setattr(f"timeoutmap.{module}.SystemClock", lambda: self.clock)
         self._stack.callback(self.close)
 

@@ -121,7 +121,7 @@ def test_a_child_alarms_for_its_own_keys_and_once_it_has_any_for_the_feed():
 @needs_fork
 def test_inherited_keys_stay_the_parents_and_slow_no_heartbeat_down():
     program = """
-    from timeoutmap._runner.local import StateTable
+    from timeoutmap._engine.local import StateTable
 
     def work():
         for key in "own", "adopted":

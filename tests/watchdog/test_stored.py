@@ -203,7 +203,7 @@ def race(stopped, monkeypatch, dog, call, rival):
         before_next(monkeypatch, Steps, "revise", cut_in)
         stored.send()
 
-    (stored := dog._place._runner._stored).ask(call_and_send)
+    (stored := dog._runner._stored).ask(call_and_send)
 
 
 @pytest.mark.parametrize("learn", [False, True])
@@ -237,14 +237,14 @@ def test_no_call_undoes_a_heartbeat_that_races_with_it(stopped, monkeypatch, lea
 def test_learning_keeps_to_a_keys_own_late_after_and_logs_nothing(stopped):
     dog = stopped.make(1000, learn=True)
     dog.expect("own", late_after=40)
-    news, keys = stopped.listen(dog), dog._place._runner._stored.keys
+    news, keys = stopped.listen(dog), dog._runner._stored.keys
     for count in range(8):
         for key in "own", "usual":
             dog.heartbeat(key)
         stopped.advance(30)
         if count == 0:
-            logged = dog._place._runner._stored.ask(keys.summary).total
-    assert dog._place._runner._stored.ask(keys.summary).total == logged
+            logged = dog._runner._stored.ask(keys.summary).total
+    assert dog._runner._stored.ask(keys.summary).total == logged
     assert dog.get("own").timeout == dog.get("usual").timeout < 1000
     stopped.advance(11)
     assert news() == [Late("own")]
@@ -268,7 +268,7 @@ def test_a_call_that_arrives_late_undoes_no_later_one(stopped):
     for key in "snoozed", "heard", "again", "failed":
         quick.expect(key, timeout=10)
     stopped.settle()
-    slow._place._runner._stored.ask(call_and_be_overtaken)
+    slow._runner._stored.ask(call_and_be_overtaken)
     assert {key: (each.timeout, each.health) for key, each in slow.watched().items()} == {
         "expected": (30, "new"),
         "again": (30, "new"),
@@ -310,7 +310,7 @@ def test_an_event_has_one_id_in_every_process_and_attempt(stopped):
     dog = stopped.make(60, retry=Retry(attempts=2, delay=0.001), on_error=lambda *_: None)
     attempts, here, there = [], stopped.listen(dog), stopped.listen(stopped.make(60))
     dog.on_alarm(page, group="pager")
-    dog._place._runner._stored.ask(  # so that all this is one change of each key
+    dog._runner._stored.ask(  # so that all this is one change of each key
         lambda: [(dog.fail(key, "disk"), dog.heartbeat(key), dog.fail(key, "fan")) for key in "ab"]
     )
     events = sorted(here(), key=attrgetter("id"))
@@ -345,7 +345,7 @@ def test_after_a_loss_of_data_the_options_and_our_expectations_come_back(stopped
         with Watchdog(60, late_after=30, store=stopped.url, pauses="count") as first:
             first.heartbeat("heard")
 
-    dog._place._runner._stored.ask(lose_and_hear)  # so that `dog` can't heal before the heartbeat
+    dog._runner._stored.ask(lose_and_hear)  # so that `dog` can't heal before the heartbeat
     stopped.settle()
     timeouts = {key: each.timeout for key, each in dog.watched().items()}
     assert timeouts == {"mute": 10, "heard": 10, "changed": 500, "again": 10}

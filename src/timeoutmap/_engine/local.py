@@ -1,21 +1,62 @@
 """A rule's states in memory."""
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from .._core.clock import Timeline
-from .._core.deadlines import INDEXES, Deadlines, IndexName
-from .._core.durations import NEVER, Duration
-from .._core.errors import one_of, whole_number
+from .._core.deadlines import INDEXES, Deadlines
+from .._core.durations import NEVER
+from .._core.errors import InvalidValue
 from .._core.events import Stats
-from .._map.pacer import Pacer, Pauses
+from .._map.pacer import Pacer
 from .._map.sweeper import Sweeper, check_backlog, check_room
-from .._runtime.bus import Batch
+from .._runtime.bus import Batch, Callback, Subscription
 from .._runtime.runtime import Runtime
-from .announcer import Announcer
-from .rule import Input, Rule, S, View
+from .._runtime.waiting import Waiter
+from . import Announcer, Input, News, Setup, V
 
 R = TypeVar("R")
+S = TypeVar("S")
+
+
+class Outcome(NamedTuple, Generic[S]):
+    state: S | None  # `None` if nothing is left to keep
+    due: int  # when time alone next changes the state
+    news: News
+    timed_out: bool  # whether the key has timed out
+    affected: Sequence[Hashable] = ()  # other keys that must now be brought up to date
+
+
+class Rule(Protocol[S]):
+    """One key's behaviour in memory. It reads no clock, and its times are nanoseconds."""
+
+    shortest_ns: int
+    longest_ns: int
+    """The range of its usual timers, which sets the pace of the polls. A step may widen it."""
+
+    signs_of_life: frozenset[Any]
+    """The calls that make their key live."""
+
+    beginnings: frozenset[Any]
+    """The calls that could give events without end, and so are refused while too many wait."""
+
+    def step(self, key: Hashable, state: S | None, input: Input | None, now: int) -> Outcome[S]:
+        """Bring a key up to `now`, and then take any input. This may change `state` in place."""
+
+    def refresh(self, state: S, heartbeat: Input, now: int) -> bool:
+        """Take a heartbeat if all it does is put a deadline off, and return whether that was so.
+
+        No timer is due.
+        """
+
+    def describe(self, key: Hashable, state: S) -> Any:
+        """Return what a caller who looks the key up is told."""
+
+    def seen_ns(self, state: S) -> int:
+        """Return the wall time of a live key's last sign of life."""
+
+    def mend(self, key: Hashable, state: S, now: int) -> list[Any]:
+        """Make a state whole after a step was cut short. Return the events that lead to it."""
 
 
 class StateTable(Generic[S]):
@@ -44,20 +85,20 @@ class StateTable(Generic[S]):
 
     def write(self, key: Hashable, input: Input) -> None:
         self.bring_up_to_date((key,), now := self.pacer.timeline.now())
-        if self._rule.is_sign_of_life(input):
+        if input[0] in self._rule.signs_of_life:
             self._adopt(key)
             if not self._view.is_live(key):
                 check_room(self, now, self._max_keys)
-        if self._rule.begins_something(input):
+        if input[0] in self._rule.beginnings:
             check_backlog(self._runtime, self._max_keys)
         self._step(key, input, now)
 
-    def beat(self, key: Hashable, first: Any, second: Any) -> None:
+    def beat(self, key: Hashable, input: Input) -> None:
         pacer, now = self.pacer, self.pacer.timeline.now()
         self.bring_up_to_date((key,), now)
         state = self.deadlines.values.get(key)
-        if state is None or not self._rule.refresh(state, first, second, now):
-            self.write(key, self._rule.heartbeat(first, second))
+        if state is None or not self._rule.refresh(state, input, now):
+            self.write(key, input)
             return
         self._adopt(key)
         if pacer.calm_until <= now < self.deadlines.index.earliest:
@@ -134,60 +175,52 @@ class StateTable(Generic[S]):
         self._step(key, None, now)
 
 
-class LocalRunner(Generic[S]):
+class LocalRunner(Generic[S, V]):
+    """The `Runner` in memory."""
+
     __slots__ = (
         "_announcer",
         "_deadlines",
         "_lock",
         "_pacer",
         "_refresh",
+        "_rule",
         "_runtime",
         "_sweeper",
         "_table",
         "is_calm",
         "view",
-        "wall_ns",
     )
 
     def __init__(
         self,
         runtime: Runtime[Any],
         make_rule: Callable[[Timeline], Rule[S]],
-        view: View,
-        *,
-        frequency: Duration | None,
-        index: IndexName,
-        pauses: Pauses,
-        max_keys: int,
+        view: V,
+        setup: Setup,
     ) -> None:
         self.view = view
         self._runtime, self._lock = runtime, runtime.lock
         self._announcer = Announcer(runtime, view)
-        deadlines = Deadlines[Hashable, S](INDEXES[one_of("index", index, INDEXES)]())
+        self._deadlines = deadlines = Deadlines[Hashable, S](INDEXES[setup.index]())
 
         def timers() -> tuple[int, int]:
             return rule.shortest_ns, rule.longest_ns
 
-        self._pacer = Pacer(runtime, deadlines, timers, frequency, pauses, checks_inherited=True)
-        self.wall_ns = self._pacer.timeline.wall
-        rule = make_rule(self._pacer.timeline)
-        self._deadlines, self._refresh = deadlines, rule.refresh
-        max_keys = whole_number("max_keys", max_keys)
-        self._table = StateTable(runtime, rule, self._announcer, deadlines, self._pacer, max_keys)
+        self._pacer = pacer = Pacer(
+            runtime, deadlines, timers, setup.frequency, setup.pauses, checks_inherited=True
+        )
+        self._rule = rule = make_rule(pacer.timeline)
+        self._refresh = rule.refresh
+        self._table = StateTable(runtime, rule, self._announcer, deadlines, pacer, setup.max_keys)
         self._sweeper = Sweeper(runtime, self._table)
         self.is_calm = self._sweeper.is_calm
-
-    @property
-    def states(self) -> dict[Hashable, S]:
-        """Only an answer that is given to `read` may look at these."""
-        return self._deadlines.values
 
     def begin_with(self, key: Hashable) -> None:
         """Give a key of the rule's own its first timer. Unlike a write, this starts nothing."""
         self._lock.run(self._table.begin_with, key)
 
-    def heartbeat(self, key: Hashable, first: Any, second: Any) -> None:
-        """Take a heartbeat, which most often only puts a deadline off."""
+    def heartbeat(self, key: Hashable, input: Input) -> None:
         lock = self._lock
         if not (lock.busy or lock.queued):
             # `lock.run` would cost as much as all the rest. `StateLock` gives the rules for this.
@@ -203,7 +236,7 @@ class LocalRunner(Generic[S]):
                 if state is not None and (now := read()) < pacer.calm_until:
                     if pacer.timeline.lost_ns:
                         now -= pacer.timeline.lost_ns
-                    if refresh(state, first, second, now):
+                    if refresh(state, input, now):
                         return
             finally:
                 lock.busy = False
@@ -213,7 +246,7 @@ class LocalRunner(Generic[S]):
                     lock.busy = True
                 if lock.deferred:
                     lock.run_deferred()
-        self._write(self._table.beat, key, first, second)
+        self._write(self._table.beat, key, input)
 
     def write(self, key: Hashable, input: Input) -> None:
         self._write(self._table.write, key, input)
@@ -225,7 +258,7 @@ class LocalRunner(Generic[S]):
         self._runtime.write(step, args)
 
     def read(self, keys: Callable[[], Iterable[Hashable]] | None, answer: Callable[[], R]) -> R:
-        """Return the answer to a question about some keys, or all, once their timers have fired."""
+        """The keys' timers fire first."""
         if keys is None:
             self._sweeper.catch_up_now()
         elif self._pacer.timeline.is_waiting:
@@ -240,9 +273,23 @@ class LocalRunner(Generic[S]):
             self._table.bring_up_to_date(keys(), self._pacer.timeline.now())
         return (answer(),)
 
-    def read_states(self, keys: list[Hashable], answer: Callable[[S | None], R]) -> list[R]:
-        deadlines = self._deadlines
-        return self.read(lambda: keys, lambda: [answer(deadlines.values.get(k)) for k in keys])
+    def read_state(self, key: Hashable, answer: Callable[[S | None], R]) -> R:
+        return self.read(lambda: [key], lambda: answer(self._deadlines.values.get(key)))
+
+    async def look_up(self, keys: list[Any], waiter: Waiter, *, insist: bool) -> dict[Any, Any]:
+        def describe() -> dict[Any, Any]:
+            states = self._deadlines.values
+            return {key: self._rule.describe(key, states[key]) for key in keys if key in states}
+
+        return self.read(lambda: keys, describe)
+
+    async def catch_up(self, waiter: Waiter) -> None:
+        self._sweeper.catch_up_now()
+
+    def join_group(
+        self, name: str, callback: Callback, greeting: Callable[[int], Input] | None = None
+    ) -> Subscription:
+        raise InvalidValue("a group is for several processes, and so needs a store; pass store=")
 
     def sweep(self) -> int:
         return self._runtime.sweep()

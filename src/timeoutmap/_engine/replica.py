@@ -12,8 +12,7 @@ from .._stores.log import Line, lines, take_snapshot
 from .._stores.protocols import BATCH, REMEMBERED_MS, Entry
 from ..shared._reader import LogReader
 from ..shared._stored import StoredKeys
-from .announcer import Announcer
-from .rule import News, View
+from . import Announcer, News, View
 from .stored_rule import SEPARATOR, Change, Known, StoredRule, revision_for
 
 _NO_COPY = 0  # as a cursor, it is before any log, so the first read finds a gap and makes a copy

@@ -1,18 +1,19 @@
 """A rule's states in a store: inputs are buffered, and reads come from a local copy."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar, cast
 
-from .._core.durations import SECOND_NS, Duration, nanoseconds
-from .._core.errors import StoreUnavailable
+from .._core.durations import SECOND_NS, nanoseconds
+from .._core.errors import InvalidValue, StoreUnavailable
 from .._core.events import Stats
-from .._core.retry import Retry, check_retry
+from .._core.retry import Retry
 from .._map.sweeper import check_backlog, too_many_keys
 from .._runtime import process
-from .._runtime.bus import Listener
+from .._runtime.bus import Callback, Listener, Subscription
 from .._runtime.runtime import Runtime
-from .._runtime.waiting import Blocking, Waiter, run_to_end
+from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from .._stores.codec import UNREADABLE, decode_key, encode_key
 from .._stores.log import Line
 from .._stores.protocols import Keys, Terms
@@ -22,8 +23,8 @@ from ..shared._groups import Groups
 from ..shared._source import StoreSource
 from ..shared._steps import Steps
 from ..shared._stored import StoredKeys
+from . import Input, Setup, V
 from .replica import Replica
-from .rule import Input, View
 from .stored_rule import Change, Known, StoredRule
 from .writer import Writer
 
@@ -35,18 +36,6 @@ KnownAt = Callable[[Line, Collection[Hashable], Replica, Keys], Known | None]
 
 def _as_in_the_copy(line: Line, topics: object, replica: Replica, keys: Keys) -> Known | None:
     return replica.keys.get(line.key)
-
-
-class Sharing(NamedTuple):
-    """The options that a caller gives with a store."""
-
-    store: object
-    name: str
-    pauses: str
-    lease: Duration
-    retry: Retry
-    frequency: Duration | None
-    max_keys: int
 
 
 class RuleFeed:
@@ -124,18 +113,23 @@ class RuleFeed:
         self._rule.after_fork()
 
 
-class StoredRunner:
+class StoredRunner(Generic[V]):
+    """The `Runner` on a store. `timeout_ns` is the silence that mustn't be overlooked in a delay.
+
+    `shortest_ns` is the rule's shortest timer, and `first` is an input for its shared key.
+    """
+
     def __init__(
         self,
         runtime: Runtime[Any],
         make_rule: Callable[[Steps], StoredRule],
-        view: Callable[[], View],
-        sharing: Sharing,
+        make_view: Callable[[], V],
+        setup: Setup,
+        *,
         kind: str,
-        key_name: str,
         timeout_ns: int,
         shortest_ns: int,
-        first_write: tuple[str, Input] | None = None,
+        first: Input | None = None,
         known_at: KnownAt = _as_in_the_copy,
     ) -> None:
         def make_writer(steps: Steps) -> Writer:
@@ -143,58 +137,71 @@ class StoredRunner:
             self._writer = Writer(steps, self._rule)
             return self._writer
 
-        lease_seconds, retry = nanoseconds("lease", sharing.lease) / SECOND_NS, sharing.retry
-        terms = Terms(kind, sharing.pauses)
-        check_retry(retry)
-        self._runtime, self._key_name = runtime, key_name
+        if runtime.clock is not None:
+            raise InvalidValue("with a store, its clock decides; leave out clock=")
+        lease_seconds, terms = (
+            nanoseconds("lease", setup.lease) / SECOND_NS,
+            Terms(kind, setup.pauses),
+        )
+        self._runtime = runtime
         self._stored = stored = StoredKeys(
             runtime,
-            sharing.store,
-            sharing.name,
+            setup.store,
+            setup.name,
             terms,
             timeout_ns,
             shortest_ns,
-            sharing.max_keys,
+            setup.max_keys,
             make_writer,
         )
         self._read_clock = stored.steps.clock.read
-        self._replica = self._writer.replica = Replica(runtime, stored, self._rule, view)
+        self._replica = self._writer.replica = Replica(runtime, stored, self._rule, make_view)
         self._writer.keep_up = stored.keep_up
         self._feed = feed = RuleFeed(
-            runtime, stored, self._rule, self._writer, lease_seconds, retry, known_at
+            runtime, stored, self._rule, self._writer, lease_seconds, setup.retry, known_at
         )
-        self.join_group = feed.admissions.join_group
-        self._source = StoreSource(runtime, stored, feed, sharing.frequency, lease_seconds / 8)
-        if first_write:
-            self.write_unstarted(*first_write)
+        self._source = StoreSource(runtime, stored, feed, setup.frequency, lease_seconds / 8)
+        if first:
+            self._tell_shared_key(first)
         stored.link.start()  # a process that only reads needs a current copy too
 
     @property
-    def view(self) -> View:
-        return self._replica.announcer.view
+    def view(self) -> V:
+        return cast(V, self._replica.announcer.view)
 
-    def check_room(self, key: Hashable) -> None:
-        """Raise `MapFull` unless a key is live, or may become so, as far as the copy tells."""
-        view, max_keys = self._replica.announcer.view, self._stored.max_keys
-        if len(view) >= max_keys and not view.is_live(key) and not self._runtime.closed:
+    def write(self, key: Hashable, input: Input) -> None:
+        runtime, rule, outbox = self._runtime, self._rule, self._stored.outbox
+        text, input = encode_key(key, rule.key_name), rule.encode(input)
+        made_ns, view, max_keys = (
+            self._read_clock(),
+            self._replica.announcer.view,
+            self._stored.max_keys,
+        )
+        if not runtime.prepare_write():
+            return
+        # Only the copy can tell at once whether there is room, so the limit is a rough one.
+        if len(view) >= max_keys and input[0] in rule.signs_of_life and not view.is_live(key):
             raise too_many_keys(max_keys)
+        if input[0] in rule.beginnings:
+            check_backlog(runtime, max_keys)
+        outbox.add(text, (made_ns, input))
+        # The shared key's comes second, so that it can't reach the store in an earlier batch.
+        if for_shared_key := rule.accept(text, input, made_ns):
+            outbox.add(rule.shared_key, (made_ns, for_shared_key))
 
-    def write_unstarted(self, text: str, input: Input) -> None:
-        """Buffer an input of the rule's own. This starts nothing, so it needs no event loop."""
+    heartbeat = write
+
+    def _tell_shared_key(self, input: Input) -> None:
+        """Unlike a caller's write, this starts nothing, so it needs no event loop."""
         if not self._runtime.closed:
-            self._stored.outbox.add(text, (made_ns := self._read_clock(), input))
-            self._rule.accept(text, input, made_ns)
+            self._stored.outbox.add(self._rule.shared_key, (made_ns := self._read_clock(), input))
+            self._rule.accept(self._rule.shared_key, input, made_ns)
 
-    def write(self, text: str, input: Input, begins_something: bool = False) -> None:
-        made_ns = self._read_clock()
-        if self._runtime.prepare_write():
-            if begins_something:
-                check_backlog(self._runtime, self._stored.max_keys)
-            self._stored.outbox.add(text, (made_ns, input))
-            self._rule.accept(text, input, made_ns)
+    def is_calm(self) -> bool:
+        return False  # there may be no copy yet, which only `read` finds out
 
-    def read(self, answer: Callable[[], R]) -> R:
-        """Return the answer to a question about the copy."""
+    def read(self, keys: Callable[[], Iterable[Hashable]] | None, answer: Callable[[], R]) -> R:
+        """The copy answers as it is, whichever keys are meant."""
         runtime, link = self._runtime, self._stored.link
         process.notice_fork()
         if not (runtime.closed or link.is_started):  # in a forked child
@@ -207,29 +214,32 @@ class StoredRunner:
             raise StoreUnavailable(f"{link.store.label} has not answered yet{advice}")
         return runtime.lock.read(answer)
 
-    def read_known(self, key: Hashable, answer: Callable[[Known | None], R]) -> R:
-        text = encode_key(key, self._key_name)
-        return self.read(lambda: answer(self._replica.keys.get(text)))
+    def read_state(self, key: Hashable, answer: Callable[[Known | None], R]) -> R:
+        text = encode_key(key, self._rule.key_name)
+        return self.read(None, lambda: answer(self._replica.keys.get(text)))
 
-    async def ask(
-        self, question: Callable[[Keys, dict[str, Known]], R], waiter: Waiter, insist: bool = True
-    ) -> R:
-        """Put a question to the store itself, after our buffered writes. It also gets the copy.
+    async def look_up(self, keys: list[Any], waiter: Waiter, *, insist: bool) -> dict[Any, Any]:
+        by_text = {encode_key(key, self._rule.key_name): key for key in keys}
 
-        Unless we `insist`, it doesn't wait for writes that keep losing a race.
-        """
-
-        def call() -> R:
+        def describe() -> dict[Any, Any]:
             if insist:
                 self._feed.finish_sending()
-            return question(self._stored.keys, self._replica.keys)
+            return self._rule.describe(by_text, self._stored.keys, self._replica.keys)
 
-        return await self._stored.ask_as(waiter, call)
+        return await self._stored.ask_as(waiter, describe) if keys else {}
 
     async def catch_up(self, waiter: Waiter) -> None:
-        """Fire the timers that are due, and bring the copy up to date."""
         process.notice_fork()
         await self._source.catch_up(waiter)
+
+    def join_group(
+        self, name: str, callback: Callback, greeting: Callable[[int], Input] | None = None
+    ) -> Subscription:
+        on_joined = partial(weakly(self._greet), greeting) if greeting else None
+        return self._feed.admissions.join_group(name, callback, on_joined)
+
+    def _greet(self, greeting: Callable[[int], Input], cursor: int) -> None:
+        self._tell_shared_key(greeting(cursor))
 
     def sweep(self) -> int:
         before = self._replica.announcer.timeouts
@@ -237,4 +247,4 @@ class StoredRunner:
         return self._replica.announcer.timeouts - before
 
     def stats(self) -> Stats:
-        return self.read(lambda: self._replica.announcer.stats(stalls=0))
+        return self.read(None, lambda: self._replica.announcer.stats(stalls=0))

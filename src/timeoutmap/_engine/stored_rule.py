@@ -10,8 +10,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from .._stores.protocols import FAR, Part, Revision, Row, StoreTime
-from .rule import Input, News
+from .._stores.protocols import FAR, Keys, Part, Revision, Row, StoreTime
+from . import Input, News
 
 # No encoded key, and no JSON, holds any of these characters.
 SEPARATOR = "\x1f"  # between a key and its part's name, and within a name
@@ -87,13 +87,26 @@ Timer: TypeAlias = tuple[str, int] | tuple[str, int, int]
 
 
 class StoredRule(Protocol):
-    """A pure rule, and its state as text. Apart from `accept`, the link's user calls it."""
+    """A pure rule, and its state as text. A caller runs only `encode` and `accept`."""
+
+    key_name: str
+    """What an error calls one of its keys."""
+
+    signs_of_life: frozenset[Any]
+    beginnings: frozenset[Any]
+    """Both are as on `Rule`."""
 
     shared_key: str
     """A key on whose state every other key's depends, or "" if there is none."""
 
-    def accept(self, key: str, input: Input, made_ns: int) -> None:
-        """Take note, in the caller, of an input that is on its way to the store."""
+    def encode(self, input: Input) -> Input:
+        """Return a caller's input as the other methods take it, or raise if it can't be stored."""
+
+    def accept(self, key: str, input: Input, made_ns: int) -> Input | None:
+        """Take note of an input on its way to the store. Return any for the shared key with it."""
+
+    def describe(self, keys: dict[str, Any], store: Keys, copy: dict[str, Known]) -> dict[Any, Any]:
+        """Answer `Runner.look_up` from the store itself. Each key comes under its stored text."""
 
     def commutes(self, input: Input) -> bool:
         """Return whether, in a run of such inputs, a repeat may replace its like."""

@@ -11,8 +11,8 @@ from .._core.errors import StoreUnavailable
 from .._stores.codec import UNREADABLE
 from .._stores.protocols import BATCH, Found, Refresh, Revision, StoreFull, Swept
 from ..shared._steps import Allowance, Steps
+from . import Input
 from .replica import Replica
-from .rule import Input
 from .stored_rule import (
     SEPARATOR,
     Case,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Executor
 from datetime import datetime, timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, overload
+from typing import Any, Generic, overload
 
 from typing_extensions import TypeVar
 
@@ -14,25 +14,27 @@ from .._core.deadlines import IndexName
 from .._core.durations import Duration, nanoseconds
 from .._core.errors import InvalidType, InvalidValue, brief, one_of
 from .._core.events import Stats
-from .._core.retry import DEFAULT_RETRY, Retry, check_retry
+from .._core.retry import DEFAULT_RETRY, Retry
+from .._engine import Runner, Setup
+from .._engine.local import LocalRunner
 from .._map.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, run_to_end
 from .._stores import StoreAddress
-from .._stores.codec import check_name, encode_value
+from .._stores.codec import encode_value
 from ._events import ALL, ROOM, TIMEOUTS, Contact, DeviceTimedOut, PresenceEvent, R, Status, U
-from ._in_memory import InMemory
+from ._in_memory import PresenceRule, connected_devices
+from ._roster import Roster
 from ._rules import OFFLINE, Timing, Transition
 
-if TYPE_CHECKING:
-    from ._stored.place import InStore
-
 T = TypeVar("T", default=Any)
-OnTimeout = Callable[[DeviceTimedOut[U]], T]
+OnDeviceTimeout = Callable[[DeviceTimedOut[U]], T]
 
 _LONGEST_INFO = 4096
+_HEARTBEAT = Transition.heartbeat
+_UNKNOWN = Contact(OFFLINE, None, None)
 
 _as_typed = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
 
@@ -90,35 +92,38 @@ class Presence(Service, Generic[U, R]):
             nanoseconds("linger", linger, zero=True),
             nanoseconds("remember", remember),
         )
-        # A program's store may be optional, and a mistake in these should show without it too.
-        check_name("name", name)
-        nanoseconds("lease", lease)
-        check_retry(retry)
+        one_of("pauses", pauses, ("forgive", "count"))
+        setup = Setup(store, name, pauses, lease, retry, frequency, index, max_keys)
         self._runtime = runtime = Runtime[Any](
-            self,
-            _lane_of,
-            driver=driver,
-            executor=executor,
-            on_error=on_error,
-            clock=clock,
+            self, _lane_of, driver=driver, executor=executor, on_error=on_error, clock=clock
         )
-        self._place: InMemory | InStore
+        self._runner: Runner[Roster]
+        self._devices_of: Callable[[Any], set[Any]]  # which reads a state in the runner's form
         if store is None:
-            options = {"frequency": frequency, "index": index, "pauses": pauses}
-            self._place = InMemory(runtime, timing, max_keys=max_keys, **options)
-        elif clock is not None or one_of("pauses", pauses, ("forgive", "count")) != "forgive":
+            self._runner = LocalRunner(runtime, partial(PresenceRule, timing), Roster(), setup)
+            self._devices_of = connected_devices
+        elif clock is not None or pauses != "forgive":
             raise InvalidValue(
                 "a Presence with a store uses the store's clock and always forgives pauses; "
                 "leave out clock and pauses"
             )
         else:
             # A program that has no store shouldn't pay for importing these.
-            from .._engine.stored import Sharing
-            from ._stored import place
+            from .._engine.stored import StoredRunner
+            from ._stored import StoredPresence, devices_of
+            from ._stored.layout import Rewinder
 
-            sharing = Sharing(store, name, "forgive", lease, retry, frequency, max_keys)
-            self._place = place.InStore(runtime, timing, sharing)
-        self._heartbeat = self._place.heartbeat
+            self._runner = StoredRunner(
+                runtime,
+                partial(StoredPresence, timing),
+                Roster,
+                setup,
+                kind="presence",
+                timeout_ns=timing.timeout,
+                shortest_ns=timing.shortest,
+                known_at=Rewinder().known_at,
+            )
+            self._devices_of = devices_of
 
     # Writes. Those that begin something raise `MapFull` while `max_keys` events await callbacks.
 
@@ -126,12 +131,11 @@ class Presence(Service, Generic[U, R]):
         """Note that a device is still connected, and whether it says that its user is away."""
         if away is not False and away is not True:
             raise InvalidType(f"away must be True or False, not {away!r}")
-        heartbeat = self._heartbeat
-        heartbeat(user, device, away)
+        self._runner.heartbeat(user, (_HEARTBEAT, device, away))
 
     def activity(self, user: U, device: Hashable = None) -> None:
         """Note a heartbeat, and that the person did something."""
-        self._place.write(user, (Transition.activity, device))
+        self._runner.write(user, (Transition.activity, device))
 
     def disconnect(self, user: U, device: Hashable = None, linger: Duration | None = None) -> None:
         """Note a clean close. The device goes after the usual `linger`, or this one.
@@ -140,26 +144,26 @@ class Presence(Service, Generic[U, R]):
         For a device that lingers already, only a `linger` that ends sooner has any effect.
         """
         linger_ns = None if linger is None else nanoseconds("linger", linger, zero=True)
-        self._place.write(user, (Transition.disconnect, device, linger_ns))
+        self._runner.write(user, (Transition.disconnect, device, linger_ns))
 
     def join(self, room: R, user: U, device: Hashable = None) -> None:
         """Enter a room. With a `device`, the membership ends when that goes.
 
         This is activity, unless the user is a member already, as after a reconnect.
         """
-        self._place.write(user, (Transition.join, _room(room), device))
+        self._runner.write(user, (Transition.join, _room(room), device))
 
     def leave(self, room: R, user: U, device: Hashable = None) -> None:
         """End one device's membership of a room, or without a `device`, all of the user's."""
-        self._place.write(user, (Transition.leave, _room(room), device))
+        self._runner.write(user, (Transition.leave, _room(room), device))
 
     def typing(self, room: R, user: U, device: Hashable = None) -> None:
         """Note that a user is typing, member or not. This is activity."""
-        self._place.write(user, (Transition.typing, _room(room), device))
+        self._runner.write(user, (Transition.typing, _room(room), device))
 
     def stop_typing(self, room: R, user: U, device: Hashable = None) -> None:
         """Note that a user has stopped typing, on whichever device."""
-        self._place.write(user, (Transition.stop_typing, _room(room)))
+        self._runner.write(user, (Transition.stop_typing, _room(room)))
 
     def set_info(self, user: U, info: Any) -> None:
         """Replace what others are shown of a user, such as a name and a mood. It is no heartbeat.
@@ -171,16 +175,16 @@ class Presence(Service, Generic[U, R]):
         # The stored text spells each letter beyond ASCII in six characters, which count as one.
         if len(text) > _LONGEST_INFO and (size := len(_as_typed(info))) > _LONGEST_INFO:
             raise InvalidValue(f"info is limited to 4,096 characters of JSON, and this is {size:,}")
-        self._place.write(user, (Transition.set_info, text))
+        self._runner.write(user, (Transition.set_info, text))
 
     # Reads. With a store, they raise `StoreUnavailable` until it has answered once.
 
     def status(self, user: U) -> Status:
         """Return a user's status. Someone unknown is offline."""
-        place = self._place
-        if place.is_calm():  # then no timer is due, and one look into a dict needs no lock
-            return place.roster.statuses.get(user, OFFLINE)
-        return place.read(lambda: [user], lambda: place.roster.statuses.get(user, OFFLINE))
+        runner = self._runner
+        if runner.is_calm():  # then no timer is due, and one look into a dict needs no lock
+            return runner.view.statuses.get(user, OFFLINE)
+        return runner.read(lambda: [user], lambda: runner.view.statuses.get(user, OFFLINE))
 
     def contacts(self, users: Iterable[U]) -> dict[U, Contact]:
         """Return each user's status, last sign of life and info, offline and unknown ones too.
@@ -194,7 +198,8 @@ class Presence(Service, Generic[U, R]):
         return await self._contacts(_users(users), Awaiting())
 
     async def _contacts(self, users: list[U], waiter: Blocking | Awaiting) -> dict[U, Contact]:
-        return dict(zip(users, await self._place.contacts(users, waiter), strict=True))
+        found = await self._runner.look_up(users, waiter, insist=False)
+        return {user: found.get(user, _UNKNOWN) for user in users}
 
     def last_seen(self, user: U) -> datetime | None:
         """Return when a user last gave a sign of life, in UTC, unless that has been forgotten.
@@ -205,45 +210,45 @@ class Presence(Service, Generic[U, R]):
 
     def devices(self, user: U) -> set[Any]:
         """Return a user's devices. The unnamed one is `None`."""
-        return self._place.devices(user)
+        return self._runner.read_state(user, self._devices_of)
 
     def users(self) -> dict[U, Status]:
         """Return everyone who is not offline."""
-        return self._place.read(None, lambda: self._place.roster.statuses.copy())
+        return self._runner.read(None, lambda: self._runner.view.statuses.copy())
 
     def members(self, room: R) -> dict[U, Status]:
         """Return a room's members."""
-        place = self._place
-        return place.read(
-            lambda: place.roster.members.get(room, ()), lambda: place.roster.statuses_in(room)
+        runner = self._runner
+        return runner.read(
+            lambda: runner.view.members.get(room, ()), lambda: runner.view.statuses_in(room)
         )
 
     def typists(self, room: R) -> set[U]:
         """Return who is typing in a room."""
 
         def typists() -> set[Any]:
-            return {*self._place.roster.typists.get(room, ())}
+            return {*self._runner.view.typists.get(room, ())}
 
-        return self._place.read(typists, typists)
+        return self._runner.read(typists, typists)
 
     def stats(self) -> Stats:
         """Return the counts as of now, with users for keys."""
-        return self._place.stats()
+        return self._runner.stats()
 
     def sweep(self) -> int:
         """Fire the timers that are due. Return how many users that took offline for silence."""
-        return self._place.sweep()
+        return self._runner.sweep()
 
     # Events.
 
     @overload
     def on_timeout(
-        self, callback: OnTimeout[U, T], *, group: str | None = None
-    ) -> OnTimeout[U, T]: ...
+        self, callback: OnDeviceTimeout[U, T], *, group: str | None = None
+    ) -> OnDeviceTimeout[U, T]: ...
     @overload
     def on_timeout(
         self, *, group: str | None = None
-    ) -> Callable[[OnTimeout[U, T]], OnTimeout[U, T]]: ...
+    ) -> Callable[[OnDeviceTimeout[U, T]], OnDeviceTimeout[U, T]]: ...
     def on_timeout(self, callback: Any = ..., *, group: str | None = None) -> Any:
         """Add a callback for each device that falls silent, and return it. It is a decorator too.
 
@@ -292,7 +297,7 @@ class Presence(Service, Generic[U, R]):
     def _add(self, callback: Callback, group: str | None) -> Subscription:
         if group is None:
             return self._runtime.subscribe(callback)
-        return self._place.join_group(group, callback)
+        return self._runner.join_group(group, callback)
 
 
 def _room(room: object) -> object:

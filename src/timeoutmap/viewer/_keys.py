@@ -16,9 +16,8 @@ from .._stores.codec import LONGEST_KEY, UNREADABLE, decode_key, encode_key
 from .._stores.protocols import BATCH, Keys, Row, Summary
 from ..presence._stored.layout import IDLE, device_names, head_in
 from ..watchdog._settings import Options
-from ..watchdog._stored import read_feed_lost, read_watched
+from ..watchdog._stored import StoredWatchdog
 from ..watchdog._stored.layout import FEED_KEY
-from ..watchdog._stored.rule import StoredWatchdog
 from ._records import OVERDUE_SECONDS, KeyInfo, KeyPage
 
 
@@ -231,7 +230,7 @@ class WatchdogReader(_TaggedReader):
 
     def feed_lost_since(self) -> datetime | None:
         with suppress(*UNREADABLE):
-            return read_feed_lost(self._rule, self.keys)
+            return self._rule.feed_lost_since(self.keys)
         return None
 
     def describe(self, stored: list[str], status: str) -> list[KeyInfo]:
@@ -275,7 +274,7 @@ class WatchdogReader(_TaggedReader):
             if text != FEED_KEY:
                 with suppress(*UNREADABLE):
                     wanted[text] = decode_key(text)
-        watched = read_watched(self._rule, wanted, self.keys)
+        watched = self._rule.describe(wanted, self.keys, copy={})
         return {
             text: KeyInfo(
                 key,

@@ -14,6 +14,10 @@ FEED = None
 HEARTBEAT = Transition.heartbeat, None
 
 
+# The inputs that only a stored feed takes. Each has one argument.
+DECLARE, DECLARE_IF_ABSENT, GREET = "declare", "declare if absent", "greet"
+
+
 def new_feed(now: int, wall: int) -> Feed:
     return Feed(Watch(wall, wall, now))
 

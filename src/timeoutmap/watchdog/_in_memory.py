@@ -1,34 +1,28 @@
 """A watchdog's keys in memory."""
 
 from collections.abc import Hashable, Sequence
-from functools import partial
 from typing import Any
 
 from .._core.clock import Timeline
 from .._core.durations import LONGEST_NS, MILLISECOND_NS
-from .._core.errors import InvalidValue
-from .._engine import Input, Outcome
-from .._engine.local import LocalRunner
-from .._map.mapping import in_chunks
-from .._runtime.bus import Callback, Subscription
-from .._runtime.runtime import Runtime
-from .._runtime.waiting import Waiter
-from ._board import Board, Standing, as_news, standing_of
+from .._engine import Input
+from .._engine.local import Outcome
+from ._board import Standing, as_news, standing_of
 from ._events import Health, Watched
 from ._feed import FEED, new_feed, step_feed
-from ._rules import Transition
+from ._rules import SIGNS_OF_LIFE, Transition
 from ._settings import Options
 from ._state import CAREFUL, LEARNING, UNDATED, Watch
 
-_BEGINNINGS = Transition.heartbeat, Transition.expect, Transition.fail
 _WELL = Health.NEW, Health.UP
 
-_KEYS_A_STEP = 200
 _SHORTEST_PACED_NS = 100 * MILLISECOND_NS  # a learnt timeout mustn't make the poller spin
 
 
 class WatchdogRule:
     """An input is a call of `Transition`, and its arguments. The feed's watch is a key's too."""
+
+    signs_of_life = beginnings = SIGNS_OF_LIFE
 
     def __init__(self, options: Options, timeline: Timeline) -> None:
         self.shortest_ns, self.longest_ns = options.shortest, options.timeout
@@ -75,7 +69,7 @@ class WatchdogRule:
             self.shortest_ns = min(self.shortest_ns, max(change.span, _SHORTEST_PACED_NS))
         return _outcome(watch, events, standing, now, visit)
 
-    def refresh(self, state: Watch, seen_at: int | None, _: None, now: int) -> bool:
+    def refresh(self, state: Watch, heartbeat: Input, now: int) -> bool:
         if not (kind := state.heartbeat_kind):
             return False
         if self._feed_timeout:
@@ -83,7 +77,7 @@ class WatchdogRule:
             if now >= feed.heard + self._feed_timeout or not feed.heartbeat_kind:
                 return False
             feed.heard, feed.seen = now, UNDATED
-        heard = state.heard
+        heard, seen_at = state.heard, heartbeat[1]
         if seen_at is None or seen_at >= self._timeline.wall(now):
             state.heard, state.seen = now, UNDATED
         elif (now := self._timeline.moment(seen_at, now)) > heard:
@@ -104,17 +98,8 @@ class WatchdogRule:
                 return False
         return True
 
-    def heartbeat(self, seen_at: int | None, _: None) -> Input:
-        return Transition.heartbeat, seen_at
-
     def seen_ns(self, state: Watch) -> int:
         return self._timeline.wall(state.heard)
-
-    def is_sign_of_life(self, input: Input) -> bool:
-        return input[0] in _BEGINNINGS
-
-    def begins_something(self, input: Input) -> bool:
-        return input[0] in _BEGINNINGS
 
     def mend(self, key: Hashable, state: Watch, now: int) -> list[Any]:
         return [standing_of(key, self._transition(key, state, now).watch)]
@@ -138,37 +123,3 @@ def _outcome(
         news.append((standing, ()))
     due = min(watch.due, now + LONGEST_NS) if watch else 0
     return Outcome(watch, due, news, went_down, visit)
-
-
-class InMemory:
-    def __init__(self, runtime: Runtime[Any], options: Options, **others: Any) -> None:
-        def make_rule(timeline: Timeline) -> WatchdogRule:
-            self._rule = WatchdogRule(options, timeline)
-            return self._rule
-
-        self.options, self._board = options, Board()
-        self._runner = runner = LocalRunner(runtime, make_rule, self._board, **others)
-        self.heartbeat, self.write = runner.heartbeat, runner.write
-        self.sweep, self.stats = runner.sweep, runner.stats
-        if options.feed_timeout:
-            runner.begin_with(FEED)
-
-    async def get(self, key: Hashable, waiter: Waiter) -> Watched[Any] | None:
-        return self._runner.read(lambda: [key], lambda: self._describe([key]).get(key))
-
-    async def watched(self, health: Health | None, waiter: Waiter) -> dict[Any, Watched[Any]]:
-        runner, found = self._runner, dict[Any, Watched[Any]]()
-        keys = runner.read(None, lambda: self._board.keys(health))
-        for chunk in in_chunks(keys, _KEYS_A_STEP):  # a long step would hold heartbeats up
-            found |= runner.read(chunk.copy, partial(self._describe, chunk))
-        return {key: each for key, each in found.items() if health in (None, each.health)}
-
-    def counts(self) -> dict[Health, int]:
-        return self._runner.read(None, self._board.counts)
-
-    def join_group(self, name: str, callback: Callback) -> Subscription:
-        raise InvalidValue("a group is for several processes, and so needs a store; pass store=")
-
-    def _describe(self, keys: list[Hashable]) -> dict[Any, Watched[Any]]:
-        states, describe = self._runner.states, self._rule.describe
-        return {key: describe(key, states[key]) for key in keys if key in states}

@@ -8,8 +8,7 @@ from .._core.errors import IncompatibleStore, InvalidValue
 from .._stores import StoreAddress, open_store
 from .._stores.codec import check_name
 from .._stores.protocols import Store, Summary
-from ._stored import KIND
-from ._watchdog import Watchdog, is_joining
+from ._watchdog import KIND, Watchdog, _is_joining
 
 _STAND_IN_SECONDS = 3600  # as the timeout, it counts only if the stored options are missing
 
@@ -27,12 +26,12 @@ def open_stored(
     summary = find_stored(store, name, may_be_new=create_with is not None)
     # No process of a watchdog that commands look after need be running, so its time mustn't stop.
     pauses: Any = summary.terms.pauses if summary else "count"
-    token = is_joining.set(True)
+    token = _is_joining.set(True)
     try:
         timeout = _STAND_IN_SECONDS if create_with is None else create_with
         return Watchdog(timeout, store=store, name=name, pauses=pauses, **options)
     finally:
-        is_joining.reset(token)
+        _is_joining.reset(token)
 
 
 def find_stored(store: StoreAddress, name: str, may_be_new: bool = False) -> Summary | None:

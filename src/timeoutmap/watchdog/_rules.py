@@ -282,6 +282,10 @@ class Transition:
         return to_datetime(self._times.wall(self._now) + moment - self._now)
 
 
+SIGNS_OF_LIFE = frozenset({Transition.heartbeat, Transition.expect, Transition.fail})
+"""The calls that begin to watch a key that is unknown."""
+
+
 def last_seen(watch: Watch) -> datetime | None:
     return None if watch.seen is None else to_datetime(watch.seen)
 

@@ -5,38 +5,40 @@ from concurrent.futures import Executor
 from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, overload
+from typing import Any, Generic, overload
 
 from typing_extensions import TypeVar
 
 from .._core.clock import Clock
-from .._core.deadlines import INDEXES, IndexName
+from .._core.deadlines import IndexName
 from .._core.durations import Duration, nanoseconds, timestamp
 from .._core.errors import InvalidType, InvalidValue, brief, one_of
 from .._core.events import K, Stats
 from .._core.retry import DEFAULT_RETRY, Retry
+from .._engine import Runner, Setup
+from .._engine.local import LocalRunner
+from .._map.mapping import in_chunks
 from .._map.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime, Service
-from .._runtime.waiting import Awaiting, Blocking, run_to_end
+from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
 from .._stores import StoreAddress
 from ..schedule import Schedule
-from ._board import ALARMS, ALL, GREETING
+from ._board import ALARMS, ALL, GREETING, Board
 from ._events import Down, FeedLost, Health, WatchdogEvent, Watched
-from ._in_memory import InMemory
+from ._feed import DECLARE, DECLARE_IF_ABSENT, FEED, GREET, HEARTBEAT
+from ._in_memory import WatchdogRule
 from ._rules import Transition
-from ._settings import check_options, check_settings
-
-if TYPE_CHECKING:
-    from ._stored import InStore
+from ._settings import Options, check_options, check_settings
 
 T = TypeVar("T", default=Any)
 OnAlarm = Callable[[Down[K] | FeedLost], T]
 
+KIND = "watchdog"
 LONGEST_REASON = 4096
 
-is_joining = ContextVar("is_joining", default=False)
+_is_joining = ContextVar("is_joining", default=False)
 """While this is set, a new watchdog leaves the stored options as they are. Commands need that."""
 
 _NOT_GIVEN: Any = ...
@@ -90,33 +92,39 @@ class Watchdog(Service, Generic[K]):
         clock: Clock | None = None,
     ) -> None:
         options = check_options(timeout, late_after, learn, remind_every, feed_timeout)
+        unsaid = "forgive" if store is None else ""
+        chosen = unsaid if pauses is None else one_of("pauses", pauses, ("forgive", "count"))
+        setup = Setup(store, name, chosen, lease, retry, frequency, index, max_keys)
         self._runtime = runtime = Runtime[Any](
-            self,
-            _lane_of,
-            driver=driver,
-            executor=executor,
-            on_error=on_error,
-            clock=clock,
+            self, _lane_of, driver=driver, executor=executor, on_error=on_error, clock=clock
         )
         self._is_stored, self._has_feed = store is not None, feed_timeout is not None
-        self._place: InMemory | InStore
+        self._options: Callable[[], Options] = lambda: options
+        self._runner: Runner[Board]
         if store is None:
-            others = {"frequency": frequency, "index": index, "max_keys": max_keys}
-            self._place = InMemory(
-                runtime, options, pauses="forgive" if pauses is None else pauses, **others
+            self._runner = local = LocalRunner(
+                runtime, partial(WatchdogRule, options), Board(), setup
             )
-        elif clock is not None:
-            raise InvalidValue("with a store, its clock decides; leave out clock=")
+            if self._has_feed:
+                local.begin_with(FEED)
         else:
             # A program that has no store shouldn't pay for importing these.
-            from .._engine.stored import Sharing
-            from . import _stored
+            from .._engine.stored import StoredRunner
+            from ._stored import StoredWatchdog
 
-            one_of("index", index, INDEXES)  # a store has its own, but a typo is still a typo
-            chosen = "" if pauses is None else one_of("pauses", pauses, ("forgive", "count"))
-            sharing = Sharing(store, name, chosen, lease, retry, frequency, max_keys)
-            self._place = _stored.InStore(runtime, options, sharing, not is_joining.get())
-        self._heartbeat = self._place.heartbeat
+            rule = StoredWatchdog(options)
+            if is_joining := _is_joining.get():
+                self._options = lambda: rule.options
+            self._runner = StoredRunner(
+                runtime,
+                lambda _: rule,
+                Board,
+                setup,
+                kind=KIND,
+                timeout_ns=options.shortest,  # a lost feed or a late key is an alarm too
+                shortest_ns=options.shortest,
+                first=(DECLARE_IF_ABSENT, None) if is_joining else (DECLARE, options),
+            )
 
     # Writes. Those that may add a key raise `MapFull` at `max_keys`.
 
@@ -128,8 +136,10 @@ class Watchdog(Service, Generic[K]):
         """
         if key is None:
             _check(key)
-        heartbeat = self._heartbeat
-        heartbeat(key, None if seen_at is None else timestamp("seen_at", seen_at), None)
+        if seen_at is None:
+            self._runner.heartbeat(key, HEARTBEAT)
+        else:
+            self._runner.heartbeat(key, (Transition.heartbeat, timestamp("seen_at", seen_at)))
 
     def expect(
         self,
@@ -148,9 +158,8 @@ class Watchdog(Service, Generic[K]):
         Raises:
             InvalidValue: `late_after` isn't below the timeout, or a stored schedule has no zone.
         """
-        place = self._place
-        settings = check_settings(timeout, late_after, schedule, place.options, self._is_stored)
-        place.write(_check(key), (Transition.expect, settings))
+        settings = check_settings(timeout, late_after, schedule, self._options(), self._is_stored)
+        self._runner.write(_check(key), (Transition.expect, settings))
 
     def fail(self, key: K, reason: str) -> None:
         """Take a key down at once, or if it is down, change its reason.
@@ -159,7 +168,7 @@ class Watchdog(Service, Generic[K]):
         """
         if not isinstance(reason, str):
             raise InvalidType(f"reason must be a str, not {brief(reason)}")
-        self._place.write(_check(key), (Transition.fail, reason[:LONGEST_REASON]))
+        self._runner.write(_check(key), (Transition.fail, reason[:LONGEST_REASON]))
 
     def snooze(self, key: K, duration: Duration) -> None:
         """Hold back a watched key's alarms for a while, after which any that is due comes.
@@ -167,37 +176,49 @@ class Watchdog(Service, Generic[K]):
         Heartbeats don't end a snooze. A `duration` of zero does.
         """
         span = nanoseconds("duration", duration, zero=True)
-        self._place.write(_check(key), (Transition.snooze, span))
+        self._runner.write(_check(key), (Transition.snooze, span))
 
     def forget(self, key: K) -> None:
         """Stop watching a key, with no event. Its next heartbeat would begin anew."""
-        self._place.write(_check(key), (Transition.forget,))
+        self._runner.write(_check(key), (Transition.forget,))
 
     # Reads. With a store they come after our own writes, and raise `StoreUnavailable` in an outage.
 
     def get(self, key: K) -> Watched[K] | None:
         """Return how a key stands, or `None` if it isn't watched. A store costs a round trip."""
-        return run_to_end(self._place.get(_check(key), Blocking()))
+        return run_to_end(self._get(key, Blocking()))
 
     async def aget(self, key: K) -> Watched[K] | None:
         """Do what `get` does, without blocking the event loop."""
-        return await self._place.get(_check(key), Awaiting())
+        return await self._get(key, Awaiting())
 
     def watched(self, health: Health | str | None = None) -> dict[K, Watched[K]]:
         """Return the keys that have some health, or all. A store costs a few round trips."""
-        return run_to_end(self._place.watched(_health(health), Blocking()))
+        return run_to_end(self._watched(_health(health), Blocking()))
 
     async def awatched(self, health: Health | str | None = None) -> dict[K, Watched[K]]:
         """Do what `watched` does, without blocking the event loop."""
-        return await self._place.watched(_health(health), Awaiting())
+        return await self._watched(_health(health), Awaiting())
+
+    async def _get(self, key: K, waiter: Waiter) -> Watched[K] | None:
+        return (await self._runner.look_up([_check(key)], waiter, insist=True)).get(key)
+
+    async def _watched(self, health: Health | None, waiter: Waiter) -> dict[K, Watched[K]]:
+        runner, found = self._runner, dict[K, Watched[K]]()
+        await runner.catch_up(waiter)
+        keys = runner.read(None, lambda: runner.view.keys(health))
+        # In memory, a long step would hold heartbeats up. On a store, each is a round trip.
+        for chunk in in_chunks(keys, 1000 if self._is_stored else 200):
+            found |= await runner.look_up(chunk, waiter, insist=True)
+        return {key: each for key, each in found.items() if health in (None, each.health)}
 
     def stats(self) -> Stats:
         """Return the counts as of now. `timeouts` is how often a key has gone down."""
-        return self._place.stats()
+        return self._runner.stats()
 
     def sweep(self) -> int:
         """Issue the events that are due, and return how many keys that took down."""
-        return self._place.sweep()
+        return self._runner.sweep()
 
     # Events.
 
@@ -215,8 +236,11 @@ class Watchdog(Service, Generic[K]):
         if callback is _NOT_GIVEN:
             return partial(self.on_alarm, group=group)
         function = partial(refuse_gaps, self._runtime.accept("callback", callback))
-        group = self._check_group(group)
-        self._add(Callback(function, (ALARMS, (GREETING, group)) if group else (ALARMS,)), group)
+        if (group := self._check_group(group)) is None:
+            self._add(Callback(function, (ALARMS,)), group=None)
+        else:
+            member = Callback(function, (ALARMS, (GREETING, group)))
+            self._runner.join_group(group, member, lambda cursor: (GREET, (group, cursor)))
         return callback
 
     def subscribe(
@@ -248,7 +272,7 @@ class Watchdog(Service, Generic[K]):
 
     def _add(self, callback: Callback, group: str | None) -> Subscription:
         if group is not None:
-            return self._place.join_group(group, callback)
+            return self._runner.join_group(group, callback)
         subscription = self._runtime.subscribe(callback)
         self._mind_the_feed()
         return subscription
@@ -268,7 +292,8 @@ class Watchdog(Service, Generic[K]):
 
 def count_by_health(watchdog: Watchdog[Any]) -> dict[Health, int]:
     """Return what a scrape of metrics wants, without describing each key."""
-    return watchdog._place.counts()  # noqa: SLF001
+    runner = watchdog._runner  # noqa: SLF001
+    return runner.read(None, lambda: runner.view.counts())
 
 
 def _check(key: Hashable) -> Hashable:

@@ -13,7 +13,7 @@ from ..._stores.codec import decode_key, dumps, encode_key
 from ..._stores.protocols import FAR, Keys
 from ...shared._steps import Steps, milliseconds
 from .._events import Contact, DeviceTimedOut, RoomEvent, Status, of_user, rooms_among
-from .._rules import Person, Timing, Transition
+from .._rules import SIGNS_OF_LIFE, Person, Timing, Transition
 from . import layout
 from .healing import Healer
 from .layout import IDLE, INFO, Head, Note, device_name, removal_of, stored_device_name, typing_name
@@ -32,7 +32,9 @@ def encode_name(name: Hashable) -> str | None:
 class StoredPresence:
     """An input is a method of `Transition` and its arguments, with rooms and devices encoded."""
 
-    shared_key = ""
+    key_name, shared_key = "user", ""
+    signs_of_life = frozenset(SIGNS_OF_LIFE)
+    beginnings = frozenset({*SIGNS_OF_LIFE, Transition.set_info} - {Transition.heartbeat})
 
     def __init__(self, timing_ns: Timing, steps: Steps) -> None:
         self._timing = Timing(*(span and milliseconds(span) for span in astuple(timing_ns)))
@@ -43,6 +45,17 @@ class StoredPresence:
         # Building a person afresh for each call would be quadratic in their rooms and devices. So
         # the big ones are kept, each with the head that it stands for once that has been stored.
         self._kept: dict[str, tuple[str | None, Person]] = {}
+
+    def encode(self, input: Input) -> Input:
+        call = input[0]
+        if call is Transition.heartbeat:
+            return call, encode_name(input[1]), input[2]
+        if call is Transition.disconnect:
+            return call, encode_name(input[1]), input[2] and milliseconds(input[2])
+        return input if call is Transition.set_info else (call, *map(encode_name, input[1:]))
+
+    def describe(self, keys: dict[str, Any], store: Keys, copy: dict[str, Known]) -> dict[Any, Any]:
+        return dict(zip(keys.values(), read_contacts(list(keys), store, copy), strict=True))
 
     def commutes(self, input: Input) -> bool:
         return input[0] in _COMMUTING

@@ -1,122 +1,214 @@
-"""A watchdog's keys in a store."""
+"""The watchdog's rule, as a runner on a store wants it."""
 
-from collections.abc import Hashable
+import json
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
-from ..._core.durations import to_datetime
-from ..._engine import Input
-from ..._engine.stored import Sharing, StoredRunner
-from ..._engine.stored_rule import Known
-from ..._runtime.bus import Callback, Subscription
-from ..._runtime.runtime import Runtime
-from ..._runtime.waiting import Waiter, weakly
-from ..._stores.codec import UNREADABLE, encode_key
-from ..._stores.protocols import BATCH, Keys
-from .._board import GREETING, Board
+from ..._core.clock import SystemClock
+from ..._core.durations import MILLISECOND_NS, NEVER, to_datetime
+from ..._engine import Input, News
+from ..._engine.stored_rule import Case, Change, Known, Stamped, Timer, Update
+from ..._stores.codec import UNREADABLE
+from ..._stores.protocols import OWN_SPAN, Keys, Row, StoreTime
+from .._board import ALARMS, GREETING, as_news, standing_of
 from .._events import Health, Watched
-from .._feed import HEARTBEAT
-from .._rules import Transition
-from .._settings import Options
+from .._feed import GREET, HEARTBEAT, new_feed
+from .._rules import SIGNS_OF_LIFE, Transition
+from .._settings import Options, Settings
+from .._state import PLAIN
 from . import layout
-from .layout import FEED_KEY, OF_PART
-from .rule import StoredWatchdog
-from .visit import DECLARE, DECLARE_IF_ABSENT, GREET
+from .layout import FEED_KEY, OF_PART, PART, Common, State, StoreTimes
+from .visit import FORGOTTEN, is_overtaken, overtakers, visit_feed, visit_key
 
-KIND = "watchdog"
+_PLAIN = str(PLAIN)  # as a state begins
 
 
-class InStore:
-    """Unless it `declares` them, its options count only if the store has none."""
+class StoredWatchdog:
+    """An input is a call of `Transition` and its arguments, or one of the feed's own.
 
-    def __init__(
-        self, runtime: Runtime[Any], options: Options, sharing: Sharing, declares: bool
-    ) -> None:
-        self._rule = rule = StoredWatchdog(options)
-        first = FEED_KEY, ((DECLARE, options) if declares else (DECLARE_IF_ABSENT, None))
-        self._runner = runner = StoredRunner(
-            runtime,
-            lambda _: rule,
-            Board,
-            sharing,
-            KIND,
-            "key",
-            options.shortest,  # a lost feed or a late key is an alarm too
-            options.shortest,
-            first,
-        )
-        self._declared = options if declares else None
+    This also remembers what the process has declared, so that it can do so again if the store
+    loses its data. Otherwise a key that never reports would be forgotten without a word.
+    """
+
+    key_name, shared_key = "key", FEED_KEY
+    signs_of_life, beginnings = SIGNS_OF_LIFE, frozenset({Transition.fail})
+
+    def __init__(self, options: Options) -> None:
+        self.options = options  # the store's, once we have seen them
         self._has_own_feed = bool(options.feed_timeout)
-        self.sweep, self.stats = runner.sweep, runner.stats
+        self._may_have_feed = True  # until the store says otherwise
+        self._bases: set[str] = set()  # those that are current, as of the last change we have seen
+        # The copy that `affected` last searched, and what it searched for.
+        self._searched: tuple[object, object] = None, None
+        self._last_look: tuple[object, Any] = None, None  # its rows, and `shared_in` of them
+        self._alarm_ids: dict[str, int] = {}  # of the keys that we have seen go down
+        self._expected: dict[str, Settings] = {}
+        self._groups: dict[str, None] = {}
+        self._to_heal: set[str] = set()
+        self._read_clock = SystemClock().read
 
-    @property
-    def options(self) -> Options:
-        return self._declared or self._rule.options
+    def encode(self, input: Input) -> Input:
+        return input
 
-    def heartbeat(self, key: Hashable, seen_at: int | None, _: None) -> None:
-        text, write = encode_key(key), self._runner.write
-        self._runner.check_room(key)
-        write(text, HEARTBEAT if seen_at is None else (Transition.heartbeat, seen_at))
-        # The feed comes second, so that its return can't reach the store in an earlier batch.
-        if self._has_own_feed or self._rule.may_have_feed:
-            write(FEED_KEY, HEARTBEAT)
+    def accept(self, key: str, input: Input, made_ns: int) -> Input | None:
+        if input[0] is Transition.heartbeat:
+            return HEARTBEAT if self._has_own_feed or self._may_have_feed else None
+        if input[0] == GREET:
+            self._groups[input[1][0]] = None
+        return None
 
-    def write(self, key: Hashable, input: Input) -> None:
-        text = encode_key(key)
-        if input[0] in (Transition.expect, Transition.fail):
-            self._runner.check_room(key)
-        self._runner.write(text, input, begins_something=input[0] is Transition.fail)
+    def commutes(self, input: Input) -> bool:
+        return input[0] is Transition.heartbeat
 
-    async def get(self, key: Hashable, waiter: Waiter) -> Watched[Any] | None:
-        return (await self._describe([key], waiter)).get(key)
+    def timers(self, key: str, known: Known | None, input: Input) -> list[Timer] | None:
+        if known and input[0] is Transition.heartbeat and known.state.startswith(_PLAIN):
+            seen_ms = 0 if input[1] is None else max(input[1] // MILLISECOND_NS, 1)
+            return [(PART, OWN_SPAN, seen_ms)]
+        return None
 
-    async def watched(self, health: Health | None, waiter: Waiter) -> dict[Any, Watched[Any]]:
-        runner, found = self._runner, dict[Any, Watched[Any]]()
-        await runner.catch_up(waiter)
-        keys = runner.read(lambda: cast(Board, runner.view).keys(health))
-        for start in range(0, len(keys), BATCH):
-            found |= await self._describe(keys[start : start + BATCH], waiter)
-        return {key: each for key, each in found.items() if health in (None, each.health)}
+    def note_refreshed(self, key: str, input: Input) -> None:
+        pass
 
-    def counts(self) -> dict[Health, int]:
-        return self._runner.read(lambda: cast(Board, self._runner.view).counts())
+    def further_inputs(self, key: str, known: Known) -> list[tuple[int, Input]]:
+        if key not in self._to_heal:
+            return []
+        if key == FEED_KEY:  # a group's place may be lost too, so it is told of all that stands
+            return [(self._read_clock(), (GREET, (name, NEVER))) for name in [*self._groups]]
+        # Another process's heartbeat may have brought the key back first, without its settings.
+        if key in self._expected and not layout.has_settings(known.state):
+            return [(self._read_clock(), (Transition.expect, self._expected[key]))]
+        return []
 
-    def join_group(self, name: str, callback: Callback) -> Subscription:
-        greet = partial(weakly(self._greet), name) if (GREETING, name) in callback.topics else None
-        return self._runner.join_group(name, callback, greet)
+    def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
+        removals = {name for input in inputs for name in overtakers(input[0])}
+        return {PART}, removals if known.head else {FORGOTTEN, *removals}
 
-    def _greet(self, group: str, cursor: int) -> None:
-        self._runner.write_unstarted(FEED_KEY, (GREET, (group, cursor)))
+    def run(self, case: Case) -> Update:
+        alarm_id = self._alarm_ids.get(case.key)
+        if case.key == FEED_KEY:
+            return visit_feed(case, self.options, alarm_id)
+        for made_us, (call, *details) in case.inputs:
+            if call is Transition.expect and not is_overtaken(case, made_us, call):
+                self._expected[case.key] = details[0]
+            elif call is Transition.forget:
+                self._expected.pop(case.key, None)
+        if case.shared is not self._last_look[0]:  # a batch's keys share one look
+            self._last_look = case.shared, self.shared_in(case.shared, case.time)
+        common, times = self._last_look[1]
+        return visit_key(case, common, times, alarm_id)
 
-    async def _describe(self, keys: list[Hashable], waiter: Waiter) -> dict[Any, Watched[Any]]:
-        texts = {encode_key(key): key for key in keys}
-        return await self._runner.ask(lambda keys, _: read_watched(self._rule, texts, keys), waiter)
+    def give_up(self, case: Case, farewell: News) -> Update:
+        """The key is watched anew, and is down until it is heard. The feed only begins anew."""
+        inputs: list[Input] = []
+        if case.key in self._expected:
+            inputs.append((Transition.expect, self._expected[case.key]))
+        if case.key != FEED_KEY:
+            inputs.append((Transition.fail, "its stored state could not be read"))
+        stamped = [Stamped(case.time.clock_us, input) for input in inputs]
+        return self.run(case._replace(known=Known(), inputs=stamped))
 
+    def describe(
+        self, keys: dict[str, Any], store: Keys, copy: dict[str, Known]
+    ) -> dict[Any, Watched[Any]]:
+        names = [name for text in (FEED_KEY, *keys) for name in (text, text + OF_PART)]
+        time, rows, _ = store.look(names, [])
+        (common, times), described = self.shared_in(rows, time), {}
+        for text, key in keys.items():
+            with suppress(*UNREADABLE):  # the key is absent, or its bad row mustn't hide the others
+                watch = layout.decode(Known(rows[text].value).state)
+                seen_ms = layout.add_part(watch, rows.get(text + OF_PART), times.now)
+                change = Transition(key, watch, common.options, common.feed, times, times.now)
+                if seen_ms:
+                    change.take(HEARTBEAT, *times.when(times.stamp(seen_ms)))
+                change.finish()
+                described[key] = change.describe()
+        return described
 
-def read_watched(
-    rule: StoredWatchdog, wanted: dict[str, Any], store: Keys
-) -> dict[Any, Watched[Any]]:
-    """Return how some keys, given by their stored text, stand at this moment. Change nothing."""
-    names = [name for text in (FEED_KEY, *wanted) for name in (text, text + OF_PART)]
-    time, rows, _ = store.look(names, [])
-    (common, times), described = rule.shared_in(rows, time), {}
-    for text, key in wanted.items():
-        with suppress(*UNREADABLE):  # the key is absent, or its bad row mustn't hide the others
-            watch = layout.decode(Known(rows[text].value).state)
-            seen_ms = layout.add_part(watch, rows.get(text + OF_PART), times.now)
-            change = Transition(key, watch, common.options, common.feed, times, times.now)
-            if seen_ms:
-                change.take(HEARTBEAT, *times.when(times.stamp(seen_ms)))
-            change.finish()
-            described[key] = change.describe()
-    return described
+    def feed_lost_since(self, store: Keys) -> datetime | None:
+        """Return when the feed was lost, if it is, whether or not that is announced."""
+        time, rows, _ = store.look([FEED_KEY, FEED_KEY + OF_PART], [])
+        common, times = self.shared_in(rows, time)
+        lost = common.feed.lost_at(common.options.feed_timeout)
+        return to_datetime(times.wall(lost)) if lost <= times.now else None
 
+    def shared_in(self, rows: dict[str, Row], time: StoreTime) -> tuple[Common, StoreTimes]:
+        """Return what the keys share, from one look at the store."""
+        head, times = rows.get(FEED_KEY), StoreTimes(time)
+        if common := head and layout.decode_common(Known(head.value).state):
+            layout.add_part(common.feed.watch, rows.get(FEED_KEY + OF_PART), times.now)
+        return common or Common(self.options, 0, new_feed(times.now, times.wall_now)), times
 
-def read_feed_lost(rule: StoredWatchdog, store: Keys) -> datetime | None:
-    """Return when the feed was lost, if it is, whether or not that is announced. Change nothing."""
-    time, rows, _ = store.look([FEED_KEY, FEED_KEY + OF_PART], [])
-    common, times = rule.shared_in(rows, time)
-    lost = common.feed.lost_at(common.options.feed_timeout)
-    return to_datetime(times.wall(lost)) if lost <= times.now else None
+    def note_stored(self, key: str, head: str) -> None:
+        self._to_heal.discard(key)
+
+    def tag(self, state: str) -> str:
+        return State.split(state).tag
+
+    def counted(self, old_tag: str, new_tag: str, note: str) -> list[str]:
+        holds = {"joins": not old_tag, "timeouts": new_tag == Health.DOWN, "removals": not new_tag}
+        return [count for count in holds if holds[count]]
+
+    def news(
+        self, key: Hashable, note: str, known: Known | None, id: int | None
+    ) -> tuple[News, bool]:
+        greetings: News = []
+        events = []
+        for index, item in enumerate(json.loads(note)):
+            event, group = layout.decode_event(key, item, id and id + index)
+            if group is None:
+                events.append(event)
+            else:
+                greetings.append((event, ((GREETING, group),)))
+        news, went_down = as_news(events)
+        standing = standing_of(key, layout.decode(known.state) if known else None)
+        return [*greetings, *news, (standing, ())], went_down
+
+    def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
+        state = Known(change.head).state
+        if not state:
+            self._expected.pop(key, None)
+        elif key in self._expected and key not in self._to_heal:  # anyone may change its settings
+            self._expected[key] = layout.decode(state).settings
+        *events, (standing, _) = news
+        for event, topics in events:
+            if ALARMS in topics:
+                self._alarm_ids[key] = event.id
+        if standing.event is None:
+            self._alarm_ids.pop(key, None)
+        return news, self._is_behind(key, change.head)
+
+    def affected(self, keys: dict[str, Known]) -> Iterable[str]:
+        if (common := layout.decode_common(keys.get(FEED_KEY, Known()).state)) is None:
+            return ()
+        self.options, self._may_have_feed = common.options, bool(common.options.feed_timeout)
+        # Each process that starts changes the feed's head, and so does each reminder. Only new
+        # options, a new group or the feed's return is worth a search of all keys.
+        cause = common.options, len(common.groups), common.feed.restored_at
+        (searched, searched_for), self._searched = self._searched, (keys, cause)
+        self._bases = common.current_bases
+        if keys is searched and cause == searched_for:
+            return ()
+        return [key for key, each in keys.items() if self._is_behind(key, each.head)]
+
+    def recover(self, before: dict[str, Known]) -> Iterable[str]:
+        self._to_heal = {FEED_KEY, *self._expected}
+        return list(self._to_heal)
+
+    def history(self, key: Hashable, known: Known) -> list[Any]:
+        return [standing_of(key, layout.decode(known.state))]
+
+    def seen_ns(self, known: Known) -> int:
+        return layout.decode(known.state).seen or 0
+
+    def upgrade(self, text: str) -> Update:
+        raise ValueError("format 1 had no watchdogs")
+
+    def after_fork(self) -> None:
+        self._to_heal.clear()
+
+    def _is_behind(self, key: str, head: str) -> bool:
+        """Return whether a key was decided on before the options, groups or feed were as now."""
+        words = head.split(" ", 4) if self._bases and key != FEED_KEY else []
+        return len(words) > 3 and words[3] not in self._bases  # the tokens come before the `State`

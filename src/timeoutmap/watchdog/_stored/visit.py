@@ -8,15 +8,12 @@ from ..._stores.codec import dumps
 from ..._stores.protocols import FAR
 from .._board import standing_of
 from .._events import Health
-from .._feed import FEED, HEARTBEAT, new_feed, step_feed
+from .._feed import DECLARE, FEED, GREET, HEARTBEAT, new_feed, step_feed
 from .._rules import Transition
 from .._settings import Options
 from .._state import Watch
 from . import layout
 from .layout import PART, Common, State, StoreTimes
-
-# The inputs that only the feed takes. Each has one argument.
-DECLARE, DECLARE_IF_ABSENT, GREET = "declare", "declare if absent", "greet"
 
 # A call may arrive after a later one from another process. A watch has the times of its heartbeat
 # and its failure. The other calls leave their stamps in the store, as removals with these names.
