@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -21,15 +21,13 @@ if TYPE_CHECKING:
     from ..schedule import Job, Schedule, Scheduler
     from ..viewer import JobInfo, RunInfo, StoreView
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _LISTED = (
     "id task schedule states next_run retry_at last_run last_error "
     "paused running overdue runs missed"
 )
 
 
-def _job_options(command: F) -> F:
+def _job_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option("--cron", metavar="EXPR", help="Such as '0 2 * * MON-FRI' or @daily."),
         click.option("--every", type=DurationType(), help="Such as 30s, 5m or 1h30m."),

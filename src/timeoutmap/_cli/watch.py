@@ -121,8 +121,10 @@ def watch(
             elif is_watchdog:
                 # Opening it polls, so an overdue key may be down before any callback is added.
                 keys.subscribe(partial(_if_alarm, execute), initial=True, group=None)
+            elif shared:
+                keys.on_timeout(execute, group=None)
             else:
-                keys.on_timeout(execute, **{"group": None} if shared else {})
+                keys.on_timeout(execute)
         events = keys.events(initial=True, max_backlog=_BACKLOG)
         common.show_warnings()
         if timeout:
@@ -155,7 +157,10 @@ def _read(keys: Any, shared_timeout: timedelta | None, failures: list[Exception]
             if last is None:  # there was no input, so go on following what others write
                 return
             # Of the keys that we wrote, the last has the latest deadline.
-            while _is_present(keys, last):
+            while True:
+                with suppress(StoreUnavailable):
+                    if last not in keys:
+                        break
                 time.sleep(0.02)
         else:
             feed_lines(keys.insert_or_update, keys.insert_or_update_many)
@@ -164,13 +169,6 @@ def _read(keys: Any, shared_timeout: timedelta | None, failures: list[Exception]
     except Exception as error:
         failures.append(error)
     keys.close()
-
-
-def _is_present(keys: Any, key: str) -> bool:
-    try:
-        return key in keys
-    except StoreUnavailable:
-        return True
 
 
 def _insist(execute: Callable[[Any], bool], event: object) -> None:

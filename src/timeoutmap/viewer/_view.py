@@ -1,9 +1,8 @@
 """The view itself: it checks what is asked, and finds the map or the jobs that are meant."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any, Self
 
 from .._core.errors import DataLost, InvalidValue, brief
@@ -57,13 +56,13 @@ class StoreView:
         for name in self.map_names():
             if reader := self._find(name):
                 overview.maps.append(info := self._map_info(name, reader))
-                overview.trouble.extend(self._trouble_of(info, reader))
+                overview.trouble.extend(_map_trouble(self._store, info, reader))
         for name in self.job_sets():
             found = find_jobs(self._job_records(name))
             ids = ids_by_state(found)
             counts = {state: len(ids[state]) for state in ids}
             overview.job_sets.append(JobSetInfo(name, len(found), counts))
-            overview.trouble.extend(job_trouble(name, ids))
+            overview.trouble.extend(_job_trouble(name, ids))
         overview.trouble.sort(key=_urgency)
         return overview
 
@@ -85,7 +84,8 @@ class StoreView:
     def trouble(self, name: str) -> list[Trouble]:
         """Return one map's part of the overview's trouble, without reading the rest."""
         reader = self._reader(name)
-        return sorted(self._trouble_of(self._map_info(name, reader), reader), key=_urgency)
+        trouble = _map_trouble(self._store, self._map_info(name, reader), reader)
+        return sorted(trouble, key=_urgency)
 
     def keys(
         self, name: str, search: str = "", position: str = "", limit: int = 50, *, status: str = ""
@@ -203,10 +203,6 @@ class StoreView:
             reader.feed_lost_since(),
         )
 
-    def _trouble_of(self, info: MapInfo, reader: MapReader) -> Iterator[Trouble]:
-        keys_retried = partial(self._keys_retried, info.name)
-        return map_trouble(info, partial(_keys_with, reader), keys_retried)
-
     def _groups(self, name: str, summary: Summary) -> tuple[GroupInfo, ...]:
         records = self._store.records(group_space(name))
         groups, position = records.scan("")
@@ -222,11 +218,6 @@ class StoreView:
             )
             for each in sorted({each.id: each for each in groups}.values())  # Redis may repeat one
         )
-
-    def _keys_retried(self, name: str, group: GroupInfo) -> list[Any]:
-        with suppress(*UNREADABLE):
-            return list(map(decode_key, parked_keys(self._store, name, group.name)[:EXAMPLES]))
-        return []
 
 
 # The command and the page share the next three. They are no methods, since users would see those.
@@ -257,10 +248,6 @@ def _urgency(trouble: Trouble) -> int:
     return TROUBLE_KINDS.index(trouble.kind)
 
 
-def _keys_with(reader: MapReader, status: str) -> list[Any]:
-    return [each.key for each in key_page(reader, Search(""), status, "", EXAMPLES).keys]
-
-
 def _check_choice(what: str, given: str, choices: Collection[str]) -> None:
     if given and given not in choices:
         raise InvalidValue(f"{what} must be one of {', '.join(choices)}, not {brief(given)}")
@@ -276,8 +263,7 @@ def _check_page(position: str, limit: int) -> None:
 
 # What needs attention, and the words for it.
 
-EXAMPLES = 5
-
+_EXAMPLES = 5
 _JOB_WORDS = {"failing": "failing", "overdue": "overdue, unclaimed", "unreadable": "unreadable"}
 
 
@@ -285,12 +271,11 @@ def _are(count: int, noun: str) -> str:
     return f"1 {noun} is" if count == 1 else f"{count:,} {noun}s are"
 
 
-def map_trouble(
-    info: MapInfo,
-    keys_with: Callable[[str], list[Any]],
-    keys_retried: Callable[[GroupInfo], list[Any]],
-) -> Iterator[Trouble]:
-    """The callables give a few keys that have a status, and a few that a group is retrying."""
+def _examples(reader: MapReader, status: str) -> tuple[Any, ...]:
+    return tuple(each.key for each in key_page(reader, Search(""), status, "", _EXAMPLES).keys)
+
+
+def _map_trouble(store: Store, info: MapInfo, reader: MapReader) -> Iterator[Trouble]:
     name = info.name
     if info.feed_lost_since:
         message = "The feed is lost: no key at all is heard"
@@ -298,10 +283,10 @@ def map_trouble(
     for status in "down", "late":
         if count := info.counts.get(status):
             message = f"{_are(count, 'key')} {status}"
-            yield Trouble(status, name, message, count, tuple(keys_with(status)))
+            yield Trouble(status, name, message, count, _examples(reader, status))
     if (since := info.overdue_since) and (count := info.counts.get("overdue")):
         message = f"{_are(count, 'key')} overdue, as nothing polls"
-        yield Trouble("overdue", name, message, count, tuple(keys_with("overdue")), since)
+        yield Trouble("overdue", name, message, count, _examples(reader, "overdue"), since)
     # Without keys, nothing that is shown could be out of date.
     if info.stopped_since and info.keys:
         message = f"Nothing polls this {info.kind}, so its time has stopped"
@@ -315,12 +300,14 @@ def map_trouble(
             yield Trouble("no_handler", name, message, group.lag, group=group.name)
         if group.retrying:
             message = f"{_are(group.retrying, 'event')} waiting for a retry"
-            examples = tuple(keys_retried(group))
+            examples: tuple[Any, ...] = ()
+            with suppress(*UNREADABLE):
+                examples = tuple(map(decode_key, parked_keys(store, name, group.name)[:_EXAMPLES]))
             yield Trouble("retrying", name, message, group.retrying, examples, group=group.name)
 
 
-def job_trouble(name: str, ids_by_state: dict[str, list[str]]) -> Iterator[Trouble]:
+def _job_trouble(name: str, ids_by_state: dict[str, list[str]]) -> Iterator[Trouble]:
     for state, words in _JOB_WORDS.items():
         if ids := ids_by_state[state]:
             message = f"{_are(len(ids), 'job')} {words}"
-            yield Trouble(f"jobs_{state}", name, message, len(ids), tuple(ids[:EXAMPLES]))
+            yield Trouble(f"jobs_{state}", name, message, len(ids), tuple(ids[:_EXAMPLES]))

@@ -6,6 +6,7 @@ import hmac
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from starlette.applications import Starlette
@@ -46,30 +47,22 @@ def create_ping_app(store: StoreAddress, name: str, *, token: str) -> Starlette:
         yield
         await recorder.close()
 
-    async def admit(request: Request) -> tuple[str, str]:
-        """Return the key and the body, or refuse the request before it costs the store anything."""
+    async def take(request: Request, is_failure: bool) -> Response:
+        # A request that is refused must cost the store nothing.
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if not hmac.compare_digest(_digest(given), wanted) or scheme.lower() != "bearer":
             advice = "send the token as `Authorization: Bearer TOKEN`"
             raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
         if request.method == "HEAD":  # Starlette lets it in wherever GET may come
             raise HTTPException(405, headers={"Allow": "GET, POST"})
-        return _key_in(request), await _body_of(request)
-
-    async def ping(request: Request) -> Response:
-        key, _ = await admit(request)
-        await recorder.record(key, reason=None)
-        return _answer(200, "OK")
-
-    async def fail(request: Request) -> Response:
-        key, body = await admit(request)
-        await recorder.record(key, reason=body.strip() or _DEFAULT_REASON)
-        return _answer(200, "OK")
+        key, body = _key_in(request), await _body_of(request)
+        await recorder.record(key, (body.strip() or _DEFAULT_REASON) if is_failure else None)
+        return PlainTextResponse("OK\n", 200, _HEADERS)
 
     app = Starlette(
         routes=[
-            Route("/ping/{key:path}", ping, methods=["GET", "POST"]),
-            Route("/fail/{key:path}", fail, methods=["GET", "POST"]),
+            Route("/ping/{key:path}", partial(take, is_failure=False), methods=["GET", "POST"]),
+            Route("/fail/{key:path}", partial(take, is_failure=True), methods=["GET", "POST"]),
         ],
         exception_handlers={HTTPException: _refuse},
         lifespan=lifespan,
@@ -168,10 +161,5 @@ async def _body_of(request: Request) -> str:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    response = _answer(error.status_code, error.detail)
-    response.headers.update(error.headers or {})
-    return response
-
-
-def _answer(status: int, text: str) -> Response:
-    return PlainTextResponse(f"{text}\n", status, _HEADERS)
+    headers = {**_HEADERS, **(error.headers or {})}
+    return PlainTextResponse(f"{error.detail}\n", error.status_code, headers)
