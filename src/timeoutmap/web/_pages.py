@@ -69,7 +69,7 @@ class Content(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Listing:
+class Excerpt:
     """Some of a map's keys that have a `status`, or some of its events of the kind `event`."""
 
     rows: list[KeyInfo] | list[EventInfo]
@@ -116,7 +116,7 @@ def _search(view: StoreView, query: UrlParams) -> Content:
     return Content("search.html", {"found": found, "pages": pages, "maps_searched": len(maps)})
 
 
-def _silent_keys(view: StoreView, info: MapInfo, search: str) -> list[Listing]:
+def _silent_keys(view: StoreView, info: MapInfo, search: str) -> list[Excerpt]:
     """Return a plain map's overdue and timed-out keys. Other kinds have these in one list."""
     if info.kind != "map":
         return []
@@ -127,14 +127,14 @@ def _silent_keys(view: StoreView, info: MapInfo, search: str) -> list[Listing]:
     return listings
 
 
-def _keys(view: StoreView, info: MapInfo, query: UrlParams, limit: int) -> Listing:
+def _keys(view: StoreView, info: MapInfo, query: UrlParams, limit: int) -> Excerpt:
     page = view.keys(info.name, query.q, query.position, limit, status=query.status)
-    return Listing(page.keys, page.next, status=query.status)
+    return Excerpt(page.keys, page.next, status=query.status)
 
 
-def _events(view: StoreView, info: MapInfo, query: UrlParams, limit: int) -> Listing:
+def _events(view: StoreView, info: MapInfo, query: UrlParams, limit: int) -> Excerpt:
     page = view.log(info.name, query.q, query.position, limit, event=query.event_filter)
-    return Listing(page.events, page.next, event=query.event)
+    return Excerpt(page.events, page.next, event=query.event)
 
 
 def render(page: Content, query: UrlParams, root: str, store_label: str) -> str:
