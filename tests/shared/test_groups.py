@@ -376,7 +376,7 @@ def test_only_the_failed_event_of_a_line_is_retried(connect, store, stored):
     def decode(line, topics):
         return [Joined(line.key, number) for number in range(3)]
 
-    groups = m._feed._groups = Groups(m._runtime, m._stored, 10, decode, SOON)
+    groups = m._log.feed.groups = Groups(m._runtime, m._stored, 10, decode, SOON)
     m._stored.ask(groups.join, "g", Callback(handle), None)
     m.setdefault("a")
     wait_until(stored.is_clean)

@@ -70,7 +70,7 @@ def test_a_group_skips_the_devices_that_its_process_heals(open_chat, relay, is_c
         with relay.down():
             wait_until(lambda: other.stats().timeouts)
             if is_copy_behind:  # as when it has much to read, or too many events await callbacks
-                replica.follow = lambda end, meanwhile: bool(end and polls.append(end))
+                replica.follow = lambda end, **_: bool(end and polls.append(end))
         if is_copy_behind:
             wait_until(lambda: len(polls) > 1)
             del replica.follow

@@ -1,21 +1,20 @@
 """This process's copy of all the keys, which follows the log."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from .._core.durations import SECOND_NS, nanoseconds
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
 from .._stores.codec import UNREADABLE, decode_key, encode_key
 from .._stores.log import Line, lines, take_snapshot
-from .._stores.protocols import BATCH, REMEMBERED_MS, Entry
-from ..shared._reader import LogReader
+from .._stores.protocols import BATCH, REMEMBERED_MS, Entry, Keys
+from ..shared._feed import Feed
 from ..shared._stored import StoredKeys
-from . import Announcer, News, View
+from . import Announcer, News, Setup, View
 from .stored_rule import SEPARATOR, Change, Known, StoredRule, revision_for
-
-_NO_COPY = 0  # as a cursor, it is before any log, so the first read finds a gap and makes a copy
 
 
 def _apply(keys: dict[str, Known], key: str, change: Change) -> None:
@@ -31,52 +30,106 @@ def _apply(keys: dict[str, Known], key: str, change: Change) -> None:
             known.parts.pop(name, None)
 
 
-class Replica:
-    """Each key's state, and the view, as of one place in the log.
+KnownAt = Callable[[Line, Collection[Hashable], "Replica", Keys], Known | None]
+"""Returns the state against which a group with some topics decodes a line, if not the copy's."""
 
-    Only the link's user changes it, and does so under the lock, so that anyone may read it there.
+
+class Replica:
+    """The `LogReader` of a rule: each key's state, and the view, as of one place in the log.
+
+    It changes only on the link and under the lock, so that anyone may read it under the lock.
     """
 
     def __init__(
-        self, runtime: Runtime[Any], stored: StoredKeys, rule: StoredRule, view: Callable[[], View]
+        self,
+        runtime: Runtime[Any],
+        stored: StoredKeys,
+        rule: StoredRule,
+        make_view: Callable[[], View],
+        setup: Setup,
+        known_at: KnownAt | None,
     ) -> None:
-        self.announcer = Announcer(runtime, view())
+        lease_seconds = nanoseconds("lease", setup.lease) / SECOND_NS
+        self.feed = Feed(runtime, stored, self._events_for_group, lease_seconds, setup.retry)
+        self.announcer = Announcer(runtime, make_view())
         self.keys: dict[str, Known] = {}
-        self.to_visit: dict[str, None] = {}  # the keys that the rule has asked to run for
-        self.is_moving = False
-        self.withheld: dict[int, News] = {}  # what the rule keeps from this process, by log id
-        self._runtime, self._stored, self._rule, self._new_view = runtime, stored, rule, view
-        self._reader = LogReader(stored)
-        self._reader.cursor = _NO_COPY
+        self.to_visit: dict[str, None] = {}  # the keys that need a run, though no timer is due
+        self.is_moving = False  # then it may be halfway through an entry, and no run can rely on it
+        self._runtime, self._stored, self._rule = runtime, stored, rule
+        self._make_view, self._known_at = make_view, known_at
+        self._withheld: dict[int, News] = {}  # what the rule keeps from this process, by log id
         self._early: list[Listener] = []  # who want a snapshot, and came before there was a copy
 
     @property
     def cursor(self) -> int:
-        return self._reader.cursor or _NO_COPY
+        return self.feed.cursor or 0
 
     @property
     def exists(self) -> bool:
-        return self._reader.cursor != _NO_COPY
+        return bool(self.feed.cursor)
 
-    def admit(self, listener: Listener) -> None:
-        """A step: add a listener to the bus."""
+    # The `LogReader` protocol.
+
+    def open(self) -> None:
+        if not self.exists:
+            self.follow(None)
+        self._stored.adopt_terms()
+
+    def listen(self, listener: Listener) -> None:
+        self._runtime.lock.run(self._admit, listener)
+
+    def follow(self, end: int | None, *, is_sending: bool = False) -> bool:
+        """Without an `end`, go as far as the log does. In the middle of a send, begin no other."""
+        rebuild = partial(self._rebuild, (lambda: None) if is_sending else self.feed.meanwhile)
+        try:
+            self.is_moving = True
+            if not self.exists:
+                rebuild()
+                return False
+            return self.feed.follow(end, self._take_in, rebuild)
+        finally:
+            self.is_moving = False
+
+    def tend(self, end: int, eager: bool) -> bool:
+        # Only the copy finds out which events this process skips, so no group may pass it.
+        return self.feed.groups.tend(min(end, self.cursor), eager)
+
+    def has_work(self) -> bool:
+        return bool(self.to_visit)
+
+    def after_fork(self) -> None:
+        self.to_visit.clear()
+        self.is_moving = False
+        self.feed.groups.after_fork()
+        self._rule.after_fork()
+
+    # Telling listeners.
+
+    def _admit(self, listener: Listener) -> None:
         if listener.initial and not self.exists:
             self._early.append(listener)
         view = self.announcer.view
         snapshot = view.describe(listener.topics, self._seen_ns) if listener.initial else None
         self._runtime.bus.add(listener, snapshot)
 
-    def follow(self, end: int | None, meanwhile: Callable[[], object]) -> bool:
-        """Move on by one stretch of the log, to `end` at most. Return whether there is more."""
+    def _events_for_group(self, line: Line, topics: Collection[Hashable]) -> list[Any]:
+        """An event that is withheld leaves a `None`, so that the others keep their places."""
         try:
-            self.is_moving = True
-            rebuild = partial(self._rebuild, meanwhile)
-            if not self.exists:
-                rebuild()
-                return False
-            return self._reader.follow(end, self._take_in, rebuild)
-        finally:
-            self.is_moving = False
+            if not (note := Change.decode(line.value).note):
+                return []
+            known = self.keys.get(line.key)
+            if self._known_at:
+                known = self._known_at(line, topics, self, self._stored.keys)
+            news, _ = self._rule.news(decode_key(line.key), note, known, line.id)
+        except UNREADABLE as error:
+            self._stored.report_unreadable(line.id or line.key, error)
+            return []
+        withheld = self._withheld.get(line.id or 0, ())
+        return [
+            None if (event, heard) in withheld else event
+            for event, heard in news
+            if any(topic in topics for topic in heard)
+        ]
 
     def report_loss(self, key: str, error: Exception) -> News:
         """Tell `on_error` that a key's state is lost. Return the news that takes it out of view."""
@@ -87,6 +140,8 @@ class Replica:
 
     def _seen_ns(self, key: Hashable) -> int:
         return self._rule.seen_ns(self.keys[encode_key(key)])
+
+    # Following the log.
 
     def _take_in(self, entry: Entry) -> None:
         for line in lines(entry, self._stored.report_unreadable):
@@ -122,15 +177,18 @@ class Replica:
 
     def _withhold(self, id: int, news: News) -> None:
         """Keep news for the groups, which read the log after us. Ids follow the store's clock."""
-        self.withheld[id] = news
-        while (oldest := next(iter(self.withheld))) < id - REMEMBERED_MS * 1000:
-            del self.withheld[oldest]
+        self._withheld[id] = news
+        while (oldest := next(iter(self._withheld))) < id - REMEMBERED_MS * 1000:
+            del self._withheld[oldest]
+
+    # Making a copy.
 
     def _rebuild(self, meanwhile: Callable[[], object]) -> bool:
+        """Copy the store afresh. Return `True`, which tells the feed that its cursor has moved."""
         cursor, keys = self._snapshot(meanwhile)
         while self._upgrade(keys):
             cursor, keys = self._snapshot(meanwhile)
-        view = self._new_view()
+        view = self._make_view()
         for place, (key, known) in enumerate(list(keys.items())):
             try:
                 for event in self._rule.history(decode_key(key), known) if known.head else ():
@@ -145,11 +203,11 @@ class Replica:
             if self.exists:
                 self.to_visit |= dict.fromkeys(self._rule.recover(self.keys))
             waiting = self._runtime.bus.announce_gap() if self.exists else self._early
-            self.announcer.view, self.keys, self._reader.cursor = view, keys, cursor
+            self.announcer.view, self.keys, self.feed.cursor = view, keys, cursor
             self.to_visit |= dict.fromkeys(self._rule.affected(keys))
             self._early = []
             for listener in waiting:
-                self.admit(listener)
+                self._admit(listener)
 
         self._runtime.lock.run(replace)
         return True

@@ -1,116 +1,28 @@
 """A rule's states in a store: inputs are buffered, and reads come from a local copy."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
-from .._core.durations import SECOND_NS, nanoseconds
 from .._core.errors import InvalidValue, StoreUnavailable
 from .._core.events import Stats
-from .._core.retry import Retry
 from .._map.sweeper import check_backlog, too_many_keys
 from .._runtime import process
-from .._runtime.bus import Callback, Listener, Subscription
+from .._runtime.bus import Callback, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
-from .._stores.codec import UNREADABLE, decode_key, encode_key
-from .._stores.log import Line
-from .._stores.protocols import Keys, Terms
-from .._stores.races import LostRace, persist
-from ..shared._admissions import Admissions
-from ..shared._groups import Groups
+from .._stores.codec import encode_key
+from .._stores.protocols import Terms
 from ..shared._source import StoreSource
 from ..shared._steps import Steps
 from ..shared._stored import StoredKeys
 from . import Input, Setup, V
-from .replica import Replica
-from .stored_rule import Change, Known, StoredRule
+from .replica import KnownAt, Replica
+from .stored_rule import Known, StoredRule
 from .writer import Writer
 
 R = TypeVar("R")
-
-KnownAt = Callable[[Line, Collection[Hashable], Replica, Keys], Known | None]
-"""Returns the state against which a group with some topics decodes a line."""
-
-
-def _as_in_the_copy(line: Line, topics: object, replica: Replica, keys: Keys) -> Known | None:
-    return replica.keys.get(line.key)
-
-
-class RuleFeed:
-    """The `Feed` of a runner: the replica for this process's listeners, and the groups."""
-
-    def __init__(
-        self,
-        runtime: Runtime[Any],
-        stored: StoredKeys,
-        rule: StoredRule,
-        writer: Writer,
-        lease_seconds: float,
-        retry: Retry,
-        known_at: KnownAt,
-    ) -> None:
-        self._runtime, self._stored, self._rule, self._writer = runtime, stored, rule, writer
-        self._replica = replica = writer.replica
-
-        def decode(line: Line, topics: Collection[Hashable]) -> list[Any]:
-            try:
-                note = Change.decode(line.value).note
-                known = known_at(line, topics, replica, stored.keys)
-                news = rule.news(decode_key(line.key), note, known, line.id)[0] if note else []
-            except UNREADABLE as error:
-                stored.report_unreadable(line.id or line.key, error)
-                return []
-            withheld = replica.withheld.get(line.id or 0, ())
-            return [
-                None if (event, heard) in withheld else event
-                for event, heard in news
-                if any(topic in topics for topic in heard)
-            ]
-
-        self._groups = Groups(runtime, stored, lease_seconds, decode, retry)
-        self.admissions = Admissions(runtime, stored, self._groups)
-        self.keep_leases, self.release = self._groups.keep_leases, self._groups.release
-        self.end = self.admissions.end
-
-    def open(self) -> None:
-        if not self._replica.exists:
-            self.follow(None)
-        self._stored.adopt_terms()
-
-    def listen(self, listener: Listener) -> None:
-        self._runtime.lock.run(self._replica.admit, listener)
-
-    def follow(self, end: int | None) -> bool:
-        return self._replica.follow(end, self.meanwhile)
-
-    def finish_sending(self) -> None:
-        def send_again() -> None:
-            self._writer.is_behind = False
-            self._stored.send()
-            if self._writer.is_behind and not self._stored.full:
-                raise LostRace("another process keeps changing the same keys first")
-
-        if self._writer.is_behind:
-            persist(send_again)
-
-    def tend(self, end: int, eager: bool) -> bool:
-        # Only the replica finds out which events this process skips, so no group may pass it.
-        return self._groups.tend(min(end, self._replica.cursor), eager)
-
-    def has_work(self) -> bool:
-        return bool(self._replica.to_visit)
-
-    def meanwhile(self) -> None:
-        self._stored.send(is_nested=True)
-        self.keep_leases()
-
-    def after_fork(self) -> None:
-        self._replica.to_visit.clear()
-        self._replica.is_moving = False
-        self._groups.after_fork()
-        self._rule.after_fork()
 
 
 class StoredRunner(Generic[V]):
@@ -130,7 +42,7 @@ class StoredRunner(Generic[V]):
         timeout_ns: int,
         shortest_ns: int,
         first: Input | None = None,
-        known_at: KnownAt = _as_in_the_copy,
+        known_at: KnownAt | None = None,
     ) -> None:
         def make_writer(steps: Steps) -> Writer:
             self._rule = make_rule(steps)
@@ -139,28 +51,21 @@ class StoredRunner(Generic[V]):
 
         if runtime.clock is not None:
             raise InvalidValue("with a store, its clock decides; leave out clock=")
-        lease_seconds, terms = (
-            nanoseconds("lease", setup.lease) / SECOND_NS,
-            Terms(kind, setup.pauses),
-        )
         self._runtime = runtime
         self._stored = stored = StoredKeys(
             runtime,
             setup.store,
             setup.name,
-            terms,
+            Terms(kind, setup.pauses),
             timeout_ns,
             shortest_ns,
             setup.max_keys,
             make_writer,
         )
         self._read_clock = stored.steps.clock.read
-        self._replica = self._writer.replica = Replica(runtime, stored, self._rule, make_view)
-        self._writer.keep_up = stored.keep_up
-        self._feed = feed = RuleFeed(
-            runtime, stored, self._rule, self._writer, lease_seconds, setup.retry, known_at
-        )
-        self._source = StoreSource(runtime, stored, feed, setup.frequency, lease_seconds / 8)
+        self._replica = replica = Replica(runtime, stored, self._rule, make_view, setup, known_at)
+        self._writer.attach(stored, replica)
+        self._source = StoreSource(runtime, stored, replica, setup.frequency, self._writer.finish)
         if first:
             self._tell_shared_key(first)
         stored.link.start()  # a process that only reads needs a current copy too
@@ -223,7 +128,7 @@ class StoredRunner(Generic[V]):
 
         def describe() -> dict[Any, Any]:
             if insist:
-                self._feed.finish_sending()
+                self._writer.finish()
             return self._rule.describe(by_text, self._stored.keys, self._replica.keys)
 
         return await self._stored.ask_as(waiter, describe) if keys else {}
@@ -236,7 +141,7 @@ class StoredRunner(Generic[V]):
         self, name: str, callback: Callback, greeting: Callable[[int], Input] | None = None
     ) -> Subscription:
         on_joined = partial(weakly(self._greet), greeting) if greeting else None
-        return self._feed.admissions.join_group(name, callback, on_joined)
+        return self._replica.feed.join_group(name, callback, on_joined)
 
     def _greet(self, greeting: Callable[[int], Input], cursor: int) -> None:
         self._tell_shared_key(greeting(cursor))

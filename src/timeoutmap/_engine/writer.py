@@ -10,7 +10,9 @@ from typing import TypeAlias
 from .._core.errors import StoreUnavailable
 from .._stores.codec import UNREADABLE
 from .._stores.protocols import BATCH, Found, Refresh, Revision, StoreFull, Swept
+from .._stores.races import LostRace, persist
 from ..shared._steps import Allowance, Steps
+from ..shared._stored import StoredKeys
 from . import Input
 from .replica import Replica
 from .stored_rule import (
@@ -74,12 +76,27 @@ class Writer:
     that keeps losing that race stays in the outbox, and holds up no other.
     """
 
-    replica: Replica
-    keep_up: Callable[[], None]  # see `StoredKeys.keep_up`
-
     def __init__(self, steps: Steps, rule: StoredRule) -> None:
-        self.is_behind = False  # whether a key has been left for a later try
+        self._is_behind = False  # whether a key has been left for a later try
         self._steps, self._rule = steps, rule
+
+    def attach(self, stored: StoredKeys, replica: Replica) -> None:
+        """These two can be made only after the outbox, which needs the writer."""
+        self._stored, self._replica = stored, replica
+
+    def finish(self) -> None:
+        """Send the writes that have been left in the outbox for losing a race."""
+
+        def send_again() -> None:
+            self._is_behind = False
+            self._stored.send()
+            if self._is_behind and not self._stored.full:
+                raise LostRace("another process keeps changing the same keys first")
+
+        if self._is_behind:
+            persist(send_again)
+
+    # The `Writes` protocol.
 
     def merge(self, older: Buffered, newer: Buffered) -> Buffered:
         if isinstance(older, tuple) and isinstance(newer, tuple) and older[1] == newer[1]:
@@ -102,23 +119,23 @@ class Writer:
             self._settle(pending, {}, lambda: None)
         finally:
             batch[:] = pending.items()
-            self.is_behind |= bool(pending)
+            self._is_behind |= bool(pending)
 
     def hurry(self, batch: list[tuple[str, Buffered]]) -> None:
         batch[:] = self._steps.until_in_time(lambda: self._refresh(batch)).items()
-        self.is_behind |= bool(batch)
+        self._is_behind |= bool(batch)
 
     def sweep(self) -> Swept:
         swept, due = self._steps.sweep(), dict[str, list[str]]()
         for row_key in swept.due:
             key, is_part, name = row_key.partition(SEPARATOR)
             due.setdefault(key, []).extend([name] * bool(is_part))
-        pending = {key: Backlog() for key in (*due, *islice(self.replica.to_visit, BATCH))}
+        pending = {key: Backlog() for key in (*due, *islice(self._replica.to_visit, BATCH))}
         count = len(pending)
-        self._settle(pending, due, self.keep_up)
+        self._settle(pending, due, self._stored.keep_up)
         if len(pending) == count:
             return swept._replace(due=[])
-        self.keep_up()
+        self._stored.keep_up()
         return self._steps.sweep()._replace(due=swept.due)
 
     def _as_backlog(self, write: Buffered) -> Backlog:
@@ -130,7 +147,7 @@ class Writer:
 
     def _refresh(self, batch: list[tuple[str, Buffered]]) -> dict[str, Buffered] | None:
         """Put off what deadlines we can. Return the keys that need more than that."""
-        rule, keys, stamp = self._rule, self.replica.keys, self._steps.clock.stamper()
+        rule, keys, stamp = self._rule, self._replica.keys, self._steps.clock.stamper()
         groups: dict[tuple[int, tuple[int, ...]], Refresh] = {}
         needy: set[str] = set()
         for key, write in batch:
@@ -158,7 +175,7 @@ class Writer:
         self, pending: dict[str, Backlog], due: dict[str, list[str]], meanwhile: Callable[[], None]
     ) -> None:
         """Run the rule for some keys, and delete from `pending` those whose result is stored."""
-        replica, shared = self.replica, self._rule.shared_key
+        replica, shared = self._replica, self._rule.shared_key
         if shared in pending and len(pending) > 1:  # the others are to be decided on its new state
             self._settle(first := {shared: pending[shared]}, due, meanwhile)
             if not first:
@@ -168,7 +185,7 @@ class Writer:
                 return
             meanwhile()
             # Our own last changes reach the replica only through the log, like anyone's.
-            while replica.follow(None, lambda: None):
+            while replica.follow(None, is_sending=True):
                 pass
             self._try(pending, due)
             if self._steps.lag.is_pressing:  # the keys that lost a race can wait for the next round
@@ -177,11 +194,11 @@ class Writer:
     def _try(self, pending: dict[str, Backlog], due: dict[str, list[str]]) -> None:
         rule, token, plans = self._rule, secrets.token_hex(4), {}
         for key, backlog in pending.items():
-            known = self.replica.keys.get(key) or Known()
+            known = self._replica.keys.get(key) or Known()
             inputs = [*rule.further_inputs(key, known), *backlog.after(tokens_of(known.head))]
             parts, removals = rule.wants(known, [input for _, input in inputs], due.get(key, []))
             plans[key] = known, inputs, parts.union(due.get(key, ())), removals
-        shared = self.replica.keys.get(rule.shared_key) or Known()
+        shared = self._replica.keys.get(rule.shared_key) or Known()
         rows = [*plans, *(key + SEPARATOR + name for key in plans for name in plans[key][2])]
         found = self._steps.look(
             list(dict.fromkeys([*rows, *self._shared_rows()])),
@@ -197,7 +214,7 @@ class Writer:
     def _shared_rows(self) -> list[str]:
         if not (key := self._rule.shared_key):
             return []
-        names = self._rule.wants(self.replica.keys.get(key) or Known(), [], [])[0]
+        names = self._rule.wants(self._replica.keys.get(key) or Known(), [], [])[0]
         return [key, *(key + SEPARATOR + name for name in names)]
 
     def _stamper(self, found: Found) -> Callable[[int], int]:
@@ -235,7 +252,7 @@ class Writer:
     def _give_up(self, case: Case, error: Exception, token: str) -> Revision:
         """Replace a state that the rule fails on, loudly. It would only fail again."""
         rule, known = self._rule, case.known
-        update = rule.give_up(case, self.replica.report_loss(case.key, error))
+        update = rule.give_up(case, self._replica.report_loss(case.key, error))
         gone = dict.fromkeys([*known.parts, *case.rows], NewPart())
         update = update._replace(parts=gone | update.parts)
         with suppress(*UNREADABLE):  # the old state's tag keeps the store's counts right
@@ -260,7 +277,7 @@ class Writer:
         for each in revisions:
             if each.key not in lost:
                 del pending[each.key]
-                self.replica.to_visit.pop(each.key, None)
+                self._replica.to_visit.pop(each.key, None)
                 self._rule.note_stored(each.key, each.new)
 
 

@@ -17,7 +17,7 @@ Batch: TypeAlias = tuple[Iterator[E], int]
 set the garbage collector off, which stops every thread."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Callback:
     """A function that hears the events of some topics, or those that are handed to it directly."""
 

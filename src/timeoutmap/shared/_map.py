@@ -28,7 +28,7 @@ from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
 from .._stores import StoreAddress
 from .._stores.codec import decode_key, decode_value, encode_key, encode_value
 from .._stores.protocols import BATCH, FORGET, GET, REMOVE, SET, SET_IF_ABSENT, TOUCH, Row, Terms
-from ._feed import KINDS, MapFeed
+from ._feed import KINDS, MapLog
 from ._heartbeats import Beat, Heartbeats
 from ._outbox import Request
 from ._source import StoreSource
@@ -99,8 +99,8 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
             partial(Heartbeats, timeout_ms=milliseconds(timeout_ns)),
         )
         self._outbox, self._read_clock = stored.outbox, stored.steps.clock.read
-        self._feed = MapFeed(runtime, stored, lease_seconds, retry)
-        self._source = StoreSource(runtime, stored, self._feed, frequency, lease_seconds / 8)
+        self._log = MapLog(runtime, stored, lease_seconds, retry)
+        self._source = StoreSource(runtime, stored, self._log, frequency)
 
     # Buffered writes.
 
@@ -254,7 +254,7 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         return iter([key for key, _ in self._items()])
 
     def _items(self) -> Iterator[tuple[K, V]]:
-        _, joins = self._stored.ask(self._feed.snapshot)
+        _, joins = self._stored.ask(self._log.snapshot)
         return iter([(joined.key, joined.value) for joined in joins])
 
     def stats(self) -> Stats:
@@ -316,7 +316,7 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         runtime, listener = self._runtime, Callback(callback, tuple(kinds), initial)
         if group is None:
             return runtime.subscribe(listener)
-        return self._feed.admissions.join_group(group, listener)
+        return self._log.feed.join_group(group, listener)
 
     def events(self, initial: bool = False, max_backlog: int = 10_000) -> Stream[Event[K, V]]:
         """Return every event from now on, as a stream.

@@ -1,5 +1,6 @@
 """The source of events for all that keeps its keys in a store."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from functools import partial
@@ -13,14 +14,17 @@ from .._core.logger import log
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter, weakly
+from ._feed import Feed
 from ._stored import StoredKeys
 
 _IDLE_SECONDS = 3600
 _SWEEPS_AT_MOST = 3
 
 
-class Feed(Protocol):
-    """Turns a map's log into events. Apart from `listen`, the link's user calls the methods."""
+class LogReader(Protocol):
+    """Turns a kind of map's log into events. Apart from `listen`, the methods run on the link."""
+
+    feed: Feed
 
     def open(self) -> None:
         """Create the map, or refuse one that doesn't fit. This comes before all else."""
@@ -31,55 +35,43 @@ class Feed(Protocol):
         """Issue one stretch of the log to this process. Return whether there is more."""
 
     def tend(self, end: int, eager: bool) -> bool:
-        """Do any other work that follows a poll. Return whether there is more."""
-
-    def finish_sending(self) -> None:
-        """Send the writes that a first try has left in the outbox."""
+        """Tend the groups, and whatever else follows a poll. Return whether there is more."""
 
     def has_work(self) -> bool:
         """Return whether what the log has said calls for another sweep at once."""
-
-    def meanwhile(self) -> None:
-        """Do what can't wait for the end of other long work, such as sending heartbeats."""
-
-    def keep_leases(self) -> None: ...
-
-    def release(self) -> None:
-        """Give up leases."""
-
-    def end(self) -> None:
-        """End the streams that were still waiting to be let in."""
 
     def after_fork(self) -> None: ...
 
 
 class StoreSource:
-    """The link's routine sends the outbox, sweeps the store, and has the feed follow the log.
+    """The link's routine sends the outbox, sweeps the store, and has the reader follow the log.
 
-    A caller who needs all that done by now, such as `flush`, has the link do it to the end.
+    A caller who needs all that done by now, such as `flush`, has the link do it to the end. That
+    includes `finish_sending`, if a first try may leave writes in the outbox.
     """
 
     def __init__(
         self,
         runtime: Runtime[Any],
         stored: StoredKeys,
-        feed: Feed,
+        reader: LogReader,
         frequency: Duration | None,
-        longest_period_seconds: float = 0.1,
+        finish_sending: Callable[[], None] | None = None,
     ) -> None:
-        self._runtime, self._stored, self._link, self._feed = runtime, stored, stored.link, feed
+        self._runtime, self._stored, self._link = runtime, stored, stored.link
+        self._reader, self._feed, self._finish_sending = reader, reader.feed, finish_sending
         # A poll also fetches other processes' events, so it comes often whatever the timeout.
         period_ns = max(stored.shortest_ns // 10, 10 * MILLISECOND_NS)
         if frequency is not None:
             period_ns = min(period_ns, max(nanoseconds("frequency", frequency), MILLISECOND_NS))
-        self._period_seconds = min(period_ns / SECOND_NS, longest_period_seconds, 0.1)
+        self._period_seconds = min(period_ns / SECOND_NS, self._feed.lease_seconds / 8, 0.1)
         self._next_poll = self._next_send = self._news_at = 0.0
         self._end_seen = 0
         self._finished = self._gave_up = False
         self._link.attach(self._round, [stored.outbox.send, weakly(self._release)])
         runtime.attach(self)
         runtime.lock.run(runtime.keep_alive, True)  # another process may write at any time
-        stored.outbox.hold_for(weakly(feed.open))
+        stored.outbox.hold_for(weakly(reader.open))
         self._link.open_in_constructor(stored.send, runtime)
 
     # The `Source` protocol.
@@ -117,7 +109,7 @@ class StoreSource:
             await self._link.close(waiter)
 
     def listen(self, listener: Listener) -> None:
-        self._feed.listen(listener)
+        self._reader.listen(listener)
         self._runtime.start_if_possible()
 
     def on_start(self) -> None:
@@ -134,7 +126,7 @@ class StoreSource:
         pass
 
     def after_fork(self) -> None:
-        for part in self._link, self._stored.outbox, self._feed:
+        for part in self._link, self._stored.outbox, self._reader:
             part.after_fork()
 
     # What the link runs.
@@ -158,13 +150,13 @@ class StoreSource:
         period, forgives = self._period_seconds, self._stored.terms.pauses != "count"
         if forgives and self._runtime.loop_watch.ping() > period / 2:
             # A blocked loop can't hear heartbeats, so this process mustn't move the map's time.
-            self._feed.keep_leases()
+            self._feed.groups.keep_leases()
             return period
         began, swept = monotonic(), self._stored.writes.sweep()
         crowded = self._runtime.delivery.backlog >= self._stored.max_keys
         self._stored.keep_up()
-        more = not crowded and self._feed.follow(swept.last)
-        more |= self._feed.tend(swept.last, eager=False)
+        more = not crowded and self._reader.follow(swept.last)
+        more |= self._reader.tend(swept.last, eager=False)
         if is_busy := swept.last != self._end_seen:
             self._end_seen, self._news_at = swept.last, began
         pause = period / 2 if is_busy else period
@@ -172,7 +164,7 @@ class StoreSource:
             # News comes in runs, so look again soon after some, and less often as it recedes. The
             # extra polls take a fifth of the time at most, which leaves a slow link free for calls.
             pause = min(pause, max((began - self._news_at) / 4, 4 * (monotonic() - began), 0.01))
-        if self._feed.has_work():
+        if self._reader.has_work():
             pause = min(pause, 0.005)
         if swept.wait is not None:
             # There is a floor, so that deadlines a millisecond apart don't cost a trip each.
@@ -182,16 +174,17 @@ class StoreSource:
     def _catch_up(self, eager: bool = True) -> int:
         """Send, sweep what is due, and issue all events. Return how many keys were due."""
         self._stored.send()
-        self._feed.finish_sending()
+        if self._finish_sending:
+            self._finish_sending()
         count = 0
         for _ in range(_SWEEPS_AT_MOST):
             due, end = self._stored.sweep_all(self._feed.meanwhile)
             count += due
-            while self._feed.follow(end):
+            while self._reader.follow(end):
                 self._feed.meanwhile()
-            if not self._feed.has_work():
+            if not self._reader.has_work():
                 break
-        while self._feed.tend(end, eager):
+        while self._reader.tend(end, eager):
             self._feed.meanwhile()
         return count
 
@@ -212,7 +205,7 @@ class StoreSource:
 
     def _release(self) -> None:
         if not self._gave_up:
-            self._feed.release()
+            self._feed.groups.release()
 
     def _end(self) -> None:
         self._runtime.lock.run(self._runtime.bus.end_streams)
@@ -225,7 +218,7 @@ class StoreSource:
             self._finish()
         if self._runtime.delivery.backlog:
             with suppress(StoreUnavailable):
-                self._feed.keep_leases()
+                self._feed.groups.keep_leases()
         else:
             self._link.stop()
         return self._period_seconds
