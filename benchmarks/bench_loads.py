@@ -5,7 +5,7 @@ import csv
 import os
 import random
 import time
-from itertools import cycle
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -25,7 +25,6 @@ CALLS = {
     "`get`": "m.get(key)",
     "`remaining`": "m.remaining(key)",
     "`len`": "len(m)",
-    "`remove`, then join": "m.remove(key); m.insert_or_update(key)",
 }
 
 
@@ -92,25 +91,15 @@ def bench_mixed_timeouts(record):
         compare(record, "Heartbeat, mixed timeouts", run, shuffled(keys), locked_cachetools())
 
 
-def bench_changing_timeouts(record):
-    dice = random.Random(1)
-    timeouts = cycle([dice.uniform(TTL / 2, TTL * 2) for _ in range(100_003)])
-    with TimeoutMap(TTL) as m:
+def bench_general_path(record):
+    with TimeoutMap(TTL, on_timeout=ignore) as m:
 
         def run(keys):
-            for key, timeout in zip(keys, timeouts, strict=False):
-                m.insert_or_update(key, timeout=timeout)
+            for key in keys:
+                m.insert_or_update(key, seen_at=datetime.now(UTC))
 
-        measure = "Heartbeat with another timeout each time"
-        compare(record, measure, run, shuffled(names(1000), SAMPLE), locked_cachetools())
-
-
-def bench_churn_with_a_subscriber(record):
-    with TimeoutMap(TTL) as m:
-        m.subscribe(ignore)
-        churn, order = loop_of(CALLS["`remove`, then join"], m), shuffled(names(1000), SAMPLE)
-        measure = "`remove`, then join, both delivered"
-        compare(record, measure, lambda keys: (churn(keys), m.flush()), order, locked_cachetools())
+        order = shuffled(names(1000), SAMPLE)
+        compare(record, "Heartbeat with `seen_at`", run, order, locked_cachetools())
 
 
 @pytest.mark.parametrize("who", [US, PEER])

@@ -142,13 +142,6 @@ def bench_new_key(timed, who):
     timed("New key", who, lambda beat: beat(keys), len(keys), setup=CONTENDERS[who], rounds=5)
 
 
-@pytest.mark.parametrize("who", [US, "cachebox"])
-def bench_new_keys_in_a_batch(timed, keep, who):
-    keys = names(200_000)
-    setup = (lambda: keep(TimeoutMap(TTL)).insert_or_update_many) if who == US else boxed
-    timed("New keys in a batch, per key", who, lambda beat: beat(keys), len(keys), setup, rounds=5)
-
-
 @pytest.mark.parametrize("who", [US, "cachebox", "cachebox update"])
 def bench_batch(timed, keep, who):
     keys, m, cache = names(1000), keep(TimeoutMap(TTL)), cachebox.TTLCache(0, TTL)
@@ -179,7 +172,7 @@ def bench_mass_expiry(timed, who):
 
     def fill():
         clock = ManualClock()
-        clock.manual = False  # the real poller and pool, on a clock that can be moved
+        clock.manual = False  # the real poller and executor, on a clock that can be moved
         if who == US:
             m = TimeoutMap(TTL, on_timeout=ignore, clock=clock, pauses="count")
             for key in keys:
@@ -261,21 +254,3 @@ def bench_lateness(record):
 def chunk(keys, turn):
     start = turn * 500 % len(keys)
     return keys[start : start + 500]
-
-
-def bench_heartbeats_during_an_expiry(record):
-    """A heartbeat is due each millisecond. Its wait for the GIL counts too."""
-    waits = []
-    with TimeoutMap(3, on_timeout=ignore) as m:
-        m.insert_or_update_many(names(MILLION))
-        m.insert_or_update("alive", timeout=TTL)
-        time.sleep(max(m.remaining("user-0") - 0.05, 0))
-        while (
-            m._deadlines.departures < MILLION
-        ):  # `len` and `stats` would do the sweeping themselves
-            due = time.perf_counter() + 0.001
-            time.sleep(0.001)
-            m.insert_or_update("alive")
-            waits.append(time.perf_counter() - due)
-    record("Heartbeat during a 1M-key expiry, p99", US, percentile(waits, 99) * 1e3, "ms")
-    record("Heartbeat during a 1M-key expiry, worst", US, max(waits) * 1e3, "ms")

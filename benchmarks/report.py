@@ -16,7 +16,7 @@ HEADLINES = [
     "Memory per key, 1M keys",
     "200k timeouts, to the last callback, per key",
     "Lateness among 1M beating keys, p99",
-    "`remove`, then join, both delivered",
+    "Heartbeat with `seen_at`",
     "Heartbeat on Redis",
     "`get` on Redis",
     "`Presence.heartbeat`, 1k users",

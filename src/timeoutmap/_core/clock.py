@@ -10,6 +10,8 @@ from typing import Protocol, runtime_checkable
 
 from .durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
 
+_TRIES = range(5)
+
 
 class Follower(Protocol):
     """What a manual clock needs of the objects whose time it moves."""
@@ -51,8 +53,9 @@ class SystemClock:
 
     def origin(self) -> int:
         # A thread switch between the two clocks would skew every `last_seen` that follows.
-        for _ in range(5):
-            before, wall, after = self.read(), time.time_ns(), self.read()
+        read = self.read
+        for _ in _TRIES:
+            before, wall, after = read(), time.time_ns(), read()
             if after - before < 5 * MICROSECOND_NS:
                 break
         return wall - after
@@ -106,8 +109,8 @@ class Timeline:
         self._eras = [(-NEVER, clock.origin())]
 
     def now(self) -> int:
-        reading = self.read()
-        if reading > self.horizon:
+        read = self.read  # Python is slow to call an attribute that isn't a method
+        if (reading := read()) > self.horizon:
             reading, self.is_waiting = self.horizon, True
         return reading - self.lost_ns
 
@@ -134,15 +137,13 @@ class Timeline:
 
     def moment(self, wall: int, now: int) -> int:
         """Invert `wall`. A time within a pause gives the pause, and a future one gives `now`."""
-        self._align(now, stalled=False)
-        end = now
-        for start, offset in reversed(self._eras):
-            if wall - offset >= start:
-                break
-            end = start
-        return min(wall - offset, end)
+        self._align(now)
+        eras, era, end = self._eras, -1, now
+        while (moment := wall - eras[era][1]) < eras[era][0]:
+            era, end = era - 1, eras[era][0]
+        return moment if moment < end else end
 
-    def _align(self, now: int, stalled: bool) -> None:
+    def _align(self, now: int, stalled: bool = False) -> None:
         offset = self._clock.origin() + self.lost_ns
         if stalled or abs(offset - self._eras[-1][1]) > _WALL_STEP_NS:
             self._eras.append((now, offset))

@@ -151,7 +151,6 @@ class Deadlines(Generic[K, V]):
     """
 
     __slots__ = (
-        "_filed_by",
         "_in_hand",
         "_magnitudes",
         "_peak",
@@ -181,8 +180,6 @@ class Deadlines(Generic[K, V]):
         self.arrivals: Bucket[K] = NOWHERE
         self.vacancies = 0
         self.departures = 0
-        # For the keys whose timeout has changed: a time by which their entry is sure to come up.
-        self._filed_by: dict[K, int] = {}
         self._in_hand: dict[K, int] = {}  # the keys that `pop_due` took out of the index
         self._magnitudes = dict[int, int]()  # how many of `timeouts` have each bit length
         self._peak = 0
@@ -208,22 +205,12 @@ class Deadlines(Generic[K, V]):
             bucket = self.index.file(key, stamp + timeout_ns, now)
             self._stale += 1
         if timeout_ns != usual:
-            if old is not None:
-                self._filed_by[key] = stamp + timeout_ns if bucket is not None else old + usual
             self._set_timeout(key, timeout_ns)
         self.stamps[key] = stamp
         if self._stale > len(self.stamps) + self.spare_entries:
             self._reindex()
             return None
         return bucket
-
-    def retime(self, key: K, now: int, timeout_ns: int) -> bool:
-        """Stamp a key and change its timeout, if the index needn't know. Return whether so."""
-        if self._filed_by.get(key, NEVER) > now + timeout_ns:
-            return False
-        self.stamps[key] = now
-        self._set_timeout(key, timeout_ns)
-        return True
 
     def stamp_many(self, keys: list[K], now: int) -> tuple[list[K], list[K]]:
         """Give keys the stamp `now`. Return those that were new, and those that can't be hashed."""
@@ -249,8 +236,6 @@ class Deadlines(Generic[K, V]):
             self._stale += 1
         if self.timeouts:
             self._set_timeout(key, self.timeout_ns)
-        if self._filed_by:
-            self._filed_by.pop(key, None)
         value = self.values.pop(key, None) if self.values else None
         if self.departures > self._tidy_at:
             self._tidy()
@@ -265,10 +250,7 @@ class Deadlines(Generic[K, V]):
         file = self.index.file
         due = self._in_hand = {}
         self.arrivals, self.vacancies = NOWHERE, 0
-        taken = self.index.take(now, self.stamps, limit)
-        for key in taken if self._filed_by else ():
-            self._filed_by.pop(key, None)
-        for key in taken:
+        for key in self.index.take(now, self.stamps, limit):
             if (stamp := stamp_of(key)) is None:
                 self._stale -= 1
             elif (deadline := stamp + (own.get(key, usual) if own else usual)) <= now:
@@ -290,25 +272,18 @@ class Deadlines(Generic[K, V]):
         self.values = {key: value for key, value in self.values.items() if key in stamps}
         self.timeouts = {key: span for key, span in self.timeouts.items() if key in stamps}
         self.inherited = {key for key in self.inherited if key in stamps}
-        self._filed_by = {}
         self._magnitudes = dict(Counter(span.bit_length() for span in self.timeouts.values()))
         self._reindex()
 
     def check_invariants(self) -> None:
         """Raise `AssertionError` unless all that the class's account says is true."""
         assert not self._in_hand
-        assert self.stamps.keys() >= {
-            *self.values,
-            *self.timeouts,
-            *self.inherited,
-            *self._filed_by,
-        }
+        assert self.stamps.keys() >= {*self.values, *self.timeouts, *self.inherited}
         assert self.timeout_ns not in self.timeouts.values()
         assert self._magnitudes == Counter(span.bit_length() for span in self.timeouts.values())
         comes_up = self.index.times(self.stamps)
         for key, stamp in self.stamps.items():
             assert self.index.earliest <= comes_up[key] <= stamp + self.timeout_of(key), key
-            assert comes_up[key] <= self._filed_by.get(key, NEVER), key
 
     def _set_timeout(self, key: K, timeout_ns: int) -> None:
         magnitudes = self._magnitudes
@@ -344,5 +319,4 @@ class Deadlines(Generic[K, V]):
         # A dict keeps its largest table for good, while a copy has one that fits.
         self.stamps, self.values = dict(self.stamps), dict(self.values)
         self.timeouts, self.inherited = dict(self.timeouts), {*self.inherited}
-        self._filed_by = dict(self._filed_by)
         self._peak = len(self.stamps)

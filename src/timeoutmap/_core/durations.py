@@ -46,9 +46,13 @@ def timestamp(name: str, moment: datetime) -> int:
     """Check the datetime given for the parameter `name`, and count it from the Unix epoch."""
     if not isinstance(moment, datetime):
         raise InvalidType(f"{name} must be an aware datetime, not {moment!r}")
-    if moment.utcoffset() is None:
-        raise InvalidValue(f"{name} must have a time zone, such as tzinfo=UTC, not {moment!r}")
-    return (moment - _EPOCH) // _RESOLUTION * MICROSECOND_NS
+    try:
+        since = moment - _EPOCH
+    except TypeError:
+        raise InvalidValue(
+            f"{name} must have a time zone, such as tzinfo=UTC, not {moment!r}"
+        ) from None
+    return (since.days * 86_400 + since.seconds) * SECOND_NS + since.microseconds * MICROSECOND_NS
 
 
 def to_datetime(stamp: int) -> datetime:

@@ -17,12 +17,11 @@ from .._runtime.runtime import ErrorHandler, Runtime
 from .mapping import KEEP, ExpiringMapping, Unset, beat_in_chunks, in_chunks
 from .pacer import Pacer, Pauses
 from .sweeper import CHUNK, Sweeper
-from .table import Found, KeyTable
+from .table import KeyTable, Lookup
 
 T = TypeVar("T")
 
 _KINDS = Joined, TimeOut, Removed
-_NOW_IF_PRESENT: Any = object()  # as `seen_at`, it makes a heartbeat a `touch`
 
 
 class TimeoutMap(ExpiringMapping[K, V]):
@@ -104,10 +103,11 @@ class TimeoutMap(ExpiringMapping[K, V]):
         """
         timeout_ns = None if timeout is None else nanoseconds("timeout", timeout)
         lock = self._lock
-        if lock.busy or lock.queued or (seen_at is not None and seen_at is not _NOW_IF_PRESENT):
+        if lock.busy or lock.queued or seen_at is not None:
             return self._beat(key, value, timeout_ns, seen_at)
 
-        # While all is calm, a heartbeat only writes the time. That is most of what a map ever does,
+        # While all is calm, there are two shortcuts: a present key only needs the time, and a new
+        # one can share the place in the index of the last. That is most of what a map ever does,
         # and `lock.run` would cost as much again, so this step takes the lock by hand.
         mutex = lock.mutex
         try:
@@ -122,20 +122,13 @@ class TimeoutMap(ExpiringMapping[K, V]):
                 if pacer.timeline.lost_ns:
                     now -= pacer.timeline.lost_ns
                 if key in deadlines.stamps:
-                    if (
-                        timeout_ns is None
-                        or timeout_ns == deadlines.timeout_of(key)
-                        or (
-                            timeout_ns >= pacer.paced_for_ns
-                            and deadlines.retime(key, now, timeout_ns)
-                        )
-                    ):
+                    if timeout_ns is None or timeout_ns == deadlines.timeout_of(key):
                         deadlines.stamps[key] = now
                         if value is not KEEP:
                             _released_on_return = deadlines.values.get(key)
                             deadlines.values[key] = value
                         return False
-                elif deadlines.vacancies and timeout_ns is None and seen_at is None:
+                elif deadlines.vacancies and timeout_ns is None:
                     deadlines.vacancies -= 1
                     deadlines.arrivals.append(key)
                     if value is not KEEP:
@@ -164,24 +157,17 @@ class TimeoutMap(ExpiringMapping[K, V]):
     def _beat(
         self, key: K, value: V | Unset, timeout_ns: int | None, seen_at: datetime | None
     ) -> bool:
-        may_join = seen_at is not _NOW_IF_PRESENT
-        stamp = timestamp("seen_at", seen_at) if may_join and seen_at is not None else None
-        absent = self._write(self._table.beat, key, value, timeout_ns, stamp, may_join)
-        if absent is None:  # the step was deferred, or ignored
-            return not may_join if self._runtime.closed else not self._table.peek(key)
-        return absent
+        stamp = None if seen_at is None else timestamp("seen_at", seen_at)
+        joined = self._write(self._table.beat, key, value, timeout_ns, stamp)
+        if joined is None:  # the step was deferred, or ignored
+            return not (self._runtime.closed or self._table.peek(key))
+        return joined
 
     def _write(self, step: Callable[..., T], *args: Any) -> T | None:
+        """Run a step that needs the map open. Return `None` if it was deferred, or is ignored."""
         if self._pacer.timeline.is_waiting:
             self._pacer.attend()
         return self._runtime.write(step, args)
-
-    def _change(self, step: Callable[[K, bool], T | None], key: K) -> T | None:
-        """Run a step that can tell whether all is calm, which spares it the checks of `_write`."""
-        lock = self._lock
-        if not lock.busy and (result := lock.run(step, key, True)) is not None:
-            return result
-        return self._write(step, key, False)
 
     def insert_or_update_many(self, keys: Iterable[K]) -> int:
         """Record a heartbeat for each key, and return how many joined.
@@ -196,7 +182,16 @@ class TimeoutMap(ExpiringMapping[K, V]):
 
     def touch(self, key: K, value: V | Unset = KEEP) -> bool:
         """Refresh a key only if it is present, and return whether it was."""
-        return not self._heartbeat(key, value, None, _NOW_IF_PRESENT)
+        if (found := self._touch(key, value)) is None:  # the step was deferred, or ignored
+            return not self._runtime.closed and bool(self._table.peek(key))
+        return found != ()
+
+    def _touch(self, key: K, value: V | Unset) -> tuple[Any] | tuple[()] | None:
+        # A calm map is open, and a `close` that slips in does no harm, since no key can join here.
+        read = self._pacer.read
+        if read() < self._pacer.calm_until:
+            return self._lock.run(self._table.touch, key, value)
+        return self._write(self._table.touch, key, value)
 
     def __setitem__(self, key: K, value: V) -> None:
         self._heartbeat(key, value)
@@ -221,7 +216,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
 
     def _take(self, key: K) -> tuple[object, V] | tuple[()]:
         table, lock = self._table, self._lock
-        if (item := self._change(table.take, key)) is not None:
+        if (item := self._write(table.take, key)) is not None:
             return item
         # The step was deferred, or ignored. Answer as it would, and let no one else have the key.
         if (found := table.peek(key)) and not self._runtime.closed:
@@ -246,7 +241,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
 
     # Reads.
 
-    def _find(self, key: Any) -> Found:
+    def _find(self, key: Any) -> Lookup:
         if self._pacer.timeline.is_waiting:
             self._pacer.attend()
         found = self._lock.run(self._table.find, key)
@@ -266,7 +261,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
             value = deadlines.values.get(key)
             if deadlines.departures == departures:  # a departure is counted before its value goes
                 return value
-        found: tuple[Any, ...] | None = self._change(self._table.touch, key) if touch else None
+        found: tuple[Any, ...] | None = self._touch(key, KEEP) if touch else None
         if found is None:
             found = self._find(key)
         return found[-1] if found else default  # both steps give the value last

@@ -132,25 +132,25 @@ class ExpiringMapping(MutableMapping[K, V]):
 
     def keys(self) -> KeysView[K]:
         """Return a view of the keys."""
-        return Keys(self)
+        return SnapshotKeys(self)
 
     def items(self) -> ItemsView[K, V]:
         """Return a view of the keys with their values."""
-        return Items(self, self._items)
+        return SnapshotItems(self, self._items)
 
     def values(self) -> ValuesView[V]:
         """Return a view of the values."""
-        return Values(self, self._items)
+        return SnapshotValues(self, self._items)
 
 
-class Keys(KeysView[K]):
+class SnapshotKeys(KeysView[K]):
     _mapping: "ExpiringMapping[Any, Any]"
 
     def __iter__(self) -> Iterator[K]:
         return iter(self._mapping)
 
 
-class Items(ItemsView[K, V]):
+class SnapshotItems(ItemsView[K, V]):
     def __init__(self, mapping: Mapping[K, V], walk: Callable[[], Iterator[tuple[K, V]]]) -> None:
         super().__init__(mapping)
         self._walk = walk
@@ -159,7 +159,7 @@ class Items(ItemsView[K, V]):
         return self._walk()
 
 
-class Values(ValuesView[V]):
+class SnapshotValues(ValuesView[V]):
     def __init__(self, mapping: Mapping[K, V], walk: Callable[[], Iterator[tuple[K, V]]]) -> None:
         super().__init__(mapping)
         self._walk = walk

@@ -44,7 +44,6 @@ class Pacer:
         "_runtime",
         "_timeout_range",
         "calm_until",
-        "paced_for_ns",
         "read",
         "timeline",
     )
@@ -67,7 +66,6 @@ class Pacer:
         self.timeline = Timeline(runtime.clock or real_clock)
         self.read = self.timeline.read
         self.calm_until = 0
-        self.paced_for_ns = NEVER  # the shortest timeout that the polls are sure to be in time for
         self._next_poll = self._overdue_at = NEVER  # readings of the clock
         self._polled_at = self._late_ns = 0
 
@@ -104,7 +102,7 @@ class Pacer:
         return period_ns / SECOND_NS
 
     def note_deadline(self, deadline: int) -> None:
-        """Note a new deadline that is no nearer than `paced_for_ns`."""
+        """Note a new deadline that is no nearer than the shortest timeout in use."""
         if (reading := deadline + self.timeline.lost_ns) < self.calm_until:
             self.calm_until = reading
 
@@ -149,7 +147,6 @@ class Pacer:
     def _pace(self) -> tuple[int, int]:
         """Return the time between polls, and the slack."""
         shortest_ns, longest_ns = self._timeout_range()
-        self.paced_for_ns = shortest_ns
         period_ns = max(min(self._frequency_ns, shortest_ns // 10), MILLISECOND_NS)
         when_busy = min(4 * self._late_ns, longest_ns // 10)
         return period_ns, min(max(shortest_ns // 10, 10 * MILLISECOND_NS, when_busy), SECOND_NS)

@@ -14,7 +14,7 @@ from .mapping import KEEP, Unset
 from .pacer import Pacer
 from .sweeper import CHUNK, check_backlog, check_room
 
-Found: TypeAlias = tuple[int, Any] | tuple[()]
+Lookup: TypeAlias = tuple[int, Any] | tuple[()]
 """The nanoseconds that a key has left, and its value; or nothing, if it is absent."""
 
 
@@ -48,7 +48,7 @@ class KeyTable(Generic[K, V]):
 
     # Looking.
 
-    def peek(self, key: K) -> Found:
+    def peek(self, key: K) -> Lookup:
         """Look a key up without changing anything, which is safe in the middle of a step."""
         deadlines = self.deadlines
         if (stamp := deadlines.stamps.get(key)) is None or key in self.promised:
@@ -56,7 +56,7 @@ class KeyTable(Generic[K, V]):
         left_ns = stamp + deadlines.timeout_of(key) - self._timeline.now()
         return (left_ns, deadlines.values.get(key)) if left_ns > 0 else ()
 
-    def find(self, key: K) -> Found:
+    def find(self, key: K) -> Lookup:
         if left_ns := self._left_ns(key, self._timeline.now()):
             return left_ns, self.deadlines.values.get(key) if self.deadlines.values else None
         return ()
@@ -72,50 +72,52 @@ class KeyTable(Generic[K, V]):
         )
 
     def _left_ns(self, key: K, now: int) -> int:
-        """Return the time until a key's deadline, or zero if it is absent."""
-        if (stamp := self.deadlines.stamps.get(key)) is None:
+        """Return the time until a key's deadline, or zero if it is absent or times out now."""
+        deadlines = self.deadlines
+        if (stamp := deadlines.stamps.get(key)) is None:
             return 0
-        if (left_ns := stamp + self.deadlines.timeout_of(key) - now) > 0:
+        if (left_ns := stamp + deadlines.timeout_of(key) - now) > 0:
             return left_ns
         self.expire([key], now)
         return 0
 
     # Heartbeats.
 
-    def beat(
-        self, key: K, value: V | Unset, timeout_ns: int | None, seen_at: int | None, may_join: bool
-    ) -> bool:
-        """Record a heartbeat. Return whether the key was absent, unless the heartbeat is stale."""
+    def beat(self, key: K, value: V | Unset, timeout_ns: int | None, seen_at: int | None) -> bool:
+        """Record a heartbeat, and return whether the key joined."""
         deadlines, pacer = self.deadlines, self.pacer
         seen = now = self._timeline.now()
-        left_ns = self._left_ns(key, now)
+        if deadlines.index.earliest <= now:
+            self._left_ns(key, now)  # which times it out if it is overdue
+        is_new = key not in deadlines.stamps
         usual_ns = deadlines.timeout_of(key)
         span_ns = timeout_ns or usual_ns
         if seen_at is not None:
             seen = self._timeline.moment(seen_at, now)
-            latest = deadlines.stamps[key] if left_ns else seen
-            # A datetime has lost the nanoseconds, and is no older for that.
-            if seen + MICROSECOND_NS <= latest or max(seen, latest) + span_ns <= now:
+            if not is_new and seen < (latest := deadlines.stamps[key]):
+                # A datetime has lost the nanoseconds, and is no older for that.
+                if seen + MICROSECOND_NS <= latest:
+                    return False
+                seen = latest
+            if seen + span_ns <= now:
                 return False
-            seen = max(seen, latest)
-        if not left_ns:
-            if not may_join:
-                return True
+        if is_new:
             self._admit(now)
         elif deadlines.inherited:
             deadlines.inherited.discard(key)
         if value is not KEEP:
-            self._runtime.lock.release_later(deadlines.values.get(key))
-            deadlines.values[key] = value
-        bucket = deadlines.set(key, seen, now, span_ns)
-        if span_ns < usual_ns or not left_ns:  # otherwise the deadline has only been put off
-            if seen_at is not None or span_ns < min(usual_ns, pacer.paced_for_ns):
-                pacer.hasten(seen + span_ns, now)
-            else:
-                pacer.note_deadline(seen + span_ns)
+            self._set_value(key, value)
+        if is_new or span_ns != usual_ns:
+            bucket = deadlines.set(key, seen, now, span_ns)
+        else:  # the deadline is only put off, which the index needn't know
+            bucket, deadlines.stamps[key] = None, seen
+        if span_ns < usual_ns or (is_new and seen_at is not None):
+            pacer.hasten(seen + span_ns, now)
+        elif is_new:
+            pacer.note_deadline(seen + span_ns)
         if pacer.calm_until <= now < deadlines.index.earliest:
             pacer.update()
-        if left_ns:
+        if not is_new:
             return False
         if Joined in self._bus.audiences:
             self.announce_join(key, seen)
@@ -152,24 +154,28 @@ class KeyTable(Generic[K, V]):
                 self._bus.publish(audience, map(Joined, new, repeat(None), seen), len(new))
         return len(new), others + refused
 
-    def touch(self, key: K, only_if_calm: bool) -> tuple[Any] | tuple[()] | None:
+    def touch(self, key: K, value: V | Unset) -> tuple[Any] | tuple[()]:
         """Refresh a key if it is present, and return its value."""
-        deadlines, pacer = self.deadlines, self.pacer
-        read = pacer.read
-        if (reading := read()) < pacer.calm_until:
-            if key not in deadlines.stamps:
-                return ()
-            deadlines.stamps[key] = reading - self._timeline.lost_ns
-        elif only_if_calm:
-            return None
-        elif self.beat(key, KEEP, None, None, False):
+        deadlines, now = self.deadlines, self._timeline.now()
+        if deadlines.index.earliest <= now:
+            self._left_ns(key, now)  # which times it out if it is overdue
+        if key not in deadlines.stamps:
             return ()
+        deadlines.stamps[key] = now
+        if deadlines.inherited:
+            deadlines.inherited.discard(key)
+        if value is not KEEP:
+            self._set_value(key, value)
         return (deadlines.values.get(key),)
 
     def find_or_join(self, key: K, value: V) -> tuple[Any]:
         if not self._left_ns(key, self._timeline.now()):
-            self.beat(key, value, None, None, True)
+            self.beat(key, value, None, None)
         return (self.deadlines.values.get(key),)
+
+    def _set_value(self, key: K, value: V) -> None:
+        self._runtime.lock.release_later(self.deadlines.values.get(key))
+        self.deadlines.values[key] = value
 
     def _admit(self, now: int) -> None:
         """Get ready for a new key, or raise `MapFull`."""
@@ -186,20 +192,12 @@ class KeyTable(Generic[K, V]):
 
     # Leaving.
 
-    def take(self, key: K, only_if_calm: bool = False) -> tuple[K, V] | tuple[()] | None:
-        """Remove a key. While all is calm, the map is open and no key is overdue or inherited."""
-        deadlines, pacer, is_ours = self.deadlines, self.pacer, True
-        read = pacer.read
-        if read() < pacer.calm_until:
-            if key not in deadlines.stamps:
-                return ()
-        elif only_if_calm:
-            return None
-        elif not self._left_ns(key, self._timeline.now()):
+    def take(self, key: K) -> tuple[K, V] | tuple[()]:
+        if not self._left_ns(key, self._timeline.now()):
             return ()
-        elif key in deadlines.inherited:
-            deadlines.inherited.remove(key)
-            is_ours = False
+        deadlines = self.deadlines
+        is_ours = key not in deadlines.inherited
+        deadlines.inherited.discard(key)
         value, stamp = deadlines.discard(key)
         self._removals += is_ours
         if Removed in self._bus.audiences and is_ours:
