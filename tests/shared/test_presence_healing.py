@@ -87,7 +87,7 @@ def test_a_device_heals_whose_own_late_heartbeat_finds_it_overdue(open_chat, red
     chat.flush()
     # This one keeps the store's time going, but leaves the overdue for the other to find.
     other = open_chat(redis_url, timeout=0.5)
-    other._runner._writer._settle = lambda *args: None
+    other._runner._writer._settle = lambda *args, **options: None
     with beating(lambda: chat.heartbeat("ann", "tab")):
         with relay.down():
             outlast(0.8)

@@ -283,7 +283,7 @@ def test_new_options_reach_the_keys_though_the_process_that_brought_them_dies(st
     stopped.make(1000).heartbeat("a")
     stopped.close()
     with monkeypatch.context() as patch:
-        patch.setattr(Writer, "sweep", lambda writer: writer._steps.sweep())  # it visits no key
+        patch.setattr(Writer, "sweep", lambda writer: writer._steps.sweep())  # it settles no key
         stopped.make(10)
         stopped.close()
     news = stopped.listen(join(stopped))

@@ -53,7 +53,7 @@ class Replica:
         self.feed = Feed(runtime, stored, self._events_for_group, lease_seconds, setup.retry)
         self.announcer = Announcer(runtime, make_view())
         self.keys: dict[str, Known] = {}
-        self.to_visit: dict[str, None] = {}  # the keys that need a run, though no timer is due
+        self.to_run: dict[str, None] = {}  # the keys that need a run, though no timer is due
         self.is_moving = False  # then it may be halfway through an entry, and no run can rely on it
         self._runtime, self._stored, self._rule = runtime, stored, rule
         self._make_view, self._known_at = make_view, known_at
@@ -95,10 +95,10 @@ class Replica:
         return self.feed.groups.tend(min(end, self.cursor), eager)
 
     def has_work(self) -> bool:
-        return bool(self.to_visit)
+        return bool(self.to_run)
 
     def after_fork(self) -> None:
-        self.to_visit.clear()
+        self.to_run.clear()
         self.is_moving = False
         self.feed.groups.after_fork()
         self._rule.after_fork()
@@ -154,11 +154,14 @@ class Replica:
     def _correct_view(self, key: str) -> None:
         """A line's news was lost, so tell the listeners how the key's state differs from before."""
         history: list[Any] = []
-        with suppress(*UNREADABLE):
-            history = self._rule.history(decode_key(key), self.keys[key])
+        try:
+            if known := self.keys.get(key):
+                history = self._rule.history(decode_key(key), known)
+        except UNREADABLE:
+            self.to_run[key] = None  # the writer mends it, or gives it up
         with suppress(*UNREADABLE):  # a key that can't be decoded has never been in the view
-            self.announcer.announce(self.announcer.view.correct(decode_key(key), history), False)
-        self.to_visit[key] = None  # if its state is unreadable too, the writer gives it up
+            news = self.announcer.view.correct(decode_key(key), history)
+            self.announcer.announce(news, timed_out=False)
 
     def _take(self, line: Line, change: Change) -> None:
         _apply(self.keys, key := line.key, change)
@@ -171,9 +174,9 @@ class Replica:
                 self._withhold(line.id or 0, [each for each in logged if each not in news])
             self.announcer.announce(news, timed_out)
             if has_inputs:
-                self.to_visit[key] = None
+                self.to_run[key] = None
         if key == self._rule.shared_key:
-            self.to_visit |= dict.fromkeys(self._rule.affected(self.keys))
+            self.to_run |= dict.fromkeys(self._rule.affected(self.keys))
 
     def _withhold(self, id: int, news: News) -> None:
         """Keep news for the groups, which read the log after us. Ids follow the store's clock."""
@@ -195,16 +198,17 @@ class Replica:
                     view.apply(event)
             except UNREADABLE as error:
                 self._stored.report_unreadable(key, error)
-                self.to_visit[key] = None  # the writer mends it, or gives it up
+                self.to_run[key] = None  # the writer mends it, or gives it up
             if place % BATCH == 0:
                 meanwhile()
 
         def replace() -> None:
-            if self.exists:
-                self.to_visit |= dict.fromkeys(self._rule.recover(self.keys))
-            waiting = self._runtime.bus.announce_gap() if self.exists else self._early
+            waiting = self._early
+            if self.exists:  # then the log had a gap
+                self.to_run |= dict.fromkeys(self._rule.recover(self.keys))
+                waiting = [*self._runtime.bus.announce_gap()]
             self.announcer.view, self.keys, self.feed.cursor = view, keys, cursor
-            self.to_visit |= dict.fromkeys(self._rule.affected(keys))
+            self.to_run |= dict.fromkeys(self._rule.affected(keys))
             self._early = []
             for listener in waiting:
                 self._admit(listener)
@@ -241,7 +245,7 @@ class Replica:
         """Rewrite the states of format 1, and return whether there were any."""
         revisions = []
         for key, known in list(keys.items()):
-            if known.head.startswith("{"):
+            if known.is_of_format_1:
                 try:
                     update = self._rule.upgrade(known.head)
                     revisions.append(

@@ -26,9 +26,13 @@ R = TypeVar("R")
 
 
 class StoredRunner(Generic[V]):
-    """The `Runner` on a store. `timeout_ns` is the silence that mustn't be overlooked in a delay.
+    """The `Runner` on a store. The `Writer` sends its inputs, and the `Replica` answers its reads.
 
-    `shortest_ns` is the rule's shortest timer, and `first` is an input for its shared key.
+    Args:
+        kind: The word by which the store tells this rule's maps from others.
+        timeout_ns: A heartbeat that waits this long in the outbox would cost a false alarm.
+        shortest_ns: The rule's shortest timer, which sets the pace of the polls.
+        first: An input for the rule's shared key, which goes before all others.
     """
 
     def __init__(
@@ -115,7 +119,8 @@ class StoredRunner(Generic[V]):
                 with suppress(StoreUnavailable):
                     run_to_end(self._source.catch_up(Blocking()))
         if not self._replica.exists:
-            advice = "; enter `async with` before reading" * (runtime.driver_name == "asyncio")
+            is_async = runtime.driver_name == "asyncio"
+            advice = "; enter `async with` before reading" if is_async else ""
             raise StoreUnavailable(f"{link.store.label} has not answered yet{advice}")
         return runtime.lock.read(answer)
 

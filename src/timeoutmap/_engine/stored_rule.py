@@ -29,6 +29,10 @@ class Known:
     def state(self) -> str:
         return self.head.partition(" ")[2]
 
+    @property
+    def is_of_format_1(self) -> bool:
+        return self.head.startswith("{")
+
 
 class Change(NamedTuple):
     """A line of the log. An empty head or value stands for one that is gone."""
@@ -61,7 +65,7 @@ class Case(NamedTuple):
     rows: dict[str, Row]  # the parts that it asked for, and any that are due, by name
     removals: dict[str, int]  # the stamps of the removals that it asked for
     time: StoreTime
-    shared: dict[str, Row]  # among these are the head and the parts of the rule's `shared_key`
+    shared: dict[str, Row]  # all that was read, with the head and the parts of the `shared_key`
 
 
 class NewPart(NamedTuple):
@@ -87,7 +91,7 @@ Timer: TypeAlias = tuple[str, int] | tuple[str, int, int]
 
 
 class StoredRule(Protocol):
-    """A pure rule, and its state as text. A caller runs only `encode` and `accept`."""
+    """A pure rule, and its state as text. It runs on the link, except where this says not."""
 
     key_name: str
     """What an error calls one of its keys."""
@@ -96,8 +100,13 @@ class StoredRule(Protocol):
     beginnings: frozenset[Any]
     """Both are as on `Rule`."""
 
+    commuting: frozenset[Any]
+    """The calls whose order doesn't matter, so that in a run of them a repeat replaces its like."""
+
     shared_key: str
     """A key on whose state every other key's depends, or "" if there is none."""
+
+    # In the caller.
 
     def encode(self, input: Input) -> Input:
         """Return a caller's input as the other methods take it, or raise if it can't be stored."""
@@ -105,11 +114,7 @@ class StoredRule(Protocol):
     def accept(self, key: str, input: Input, made_ns: int) -> Input | None:
         """Take note of an input on its way to the store. Return any for the shared key with it."""
 
-    def describe(self, keys: dict[str, Any], store: Keys, copy: dict[str, Known]) -> dict[Any, Any]:
-        """Answer `Runner.look_up` from the store itself. Each key comes under its stored text."""
-
-    def commutes(self, input: Input) -> bool:
-        """Return whether, in a run of such inputs, a repeat may replace its like."""
+    # Refreshing.
 
     def timers(self, key: str, known: Known | None, input: Input) -> Sequence[Timer] | None:
         """Return the parts whose deadlines an input puts off.
@@ -118,7 +123,10 @@ class StoredRule(Protocol):
         input may be taken ahead of this one.
         """
 
-    def note_refreshed(self, key: str, input: Input) -> None: ...
+    def note_refreshed(self, key: str, input: Input) -> None:
+        """Hear that a refresh was all that a key's only input needed."""
+
+    # Running the rule for a key.
 
     def further_inputs(self, key: str, known: Known) -> list[tuple[int, Input]]:
         """Return any inputs of the rule's own that must come first, each after its `made_ns`."""
@@ -126,7 +134,8 @@ class StoredRule(Protocol):
     def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
         """Return the names of the parts and of the removals that `run` needs to see."""
 
-    def run(self, case: Case) -> Update: ...
+    def run(self, case: Case) -> Update:
+        """Take the inputs and the timers that are due. The result may lose a race, and be void."""
 
     def give_up(self, case: Case, farewell: News) -> Update:
         """Return what replaces a state for which `run` has raised. This mustn't read that state.
@@ -137,10 +146,13 @@ class StoredRule(Protocol):
     def note_stored(self, key: str, head: str) -> None:
         """Hear that the last `run` for a key stands."""
 
-    def tag(self, state: str) -> str: ...
+    def tag(self, state: str) -> str:
+        """Return the word by which the store counts and lists a key, such as its status."""
 
     def counted(self, old_tag: str, new_tag: str, note: str) -> list[str]:
         """Return which of the store's "joins", "timeouts" and "removals" a new tag adds to."""
+
+    # Following the log.
 
     def news(
         self, key: Hashable, note: str, known: Known | None, id: int | None
@@ -153,16 +165,24 @@ class StoredRule(Protocol):
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
         """The shared key may have changed. Return the keys that need a run for that."""
 
+    # Making a copy, at the start or after a gap.
+
     def recover(self, before: dict[str, Known]) -> Iterable[str]:
         """The log had a gap. Return the keys for which there are `further_inputs`."""
 
     def history(self, key: Hashable, known: Known) -> list[Any]:
         """Return the events that lead from nothing to a state."""
 
-    def seen_ns(self, known: Known) -> int: ...
+    def seen_ns(self, known: Known) -> int:
+        """Return the wall time of the last sign of life that a head knows of."""
 
     def upgrade(self, text: str) -> Update:
         """Return what stands for a state of format 1."""
+
+    # The rest.
+
+    def describe(self, keys: dict[str, Any], store: Keys, copy: dict[str, Known]) -> dict[Any, Any]:
+        """Answer `Runner.look_up` from the store itself. Each key comes under its stored text."""
 
     def after_fork(self) -> None: ...
 
@@ -180,23 +200,30 @@ def revision_for(
 ) -> Revision:
     """`head` is what must still be stored, and `state` is the rule's text in it."""
     logged = {name: part.value for name, part in update.parts.items() if part.is_logged}
-    new, line, old_tag, new_tag = head, "", "", ""
-    if update.state != state:
-        old_tag, new_tag = (each and rule.tag(each) for each in (state, update.state))
-    if update.state != state or update.note or logged:
+    is_changed = update.state != state
+    new_head, line = head, ""  # a change to unlogged parts alone leaves the head as it is
+    if is_changed or update.note or logged:
         tokens = [*(tokens_of(head) if state else ()), token][-_TOKENS_KEPT:]
-        new = update.state and f"{','.join(tokens)} {update.state}"
-        line = Change(new, update.note, logged).encode()
+        new_head = f"{','.join(tokens)} {update.state}" if update.state else ""
+        line = Change(new_head, update.note, logged).encode()
+    old_tag = rule.tag(state) if is_changed and state else ""
+    new_tag = rule.tag(update.state) if is_changed and update.state else ""
+    parts = [
+        Part(key + SEPARATOR + name, new.value, new.deadline, new.seen, new.span, new.seen_before)
+        for name, new in update.parts.items()
+    ]
+    # An empty line for each further event, which then has an id of its own.
+    further_lines = [Change(new_head, "", {}).encode() for _ in range(update.ids - 1)]
     return Revision(
         key,
         head,
-        new,
+        new_head,
         update.deadline,
         line,
-        [Part(key + SEPARATOR + name, *part[:-1]) for name, part in update.parts.items()],
+        parts,
         [(key + SEPARATOR + name, made_us) for name, made_us in update.removals.items()],
         old_tag,
         new_tag,
         rule.counted(old_tag, new_tag, update.note) if old_tag != new_tag else (),
-        [Change(new, "", {}).encode()] * (update.ids - 1) if update.ids > 1 else (),
+        further_lines,
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from time import monotonic
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from .._core.errors import StoreUnavailable
 from .._stores.codec import UNREADABLE
@@ -36,44 +36,63 @@ class Backlog:
 
     Within an epoch, repeats merge into the last of them. If other inputs have come in between, the
     first is kept too, since what those do may depend on whether it has made the key live.
+
+    If the reply to a write is lost, we can't tell whether its inputs were stored. But each write
+    leaves its token in the key's head, so the next try looks there, and leaves out what it covers.
     """
 
-    __slots__ = ("doubts", "epoch", "inputs", "last")
+    __slots__ = ("_epoch", "_epoch_of", "_unconfirmed", "inputs")
 
     def __init__(self) -> None:
         self.inputs: dict[tuple[int, Input, bool], int] = {}  # `made_ns` by epoch, input, is_repeat
-        self.epoch = 0
-        self.last: object = None  # what the latest epoch is a run of
-        self.doubts: dict[str, int] = {}  # the writes whose reply was lost, each with its epoch
+        self._epoch = 0
+        self._epoch_of: object = None  # the input that it repeats, or `True` if its inputs commute
+        self._unconfirmed: dict[str, int] = {}  # the last epoch of each such write, by token
 
     def add(self, made_ns: int, input: Input, commutes: bool) -> None:
-        run: object = True if commutes else input
-        if run != self.last:
-            self.epoch, self.last = self.epoch + 1, run
-        first = self.epoch, input, False
+        epoch_of: object = True if commutes else input
+        if epoch_of != self._epoch_of:
+            self._epoch, self._epoch_of = self._epoch + 1, epoch_of
+        first = self._epoch, input, False
         is_repeat = first in self.inputs and first != next(reversed(self.inputs))
-        self.inputs.pop(slot := (self.epoch, input, is_repeat), None)
+        self.inputs.pop(slot := (self._epoch, input, is_repeat), None)  # so that it goes last
         self.inputs[slot] = made_ns
 
-    def doubt(self, token: str) -> None:
-        self.doubts[token], self.last = self.epoch, None
+    def note_lost_reply(self, token: str) -> None:
+        """All the inputs so far may be stored. Later ones begin a new epoch, to be told apart."""
+        self._unconfirmed[token], self._epoch_of = self._epoch, None
 
-    def after(self, tokens: list[str]) -> list[tuple[int, Input]]:
-        """Return the inputs that are in none of these writes."""
-        done = max((self.doubts.get(token, 0) for token in tokens), default=0)
+    def unstored(self, head: str = "") -> list[tuple[int, Input]]:
+        """Return the inputs, each after its `made_ns`, but for those that a head shows stored."""
+        done = max((self._unconfirmed.get(token, 0) for token in tokens_of(head)), default=0)
         return [(ns, input) for (epoch, input, _), ns in self.inputs.items() if epoch > done]
 
 
-Buffered: TypeAlias = tuple[int, Input] | Backlog
-"""The usual write, which is a single input, is only that and its `made_ns`."""
+Unsent: TypeAlias = tuple[int, Input] | Backlog
+"""What the outbox has for a key. Most often that is a single input, after its `made_ns`."""
+
+
+class Plan(NamedTuple):
+    """What a run of the rule for one key needs."""
+
+    key: str
+    known: Known
+    inputs: list[tuple[int, Input]]
+    parts: set[str]  # this and the next are names, to be read from the store
+    removals: set[str]
 
 
 class Writer:
-    """The outbox's `Writes` for a rule.
+    """The outbox's `Writes` for a rule. It runs on the link.
 
-    Most inputs only put deadlines off, so each is first tried as a refresh. For the rest, the
-    rule runs on the replica's state. A result is stored if the head is still the replica's. A key
-    that keeps losing that race stays in the outbox, and holds up no other.
+    Most inputs only put deadlines off, so each is first tried as a refresh. A key that needs more,
+    or whose timer is due, is *settled*:
+
+    1. The copy catches up with the log.
+    2. One look at the store fetches what the copy lacks: the time, and the parts' deadlines.
+    3. The rule runs, and its result is stored if the key's head is still the one that it ran on.
+
+    A key that keeps losing that race stays in the outbox, and holds up no other.
     """
 
     def __init__(self, steps: Steps, rule: StoredRule) -> None:
@@ -98,78 +117,87 @@ class Writer:
 
     # The `Writes` protocol.
 
-    def merge(self, older: Buffered, newer: Buffered) -> Buffered:
+    def merge(self, older: Unsent, newer: Unsent) -> Unsent:
         if isinstance(older, tuple) and isinstance(newer, tuple) and older[1] == newer[1]:
             return newer
         backlog = self._as_backlog(older)
-        for made_ns, input in [newer] if isinstance(newer, tuple) else newer.after([]):
-            backlog.add(made_ns, input, self._rule.commutes(input))
+        for made_ns, input in [newer] if isinstance(newer, tuple) else newer.unstored():
+            backlog.add(made_ns, input, input[0] in self._rule.commuting)
         return backlog
 
-    def count(self, write: Buffered) -> int:
+    def count(self, write: Unsent) -> int:
         return 1 if isinstance(write, tuple) else max(len(write.inputs), 1)
 
-    def weigh(self, write: Buffered) -> int:
+    def weigh(self, write: Unsent) -> int:
         return _BYTES_AN_INPUT * self.count(write)
 
-    def deliver(self, batch: list[tuple[str, Buffered]]) -> None:
+    def deliver(self, batch: list[tuple[str, Unsent]]) -> None:
         rest = self._steps.until_in_time(lambda: self._refresh(batch))
         pending = {key: self._as_backlog(write) for key, write in rest.items()}
         try:
-            self._settle(pending, {}, lambda: None)
+            self._settle(pending, due={}, meanwhile=lambda: None)
         finally:
             batch[:] = pending.items()
             self._is_behind |= bool(pending)
 
-    def hurry(self, batch: list[tuple[str, Buffered]]) -> None:
+    def hurry(self, batch: list[tuple[str, Unsent]]) -> None:
         batch[:] = self._steps.until_in_time(lambda: self._refresh(batch)).items()
         self._is_behind |= bool(batch)
 
     def sweep(self) -> Swept:
-        swept, due = self._steps.sweep(), dict[str, list[str]]()
+        swept = self._steps.sweep()
+        due: dict[str, list[str]] = {}  # the names of each key's parts that are due
         for row_key in swept.due:
             key, is_part, name = row_key.partition(SEPARATOR)
-            due.setdefault(key, []).extend([name] * bool(is_part))
-        pending = {key: Backlog() for key in (*due, *islice(self._replica.to_visit, BATCH))}
+            names = due.setdefault(key, [])
+            if is_part:
+                names.append(name)
+        pending = {key: Backlog() for key in (*due, *islice(self._replica.to_run, BATCH))}
         count = len(pending)
-        self._settle(pending, due, self._stored.keep_up)
-        if len(pending) == count:
+        self._settle(pending, due, meanwhile=self._stored.keep_up)
+        if len(pending) == count:  # none was settled, so the caller mustn't come back at once
             return swept._replace(due=[])
         self._stored.keep_up()
-        return self._steps.sweep()._replace(due=swept.due)
+        return self._steps.sweep()._replace(due=swept.due)  # the log and the next deadline moved
 
-    def _as_backlog(self, write: Buffered) -> Backlog:
+    def _as_backlog(self, write: Unsent) -> Backlog:
         if isinstance(write, Backlog):
             return write
-        backlog = Backlog()
-        backlog.add(*write, self._rule.commutes(write[1]))
+        backlog, (made_ns, input) = Backlog(), write
+        backlog.add(made_ns, input, input[0] in self._rule.commuting)
         return backlog
 
-    def _refresh(self, batch: list[tuple[str, Buffered]]) -> dict[str, Buffered] | None:
-        """Put off what deadlines we can. Return the keys that need more than that."""
+    # Refreshing.
+
+    def _refresh(self, batch: list[tuple[str, Unsent]]) -> dict[str, Unsent] | None:
+        """Put off what deadlines we can. Return the keys that need more, or `None` if too late."""
         rule, keys, stamp = self._rule, self._replica.keys, self._steps.clock.stamper()
         groups: dict[tuple[int, tuple[int, ...]], Refresh] = {}
-        needy: set[str] = set()
+        to_settle: set[str] = set()
         for key, write in batch:
-            for made_ns, input in (write,) if isinstance(write, tuple) else write.after([]):
+            for made_ns, input in (write,) if isinstance(write, tuple) else write.unstored():
                 timers = rule.timers(key, keys.get(key), input)
-                if timers is None or not rule.commutes(input):
-                    needy.add(key)
+                if timers is None or input[0] not in rule.commuting:
+                    to_settle.add(key)
                 if timers is None:
                     break
                 made_us = stamp(made_ns)
-                for timer in timers:  # the store keeps milliseconds, so those share a stamp
-                    if (group := groups.get(when := (made_us // 1000, timer[1:]))) is None:
-                        group = groups[when] = Refresh(made_us, timer[1], [], *timer[2:])
-                    group.keys.append(key + SEPARATOR + timer[0])
+                for timer in timers:
+                    name, span_and_seen = timer[0], timer[1:]
+                    # The store keeps milliseconds, so the inputs of one may share a stamp.
+                    if (group := groups.get(alike := (made_us // 1000, span_and_seen))) is None:
+                        group = groups[alike] = Refresh(made_us, timer[1], [], *timer[2:])
+                    group.keys.append(key + SEPARATOR + name)
         missed = self._steps.refresh(list(groups.values())) if groups else set[str]()
         if missed is None:
             return None
-        needy.update(row_key.partition(SEPARATOR)[0] for row_key in missed)
+        to_settle.update(row_key.partition(SEPARATOR)[0] for row_key in missed)
         for key, write in batch:
-            if key not in needy and isinstance(write, tuple):
+            if key not in to_settle and isinstance(write, tuple):
                 rule.note_refreshed(key, write[1])
-        return {key: write for key, write in batch if key in needy}
+        return {key: write for key, write in batch if key in to_settle}
+
+    # Settling.
 
     def _settle(
         self, pending: dict[str, Backlog], due: dict[str, list[str]], meanwhile: Callable[[], None]
@@ -177,8 +205,9 @@ class Writer:
         """Run the rule for some keys, and delete from `pending` those whose result is stored."""
         replica, shared = self._replica, self._rule.shared_key
         if shared in pending and len(pending) > 1:  # the others are to be decided on its new state
-            self._settle(first := {shared: pending[shared]}, due, meanwhile)
-            if not first:
+            alone = {shared: pending[shared]}
+            self._settle(alone, due, meanwhile)
+            if not alone:
                 del pending[shared]
         for _ in range(_TRIES):
             if not pending or replica.is_moving or not replica.exists:
@@ -192,60 +221,32 @@ class Writer:
                 return
 
     def _try(self, pending: dict[str, Backlog], due: dict[str, list[str]]) -> None:
-        rule, token, plans = self._rule, secrets.token_hex(4), {}
-        for key, backlog in pending.items():
-            known = self._replica.keys.get(key) or Known()
-            inputs = [*rule.further_inputs(key, known), *backlog.after(tokens_of(known.head))]
-            parts, removals = rule.wants(known, [input for _, input in inputs], due.get(key, []))
-            plans[key] = known, inputs, parts.union(due.get(key, ())), removals
-        shared = self._replica.keys.get(rule.shared_key) or Known()
-        rows = [*plans, *(key + SEPARATOR + name for key in plans for name in plans[key][2])]
-        found = self._steps.look(
-            list(dict.fromkeys([*rows, *self._shared_rows()])),
-            [key + SEPARATOR + name for key in plans for name in plans[key][3]],
-        )
-        stamp, revisions = self._stamper(found), []
-        for key, plan in plans.items() if _head_in(found, rule.shared_key) == shared.head else ():
-            if _head_in(found, key) == plan[0].head:
-                revisions.append(self._decide(key, *plan, found, stamp, token))
+        plans = [self._plan(key, backlog, due.get(key, [])) for key, backlog in pending.items()]
+        shared_key = self._rule.shared_key
+        # Every run rests on the shared key too, so that is read in the same look.
+        shared = [self._plan(shared_key, Backlog(), [])] if shared_key else []
+        rows = [plan.key for plan in (*plans, *shared)]
+        rows += (plan.key + SEPARATOR + name for plan in (*plans, *shared) for name in plan.parts)
+        removals = [plan.key + SEPARATOR + name for plan in plans for name in plan.removals]
+        found = self._steps.look(list(dict.fromkeys(rows)), removals)
+        if not all(_is_current(plan, found) for plan in shared):
+            return
+        stamp, token = self._steps.clock.stamper(), secrets.token_hex(4)
+        cases = (_as_case(plan, found, stamp) for plan in plans if _is_current(plan, found))
+        revisions = [self._run(case, token) for case in cases]
         for step in _in_steps(revisions, self._steps.allowance):
             self._store(step, pending, token)
 
-    def _shared_rows(self) -> list[str]:
-        if not (key := self._rule.shared_key):
-            return []
-        names = self._rule.wants(self._replica.keys.get(key) or Known(), [], [])[0]
-        return [key, *(key + SEPARATOR + name for name in names)]
+    def _plan(self, key: str, backlog: Backlog, due: list[str]) -> Plan:
+        rule, known = self._rule, self._replica.keys.get(key) or Known()
+        inputs = [*rule.further_inputs(key, known), *backlog.unstored(known.head)]
+        parts, removals = rule.wants(known, [input for _, input in inputs], due)
+        return Plan(key, known, inputs, parts.union(due), removals)
 
-    def _stamper(self, found: Found) -> Callable[[int], int]:
-        """Return a function from readings to stamps, none of which is later than the look."""
-        stamp, latest_us = self._steps.clock.stamper(), found.time.clock_us
-        return lambda made_ns: min(stamp(made_ns), latest_us)
-
-    def _decide(
-        self,
-        key: str,
-        known: Known,
-        inputs: list[tuple[int, Input]],
-        parts: set[str],
-        removals: set[str],
-        found: Found,
-        stamp: Callable[[int], int],
-        token: str,
-    ) -> Revision:
-        prefix = key + SEPARATOR
-        case = Case(
-            key,
-            known,
-            [Stamped(stamp(made_ns), input) for made_ns, input in inputs],
-            {name: row for name in parts if (row := found.rows.get(prefix + name))},
-            {name: made for name in removals if (made := found.removals.get(prefix + name))},
-            found.time,
-            found.rows,
-        )
+    def _run(self, case: Case, token: str) -> Revision:
+        rule, known = self._rule, case.known
         try:
-            update = self._rule.run(case)
-            return revision_for(self._rule, key, known.head, known.state, update, token)
+            return revision_for(rule, case.key, known.head, known.state, rule.run(case), token)
         except Exception as error:
             return self._give_up(case, error, token)
 
@@ -265,24 +266,40 @@ class Writer:
         try:
             answers = self._steps.revise(changes) if changes else []
         except StoreFull:  # new keys wait for room, and the others mustn't look silent
-            if len(old := [each for each in revisions if each.old]) < len(revisions):
-                self._store(old, pending, token)
+            existing = [each for each in revisions if each.old]
+            if len(existing) < len(revisions):
+                self._store(existing, pending, token)
             raise
         except StoreUnavailable:
             self._steps.allowance.note_failure(began)
             for each in changes:
-                pending[each.key].doubt(token)
+                pending[each.key].note_lost_reply(token)
             raise
         lost = {each.key for each, done in zip(changes, answers, strict=True) if not done}
         for each in revisions:
             if each.key not in lost:
                 del pending[each.key]
-                self._replica.to_visit.pop(each.key, None)
+                self._replica.to_run.pop(each.key, None)
                 self._rule.note_stored(each.key, each.new)
 
 
-def _head_in(found: Found, key: str) -> str:
-    return found.rows[key].value if key in found.rows else ""
+def _is_current(plan: Plan, found: Found) -> bool:
+    """Return whether the store has the head that the copy has."""
+    row = found.rows.get(plan.key)
+    return plan.known.head == (row.value if row else "")
+
+
+def _as_case(plan: Plan, found: Found, stamp: Callable[[int], int]) -> Case:
+    prefix, latest_us = plan.key + SEPARATOR, found.time.clock_us  # no input is later than the look
+    return Case(
+        plan.key,
+        plan.known,
+        [Stamped(min(stamp(made_ns), latest_us), input) for made_ns, input in plan.inputs],
+        {name: row for name in plan.parts if (row := found.rows.get(prefix + name))},
+        {name: made for name in plan.removals if (made := found.removals.get(prefix + name))},
+        found.time,
+        found.rows,
+    )
 
 
 def _in_steps(revisions: list[Revision], allowance: Allowance) -> Iterator[list[Revision]]:

@@ -70,7 +70,8 @@ class StoreSource:
         self._finished = self._gave_up = False
         self._link.attach(self._round, [stored.outbox.send, weakly(self._release)])
         runtime.attach(self)
-        runtime.lock.run(runtime.keep_alive, True)  # another process may write at any time
+        # An event is always owed, since another process may write at any time.
+        runtime.lock.run(partial(runtime.keep_alive, owes=True))
         stored.outbox.hold_for(weakly(reader.open))
         self._link.open_in_constructor(stored.send, runtime)
 

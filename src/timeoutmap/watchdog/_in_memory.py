@@ -44,7 +44,7 @@ class WatchdogRule:
         if input:
             change.take(input, now, self._timeline.wall(now))
         change.finish()
-        events, visit = change.events, []
+        events, affected = change.events, []
         if not change.is_watched:
             self._held.discard(key)
             return _outcome(None, events, Standing(key), now)
@@ -63,11 +63,11 @@ class WatchdogRule:
         if input and self._feed_timeout and input[0] is Transition.heartbeat:
             heard = [(now, self._timeline.wall(now))]
             if feed_events := step_feed(self._feed, self._options, self._timeline, now, heard):
-                events, visit = feed_events + events, [FEED, *self._held]
+                events, affected = feed_events + events, [FEED, *self._held]
             self._restored_at = self._feed.restored_at
         if change.span < self.shortest_ns:
             self.shortest_ns = min(self.shortest_ns, max(change.span, _SHORTEST_PACED_NS))
-        return _outcome(watch, events, standing, now, visit)
+        return _outcome(watch, events, standing, now, affected)
 
     def refresh(self, state: Watch, heartbeat: Input, now: int) -> bool:
         if not (kind := state.heartbeat_kind):
@@ -116,10 +116,10 @@ def _outcome(
     events: list[Any],
     standing: Standing | None,
     now: int,
-    visit: Sequence[Hashable] = (),
+    affected: Sequence[Hashable] = (),
 ) -> Outcome[Watch]:
     news, went_down = as_news(events)
     if standing:
         news.append((standing, ()))
     due = min(watch.due, now + LONGEST_NS) if watch else 0
-    return Outcome(watch, due, news, went_down, visit)
+    return Outcome(watch, due, news, went_down, affected)

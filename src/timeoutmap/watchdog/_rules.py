@@ -158,7 +158,7 @@ class Transition:
         due = down_at if late_at == NEVER else late_at
         if due <= now:
             # Whenever the feed comes back, its grace lasts at least this long. A key that has had
-            # its grace already is visited at that time.
+            # its grace already is looked at again at that time.
             watch.is_held = True
             return now + span
         if watch.settings.slots and due < NEVER:

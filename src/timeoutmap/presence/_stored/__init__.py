@@ -22,7 +22,6 @@ from .update import REPLAY, Edits, Intake, device_in, is_sign
 _BIG = 64  # parts
 _MOST_KEPT = 1000
 _DEVICES_ASKED = 8
-_COMMUTING = Transition.heartbeat, Transition.activity, Transition.typing
 
 
 def encode_name(name: Hashable) -> str | None:
@@ -35,6 +34,7 @@ class StoredPresence:
     key_name, shared_key = "user", ""
     signs_of_life = frozenset(SIGNS_OF_LIFE)
     beginnings = frozenset({*SIGNS_OF_LIFE, Transition.set_info} - {Transition.heartbeat})
+    commuting = frozenset({Transition.heartbeat, Transition.activity, Transition.typing})
 
     def __init__(self, timing_ns: Timing, steps: Steps) -> None:
         self._timing = Timing(*(span and milliseconds(span) for span in astuple(timing_ns)))
@@ -56,9 +56,6 @@ class StoredPresence:
 
     def describe(self, keys: dict[str, Any], store: Keys, copy: dict[str, Known]) -> dict[Any, Any]:
         return dict(zip(keys.values(), read_contacts(list(keys), store, copy), strict=True))
-
-    def commutes(self, input: Input) -> bool:
-        return input[0] in _COMMUTING
 
     def timers(self, key: str, known: Known | None, input: Input) -> list[tuple[str, int]] | None:
         call, timing = input[0], self._timing

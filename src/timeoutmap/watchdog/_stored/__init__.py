@@ -20,7 +20,7 @@ from .._settings import Options, Settings
 from .._state import PLAIN
 from . import layout
 from .layout import FEED_KEY, OF_PART, PART, Common, State, StoreTimes
-from .visit import FORGOTTEN, is_overtaken, overtakers, visit_feed, visit_key
+from .run import FORGOTTEN, is_overtaken, overtakers, run_feed, run_key
 
 _PLAIN = str(PLAIN)  # as a state begins
 
@@ -34,6 +34,7 @@ class StoredWatchdog:
 
     key_name, shared_key = "key", FEED_KEY
     signs_of_life, beginnings = SIGNS_OF_LIFE, frozenset({Transition.fail})
+    commuting = frozenset({Transition.heartbeat})
 
     def __init__(self, options: Options) -> None:
         self.options = options  # the store's, once we have seen them
@@ -58,9 +59,6 @@ class StoredWatchdog:
         if input[0] == GREET:
             self._groups[input[1][0]] = None
         return None
-
-    def commutes(self, input: Input) -> bool:
-        return input[0] is Transition.heartbeat
 
     def timers(self, key: str, known: Known | None, input: Input) -> list[Timer] | None:
         if known and input[0] is Transition.heartbeat and known.state.startswith(_PLAIN):
@@ -88,7 +86,7 @@ class StoredWatchdog:
     def run(self, case: Case) -> Update:
         alarm_id = self._alarm_ids.get(case.key)
         if case.key == FEED_KEY:
-            return visit_feed(case, self.options, alarm_id)
+            return run_feed(case, self.options, alarm_id)
         for made_us, (call, *details) in case.inputs:
             if call is Transition.expect and not is_overtaken(case, made_us, call):
                 self._expected[case.key] = details[0]
@@ -97,7 +95,7 @@ class StoredWatchdog:
         if case.shared is not self._last_look[0]:  # a batch's keys share one look
             self._last_look = case.shared, self.shared_in(case.shared, case.time)
         common, times = self._last_look[1]
-        return visit_key(case, common, times, alarm_id)
+        return run_key(case, common, times, alarm_id)
 
     def give_up(self, case: Case, farewell: News) -> Update:
         """The key is watched anew, and is down until it is heard. The feed only begins anew."""

@@ -33,7 +33,7 @@ def is_overtaken(case: Case, made_us: int, call: Any) -> bool:
     return bool(stamps) and any(made_us < stamps.get(name, 0) for name in overtakers(call))
 
 
-def visit_key(case: Case, common: Common, times: StoreTimes, alarm_id: int | None) -> Update:
+def run_key(case: Case, common: Common, times: StoreTimes, alarm_id: int | None) -> Update:
     """`alarm_id` is that of the key's last alarm, if this process has read it in the log."""
     state, items, removals = case.known.state, [], {}
     watch = layout.decode(state) if state else None
@@ -57,7 +57,7 @@ def visit_key(case: Case, common: Common, times: StoreTimes, alarm_id: int | Non
     return _update(case, state, watch, change.span, items, removals)
 
 
-def visit_feed(case: Case, own: Options, alarm_id: int | None) -> Update:
+def run_feed(case: Case, own: Options, alarm_id: int | None) -> Update:
     """`own` are the options to store if there are none, and no input brings any."""
     times, common = StoreTimes(case.time), layout.decode_common(case.known.state)
     inputs = _load(case, common.feed.watch, times) if common else case.inputs
