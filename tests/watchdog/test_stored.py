@@ -17,7 +17,7 @@ from timeoutmap.schedule import cron
 from timeoutmap.shared._groups import Group
 from timeoutmap.shared._steps import Steps
 from timeoutmap.watchdog import Down, FeedLost, FeedRestored, Health, Late, Recovered, Watchdog
-from timeoutmap.watchdog._opening import open_stored
+from timeoutmap.watchdog._watchdog import open_stored
 
 on_sqlite = pytest.mark.parametrize("stopped", ["sqlite"], indirect=True)
 on_redis = pytest.mark.parametrize("stopped", ["redis"], indirect=True)

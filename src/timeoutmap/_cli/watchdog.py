@@ -32,7 +32,7 @@ class _DurationOrZero(DurationType):
 
 
 def open_watchdog(name: str, create_with: timedelta | None = None) -> "Watchdog[Any]":
-    from ..watchdog._opening import open_stored
+    from ..watchdog._watchdog import open_stored
 
     return open_stored(common.store_url(), name, create_with=create_with)
 
@@ -195,7 +195,7 @@ def list_watched(health: str | None, search: str, name: str, in_json: bool) -> N
     Example:
       timeoutmap watchdog list --name fleet --health down
     """
-    from ..watchdog._opening import find_stored
+    from ..watchdog._watchdog import find_stored
 
     find_stored(common.store_url(), name)  # this refuses a name that isn't a watchdog's
     found = list_all(name, search, health)

@@ -1,8 +1,8 @@
 """Runs a pure rule for each key, in memory or on a store. `Presence` and `Watchdog` use it.
 
-They talk to a `Runner`. That is a `LocalRunner`, which has the states and runs a `Rule` on them, or
-a `StoredRunner`, which runs a `StoredRule` on the states in a store. Either way the rule's news
-goes through an `Announcer`, which keeps the `View` that answers most reads.
+They talk to a `RuleRunner`. That is a `LocalRunner`, which has the states and runs a `Rule` on
+them, or a `StoredRunner`, which runs a `StoredRule` on the states in a store. Either way the rule's
+news goes through an `Announcer`, which keeps the `View` that answers most reads.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -76,7 +76,7 @@ class Setup:
         whole_number("max_keys", self.max_keys)
 
 
-class Runner(Protocol[V_co]):
+class RuleRunner(Protocol[V_co]):
     """A rule's states, wherever they are."""
 
     @property

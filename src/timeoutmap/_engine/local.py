@@ -176,7 +176,7 @@ class StateTable(Generic[S]):
 
 
 class LocalRunner(Generic[S, V]):
-    """The `Runner` in memory."""
+    """The `RuleRunner` in memory."""
 
     __slots__ = (
         "_announcer",

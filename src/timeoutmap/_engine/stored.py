@@ -26,7 +26,7 @@ R = TypeVar("R")
 
 
 class StoredRunner(Generic[V]):
-    """The `Runner` on a store. The `Writer` sends its inputs, and the `Replica` answers its reads.
+    """The `RuleRunner` on a store. The `Writer` sends inputs, and the `Replica` answers reads.
 
     Args:
         kind: The word by which the store tells this rule's maps from others.

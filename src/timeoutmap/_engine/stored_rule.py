@@ -182,7 +182,7 @@ class StoredRule(Protocol):
     # The rest.
 
     def describe(self, keys: dict[str, Any], store: Keys, copy: dict[str, Known]) -> dict[Any, Any]:
-        """Answer `Runner.look_up` from the store itself. Each key comes under its stored text."""
+        """Answer `RuleRunner.look_up` from the store itself. `keys` are by their stored text."""
 
     def after_fork(self) -> None: ...
 

@@ -15,7 +15,7 @@ from .._core.durations import Duration, nanoseconds
 from .._core.errors import InvalidType, InvalidValue, brief, one_of
 from .._core.events import Stats
 from .._core.retry import DEFAULT_RETRY, Retry
-from .._engine import Runner, Setup
+from .._engine import RuleRunner, Setup
 from .._engine.local import LocalRunner
 from .._map.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
@@ -97,7 +97,7 @@ class Presence(Service, Generic[U, R]):
         self._runtime = runtime = Runtime[Any](
             self, _lane_of, driver=driver, executor=executor, on_error=on_error, clock=clock
         )
-        self._runner: Runner[Roster]
+        self._runner: RuleRunner[Roster]
         self._devices_of: Callable[[Any], set[Any]]  # which reads a state in the runner's form
         if store is None:
             self._runner = LocalRunner(runtime, partial(PresenceRule, timing), Roster(), setup)

@@ -8,8 +8,7 @@ from .._core.durations import to_datetime
 from .._engine import News
 from .._runtime.bus import Batch
 from ._events import Down, FeedLost, FeedRestored, Health, Recovered
-from ._feed import FEED, of_feed
-from ._rules import standing_event
+from ._rules import FEED, of_feed, standing_event
 from ._state import Watch
 
 # The topics. A group that is new is also told, on a topic of its own, of the alarms that stand.

@@ -9,8 +9,7 @@ from .._engine import Input
 from .._engine.local import Outcome
 from ._board import Standing, as_news, standing_of
 from ._events import Health, Watched
-from ._feed import FEED, new_feed, step_feed
-from ._rules import SIGNS_OF_LIFE, Transition
+from ._rules import FEED, SIGNS_OF_LIFE, WatchChange, new_feed, step_feed
 from ._settings import Options
 from ._state import CAREFUL, LEARNING, UNDATED, Watch
 
@@ -20,7 +19,7 @@ _SHORTEST_PACED_NS = 100 * MILLISECOND_NS  # a learnt timeout mustn't make the p
 
 
 class WatchdogRule:
-    """An input is a call of `Transition`, and its arguments. The feed's watch is a key's too."""
+    """An input is a call of `WatchChange`, and its arguments. The feed's watch is a key's too."""
 
     signs_of_life = beginnings = SIGNS_OF_LIFE
 
@@ -60,7 +59,7 @@ class WatchdogRule:
             standing = None
         # The feed comes second. Its return releases the alarms that it held, and the key that
         # has just been heard mustn't be among them.
-        if input and self._feed_timeout and input[0] is Transition.heartbeat:
+        if input and self._feed_timeout and input[0] is WatchChange.heartbeat:
             heard = [(now, self._timeline.wall(now))]
             if feed_events := step_feed(self._feed, self._options, self._timeline, now, heard):
                 events, affected = feed_events + events, [FEED, *self._held]
@@ -107,8 +106,8 @@ class WatchdogRule:
     def describe(self, key: Hashable, state: Watch) -> Watched[Any]:
         return self._transition(key, state, self._timeline.now()).describe()
 
-    def _transition(self, key: Hashable, state: Watch | None, now: int) -> Transition:
-        return Transition(key, state, self._options, self._feed, self._timeline, now)
+    def _transition(self, key: Hashable, state: Watch | None, now: int) -> WatchChange:
+        return WatchChange(key, state, self._options, self._feed, self._timeline, now)
 
 
 def _outcome(

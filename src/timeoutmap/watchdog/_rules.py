@@ -1,18 +1,17 @@
-"""What time and each call do to a key. This reads no clock, and does no I/O."""
+"""What time and each call do to a key, and to the feed. This reads no clock, and does no I/O."""
 
 from datetime import datetime, timedelta
 from typing import Any
 
 from .._core.durations import MICROSECOND_NS, NEVER, SECOND_NS, to_datetime
-from ._events import Down, Health, Late, Recovered, Watched
-from ._gaps import Gaps
+from ._events import Down, FeedLost, FeedRestored, Health, Late, Recovered, Watched
 from ._settings import USUAL, Options, Settings
-from ._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, UNDATED, Feed, Times, Watch
+from ._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, UNDATED, FeedWatch, Gaps, Times, Watch
 
 NEW, UP, LATE, DOWN = Health
 
 
-class Transition:
+class WatchChange:
     """Changes one key's `watch` in place, and collects the events.
 
     A call may have waited in a buffer, so it is taken `at` the moment when it was made, and the
@@ -24,7 +23,7 @@ class Transition:
         key: Any,
         watch: Watch | None,
         options: Options,
-        feed: Feed | None,
+        feed: FeedWatch | None,
         times: Times,
         now: int,
     ) -> None:
@@ -282,7 +281,7 @@ class Transition:
         return to_datetime(self._times.wall(self._now) + moment - self._now)
 
 
-SIGNS_OF_LIFE = frozenset({Transition.heartbeat, Transition.expect, Transition.fail})
+SIGNS_OF_LIFE = frozenset({WatchChange.heartbeat, WatchChange.expect, WatchChange.fail})
 """The calls that begin to watch a key that is unknown."""
 
 
@@ -295,3 +294,43 @@ def standing_event(key: Any, watch: Watch) -> Late[Any] | Down[Any] | None:
     if watch.health is DOWN:
         return Down(key, last_seen=last_seen(watch), reason=watch.reason, reminder=watch.reminder)
     return Late(key, last_seen=last_seen(watch)) if watch.health is LATE else None
+
+
+# The rule for the feed is the rule for a key, told in other words.
+
+FEED = None
+"""The feed's key, which no caller may use."""
+
+HEARTBEAT = WatchChange.heartbeat, None
+
+
+# The inputs that only a stored feed takes. Each has one argument.
+DECLARE, DECLARE_IF_ABSENT, GREET = "declare", "declare if absent", "greet"
+
+
+def new_feed(now: int, wall: int) -> FeedWatch:
+    return FeedWatch(Watch(wall, wall, now))
+
+
+def step_feed(
+    feed: FeedWatch, options: Options, times: Times, now: int, heard: list[tuple[int, int]]
+) -> list[Any]:
+    """Take heartbeats, each as a moment and a wall time, and go on to `now`. Return the events."""
+    if not options.feed_timeout:
+        feed.watch.due = NEVER
+        return []
+    own = Options(options.feed_timeout, remind_every=options.remind_every)
+    change = WatchChange(FEED, feed.watch, own, None, times, now)
+    for at, wall in heard:
+        lost, was_down = feed.lost_at(options.feed_timeout), feed.watch.health is Health.DOWN
+        change.take(HEARTBEAT, at, wall)
+        if (was_down or lost <= at) and feed.watch.health is Health.UP:
+            feed.add_outage(lost, now)
+    change.finish()
+    return [of_feed(event) for event in change.events]
+
+
+def of_feed(event: Down[Any] | Recovered[Any]) -> FeedLost | FeedRestored:
+    if isinstance(event, Down):
+        return FeedLost(last_seen=event.last_seen, reminder=event.reminder)
+    return FeedRestored(last_seen=event.last_seen, silent_for=event.silent_for)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
+from contextlib import closing
 from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
@@ -12,10 +13,10 @@ from typing_extensions import TypeVar
 from .._core.clock import Clock
 from .._core.deadlines import IndexName
 from .._core.durations import Duration, nanoseconds, timestamp
-from .._core.errors import InvalidType, InvalidValue, brief, one_of
+from .._core.errors import IncompatibleStore, InvalidType, InvalidValue, brief, one_of
 from .._core.events import K, Stats
 from .._core.retry import DEFAULT_RETRY, Retry
-from .._engine import Runner, Setup
+from .._engine import RuleRunner, Setup
 from .._engine.local import LocalRunner
 from .._map.mapping import in_chunks
 from .._map.pacer import Pauses
@@ -23,13 +24,14 @@ from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
-from .._stores import StoreAddress
+from .._stores import StoreAddress, open_store
+from .._stores.codec import check_name
+from .._stores.protocols import Store, Summary
 from ..schedule import Schedule
 from ._board import ALARMS, ALL, GREETING, Board
 from ._events import Down, FeedLost, Health, WatchdogEvent, Watched
-from ._feed import DECLARE, DECLARE_IF_ABSENT, FEED, GREET, HEARTBEAT
 from ._in_memory import WatchdogRule
-from ._rules import Transition
+from ._rules import DECLARE, DECLARE_IF_ABSENT, FEED, GREET, HEARTBEAT, WatchChange
 from ._settings import Options, check_options, check_settings
 
 T = TypeVar("T", default=Any)
@@ -37,6 +39,7 @@ OnAlarm = Callable[[Down[K] | FeedLost], T]
 
 KIND = "watchdog"
 LONGEST_REASON = 4096
+_STAND_IN_SECONDS = 3600  # as the timeout, it counts only if the stored options are missing
 
 _is_joining = ContextVar("is_joining", default=False)
 """While this is set, a new watchdog leaves the stored options as they are. Commands need that."""
@@ -100,7 +103,7 @@ class Watchdog(Service, Generic[K]):
         )
         self._is_stored, self._has_feed = store is not None, feed_timeout is not None
         self._options: Callable[[], Options] = lambda: options
-        self._runner: Runner[Board]
+        self._runner: RuleRunner[Board]
         if store is None:
             self._runner = local = LocalRunner(
                 runtime, partial(WatchdogRule, options), Board(), setup
@@ -139,7 +142,7 @@ class Watchdog(Service, Generic[K]):
         if seen_at is None:
             self._runner.heartbeat(key, HEARTBEAT)
         else:
-            self._runner.heartbeat(key, (Transition.heartbeat, timestamp("seen_at", seen_at)))
+            self._runner.heartbeat(key, (WatchChange.heartbeat, timestamp("seen_at", seen_at)))
 
     def expect(
         self,
@@ -159,7 +162,7 @@ class Watchdog(Service, Generic[K]):
             InvalidValue: `late_after` isn't below the timeout, or a stored schedule has no zone.
         """
         settings = check_settings(timeout, late_after, schedule, self._options(), self._is_stored)
-        self._runner.write(_check(key), (Transition.expect, settings))
+        self._runner.write(_check(key), (WatchChange.expect, settings))
 
     def fail(self, key: K, reason: str) -> None:
         """Take a key down at once, or if it is down, change its reason.
@@ -168,7 +171,7 @@ class Watchdog(Service, Generic[K]):
         """
         if not isinstance(reason, str):
             raise InvalidType(f"reason must be a str, not {brief(reason)}")
-        self._runner.write(_check(key), (Transition.fail, reason[:LONGEST_REASON]))
+        self._runner.write(_check(key), (WatchChange.fail, reason[:LONGEST_REASON]))
 
     def snooze(self, key: K, duration: Duration) -> None:
         """Hold back a watched key's alarms for a while, after which any that is due comes.
@@ -176,11 +179,11 @@ class Watchdog(Service, Generic[K]):
         Heartbeats don't end a snooze. A `duration` of zero does.
         """
         span = nanoseconds("duration", duration, zero=True)
-        self._runner.write(_check(key), (Transition.snooze, span))
+        self._runner.write(_check(key), (WatchChange.snooze, span))
 
     def forget(self, key: K) -> None:
         """Stop watching a key, with no event. Its next heartbeat would begin anew."""
-        self._runner.write(_check(key), (Transition.forget,))
+        self._runner.write(_check(key), (WatchChange.forget,))
 
     # Reads. With a store they come after our own writes, and raise `StoreUnavailable` in an outage.
 
@@ -308,3 +311,44 @@ def _health(health: Health | str | None) -> Health | None:
 
 def _lane_of(event: object) -> Hashable:
     return getattr(event, "key", None)
+
+
+# Joining a stored watchdog without changing its options, as commands and the ping server do.
+
+
+def open_stored(
+    store: StoreAddress, name: str, *, create_with: Duration | None = None, **options: Any
+) -> Watchdog[Any]:
+    """Return the watchdog of that name. If there is none, `create_with` is a new one's timeout.
+
+    Raises:
+        InvalidValue: There is none, and nothing was created.
+        IncompatibleStore: The name belongs to something else.
+        StoreUnavailable: The store is down.
+    """
+    summary = find_stored(store, name, may_be_new=create_with is not None)
+    # No process of a watchdog that commands look after need be running, so its time mustn't stop.
+    pauses: Any = summary.terms.pauses if summary else "count"
+    token = _is_joining.set(True)
+    try:
+        timeout = _STAND_IN_SECONDS if create_with is None else create_with
+        return Watchdog(timeout, store=store, name=name, pauses=pauses, **options)
+    finally:
+        _is_joining.reset(token)
+
+
+def find_stored(store: StoreAddress, name: str, may_be_new: bool = False) -> Summary | None:
+    """Return a watchdog's summary, or raise as `open_stored` does."""
+    with closing(open_store(store, create=may_be_new)) as opened:
+        summary = opened.keys(check_name("name", name), None).summary()
+        if summary and summary.terms.kind != KIND:
+            raise IncompatibleStore(f"{name!r} is stored as a {summary.terms.kind}, not a {KIND}")
+        if not summary and not may_be_new:
+            others = ", ".join(map(repr, _names(opened)[:10])) or "none"
+            raise InvalidValue(f"{opened.label} has no watchdog {name!r}; it has {others}")
+    return summary
+
+
+def _names(store: Store) -> list[str]:
+    summaries = {name: store.keys(name, None).summary() for name in store.names()[0]}
+    return [name for name, each in summaries.items() if each and each.terms.kind == KIND]

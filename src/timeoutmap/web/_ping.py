@@ -20,7 +20,7 @@ from .._core.logger import log
 from .._stores import StoreAddress, open_store
 from .._stores.codec import check_name
 from ..watchdog import Watchdog
-from ..watchdog._opening import open_stored
+from ..watchdog._watchdog import open_stored
 
 _LONGEST_KEY_BYTES = 500  # even if each is escaped, that fits in a stored key
 _LONGEST_BODY_BYTES = 10_000

@@ -14,27 +14,26 @@ from ..._stores.codec import UNREADABLE
 from ..._stores.protocols import OWN_SPAN, Keys, Row, StoreTime
 from .._board import ALARMS, GREETING, as_news, standing_of
 from .._events import Health, Watched
-from .._feed import GREET, HEARTBEAT, new_feed
-from .._rules import SIGNS_OF_LIFE, Transition
+from .._rules import GREET, HEARTBEAT, SIGNS_OF_LIFE, WatchChange, new_feed
 from .._settings import Options, Settings
 from .._state import PLAIN
 from . import layout
-from .layout import FEED_KEY, OF_PART, PART, Common, State, StoreTimes
+from .layout import FEED_KEY, OF_PART, PART, Common, HeadText, StoreTimes
 from .run import FORGOTTEN, is_overtaken, overtakers, run_feed, run_key
 
 _PLAIN = str(PLAIN)  # as a state begins
 
 
 class StoredWatchdog:
-    """An input is a call of `Transition` and its arguments, or one of the feed's own.
+    """An input is a call of `WatchChange` and its arguments, or one of the feed's own.
 
     This also remembers what the process has declared, so that it can do so again if the store
     loses its data. Otherwise a key that never reports would be forgotten without a word.
     """
 
     key_name, shared_key = "key", FEED_KEY
-    signs_of_life, beginnings = SIGNS_OF_LIFE, frozenset({Transition.fail})
-    commuting = frozenset({Transition.heartbeat})
+    signs_of_life, beginnings = SIGNS_OF_LIFE, frozenset({WatchChange.fail})
+    commuting = frozenset({WatchChange.heartbeat})
 
     def __init__(self, options: Options) -> None:
         self.options = options  # the store's, once we have seen them
@@ -54,14 +53,14 @@ class StoredWatchdog:
         return input
 
     def accept(self, key: str, input: Input, made_ns: int) -> Input | None:
-        if input[0] is Transition.heartbeat:
+        if input[0] is WatchChange.heartbeat:
             return HEARTBEAT if self._has_own_feed or self._may_have_feed else None
         if input[0] == GREET:
             self._groups[input[1][0]] = None
         return None
 
     def timers(self, key: str, known: Known | None, input: Input) -> list[Timer] | None:
-        if known and input[0] is Transition.heartbeat and known.state.startswith(_PLAIN):
+        if known and input[0] is WatchChange.heartbeat and known.state.startswith(_PLAIN):
             seen_ms = 0 if input[1] is None else max(input[1] // MILLISECOND_NS, 1)
             return [(PART, OWN_SPAN, seen_ms)]
         return None
@@ -76,7 +75,7 @@ class StoredWatchdog:
             return [(self._read_clock(), (GREET, (name, NEVER))) for name in [*self._groups]]
         # Another process's heartbeat may have brought the key back first, without its settings.
         if key in self._expected and not layout.has_settings(known.state):
-            return [(self._read_clock(), (Transition.expect, self._expected[key]))]
+            return [(self._read_clock(), (WatchChange.expect, self._expected[key]))]
         return []
 
     def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
@@ -88,9 +87,9 @@ class StoredWatchdog:
         if case.key == FEED_KEY:
             return run_feed(case, self.options, alarm_id)
         for made_us, (call, *details) in case.inputs:
-            if call is Transition.expect and not is_overtaken(case, made_us, call):
+            if call is WatchChange.expect and not is_overtaken(case, made_us, call):
                 self._expected[case.key] = details[0]
-            elif call is Transition.forget:
+            elif call is WatchChange.forget:
                 self._expected.pop(case.key, None)
         if case.shared is not self._last_look[0]:  # a batch's keys share one look
             self._last_look = case.shared, self.shared_in(case.shared, case.time)
@@ -101,9 +100,9 @@ class StoredWatchdog:
         """The key is watched anew, and is down until it is heard. The feed only begins anew."""
         inputs: list[Input] = []
         if case.key in self._expected:
-            inputs.append((Transition.expect, self._expected[case.key]))
+            inputs.append((WatchChange.expect, self._expected[case.key]))
         if case.key != FEED_KEY:
-            inputs.append((Transition.fail, "its stored state could not be read"))
+            inputs.append((WatchChange.fail, "its stored state could not be read"))
         stamped = [Stamped(case.time.clock_us, input) for input in inputs]
         return self.run(case._replace(known=Known(), inputs=stamped))
 
@@ -117,7 +116,7 @@ class StoredWatchdog:
             with suppress(*UNREADABLE):  # the key is absent, or its bad row mustn't hide the others
                 watch = layout.decode(Known(rows[text].value).state)
                 seen_ms = layout.add_part(watch, rows.get(text + OF_PART), times.now)
-                change = Transition(key, watch, common.options, common.feed, times, times.now)
+                change = WatchChange(key, watch, common.options, common.feed, times, times.now)
                 if seen_ms:
                     change.take(HEARTBEAT, *times.when(times.stamp(seen_ms)))
                 change.finish()
@@ -142,7 +141,7 @@ class StoredWatchdog:
         self._to_heal.discard(key)
 
     def tag(self, state: str) -> str:
-        return State.split(state).tag
+        return HeadText.split(state).tag
 
     def counted(self, old_tag: str, new_tag: str, note: str) -> list[str]:
         holds = {"joins": not old_tag, "timeouts": new_tag == Health.DOWN, "removals": not new_tag}
@@ -209,4 +208,6 @@ class StoredWatchdog:
     def _is_behind(self, key: str, head: str) -> bool:
         """Return whether a key was decided on before the options, groups or feed were as now."""
         words = head.split(" ", 4) if self._bases and key != FEED_KEY else []
-        return len(words) > 3 and words[3] not in self._bases  # the tokens come before the `State`
+        return (
+            len(words) > 3 and words[3] not in self._bases
+        )  # the tokens come before the `HeadText`

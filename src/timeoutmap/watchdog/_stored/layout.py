@@ -25,9 +25,8 @@ from ...schedule._calendar.timetable import Timetable
 from ...schedule._calendar.walltime import zone_from_json, zone_to_json
 from ...shared._steps import milliseconds
 from .._events import Down, FeedLost, FeedRestored, Health, Late, Recovered
-from .._gaps import Gaps
 from .._settings import Options, Settings, Slots, shared_settings
-from .._state import CAREFUL, LONG_AGO, PLAIN, Feed, Watch
+from .._state import CAREFUL, LONG_AGO, PLAIN, FeedWatch, Gaps, Watch
 
 FEED_KEY, PART = "null", "t"
 OF_PART = SEPARATOR + PART
@@ -46,7 +45,7 @@ _fields_of_gaps = attrgetter(*(each.name for each in fields(Gaps)))
 _MICROSECOND = timedelta(microseconds=1)
 
 
-class State(NamedTuple):
+class HeadText(NamedTuple):
     """The rule's text in a head. The first words spare most readers the decoding of the rest."""
 
     heartbeat_kind: str
@@ -55,7 +54,7 @@ class State(NamedTuple):
     data: str
 
     @classmethod
-    def split(cls, text: str) -> "State":
+    def split(cls, text: str) -> "HeadText":
         return cls(*text.split(" ", 3))
 
 
@@ -65,7 +64,7 @@ class Common:
 
     options: Options
     declared_us: int  # the stamp of the options
-    feed: Feed
+    feed: FeedWatch
     # The groups of `on_alarm` in the order they came, each with the id after which it reads the log
     groups: dict[str, int] = field(default_factory=dict)
 
@@ -134,7 +133,7 @@ def encode(watch: Watch, tag: str, basis: str, **extras: Any) -> str:
 
 def decode(state: str) -> Watch:
     """Return a watch. Until `add_part`, it lacks what the heartbeats have said."""
-    return _as_watch(json.loads(State.split(state).data))
+    return _as_watch(json.loads(HeadText.split(state).data))
 
 
 def has_settings(state: str) -> bool:
@@ -199,9 +198,9 @@ def encode_common(common: Common) -> str:
 def decode_common(state: str) -> Common | None:
     """Return `None` if it is missing or unreadable, since that mustn't cost the other keys."""
     try:
-        data = json.loads(State.split(state).data)
+        data = json.loads(HeadText.split(state).data)
         options, declared_us, outages, groups = data["shared"]
-        feed = Feed(_as_watch(data), [(lost, restored) for lost, restored in outages])
+        feed = FeedWatch(_as_watch(data), [(lost, restored) for lost, restored in outages])
         return Common(Options(*options), declared_us, feed, dict(groups))
     except UNREADABLE:
         return None

@@ -8,23 +8,26 @@ from ..._stores.codec import dumps
 from ..._stores.protocols import FAR
 from .._board import standing_of
 from .._events import Health
-from .._feed import DECLARE, FEED, GREET, HEARTBEAT, new_feed, step_feed
-from .._rules import Transition
+from .._rules import DECLARE, FEED, GREET, HEARTBEAT, WatchChange, new_feed, step_feed
 from .._settings import Options
 from .._state import Watch
 from . import layout
-from .layout import PART, Common, State, StoreTimes
+from .layout import PART, Common, HeadText, StoreTimes
 
 # A call may arrive after a later one from another process. A watch has the times of its heartbeat
 # and its failure. The other calls leave their stamps in the store, as removals with these names.
-STAMPED: dict[Any, str] = {Transition.expect: "e", Transition.snooze: "s", Transition.forget: "f"}
-FORGOTTEN = STAMPED[Transition.forget]
+STAMPED: dict[Any, str] = {
+    WatchChange.expect: "e",
+    WatchChange.snooze: "s",
+    WatchChange.forget: "f",
+}
+FORGOTTEN = STAMPED[WatchChange.forget]
 
 
 def overtakers(call: Any) -> tuple[str, ...]:
     """Return the names of the stamps that void a call if they are later than its own."""
-    if call is Transition.forget:
-        return FORGOTTEN, STAMPED[Transition.expect]
+    if call is WatchChange.forget:
+        return FORGOTTEN, STAMPED[WatchChange.expect]
     return (FORGOTTEN, STAMPED[call]) if call in STAMPED else (FORGOTTEN,)
 
 
@@ -39,9 +42,9 @@ def run_key(case: Case, common: Common, times: StoreTimes, alarm_id: int | None)
     watch = layout.decode(state) if state else None
     inputs = _load(case, watch, times)
     if watch and watch.health is Health.DOWN:
-        groups = common.groups_untold(State.split(state).basis)
+        groups = common.groups_untold(HeadText.split(state).basis)
         items += _greetings(case.key, watch, groups, alarm_id)
-    change = Transition(case.key, watch, common.options, common.feed, times, times.now)
+    change = WatchChange(case.key, watch, common.options, common.feed, times, times.now)
     for made_us, input in inputs:
         if not is_overtaken(case, made_us, input[0]):
             change.take(input, *times.when(made_us))
@@ -64,7 +67,7 @@ def run_feed(case: Case, own: Options, alarm_id: int | None) -> Update:
     common = common or Common(own, 0, new_feed(times.now, times.wall_now))
     events, items, heard = [], [], []
     for made_us, (call, argument) in inputs:
-        if call is Transition.heartbeat:
+        if call is WatchChange.heartbeat:
             heard.append(times.when(made_us))
         elif call == GREET and argument[0] not in common.groups:
             common.groups.update([argument])
