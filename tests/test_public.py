@@ -54,6 +54,18 @@ def test_errors_and_events_have_public_names_and_other_classes_show_their_source
             assert f"class {thing.__name__}" in inspect.getsource(thing)
 
 
+def test_a_map_loads_no_other_product_and_the_rest_come_when_asked_for():
+    assert run_python("""
+        import sys, timeoutmap
+        with timeoutmap.TimeoutMap(5, on_timeout=print) as m:
+            m.insert_or_update("a")
+        print(set(timeoutmap.__all__) <= set(dir(timeoutmap)), hasattr(timeoutmap, "Absent"))
+        print(*sorted({name.split(".")[1] for name in sys.modules if "timeoutmap." in name}))
+        from timeoutmap import *
+        print(Presence is timeoutmap.presence.Presence, Retry().attempts)
+    """) == ["True False", "_core _map _runtime", "True 3"]
+
+
 def test_zones_work_without_a_system_database():
     program = """
         from datetime import UTC, datetime

@@ -4,6 +4,8 @@
 `timeoutmap.shared`, and `Scheduler` in `timeoutmap.schedule`.
 """
 
+from typing import TYPE_CHECKING
+
 from ._core.errors import (
     Closed,
     DataLost,
@@ -17,22 +19,39 @@ from ._core.errors import (
 )
 from ._core.events import Event, Gap, Joined, Removed, Stats, TimeOut
 from ._core.events import name_after as _name_after
-from ._core.retry import Retry
 from ._map import TimeoutMap
 from ._runtime.bus import Stream, Subscription
-from .presence import (
-    Contact,
-    DeviceTimedOut,
-    InfoChanged,
-    MemberJoined,
-    MemberLeft,
-    Presence,
-    PresenceEvent,
-    Status,
-    StatusChanged,
-    TypingStarted,
-    TypingStopped,
-)
+
+if TYPE_CHECKING:
+    from ._core.retry import Retry
+    from .presence import (
+        Contact,
+        DeviceTimedOut,
+        InfoChanged,
+        MemberJoined,
+        MemberLeft,
+        Presence,
+        PresenceEvent,
+        Status,
+        StatusChanged,
+        TypingStarted,
+        TypingStopped,
+    )
+else:  # hidden from type checkers, which would otherwise accept any name
+
+    def __getattr__(name: str) -> object:
+        """Import what a map doesn't need at its first use, in a way that PyInstaller can follow."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "Retry":
+            from ._core import retry as home
+        else:
+            from . import presence as home
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Closed",
