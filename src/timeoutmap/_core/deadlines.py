@@ -7,8 +7,7 @@ So a heartbeat, which only moves a deadline on, never touches the index, and nei
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, MutableSequence, Reversible
-from functools import lru_cache
+from collections.abc import MutableSequence, Reversible
 from itertools import islice
 from typing import Any, ClassVar, Generic, Literal, TypeAlias
 
@@ -131,10 +130,6 @@ IndexName: TypeAlias = Literal["sorted", "scan"]
 INDEXES: dict[str, type[Index]] = {"sorted": SortedIndex, "scan": ScanIndex}
 
 
-# Equal timeouts share one object, which saves each key 32 bytes.
-_shared: Callable[[int], int] = lru_cache(256)(int)
-
-
 class Deadlines(Generic[K, V]):
     """A table that finds the keys whose time has come. All times are nanoseconds.
 
@@ -221,8 +216,8 @@ class Deadlines(Generic[K, V]):
             except Exception:  # whatever one key raises, those that have joined must be reported
                 refused.append(key)
         added = len(stamps) - before
-        # If only some were new, they are the dict's last, since it keeps the order of arrival.
-        new = keys if added == len(keys) else list(islice(reversed(stamps), added))[::-1]
+        # The new keys are the dict's last, since it keeps the order of arrival.
+        new = list(islice(reversed(stamps), added))[::-1]
         if new:
             self.vacancies = 0
             self.index.file(new[0], now + self.timeout_ns, now).extend(new[1:])
@@ -292,7 +287,7 @@ class Deadlines(Generic[K, V]):
             if not magnitudes[bits]:
                 del magnitudes[bits]
         if timeout_ns != self.timeout_ns:
-            self.timeouts[key] = _shared(timeout_ns)
+            self.timeouts[key] = timeout_ns
             bits = timeout_ns.bit_length()
             magnitudes[bits] = magnitudes.get(bits, 0) + 1
         elif old:

@@ -128,7 +128,7 @@ class KeyTable(Generic[K, V]):
 
     def announce_join(self, key: K, seen: int) -> None:
         event: Joined[K, V] = Joined(key, self.deadlines.values.get(key), self._timeline.wall(seen))
-        self._bus.publish_one(self._bus.audiences[Joined], event)
+        self._bus.publish(self._bus.audiences[Joined], iter([event]), 1)
 
     def beat_many(self, keys: list[K]) -> tuple[int, list[K]]:
         """Take the plain heartbeats. Return how many joined, and the keys that need `beat`."""
@@ -195,18 +195,8 @@ class KeyTable(Generic[K, V]):
     def take(self, key: K) -> tuple[K, V] | tuple[()]:
         if not self._left_ns(key, self._timeline.now()):
             return ()
-        deadlines = self.deadlines
-        is_ours = key not in deadlines.inherited
-        deadlines.inherited.discard(key)
-        value, stamp = deadlines.discard(key)
-        self._removals += is_ours
-        if Removed in self._bus.audiences and is_ours:
-            event: Removed[K, V] = Removed(key, value, self._timeline.wall(stamp))
-            self._bus.publish_one(self._bus.audiences[Removed], event)
-            if deadlines.vacancies:  # the event has taken up room
-                deadlines.vacancies -= 1
-        if not deadlines.stamps:
-            self._note_empty()
+        value: Any = self.deadlines.values.get(key)
+        self._removals += self._leave_many(Removed, [key])
         # A finalizer may have cut in above, and been told that the key was its own to take.
         return () if self.promised and key in self.promised else (key, value)
 
@@ -249,12 +239,9 @@ class KeyTable(Generic[K, V]):
         else:
             lock.release_later(values)
         if not deadlines.stamps:
-            self._note_empty()
+            deadlines.vacancies = 0  # the next new key has to pass `_admit`
+            self._runtime.keep_alive(owes=False)
         return len(keys)
-
-    def _note_empty(self) -> None:
-        self.deadlines.vacancies = 0  # the next new key has to pass `_admit`
-        self._runtime.keep_alive(owes=False)
 
     # The `Table` protocol.
 

@@ -68,13 +68,6 @@ class EventBus(Generic[E]):
         if callbacks := audience.callbacks:
             self.delivery.publish(events, count, callbacks)
 
-    def publish_one(self, audience: Audience, event: E) -> None:
-        """Issue an event of one topic."""
-        if audience.inboxes:
-            self._put(audience, [event])
-        if callbacks := audience.callbacks:
-            self.delivery.publish(iter([event]), 1, callbacks)
-
     def publish_across(self, topics: Iterable[Hashable], event: E) -> None:
         """Issue an event of some topics, no two of which have a listener in common."""
         heard: tuple[Callback, ...] = ()
