@@ -8,7 +8,6 @@ from collections.abc import (
     Iterable,
     Iterator,
     KeysView,
-    Mapping,
     MutableMapping,
     ValuesView,
 )
@@ -136,36 +135,35 @@ class ExpiringMapping(MutableMapping[K, V]):
 
     def items(self) -> ItemsView[K, V]:
         """Return a view of the keys with their values."""
-        return SnapshotItems(self, self._items)
+        return SnapshotItems(self)
 
     def values(self) -> ValuesView[V]:
         """Return a view of the values."""
-        return SnapshotValues(self, self._items)
+        return SnapshotValues(self)
+
+
+# The standard views would look each key up again, and take their snapshot only at the first key.
 
 
 class SnapshotKeys(KeysView[K]):
-    _mapping: "ExpiringMapping[Any, Any]"
+    _mapping: ExpiringMapping[K, Any]
 
     def __iter__(self) -> Iterator[K]:
         return iter(self._mapping)
 
 
 class SnapshotItems(ItemsView[K, V]):
-    def __init__(self, mapping: Mapping[K, V], walk: Callable[[], Iterator[tuple[K, V]]]) -> None:
-        super().__init__(mapping)
-        self._walk = walk
+    _mapping: ExpiringMapping[K, V]
 
     def __iter__(self) -> Iterator[tuple[K, V]]:
-        return self._walk()
+        return self._mapping._items()  # noqa: SLF001
 
 
 class SnapshotValues(ValuesView[V]):
-    def __init__(self, mapping: Mapping[K, V], walk: Callable[[], Iterator[tuple[K, V]]]) -> None:
-        super().__init__(mapping)
-        self._walk = walk
+    _mapping: ExpiringMapping[Any, V]
 
     def __iter__(self) -> Iterator[V]:
-        return (value for _, value in self._walk())
+        return (value for _, value in self._mapping._items())  # noqa: SLF001
 
     def __contains__(self, value: object) -> bool:
         return any(each is value or each == value for each in self)

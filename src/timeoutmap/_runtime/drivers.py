@@ -29,12 +29,13 @@ class Work(NamedTuple):
 
 
 class Driver(Protocol):
-    calls: Calls
-
     polls: bool
     """Whether it polls by itself."""
 
     polls_on_thread: bool
+
+    @property
+    def calls(self) -> Calls: ...
 
     def find_loop(self) -> Any:
         """Return the event loop on which callbacks run, if there is one."""
@@ -91,8 +92,7 @@ class ManualDriver:
     polls = polls_on_thread = False
 
     def __init__(self) -> None:
-        self._calls = PlainCalls()
-        self.calls: Calls = self._calls
+        self.calls = PlainCalls()
 
     def find_loop(self) -> None:
         return None
@@ -110,7 +110,7 @@ class ManualDriver:
         pass
 
     def in_callback(self) -> bool:
-        return self._calls.is_working()
+        return self.calls.is_working()
 
     def on_loop(self) -> bool:
         return False
@@ -125,4 +125,4 @@ class ManualDriver:
         return True
 
     def after_fork(self) -> None:
-        self._calls.after_fork()
+        self.calls.after_fork()

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from .._core.errors import InvalidCall
 from . import stdlib
-from .calls import Calls, OnStart, is_ctrl_c
+from .calls import OnStart, is_ctrl_c
 from .delivery import Delivery
 from .drivers import MOST_WORKERS, Work
 from .waiting import Waiter
@@ -90,8 +90,7 @@ class LoopDriver:
 
     def __init__(self, work: Work) -> None:
         self._work, self.polls = work, not work.by_clock
-        self._calls = LoopCalls()
-        self.calls: Calls = self._calls
+        self.calls = LoopCalls()
         # Callbacks see the creator's context, not that of whichever request caused an event.
         self._context = contextvars.copy_context()
         self._reset(_running_loop())
@@ -129,7 +128,7 @@ class LoopDriver:
         self._soon(self._add_worker, delivery)
 
     def in_callback(self) -> bool:
-        return self._calls.is_working()
+        return self.calls.is_working()
 
     def on_loop(self) -> bool:
         loop = self.find_loop()

@@ -163,8 +163,7 @@ class ThreadDriver:
 
     def __init__(self, work: Work) -> None:
         self._poll, self._size = work.poll, work.workers
-        self._calls = PlainCalls()
-        self.calls: Calls = self._calls
+        self.calls = PlainCalls()
         self._reset(work.executor)
 
     def _reset(self, executor: Executor | None) -> None:
@@ -201,7 +200,7 @@ class ThreadDriver:
     def in_callback(self) -> bool:
         # A finalizer can run on any of our threads, at any time.
         on_poller = self._poller.get(None) is threading.current_thread()
-        return self._calls.is_working() or on_poller or self._workers.is_worker()
+        return self.calls.is_working() or on_poller or self._workers.is_worker()
 
     def on_loop(self) -> bool:
         return False
@@ -221,7 +220,7 @@ class ThreadDriver:
         return not (poller and poller.is_alive())
 
     def after_fork(self) -> None:
-        self._calls.after_fork()
+        self.calls.after_fork()
         self._reset(executor=None)  # none that was used before a fork runs anything after it
 
     def _run(self) -> None:
