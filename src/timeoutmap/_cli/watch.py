@@ -20,8 +20,8 @@ import click
 
 from .._core.errors import StoreUnavailable, needs_extra
 from .._core.events import Event, Gap, Joined, TimeOut
-from .._core.logger import log
-from .._core.masking import masked, masked_urls
+from .._core.logger import log, masked_urls
+from .._core.masking import masked
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
 from .._runtime.bus import Stream

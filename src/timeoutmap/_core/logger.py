@@ -1,10 +1,25 @@
-"""The library's one logger."""
+"""The library's one logger, and the passwords that it never shows."""
 
 import logging
-
-from .masking import masked_urls
+import re
 
 log = logging.getLogger("timeoutmap")
+
+MASK = "***"
+SECRET_NAMES = "password|passwd|pwd|secret|token|api_?key"
+# A password, after one of two groups that hold what leads up to it.
+PASSWORDS = re.compile(
+    rf"""(://[^\s:/]*:)(?:
+        (?:(?!://)\S)*(?=@)  # up to the last @, since a password may have one that isn't escaped
+        | (?!\d+\b)[^\s/@\]]+\Z  # or what is left of it in a text that was cut short
+    ) | ((?:{SECRET_NAMES})=)(?:'[^']*'|"[^"]*"|[^\s&'"]+)""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def masked_urls(text: str) -> str:
+    """Return a text without the secrets in its URLs, and with all else as it was."""
+    return re.sub(r"://\S+", lambda url: PASSWORDS.sub(rf"\1\2{MASK}", url[0]), text)
 
 
 def _mask_traceback(record: logging.LogRecord) -> bool:

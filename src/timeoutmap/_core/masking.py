@@ -1,31 +1,19 @@
-"""Keeping secrets out of what is logged or shown."""
+"""Keeping secrets out of the errors, reasons and params that are shown."""
 
 import json
 import re
 from collections.abc import Iterator
 from urllib.parse import quote, quote_plus
 
-_MASK = "***"
+from .logger import MASK, PASSWORDS, SECRET_NAMES, masked_urls
+
 _SHORT_SECRET = 4
-_SECRET_NAMES = "password|passwd|pwd|secret|token|api_?key"
-_PASSWORDS = re.compile(
-    rf"""(://[^\s:/]*:)(?:
-        (?:(?!://)\S)*(?=@)  # up to the last @, since a password may have one that isn't escaped
-        | (?!\d+\b)[^\s/@\]]+\Z  # or what is left of it in a text that was cut short
-    ) | ((?:{_SECRET_NAMES})=)(?:'[^']*'|"[^"]*"|[^\s&'"]+)""",
-    re.VERBOSE | re.IGNORECASE,
-)
-
-
-def masked_urls(text: str) -> str:
-    """Return a text without the secrets in its URLs, and with all else as it was."""
-    return re.sub(r"://\S+", lambda url: masked(url[0]), text)
 
 
 def masked_json(value: object, name: str = "") -> object:
     """Return JSON without what `masked` would hide if each entry were written as name=value."""
-    if re.search(f"(?i)({_SECRET_NAMES})$", name):
-        return _MASK
+    if re.search(f"(?i)({SECRET_NAMES})$", name):
+        return MASK
     if isinstance(value, dict):
         return {key: masked_json(each, key) for key, each in value.items()}
     if isinstance(value, list):
@@ -49,12 +37,12 @@ def masked(text: str, params: object = None) -> str:
         if start >= 0:
             patterns.insert(0, re.escape(text[start:]) + r"\Z")
     # Both are found in the text as it was, since masking either could hide the other's shape.
-    spans = [(max(found.end(1), found.end(2)), found.end()) for found in _PASSWORDS.finditer(text)]
+    spans = [(max(found.end(1), found.end(2)), found.end()) for found in PASSWORDS.finditer(text)]
     spans += [found.span() for found in re.finditer("|".join(patterns), text)] if patterns else []
     shown, done = list[str](), 0
     for start, end in sorted(spans):
         if start > done or not shown:
-            shown += text[done:start], _MASK
+            shown += text[done:start], MASK
         done = max(done, end)
     return "".join(shown) + text[done:]
 

@@ -10,8 +10,7 @@ from typing import Any
 from ..._core.clock import SystemClock
 from ..._core.deadlines import Deadlines, SortedIndex
 from ..._core.durations import MICROSECOND_NS, NEVER, SECOND_NS
-from ..._core.logger import log
-from ..._core.masking import masked_urls
+from ..._core.logger import log, masked_urls
 from ..._runtime import process
 from ..._runtime.bus import Callback
 from ..._runtime.calls import Calls
