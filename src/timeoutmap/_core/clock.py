@@ -40,15 +40,15 @@ class Clock(Protocol):
 
 
 class SystemClock:
-    """The monotonic clock, in a form that runs on while the machine is suspended."""
+    """The monotonic clock. Its plain form is cheaper to read, but may stop during a suspend."""
 
     manual = False
 
-    def __init__(self) -> None:
-        # On Windows, the plain monotonic clock does.
+    def __init__(self, counts_suspend: bool = True) -> None:
+        # On Windows, the plain form runs on too.
         name = "CLOCK_MONOTONIC" if sys.platform == "darwin" else "CLOCK_BOOTTIME"
         self.read: Callable[[], int] = time.monotonic_ns
-        if hasattr(time, name):
+        if counts_suspend and hasattr(time, name):
             self.read = partial(time.clock_gettime_ns, getattr(time, name))
 
     def origin(self) -> int:
@@ -62,13 +62,6 @@ class SystemClock:
 
     def lead(self, follower: Follower) -> dict[int, object]:
         return {}
-
-
-class WakingClock(SystemClock):
-    """The plain monotonic clock: cheaper to read, and enough where a suspend is forgiven."""
-
-    def __init__(self) -> None:
-        self.read = time.monotonic_ns
 
 
 # A smaller change of the wall clock can't be told from the coarseness of some systems' clocks.

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
-from .._core.clock import SystemClock, Timeline, WakingClock
+from .._core.clock import SystemClock, Timeline
 from .._core.deadlines import Deadlines
 from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS, Duration, nanoseconds
 from .._core.errors import one_of
@@ -62,8 +62,7 @@ class Pacer:
         self._frequency_ns = nanoseconds("frequency", 2 if frequency is None else frequency)
         forgive = one_of("pauses", pauses, ("forgive", "count")) == "forgive"
         self._forgives = forgive and runtime.driver.polls
-        real_clock = WakingClock() if self._forgives else SystemClock()
-        self.timeline = Timeline(runtime.clock or real_clock)
+        self.timeline = Timeline(runtime.clock or SystemClock(counts_suspend=not self._forgives))
         self.read = self.timeline.read
         self.calm_until = 0
         self._next_poll = self._overdue_at = NEVER  # readings of the clock

@@ -40,8 +40,6 @@ class Driver(Protocol):
     def find_loop(self) -> Any:
         """Return the event loop on which callbacks run, if there is one."""
 
-    def can_start(self) -> bool: ...
-
     def start(self, delivery: Delivery[Any]) -> None:
         """Begin to poll. This may be called again, and by several threads at once."""
 
@@ -96,9 +94,6 @@ class ManualDriver:
 
     def find_loop(self) -> None:
         return None
-
-    def can_start(self) -> bool:
-        return True
 
     def start(self, delivery: Delivery[Any]) -> None:
         pass

@@ -108,9 +108,6 @@ class LoopDriver:
             self._loop, self._home = _running_loop(), threading.get_ident()
         return self._loop
 
-    def can_start(self) -> bool:
-        return self.find_loop() is not None
-
     def start(self, delivery: Delivery[Any]) -> None:
         loop = self.find_loop()
         if loop is None:

@@ -248,8 +248,11 @@ class Runtime(Generic[E]):
         if self.prepare_write():
             await self.source.enter(waiter)
 
+    def can_start(self) -> bool:
+        return self.driver_name != "asyncio" or self.driver.find_loop() is not None
+
     def start_if_possible(self) -> None:
-        if self.driver.can_start():
+        if self.can_start():
             self.start()
 
     def _open(self) -> None:

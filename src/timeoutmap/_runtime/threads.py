@@ -176,9 +176,6 @@ class ThreadDriver:
     def find_loop(self) -> None:
         return None
 
-    def can_start(self) -> bool:
-        return True
-
     def start(self, delivery: Delivery[Any]) -> None:
         if not self._poller:
             requests = self._requests

@@ -50,7 +50,7 @@ class Groups:
         group = Group(runtime, stored, lease, handler)
         # This stores a new group's place, so that it misses nothing from now on.
         group.claim(eager=True)
-        if not runtime.driver.can_start():
+        if not runtime.can_start():
             group.release()
         self._groups[name] = group
         runtime.lock.run(runtime.keep_alive, None, True)
