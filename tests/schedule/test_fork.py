@@ -1,4 +1,4 @@
-"""A scheduler without a store, in a process that forks."""
+"""A scheduler in a process that forks."""
 
 import os
 
@@ -30,3 +30,29 @@ def test_a_forked_child_runs_the_job_that_it_adds_and_leaves_the_others_to_its_p
             inherited.clear()
             print("parent", inherited.wait(10))
     """) == ["child True False", "closed", "parent True"]
+
+
+def test_a_forked_child_that_starts_holds_what_its_parent_declared(sqlite_url):
+    assert run_python(f"""
+        import os, time, warnings
+        from timeoutmap.schedule import Scheduler, every
+        warnings.simplefilter("ignore", DeprecationWarning)
+        jobs = Scheduler(store={sqlite_url!r}, tz="UTC").start()
+        jobs.add("a", every(2000), int)
+        has_closed, tell = os.pipe()
+        if not os.fork():
+            try:
+                os.read(has_closed, 1)
+                jobs.start()
+                with Scheduler(store={sqlite_url!r}, tz="UTC") as other:
+                    other.add("a", every(1000), int)
+                ends = time.monotonic() + 10
+                while jobs.get("a").schedule != every(2000) and time.monotonic() < ends:
+                    time.sleep(0.01)
+                print(jobs.get("a").schedule == every(2000), flush=True)
+            finally:
+                os._exit(0)
+        jobs.close()
+        os.write(tell, b".")
+        os.wait()
+    """) == ["True"]

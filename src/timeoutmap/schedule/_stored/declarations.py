@@ -53,24 +53,18 @@ class Declarations:
     none, the `add` writes a hold all the same. That hold doesn't count as live, but it makes the
     declaration the standing one, as a program that only calls `run_pending` needs.
 
-    The link's user calls the methods, except `start`, `note_task`, `release` and `after_fork`.
+    The methods run on the link, except `start`, `note_task`, `release` and `after_fork`.
     """
 
     def __init__(self, records: JobRecords, registry: Registry, runs: Runs, by_clock: bool) -> None:
         self.is_started = False
         self.needs_review = False  # set when we may be able to hold more, or to forget many
-        self._records, self._registry, self._runs, self._by_clock = (
-            records,
-            registry,
-            runs,
-            by_clock,
-        )
+        self._records, self._registry, self._runs = records, registry, runs
+        self._by_clock = by_clock
         self._all: dict[str, _Declaration] = {}
         self.reminders = Reminders(records)
         self._released: set[str] = set()  # the jobs on which `keep` is to end our holds
-        self._digest = (
-            0  # a checksum of the declarations that we hold, for our entry in the registry
-        )
+        self._digest = 0  # a checksum of the declarations that we hold, for the registry
         self._endings = 0  # how many jobs that may end have been added since the last review
         self._reviewed = 0, 0  # the registry's `departures` and `joined` at the last review
         self._adds, self._counted_seconds = 0, 0.0  # the adds in this second, and when that began
@@ -87,7 +81,7 @@ class Declarations:
         ours = _Declaration(spec, fingerprint)
         can_hold = function is not None and _is_holdable(spec)
         if not registry.refreshed_seconds or (self.is_started and not registry.joined):
-            # The edit needs to know which holders are alive, and the read is enough for that.
+            # The edit needs to know which holders are alive, and reading the registry tells that.
             # If we fail to join, `keep` does so later, and then writes our holds afresh.
             with suppress(LostRace):
                 self._refresh_registry(0)
@@ -132,7 +126,7 @@ class Declarations:
             self._released.add(id)
 
     def keep(self, seconds: float) -> None:
-        """Stay on the registry, and act on what it shows.
+        """Stay in the registry, and act on what it shows.
 
         If a write loses races for `seconds`, this raises `LostRace`, and the next call goes on.
         """
@@ -159,6 +153,7 @@ class Declarations:
 
     def after_fork(self) -> None:
         self.is_started = self.needs_review = False
+        # The holds are the parent's. If this process is started, it writes its own.
         self._all = {id: each._replace(since_us=None) for id, each in self._all.items()}
         self._digest = 0
         self._registry.forget()
@@ -258,7 +253,7 @@ class Reminders:
 
     Such a job is data, not a part of the program: any process may move, cancel or run it. So it
     can't simply be declared again. We keep its state instead, and bring some of the copies up to
-    date at each refresh of the registry. Only the link's user calls this.
+    date at each refresh of the registry. This runs only on the link.
     """
 
     def __init__(self, records: JobRecords) -> None:

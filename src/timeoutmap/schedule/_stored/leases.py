@@ -34,7 +34,7 @@ class Leases:
     renew all leases when one is half gone. A run whose lease can't be renewed is cancelled, since
     another process may then run its slot. Results wait here until the store has taken them.
 
-    The link's user calls `keep` and `claim`. Any thread may call the other methods.
+    `keep` and `claim` run on the link. Any thread may call the other methods.
     """
 
     def __init__(
@@ -187,7 +187,7 @@ class DueJobs:
     - The tasks of the records that were passed over are *crowded*. Polls leave those out, which
       makes them cheap, and search only after a rest.
 
-    Only the link's user calls this.
+    This runs only on the link.
     """
 
     def __init__(self, records: JobRecords, runs: Runs) -> None:

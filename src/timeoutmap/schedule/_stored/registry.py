@@ -23,12 +23,12 @@ class _Member(NamedTuple):
     """One process. The fields are stored by their position."""
 
     until_us: int
-    serial: int  # the listing's, when this was written
+    serial: int  # the record's, when this was written
     digest: int  # a checksum of what it holds: 0 if it isn't started, and 1 if it holds nothing
 
 
 @dataclass(slots=True)
-class _Listing:
+class _RegistryBody:
     """The record's body. The fields are stored by their name."""
 
     born: str = ""  # random, so that a store that was emptied is told from the one before
@@ -47,7 +47,7 @@ class Registry:
     Any process also writes its entry after an `add`. So a store that returns from an older snapshot
     shows an older entry than the one that we wrote, whatever others have written since.
 
-    Only the link's user calls this.
+    This runs only on the link.
     """
 
     def __init__(self, records: Records, to_us: Callable[[int], int], lease_us: int) -> None:
@@ -59,7 +59,7 @@ class Registry:
         self.refreshed_seconds = 0.0  # the monotonic time of the last `refresh`, if any
         self.has_lost_data = False  # until the caller resets it
         self.intact_us = 0  # when we last looked, and found nothing lost
-        self._listing = _Listing()
+        self._body = _RegistryBody()
         self.forget()
 
     def forget(self) -> None:
@@ -71,7 +71,7 @@ class Registry:
 
     @property
     def departures(self) -> int:
-        return self._listing.departures
+        return self._body.departures
 
     @property
     def needs_refresh(self) -> bool:
@@ -86,15 +86,15 @@ class Registry:
         If all the holders declare the same, it doesn't matter which of them seem to be alive. So
         the clock needn't stop, and can advance by a year in one step.
         """
-        digests = {entry.digest for entry in self._listing.entries.values() if entry.digest > 1}
+        digests = {entry.digest for entry in self._body.entries.values() if entry.digest > 1}
         if not (self._entry and self.joined and len(digests) > 1):
             return NEVER
         return self._entry.until_us - self._life_us + self._renewal_us
 
     def is_live(self, hold: Hold) -> bool:
-        # One who has joined since we looked isn't on our listing yet.
-        entry = self._listing.entries.get(hold.holder)
-        return bool(entry and entry.digest) or hold.joined > self._listing.serial
+        # One who has joined since we looked isn't in our copy yet.
+        entry = self._body.entries.get(hold.holder)
+        return bool(entry and entry.digest) or hold.joined > self._body.serial
 
     def refresh(self, digest: int, seconds: float) -> None:
         """Read the record, and write our entry if that is due. Raise `LostRace` after `seconds`."""
@@ -103,13 +103,13 @@ class Registry:
         self.has_added = self.has_ended_holds = False
 
     def leave(self) -> None:
-        """End our holds now, and not only when the entry runs out. This is tried once."""
+        """End our holds now, and not only when the entry runs out."""
 
         def attempt() -> None:
-            _, version, listing = self._read()
-            if entry := listing.entries.pop(self.me, None):
-                listing.departures += bool(entry.digest)
-                self._write(version, listing)
+            _, version, body = self._read()
+            if entry := body.entries.pop(self.me, None):
+                body.departures += bool(entry.digest)
+                self._write(version, body)
 
         if self._entry:
             self._entry = None
@@ -117,83 +117,81 @@ class Registry:
                 persist(attempt)
 
     def _try_refresh(self, digest: int) -> None:
-        now_us, version, listing = self._read()
-        if not self._must_write(listing, digest, now_us):
+        now_us, version, body = self._read()
+        if not self._must_write(body, digest, now_us):
             return
-        had_joined = self.me in listing.entries and self.joined
-        self._prune(listing, now_us)
-        listing.departures += self.has_ended_holds
-        entry = listing.entries[self.me] = _Member(
-            now_us + self._life_us, listing.serial + 1, digest
-        )
-        self._write(version, listing)
+        had_joined = self.me in body.entries and self.joined
+        self._prune(body, now_us)
+        body.departures += self.has_ended_holds
+        entry = body.entries[self.me] = _Member(now_us + self._life_us, body.serial + 1, digest)
+        self._write(version, body)
         self._entry = entry
         if not had_joined:
-            self.joined = listing.serial if digest else 0
+            self.joined = body.serial if digest else 0
 
-    def _must_write(self, listing: _Listing, digest: int, now_us: int) -> bool:
+    def _must_write(self, body: _RegistryBody, digest: int, now_us: int) -> bool:
         if self.has_added or self.has_ended_holds:
             return True
         if not digest:  # a process that isn't started has nothing to renew
             return False
-        if not self._entry or self.me not in listing.entries or digest != self._entry.digest:
+        if not self._entry or self.me not in body.entries or digest != self._entry.digest:
             return True
         age_us = now_us - (self._entry.until_us - self._life_us)
         is_fresh = 0 <= age_us < self._renewal_us  # the clock may have been set back
-        has_dead = any(entry.until_us <= now_us for entry in listing.entries.values())
+        has_dead = any(entry.until_us <= now_us for entry in body.entries.values())
         return not is_fresh or (has_dead and now_us >= self._prunes_from_us)
 
-    def _prune(self, listing: _Listing, now_us: int) -> None:
+    def _prune(self, body: _RegistryBody, now_us: int) -> None:
         # If our own entry has run out, the store was probably down for everyone. Give the others
         # time to come back, or the first process to do so would put its declarations over theirs.
         if self.joined and self._entry and self._entry.until_us <= now_us:
             self._prunes_from_us = now_us + self._renewal_us
         if 0 < self._prunes_from_us - now_us <= self._renewal_us:
             return
-        for holder, (until_us, _, digest) in list(listing.entries.items()):
+        for holder, (until_us, _, digest) in list(body.entries.items()):
             if until_us <= now_us and holder != self.me:
-                del listing.entries[holder]
-                listing.pruned_us = max(listing.pruned_us, until_us)
-                listing.departures += bool(digest)
+                del body.entries[holder]
+                body.pruned_us = max(body.pruned_us, until_us)
+                body.departures += bool(digest)
 
-    def _read(self) -> tuple[int, str, _Listing]:
+    def _read(self) -> tuple[int, str, _RegistryBody]:
         now_ms, found = self._records.get([_ID])
         version = found[0].version if found else ""
-        listing = _parse(found[0]) if found else _Listing()
-        if self._is_older(listing):
+        body = _parse(found[0]) if found else _RegistryBody()
+        if self._is_older(body):
             self.has_lost_data, self._entry, self.joined = True, None, 0
         now_us = self._to_us(now_ms)
         if not self.has_lost_data:
             self.intact_us = now_us
-        # Keep a copy, since the caller changes the listing for a write that may fail.
-        self._listing = replace(listing, entries=dict(listing.entries))
-        return now_us, version, listing
+        # Keep a copy, since the caller changes the body for a write that may fail.
+        self._body = replace(body, entries=dict(body.entries))
+        return now_us, version, body
 
-    def _is_older(self, listing: _Listing) -> bool:
-        """Return whether a listing lacks something that we have seen or written."""
-        if self._listing.born not in ("", listing.born) or listing.serial < self._listing.serial:
+    def _is_older(self, body: _RegistryBody) -> bool:
+        """Return whether a body lacks something that we have seen or written."""
+        if self._body.born not in ("", body.born) or body.serial < self._body.serial:
             return True
         if self._entry is None:
             return False
-        if found := listing.entries.get(self.me):
+        if found := body.entries.get(self.me):
             return found.serial < self._entry.serial
         # Our entry is missing, which is a loss unless someone has dropped it for having run out.
-        return listing.pruned_us < self._entry.until_us
+        return body.pruned_us < self._entry.until_us
 
-    def _write(self, version: str, listing: _Listing) -> None:
-        listing.born, listing.serial = listing.born or secrets.token_hex(8), listing.serial + 1
-        body = dumps({name: getattr(listing, name) for name in _Listing.__slots__})
-        record = Record(_ID, secrets.token_hex(8), None, "", body)
+    def _write(self, version: str, body: _RegistryBody) -> None:
+        body.born, body.serial = body.born or secrets.token_hex(8), body.serial + 1
+        text = dumps({name: getattr(body, name) for name in _RegistryBody.__slots__})
+        record = Record(_ID, secrets.token_hex(8), None, "", text)
         if not self._records.swap([Swap(_ID, version, record)])[0]:
             problem = "the list of schedulers is locked in the store, or others keep changing it"
             raise LostRace(problem, {_ID: version})
-        self._listing = listing
+        self._body = body
 
 
-def _parse(record: Record) -> _Listing:
+def _parse(record: Record) -> _RegistryBody:
     try:
-        listing = _Listing(**json.loads(record.body))
-        listing.entries = {holder: _Member(*each) for holder, each in dict(listing.entries).items()}
+        body = _RegistryBody(**json.loads(record.body))
+        body.entries = {holder: _Member(*each) for holder, each in dict(body.entries).items()}
     except UNREADABLE:  # format 1 left the body empty
-        return _Listing(record.version)
-    return listing
+        return _RegistryBody(record.version)
+    return body
