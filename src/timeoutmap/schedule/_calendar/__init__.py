@@ -9,7 +9,7 @@ from typing import Any
 from ..._core.duration_text import parse_duration
 from ..._core.durations import Duration, nanoseconds
 from ..._core.errors import InvalidType, InvalidValue, whole_number
-from .cron import Cron, parse_cron, split_zone
+from .crontab import Cron, parse_cron, split_zone
 from .timetable import Every, Moment, Recurrence, Timetable, say_span
 from .walltime import (
     DAY_US,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..._core.duration_text import in_words
 from ..._core.durations import MICROSECOND_NS
-from .cron import Cron
+from .crontab import Cron
 from .walltime import (
     DAY_US,
     HOUR_US,
