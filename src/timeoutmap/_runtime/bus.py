@@ -92,7 +92,8 @@ class EventBus(Generic[E]):
 
         A stream asks for its own, when its reader comes to the gap.
         """
-        callbacks, gap = self._everyone(lambda audience: audience.callbacks), _gap()
+        gap: Any = Gap()
+        callbacks = self._everyone(lambda audience: audience.callbacks)
         self.delivery.publish_fence(gap, tuple(callbacks))
         for inbox in self._everyone(lambda audience: audience.inboxes):
             self._lock.release_later(inbox.overflow() if inbox.initial else inbox.put([gap]))
@@ -110,7 +111,3 @@ class EventBus(Generic[E]):
 
     def __del__(self) -> None:
         self.end_streams()
-
-
-def _gap() -> Any:
-    return Gap()
