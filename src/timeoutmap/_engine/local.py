@@ -94,6 +94,7 @@ class StateTable(Generic[S]):
         self._step(key, input, now)
 
     def beat(self, key: Hashable, input: Input) -> None:
+        """A heartbeat that only puts a deadline off counts however many events await callbacks."""
         pacer, now = self.pacer, self.pacer.timeline.now()
         self.bring_up_to_date((key,), now)
         state = self.deadlines.values.get(key)
@@ -177,20 +178,6 @@ class StateTable(Generic[S]):
 
 class LocalRunner(Generic[S, V]):
     """The `RuleRunner` in memory."""
-
-    __slots__ = (
-        "_announcer",
-        "_deadlines",
-        "_lock",
-        "_pacer",
-        "_refresh",
-        "_rule",
-        "_runtime",
-        "_sweeper",
-        "_table",
-        "is_calm",
-        "view",
-    )
 
     def __init__(
         self,

@@ -7,13 +7,11 @@ from .._core.clock import Timeline
 from .._core.durations import LONGEST_NS, MILLISECOND_NS
 from .._engine import Input
 from .._engine.local import Outcome
-from ._board import Standing, as_news, standing_of
-from ._events import Health, Watched
+from ._board import as_news, standing_of
+from ._events import Watched
 from ._rules import FEED, SIGNS_OF_LIFE, WatchChange, new_feed, step_feed
 from ._settings import Options
 from ._state import CAREFUL, LEARNING, UNDATED, Watch
-
-_WELL = Health.NEW, Health.UP
 
 _SHORTEST_PACED_NS = 100 * MILLISECOND_NS  # a learnt timeout mustn't make the poller spin
 
@@ -37,26 +35,19 @@ class WatchdogRule:
     ) -> Outcome[Watch]:
         if key is FEED:
             events = step_feed(self._feed, self._options, self._timeline, now, [])
-            watch = self._feed.watch
-            return _outcome(watch, events, standing_of(FEED, watch), now)
-        change, shown = self._transition(key, state, now), state and state.shown
+            return _outcome(FEED, self._feed.watch, events, now)
+        change = self._transition(key, state, now)
         if input:
             change.take(input, now, self._timeline.wall(now))
         change.finish()
         events, affected = change.events, []
         if not change.is_watched:
             self._held.discard(key)
-            return _outcome(None, events, Standing(key), now)
+            return _outcome(key, None, events, now)
         if (watch := change.watch).is_held:
             self._held.add(key)
         else:
             self._held.discard(key)
-        if events and not input:  # time passing ends with the event that now stands
-            standing = Standing(key, watch.shown, events[-1], watch.seen)
-        elif events or watch.shown is not shown or shown not in _WELL:
-            standing = standing_of(key, watch)
-        else:
-            standing = None
         # The feed comes second. Its return releases the alarms that it held, and the key that
         # has just been heard mustn't be among them.
         if input and self._feed_timeout and input[0] is WatchChange.heartbeat:
@@ -66,7 +57,7 @@ class WatchdogRule:
             self._restored_at = self._feed.restored_at
         if change.span < self.shortest_ns:
             self.shortest_ns = min(self.shortest_ns, max(change.span, _SHORTEST_PACED_NS))
-        return _outcome(watch, events, standing, now, affected)
+        return _outcome(key, watch, events, now, affected)
 
     def refresh(self, state: Watch, heartbeat: Input, now: int) -> bool:
         if not (kind := state.heartbeat_kind):
@@ -111,14 +102,13 @@ class WatchdogRule:
 
 
 def _outcome(
+    key: Hashable,
     watch: Watch | None,
     events: list[Any],
-    standing: Standing | None,
     now: int,
     affected: Sequence[Hashable] = (),
 ) -> Outcome[Watch]:
     news, went_down = as_news(events)
-    if standing:
-        news.append((standing, ()))
+    news.append((standing_of(key, watch), ()))
     due = min(watch.due, now + LONGEST_NS) if watch else 0
     return Outcome(watch, due, news, went_down, affected)
