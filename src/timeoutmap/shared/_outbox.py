@@ -58,7 +58,7 @@ class Writes(Protocol[W]):
 
 
 class Outbox(Generic[W]):
-    """Any thread may add to it. The link's user may `send`, and a failure loses no buffered write.
+    """Any thread may add to it. The link's holder may `send`, and a failure loses no buffered write.
 
     A write is merged with its key's earlier ones, unless a request has come in between. So the
     outbox is a row of segments, and a request closes the one that is open. Everything goes out in
@@ -126,7 +126,7 @@ class Outbox(Generic[W]):
             self._closed[-1][request] = None
 
     def hold_for(self, step: Callable[[], object]) -> None:
-        """Have the link's user run a step, until it succeeds, before any later write goes out."""
+        """Have the link's holder run a step, until it succeeds, before any later write goes out."""
         with self._lock:
             self._first.append(step)
 

@@ -118,7 +118,7 @@ class Allowance:
 
 
 class Steps:
-    """Only the link's user may call the store."""
+    """Only the link's holder may call the store."""
 
     def __init__(self, store: Store, name: str, terms: Terms, shortest_ns: int, lag: Lag) -> None:
         self.label, self.keys = store.label, store.keys(name, terms)

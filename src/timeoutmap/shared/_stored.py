@@ -23,7 +23,7 @@ R = TypeVar("R")
 
 
 class StoredKeys:
-    """The link, the map's steps and the outbox. Only the link's user may call the store.
+    """The link, the map's steps and the outbox. Only the link's holder may call the store.
 
     Nothing here holds the public object, so that the link can send what is left when that is gone.
     """

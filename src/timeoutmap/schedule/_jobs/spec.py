@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, tzinfo
+from functools import lru_cache
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 
@@ -96,6 +97,12 @@ def _retry_to_json(retry: Retry) -> list[Any]:
     return [retry.attempts, delay_us / SECOND_US, retry.factor, most_us and most_us / SECOND_US]
 
 
+@lru_cache(maxsize=1024)
+def _shared(timetable: Timetable) -> Timetable:
+    """A job for each user often has the same schedule, and its own copy would double its size."""
+    return timetable
+
+
 def check_options(**options: Any) -> dict[str, Any]:
     """Turn a caller's options into a `Spec`'s fields."""
     checked = {}
@@ -111,7 +118,7 @@ def check_options(**options: Any) -> dict[str, Any]:
         elif not isinstance(value, _KINDS[name][0]):
             raise InvalidType(f"{name} must be {_KINDS[name][1]}, not {value!r}")
         elif name == "schedule":
-            name, value = "timetable", timetable_of(value)
+            name, value = "timetable", _shared(timetable_of(value))
         checked[name] = value
     return checked
 

@@ -22,7 +22,7 @@ OnJoined = Callable[[int], object]
 
 
 class Groups:
-    """This process's groups on one map. The link's user calls the methods."""
+    """This process's groups on one map. The link's holder calls the methods."""
 
     def __init__(
         self,
