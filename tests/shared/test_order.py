@@ -13,8 +13,8 @@ from relay import LATE, REPEATED, UNANSWERED, Relay, eventually, freeze, thaw, w
 from support import ROOT, in_threads, outlast, python, run_python, running, wait_until
 
 from timeoutmap import Joined, Presence, StoreUnavailable, TimeOut, TimeoutMap
-from timeoutmap._stores.clock import StoreClock
 from timeoutmap.shared import SharedTimeoutMap
+from timeoutmap.shared._steps import StoreClock
 
 CLEARLY_LATER = 0.05  # than a round trip on loopback, within which either write may win
 

@@ -36,7 +36,7 @@ class StateLock:
 
     __slots__ = ("_garbage", "_repair", "busy", "deferred", "mutex", "queued")
 
-    def __init__(self, repair: Callable[[], object] = int) -> None:
+    def __init__(self, repair: Callable[[], object] = lambda: None) -> None:
         self.mutex = threading.RLock()
         self.busy = False  # always true during a step, and only a step's end makes it false
         self.queued = False  # whether a thread or a deferred step should go first

@@ -54,7 +54,7 @@ class LoopCalls:
             if not scope.expired():
                 raise
         finally:
-            on_start(int)
+            on_start(lambda: None)  # nothing is left to cancel
         return not scope.expired()
 
     def is_interruption(self, error: BaseException) -> bool:

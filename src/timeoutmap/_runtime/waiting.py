@@ -221,7 +221,7 @@ class LoopWatch:
             not loop.is_closed() if self._even_stopped else loop.is_running()
         )
 
-    def ping(self, on_answer: Callable[[], object] = int) -> float:
+    def ping(self, on_answer: Callable[[], object] = lambda: None) -> float:
         """Have the loop call a function. Return the seconds for which an answer has been owed."""
         if not self.is_tied:
             return 0

@@ -37,7 +37,7 @@ class StoreLink:
     object weakly. When that is dropped, on `stop` and at exit, it runs `on_stop`.
 
     Handing a call to a thread costs more than a round trip on loopback. So a caller who would
-    block anyway runs its call itself, if the link is idle. Whoever runs something is the `_user`.
+    block anyway runs its call itself, if the link is idle. Whoever runs something is its `_holder`.
     That is an entry in a dict rather than a lock, since gevent may replace locks after this was
     made, and since Ctrl-C then can't come between taking it and noting that.
     """
@@ -60,8 +60,8 @@ class StoreLink:
         self._wakes = Mailbox[float]()
         self._thread: dict[None, threading.Thread] = {}  # the first to claim it is the link's
         self._hired: list[threading.Thread] = []
-        self._user: dict[None, int] = {}
-        self._thread_waits = False  # for the user to finish
+        self._holder: dict[None, int] = {}
+        self._thread_waits = False  # for the holder to finish
         self.outage.forget()
         self._shared: SharedCall | None = None
 
@@ -138,7 +138,7 @@ class StoreLink:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._calls or self._user or self._thread_waits or self.outage.probe_at)
+        return not (self._calls or self._holder or self._thread_waits or self.outage.probe_at)
 
     async def wait_for(self, future: Future[R], waiter: Waiter) -> R:
         began, done = monotonic(), Signal()
@@ -160,20 +160,20 @@ class StoreLink:
     def is_nested(self) -> bool:
         """Return whether the caller, a finalizer or a signal handler, has interrupted our work."""
         me, thread = threading.get_ident(), self._thread.get(None)
-        is_ours = self._user.get(None) == me or (thread is not None and thread.ident == me)
+        is_ours = self._holder.get(None) == me or (thread is not None and thread.ident == me)
         return is_ours or self._lock.is_nested()
 
     def _claim(self, me: int) -> bool:
-        return self._user.setdefault(None, me) == me
+        return self._holder.setdefault(None, me) == me
 
     def _leave(self, me: int) -> None:
         # The id is the one that claimed, since gevent's patch changes a thread's id during a call.
-        if self._user.get(None) == me:
+        if self._holder.get(None) == me:
             try:
                 if self._stopped and not self._calls:  # the last one out lets go of the connections
                     self.store.close()
             finally:
-                del self._user[None]
+                del self._holder[None]
                 if self._thread_waits:
                     self._wakes.put(_LINGER_SECONDS)
 
@@ -211,7 +211,7 @@ class StoreLink:
         """Stop, and wait until the thread has ended and the connections are closed."""
         self.stop()
         try:
-            await self.wait_for(self.submit(int), waiter)
+            await self.wait_for(self.submit(lambda: None), waiter)  # which comes last
         except StoreUnavailable:
             return
         self._join()
@@ -256,7 +256,7 @@ class StoreLink:
             elif work_at > monotonic():
                 self._wait(work_at - monotonic())
             else:
-                self._thread_waits = True  # set first, so that a user who leaves now wakes us
+                self._thread_waits = True  # set first, so that a holder who leaves now wakes us
                 if self._claim(me := threading.get_ident()):
                     self._work(me)
                     idle_until = monotonic() + _LINGER_SECONDS

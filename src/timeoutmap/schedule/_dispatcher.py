@@ -1,5 +1,6 @@
 """The scheduler's source of work: it finds the runs that are due, and sees them carried out."""
 
+from functools import partial
 from typing import Any
 
 from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS
@@ -82,7 +83,8 @@ class Dispatcher:
 
     def _activate(self, is_stored: bool) -> None:
         runtime, self._is_active = self._runtime, True
-        runtime.lock.run(runtime.keep_alive, True, True)  # it runs until `close`, unreferenced too
+        # It runs until `close`, even if the program keeps no reference to it.
+        runtime.lock.run(partial(runtime.keep_alive, owes=True, listened=True))
         runtime.driver.wake()
         if self._stored and is_stored:
             self._stored.take_jobs()

@@ -58,7 +58,7 @@ class Writes(Protocol[W]):
 
 
 class Outbox(Generic[W]):
-    """Any thread may add to it. The link's holder may `send`, and a failure loses no buffered write.
+    """Any thread may add to it, and the link's holder may `send`. A failure loses no heartbeat.
 
     A write is merged with its key's earlier ones, unless a request has come in between. So the
     outbox is a row of segments, and a request closes the one that is open. Everything goes out in

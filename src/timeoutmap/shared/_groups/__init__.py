@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from ..._core.errors import InvalidCall
@@ -53,7 +54,7 @@ class Groups:
         if not runtime.can_start():
             group.release()
         self._groups[name] = group
-        runtime.lock.run(runtime.keep_alive, None, True)
+        runtime.lock.run(partial(runtime.keep_alive, listened=True))
         if on_joined:
             on_joined(lease.progress.place.cursor)
 
@@ -65,7 +66,8 @@ class Groups:
             more |= group.tend(end, eager, closing=self._runtime.closed)
             if group.is_over:
                 del self._groups[name]
-                self._runtime.lock.run(self._runtime.keep_alive, None, bool(self._groups))
+                listened = bool(self._groups)
+                self._runtime.lock.run(partial(self._runtime.keep_alive, listened=listened))
         return more
 
     def keep_leases(self) -> None:
