@@ -17,7 +17,8 @@ class ManualClock:
         online.insert_or_update("alf")
         clock.advance(30)  # prints TimeOut('alf')
 
-    It counts whole nanoseconds, so ten steps of 0.1 s are exactly one second.
+    It counts whole nanoseconds, so ten steps of 0.1 s are exactly one second. Objects that share a
+    clock and a store behave as processes do, and each counts as polling for as long as it is open.
     """
 
     manual = True
@@ -42,11 +43,16 @@ class ManualClock:
             if self._reading >= end:
                 return
             due = min((each.next_due() for each in self._followers.values()), default=NEVER)
-            self._reading = min(max(due, self._reading + 1), end)
+            self._move(min(max(due, self._reading + 1), end) - self._reading)
 
     def jump(self, duration: Duration) -> None:
         """Move on and do nothing else, as if the next poll had yet to come."""
-        self._reading += nanoseconds("duration", duration, zero=True)
+        self._move(nanoseconds("duration", duration, zero=True))
+
+    def _move(self, span_ns: int) -> None:
+        for follower in list(self._followers.values()):
+            follower.before_move(span_ns)
+        self._reading += span_ns
 
     # The `Clock` protocol.
 

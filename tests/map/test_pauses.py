@@ -111,3 +111,41 @@ def test_polls_that_are_always_late_do_not_slow_time_down(clock):
         m.insert_or_update("quick", timeout=0.05)
         clock.jump(clock.poll() + 0.03)
     assert 3e9 <= clock.read() < 3.3e9
+
+
+@pytest.mark.parametrize("pause", [0.05, 3, 1000])
+@pytest.mark.parametrize("timeout", [1, 100, 127])
+def test_pauses_that_keep_coming_hide_no_dead_key_and_spare_the_longest(
+    clock, caplog, pause, timeout
+):
+    m = TimeoutMap(0.1, clock=clock)
+    m.insert_or_update("dead", timeout=timeout)
+    assert m.insert_or_update("alive", timeout=timeout)
+    while "dead" in m:
+        clock.jump(clock.poll() + pause)
+        assert not m.insert_or_update("alive")
+        assert clock.read() / 1e9 <= 3 * timeout + 8 * pause
+    assert caplog.text.count("keeps pausing") == 1
+
+
+def test_a_few_pauses_are_forgiven_whole_once_time_has_caught_up(clock, caplog):
+    m = TimeoutMap(1000, clock=clock)
+    m.insert_or_update("a")
+    for _ in range(3):
+        for _ in range(3):
+            clock.poll()
+            clock.jump(63)  # of which the poll's period and its slack count
+        poll_for(clock, 180)
+    assert (m.remaining("a"), caplog.text) == (1000 - 3 * (3 * 3 + 180), "")
+
+
+def test_time_stands_still_after_close_even_while_pauses_count(clock):
+    m = TimeoutMap(100, clock=clock)
+    for _ in range(5):
+        m.insert_or_update("a")
+        clock.poll()
+        clock.jump(1000)
+    m.close()
+    left = m.remaining("a")
+    clock.jump(1000)
+    assert m.remaining("a") == left

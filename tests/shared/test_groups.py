@@ -429,7 +429,7 @@ def test_a_kill_repeats_a_hung_callback_but_not_those_that_finished(store, store
 @pytest.fixture
 def hung(join, stored, monkeypatch):
     """A map whose callback hangs on `Joined("hung")`, what it has heard, and the way to free it."""
-    monkeypatch.setattr(tenure, "_SLOW_SECONDS", 0.05)
+    monkeypatch.setattr(tenure, "_SLOW_NS", 50_000_000)
     heard, free = [], threading.Event()
     m = join(lambda e: (e == Joined("hung") and free.wait(PATIENCE), heard.append(e)))
     m.setdefault("hung")

@@ -1,17 +1,14 @@
 """Heartbeats that wait for a slow store mustn't look like silence."""
 
-import contextlib
 import itertools
 
-import psycopg
 import pytest
 from chats import beating
 from relay import Relay, eventually
-from support import in_threads, outlast, wait_until
+from support import wait_until
 
 from timeoutmap import StoreUnavailable, TimeOut
-from timeoutmap._stores import open_store
-from timeoutmap._stores.protocols import BATCH, BEAT, PAUSES_KEPT, Terms
+from timeoutmap._stores.protocols import BATCH
 from timeoutmap.watchdog import Watchdog
 
 
@@ -114,33 +111,3 @@ def test_time_runs_again_after_an_outage_in_which_only_a_request_waited(connect,
         m.update(b=1, c=2)
     eventually(m.flush)
     assert wait_until(lambda: gone) == [TimeOut("a", 1)]
-
-
-def test_the_wait_for_a_turn_on_postgresql_uses_up_the_advance(postgres_url):
-    with contextlib.closing(open_store(postgres_url)) as store, psycopg.connect(postgres_url) as db:
-        keys = store.keys("m", Terms("map", "forgive"))
-        keys.sweep(0)
-        db.execute("SELECT pg_advisory_xact_lock(hashtext('timeoutmap'), hashtext('m'))")
-
-        def hold_the_turn():
-            wait_until(lambda: db.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount)
-            outlast(0.3)
-            db.commit()
-
-        swept = []
-        in_threads(hold_the_turn, lambda: swept.append(keys.sweep(1000)))
-        assert 250 <= keys.summary().horizon - swept[0].clock_us // 1000 <= 700
-
-
-def test_steps_that_leave_the_time_stopped_are_all_in_one_pause(store):
-    with contextlib.closing(open_store(store)) as opened:
-        keys = opened.keys("m", Terms("map", "forgive"))
-        now_us = keys.sweep(0).clock_us
-        keys.apply([(BEAT, '"a"', now_us, None)], now_us, 1000, 50)
-        before = keys.summary().stalls
-        outlast(0.06)
-        for _ in range(2 * PAUSES_KEPT):
-            outlast(0.002)
-            keys.sweep(0)
-        assert keys.summary().stalls == before + 1
-        assert 0 < keys.look([], []).time.since(now_us // 1000) <= 50

@@ -454,8 +454,8 @@ def test_assignment_does_not_call_insert_or_update(kind, sqlite_url):
 
 @pytest.mark.parametrize("outage", [0, 60])
 def test_no_stamp_goes_back_while_the_link_gets_quicker(manual_clock, outage):
-    clock, stamps = StoreClock(tick_us=1), []
-    clock.read, made_ns = manual_clock.read, manual_clock.read()
+    clock, stamps = StoreClock(1, manual_clock.read), []
+    made_ns = manual_clock.read()
     for seconds_to_arrive in 0.3, 0.2, 0.1, 0.01:
         manual_clock.jump(outage)
         asked_ns = clock.read()

@@ -11,6 +11,7 @@ from timeoutmap._stores.protocols import (
     BEAT,
     FAR,
     REMOVE,
+    Pace,
     Record,
     Refresh,
     Revision,
@@ -27,11 +28,11 @@ EXPLAINED = """LOAD 'auto_explain'; SET auto_explain.log_min_duration = 0;
 
 def fill(store, name, count):
     keys, names = store.keys(name, Terms("presence", "count")), list(map(str, range(count)))
-    now_us = keys.sweep(0).clock_us
+    now_us = keys.sweep(Pace()).clock_us
     revisions = [
         Revision(key, "", "new", FAR, "line", [], [(key, now_us)], "", "common") for key in names
     ]
-    keys.revise(revisions, 0)
+    keys.revise(revisions, Pace())
     records = store.records(name)
     records.swap([Swap(id, "", Record(id, "1", FAR, "task", "")) for id in names])
     return keys, records
@@ -71,15 +72,16 @@ def test_no_step_reads_a_whole_map(postgres_url, analysed):
         connection.add_notice_handler(
             lambda notice: plans.append(json.loads(notice.message_primary.partition("plan:")[2]))
         )
-        now_us = keys.sweep(0).clock_us
-        keys.sweep(2000)
+        now_us = keys.sweep(Pace()).clock_us
+        keys.sweep(Pace(2000))
         for some in FEW, FEW[:1]:
             keys.get(some)
             keys.look(some, some)
-            keys.refresh([Refresh(now_us, 1000, some)], now_us, 0)
+            keys.refresh([Refresh(now_us, 1000, some)], now_us, Pace())
             records.get(some)
-        keys.revise([Revision("7", "new", "", 0, "line", [], [("7", now_us)], "common", "")], 0)
-        keys.apply([(BEAT, "8", now_us, None), (REMOVE, "9", now_us, None)], now_us, 1000, 0)
+        gone = Revision("7", "new", "", 0, "line", [], [("7", now_us)], "common", "")
+        keys.revise([gone], Pace())
+        keys.apply([(BEAT, "8", now_us, None), (REMOVE, "9", now_us, None)], now_us, 1000, Pace())
         keys.scan("2", 10)
         keys.by_deadline(0, 2 * FAR, 0, 10)
         keys.tagged("common", "2", 10)

@@ -1,7 +1,6 @@
 """Random calls, pauses and lost feeds, beside a model that looks at every key at every tick.
 
-Times are milliseconds. Calls come on even seconds and no timer ends on one, since a store fires a
-timer a millisecond later than memory does.
+Times are milliseconds.
 """
 
 import random
@@ -12,7 +11,6 @@ import pytest
 from support import START, PolledClock, at, check_invariants, listening, polled_by_hand
 
 from timeoutmap.schedule import cron
-from timeoutmap.shared._steps import Steps
 from timeoutmap.watchdog import Watchdog
 
 TICK, MINUTE = 2000, 60_000
@@ -212,6 +210,8 @@ def random_call(dice, model, dog):
 def compare(seed, steps, dogs, model, pass_time, settle):
     dice, news, kinds = random.Random(seed), listening(dogs[0], settle, group=None), set()
 
+    resumed = 0
+
     def check():
         model.look()
         heard = [
@@ -235,7 +235,10 @@ def compare(seed, steps, dogs, model, pass_time, settle):
             check()
         else:
             for _ in range(dice.choice([1, 1, 1, 2, 3, 9])):
-                model.tick(pause := dice.choice([0] * 14 + [10 * TICK]))
+                # One that is no longer than the run before it is within the limit on forgiveness.
+                pause = dice.choice([0] * 7 + [10 * TICK * (model.now >= resumed + 10 * TICK)])
+                model.tick(pause)
+                resumed = model.now if pause else resumed
                 pass_time((TICK + pause) / 1000)
                 check()
         assert model.watched() == {
@@ -266,7 +269,10 @@ def test_in_memory(monkeypatch, seed):
 
 
 @pytest.mark.parametrize("seed", [0, 7])
-def test_on_a_store(stopped, monkeypatch, seed):
-    monkeypatch.setattr(Steps, "max_advance_ms", TICK)
+def test_on_a_store(stopped, seed):
+    def pass_time(seconds):
+        stopped.jump(TICK / 1000)
+        stopped.clock._reading += int(seconds * 1000 - TICK) * 10**6  # while all are frozen
+
     dogs = [stopped.make(TIMEOUT / 1000, **options(has_feed=True)) for _ in range(2)]
-    assert len(compare(seed, 100, dogs, Model(has_feed=True), stopped.jump, stopped.settle)) == 5
+    assert len(compare(seed, 100, dogs, Model(has_feed=True), pass_time, stopped.settle)) == 5

@@ -26,7 +26,7 @@ on_servers = pytest.mark.parametrize("stopped", ["redis", "postgres"], indirect=
 
 def join(stopped, **options):
     """Return a watchdog that has no options of its own."""
-    stopped.made.append(open_stored(stopped.url, "default", **options))
+    stopped.made.append(open_stored(stopped.url, "default", clock=stopped.clock, **options))
     return stopped.made[-1]
 
 
@@ -89,7 +89,9 @@ def test_pauses_default_to_what_is_stored(stopped):
     dogs = [stopped.make(60, name=name, pauses=None) for name in ("counts", "new")]
     for dog in dogs:
         dog.heartbeat("a")
+    stopped.close()
     stopped.advance(100)
+    dogs = [stopped.make(60, name=name, pauses=None) for name in ("counts", "new")]
     assert [dog.get("a").health for dog in dogs] == [Health.DOWN, Health.UP]
     with pytest.raises(IncompatibleStore):
         stopped.make(60, name="counts", pauses="forgive")
@@ -116,7 +118,7 @@ def test_a_heartbeat_before_the_stores_first_answer_counts_for_the_feed(stopped,
 
     async def ping():
         relay.latency = 0.01
-        dog = open_stored(relay.url, "default", driver="asyncio")
+        dog = open_stored(relay.url, "default", driver="asyncio", clock=stopped.clock)
         dog.heartbeat("a")
         await dog.aclose()
 
@@ -157,7 +159,7 @@ def test_a_key_that_fails_just_after_a_group_joins_is_reported_once(stopped):
 @on_servers
 def test_writes_that_wait_out_an_outage_keep_their_order(stopped, stack):
     relay = stack.enter_context(Relay(stopped.url))
-    dog = stack.enter_context(Watchdog(60, store=relay.url, pauses="count"))
+    dog = stack.enter_context(Watchdog(60, store=relay.url, pauses="count", clock=stopped.clock))
     news = stopped.listen(stopped.make(60))
     dog.heartbeat("a")
     dog.flush()
@@ -342,7 +344,7 @@ def test_after_a_loss_of_data_the_options_and_our_expectations_come_back(stopped
     def lose_and_hear():
         lose_data(stopped.url)
         stopped.jump(1)
-        with Watchdog(60, late_after=30, store=stopped.url, pauses="count") as first:
+        with stopped.make(60, late_after=30) as first:
             first.heartbeat("heard")
 
     dog._runner._stored.ask(lose_and_hear)  # so that `dog` can't heal before the heartbeat
@@ -410,7 +412,7 @@ def test_a_damaged_row_costs_no_key(stopped, damage, down):
     assert {*dog.watched(Health.DOWN)} == {"a", "b"}
 
 
-def test_what_a_store_requires(sqlite_url, clock):
+def test_what_a_store_requires(sqlite_url):
     with Watchdog(60, store=sqlite_url) as dog:
         for listen in dog.on_alarm, dog.subscribe:
             with pytest.raises(InvalidType, match="group"):
@@ -419,8 +421,6 @@ def test_what_a_store_requires(sqlite_url, clock):
             dog.expect("a", schedule=cron("0 2 * * *"))
         with pytest.raises(InvalidType):
             dog.heartbeat(object())
-    with pytest.raises(InvalidValue, match="clock"):
-        Watchdog(60, store=sqlite_url, clock=clock)
     with pytest.raises(InvalidValue, match="it has 'default'"):
         open_stored(sqlite_url, "other")
     with pytest.raises(IncompatibleStore):

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from .durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
 
@@ -21,6 +21,9 @@ class Follower(Protocol):
 
     def keep_up(self) -> bool:
         """Handle what is due. Return whether callbacks ran, which may have made more to do."""
+
+    def before_move(self, span_ns: int) -> None:
+        """Hear that the clock is about to move on, and that this counts as time spent polling."""
 
 
 @runtime_checkable
@@ -64,6 +67,43 @@ class SystemClock:
         return {}
 
 
+FREE_PAUSES = 3
+
+PAUSING = (
+    "%s keeps pausing, so its pauses now count in part as silence, or a dead key might never be "
+    "reported. Look for a blocked event loop, a process that keeps restarting, or an overload."
+)
+
+
+class Debt(NamedTuple):
+    """The limit on forgiveness: pauses that keep coming mustn't hide a dead key.
+
+    A pause is always forgiven for as long as time had run before it, which at worst doubles a
+    timeout. A longer one adds to a debt, which time pays off by running. The first three that come
+    before it is paid are forgiven whole. Each further one counts as silence for up to a quarter of
+    the `longest` timeout, so four of them end any key, and one that is heard between them is safe.
+
+    The times may have any one unit. The Lua for Redis has a twin of this.
+    """
+
+    pauses: int = 0
+    owed: int = 0
+
+    def is_limiting(self, run: int = 0) -> bool:
+        """Return whether pauses have begun to count, and a further `run` wouldn't end that."""
+        return self.pauses > FREE_PAUSES and run < self.owed
+
+    def counted(self, run: int, pause: int, longest: int) -> int:
+        """Return how much of a pause that follows a run counts. That never falls as it goes on."""
+        if self.after(run, pause, longest).is_limiting():
+            return max(min(pause - run, longest // 4), 0)
+        return 0
+
+    def after(self, run: int, pause: int, longest: int) -> "Debt":
+        left = Debt(self.pauses, self.owed - run) if run < self.owed else Debt()
+        return left if pause <= run else Debt(left.pauses + 1, min(left.owed + pause, longest))
+
+
 # A smaller change of the wall clock can't be told from the coarseness of some systems' clocks.
 _WALL_STEP_NS = 50 * MILLISECOND_NS
 _ERAS_KEPT = 1024
@@ -74,13 +114,15 @@ class Timeline:
 
     Time may run up to a horizon, which only the poller moves. If the poller can't run, neither can
     whatever sends heartbeats, so time waits at the horizon, whoever asks first. The next poll
-    writes the wait off as lost. Every poll moves time on, so a dead key leaves even if stalls
-    recur.
+    writes the wait off as lost, all but the part that the `debt` makes count.
     """
 
     __slots__ = (
         "_clock",
         "_eras",
+        "_longest_ns",
+        "_resumed_at",
+        "debt",
         "horizon",
         "is_waiting",
         "lost_ns",
@@ -97,6 +139,9 @@ class Timeline:
         self.lost_ns = 0
         self.paused_at = -NEVER  # the time of the last pause that was forgiven
         self.stalls = 0
+        self.debt = Debt()
+        self._longest_ns = 0  # of the timeouts in use
+        self._resumed_at = self.read()  # the reading at the end of the last pause
         # (start, offset): from `start` on, wall time is this time plus `offset`. A pause or a
         # step of the wall clock begins a new era, so that it changes no earlier `last_seen`.
         self._eras = [(-NEVER, clock.origin())]
@@ -104,22 +149,34 @@ class Timeline:
     def now(self) -> int:
         read = self.read  # Python is slow to call an attribute that isn't a method
         if (reading := read()) > self.horizon:
-            reading, self.is_waiting = self.horizon, True
+            reading = self.horizon + self.debt.counted(*self._pause(reading))
+            self.is_waiting = True
         return reading - self.lost_ns
 
-    def extend(self, max_advance_ns: int) -> None:
+    def extend(self, max_advance_ns: int, longest_ns: int = 0) -> None:
         """Forgive any time spent at the horizon, and let time run on for `max_advance_ns`."""
         reading = self.read()
         stalled = reading > self.horizon
         if stalled:
-            self.lost_ns += reading - self.horizon
+            pause = self._pause(reading)
+            self.lost_ns += reading - self.horizon - self.debt.counted(*pause)
+            self.debt, self._resumed_at = self.debt.after(*pause), reading
             self.paused_at, self.stalls = reading - self.lost_ns, self.stalls + 1
         self.horizon, self.is_waiting = reading + max_advance_ns, False
+        self._longest_ns = longest_ns
         self._align(reading - self.lost_ns, stalled)
 
     def shorten(self, max_advance_ns: int) -> None:
         """Let time run on for `max_advance_ns` at most."""
         self.horizon = min(self.horizon, self.read() + max_advance_ns)
+
+    def stop(self) -> None:
+        """Let time stand where it is, for good."""
+        self.horizon, self.debt = self.now() + self.lost_ns, Debt()
+
+    def _pause(self, reading: int) -> tuple[int, int, int]:
+        """Return what a `Debt` needs to know of the pause that is going on."""
+        return self.horizon - self._resumed_at, reading - self.horizon, self._longest_ns
 
     def wall(self, moment: int) -> int:
         """Return the wall time, counted from the Unix epoch, of a moment that has passed."""

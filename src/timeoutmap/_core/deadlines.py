@@ -147,6 +147,7 @@ class Deadlines(Generic[K, V]):
 
     __slots__ = (
         "_in_hand",
+        "_longest_ever_ns",
         "_magnitudes",
         "_peak",
         "_stale",
@@ -177,6 +178,7 @@ class Deadlines(Generic[K, V]):
         self.departures = 0
         self._in_hand: dict[K, int] = {}  # the keys that `pop_due` took out of the index
         self._magnitudes = dict[int, int]()  # how many of `timeouts` have each bit length
+        self._longest_ever_ns = 0
         self._peak = 0
         self._tidy_at = 0  # the count of departures at which to look for waste again
         self._stale = 0  # the index's entries beyond one for each key
@@ -185,11 +187,12 @@ class Deadlines(Generic[K, V]):
         return self.timeouts.get(key, self.timeout_ns) if self.timeouts else self.timeout_ns
 
     def timeout_range(self) -> tuple[int, int]:
-        """Return the shortest and the longest timeout in use, or up to half of each less."""
+        """Return bounds on the timeouts in use, which are off by a factor of two at most."""
         if not self._magnitudes:
             return self.timeout_ns, self.timeout_ns
-        spans = [self.timeout_ns, *(1 << bits - 1 for bits in self._magnitudes)]
-        return min(spans), max(spans)
+        shortest_ns = 1 << min(self._magnitudes) - 1
+        longest_ns = min(1 << max(self._magnitudes), self._longest_ever_ns)
+        return min(shortest_ns, self.timeout_ns), max(longest_ns, self.timeout_ns)
 
     def set(self, key: K, stamp: int, now: int, timeout_ns: int = 0) -> Bucket[K] | None:
         """Add a key, or move its deadline either way. Return its bucket if it had to be filed."""
@@ -288,6 +291,7 @@ class Deadlines(Generic[K, V]):
                 del magnitudes[bits]
         if timeout_ns != self.timeout_ns:
             self.timeouts[key] = timeout_ns
+            self._longest_ever_ns = max(self._longest_ever_ns, timeout_ns)
             bits = timeout_ns.bit_length()
             magnitudes[bits] = magnitudes.get(bits, 0) + 1
         elif old:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
-from .._core.errors import InvalidValue, StoreUnavailable
+from .._core.errors import StoreUnavailable
 from .._core.events import Stats
 from .._map.sweeper import check_backlog, too_many_keys
 from .._runtime import process
@@ -53,8 +53,6 @@ class StoredRunner(Generic[V]):
             self._writer = Writer(steps, self._rule)
             return self._writer
 
-        if runtime.clock is not None:
-            raise InvalidValue("with a store, its clock decides; leave out clock=")
         self._runtime = runtime
         self._stored = stored = StoredKeys(
             runtime,

@@ -103,6 +103,9 @@ class StoredRule(Protocol):
     commuting: frozenset[Any]
     """The calls whose order doesn't matter, so that in a run of them a repeat replaces its like."""
 
+    longest_ns: int
+    """The longest timeout that it has met, for the limit on forgiveness."""
+
     shared_key: str
     """A key on whose state every other key's depends, or "" if there is none."""
 

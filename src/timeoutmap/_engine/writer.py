@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
-from time import monotonic
 from typing import NamedTuple, TypeAlias
 
 from .._core.errors import StoreUnavailable
@@ -145,6 +144,7 @@ class Writer:
         self._is_behind |= bool(batch)
 
     def sweep(self) -> Swept:
+        self._steps.note_timeout(self._rule.longest_ns)
         swept = self._steps.sweep()
         due: dict[str, list[str]] = {}  # the names of each key's parts that are due
         for row_key in swept.due:
@@ -262,7 +262,8 @@ class Writer:
 
     def _store(self, revisions: list[Revision], pending: dict[str, Backlog], token: str) -> None:
         changes = [each for each in revisions if each.line or each.parts or each.removals]
-        began = monotonic()
+        began_ns = self._steps.clock.read()
+        self._steps.note_timeout(self._rule.longest_ns)
         try:
             answers = self._steps.revise(changes) if changes else []
         except StoreFull:  # new keys wait for room, and the others mustn't look silent
@@ -271,7 +272,7 @@ class Writer:
                 self._store(existing, pending, token)
             raise
         except StoreUnavailable:
-            self._steps.allowance.note_failure(began)
+            self._steps.allowance.note_failure(began_ns)
             for each in changes:
                 pending[each.key].note_lost_reply(token)
             raise

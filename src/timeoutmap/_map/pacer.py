@@ -79,11 +79,14 @@ class Pacer:
         if runtime.driver.polls_on_thread and runtime.is_open and not runtime.loop_watch.is_tied:
             time.sleep(YIELD_SECONDS)
 
-    def extend(self) -> None:
-        """Forgive any pause, and let time run on until after the next poll."""
+    def extend(self) -> bool:
+        """Let time run on until after the next poll. Return whether pauses have begun to count."""
+        timeline, was_limiting = self.timeline, self.timeline.debt.is_limiting()
         if not self._runtime.closed:
-            self.timeline.extend(sum(self._pace()) if self._forgives else NEVER)
+            advance_ns = sum(self._pace()) if self._forgives else NEVER
+            timeline.extend(advance_ns, longest_ns=self._timeout_range()[1])
             self.update()
+        return timeline.debt.is_limiting() and not was_limiting
 
     def plan(self, now: int) -> float:
         """Note a poll that has found all that was due, and return the seconds until the next."""
@@ -131,7 +134,7 @@ class Pacer:
 
     def stop(self) -> None:
         self.calm_until = 0
-        self.timeline.shorten(0)
+        self.timeline.stop()
 
     def after_fork(self) -> int:
         """Return the time after which a heartbeat may have been the child's own."""

@@ -4,9 +4,11 @@ from collections.abc import Hashable
 from time import perf_counter
 from typing import Any, Protocol
 
+from .._core.clock import PAUSING
 from .._core.deadlines import Deadlines
 from .._core.durations import NEVER
 from .._core.errors import MapFull
+from .._core.logger import log
 from .._runtime.bus import Batch, Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import YIELD_SECONDS, Blocking, Waiter, run_to_end, weakly
@@ -147,10 +149,14 @@ class Sweeper:
             run_to_end(self.catch_up(Blocking()))
         return self._runtime.lend_thread()
 
+    def before_move(self, span_ns: int) -> None:
+        pass
+
     # Steps.
 
     def _extend(self) -> None:
-        self._lock.run(self._pacer.extend)
+        if self._lock.run(self._pacer.extend):
+            log.warning(PAUSING, "This process")
 
     def _poll_some(self) -> float | None:
         now, closed = self._pacer.timeline.now(), self._runtime.closed

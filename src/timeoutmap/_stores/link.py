@@ -1,6 +1,7 @@
 """The one way to a store, so that no poller, loop or heartbeat has to wait for it."""
 
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,7 +16,7 @@ from .._core.logger import log
 from .._runtime import process
 from .._runtime.lock import StateLock
 from .._runtime.runtime import Runtime
-from .._runtime.waiting import Blocking, Mailbox, Signal, Waiter, run_to_end, weakly
+from .._runtime.waiting import YIELD_SECONDS, Blocking, Mailbox, Signal, Waiter, run_to_end, weakly
 from .protocols import PATIENCE_SECONDS, Store, StoreFull
 
 if TYPE_CHECKING:
@@ -40,19 +41,26 @@ class StoreLink:
     block anyway runs its call itself, if the link is idle. Whoever runs something is its `_holder`.
     That is an entry in a dict rather than a lock, since gevent may replace locks after this was
     made, and since Ctrl-C then can't come between taking it and noting that.
+
+    Under a manual clock there is no thread. Each caller makes its own call, and no routine runs.
     """
 
     def __init__(
-        self, store: Store, lock: StateLock, probe: Callable[[], object] | None = None
+        self,
+        store: Store,
+        lock: StateLock,
+        probe: Callable[[], object] | None = None,
+        has_thread: bool = True,
     ) -> None:
-        self.store, self.outage, self._lock = store, Outage(store.label, probe), lock
+        self.store, self._lock, self._has_thread = store, lock, has_thread
+        self.outage = Outage(store.label, probe if has_thread else None)
         self._stopped = False
         self.after_fork()
 
     def attach(self, routine: Callable[[], float], on_stop: Sequence[Callable[[], object]]) -> None:
         """Say what the thread is to do. `on_stop` must not hold the routine's object."""
-        wake, self._on_stop = weakly(self.wake), on_stop
-        self._routine = weakref.WeakMethod(routine, lambda _: wake())
+        stop, self._on_stop = weakly(self.stop), on_stop
+        self._routine = weakref.WeakMethod(routine, lambda _: stop())
 
     def after_fork(self) -> None:
         self.is_started = False
@@ -109,6 +117,7 @@ class StoreLink:
         self._calls.append((call, future))
         self._hire()
         self._wakes.put(_LINGER_SECONDS)
+        self._stand_in_for_thread()
         return future
 
     async def ask(self, call: Callable[[], R], waiter: Waiter) -> R:
@@ -206,6 +215,7 @@ class StoreLink:
         self._stopped = True
         self.outage.stop_probing()
         self.wake()
+        self._stand_in_for_thread()
 
     async def close(self, waiter: Waiter) -> None:
         """Stop, and wait until the thread has ended and the connections are closed."""
@@ -225,8 +235,15 @@ class StoreLink:
         for thread in self._hired:
             thread.join(_JOIN_SECONDS)
 
+    def _stand_in_for_thread(self) -> None:
+        if not (self._has_thread or self.is_nested()):
+            self._wakes.take(0)
+            while not self._claim(me := threading.get_ident()):
+                time.sleep(YIELD_SECONDS)
+            self._work(me)
+
     def _hire(self) -> None:
-        if not self._thread:
+        if self._has_thread and not self._thread:
             thread = process.new_thread("store", self._run, self._thread)
             process.start_thread(thread)
             self._hired = [*filter(threading.Thread.is_alive, self._hired), thread]
@@ -247,8 +264,6 @@ class StoreLink:
         idle_until = monotonic() + _LINGER_SECONDS
         while place is self._thread:  # under gevent, this lives on in a forked child
             process.keep_clear_of_fork()
-            if self._routine() is None and not self._stopped:
-                self.stop()
             if (work_at := self._work_at()) is None:
                 if self._stopped or monotonic() >= idle_until:
                     return
@@ -279,7 +294,7 @@ class StoreLink:
             self._make_calls()
             self.outage.probe_if_due()
             is_running = self.is_started and not (self._stopped or self.outage.probe_at)
-            if is_running and monotonic() >= self._round_at:
+            if is_running and self._has_thread and monotonic() >= self._round_at:
                 self._round_at = self._round() + monotonic()
                 self._not_before = self._round_at if self.outage.is_logged else 0
         finally:

@@ -10,6 +10,7 @@ wall clock, plus any steps by which it was set back, so that stamps never go bac
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
+from .._core.clock import Clock
 from .._core.errors import IncompatibleStore, InvalidValue, StoreUnavailable
 
 FORMAT = 2
@@ -28,6 +29,9 @@ REMEMBERED_MS = 600_000
 
 PAUSES_KEPT = 16
 """How many forgiven pauses a map knows, for the heartbeats that have waited through them."""
+
+IDLE_AFTER_MS = 60_000
+"""A map is idle while no deadline is this near."""
 
 FAR = 1 << 50
 """A deadline, or a span, that never comes to an end."""
@@ -57,6 +61,21 @@ class Terms(NamedTuple):
         return self.kind == stored.kind and self.pauses in ("", stored.pauses)
 
 
+class Pace(NamedTuple):
+    """How far a write lets a map's time run, if the map forgives pauses.
+
+    Time may run `lead` past the oldest heartbeat that the writer may have heard and not yet sent,
+    and then stands until another write lets it go on. So a pause, an outage, a blocked event loop
+    and an overload all stop it in the same way. A sweep that finds the map idle lets it run for
+    `idle` more, so that polls seldom need to write; any other write takes that back.
+    """
+
+    lead: int = 0
+    heard_us: int = 0  # the stamp of that heartbeat, or zero for the time of the write's arrival
+    longest: int = 0  # of the timeouts that the writer knows, for the limit on forgiveness
+    idle: int = 0
+
+
 class Detail(NamedTuple):
     """What a write says beside its key. An empty field is left as it was."""
 
@@ -72,7 +91,7 @@ Operation: TypeAlias = tuple[str, str, int, Detail | None]
 
 
 class Row(NamedTuple):
-    """A key is present up to and including its `deadline`, since the clock is rounded down."""
+    """A key is present until `StoreTime.due_at` of its `deadline`."""
 
     key: str
     deadline: int  # in the map's time, which is wall time less the forgiven pauses
@@ -117,6 +136,11 @@ class StoreTime(NamedTuple):
     wall: int
     clock_us: int
     forgiven: Sequence[Sequence[int]]  # the start and the end of its last few pauses
+    rounding: int = 1  # zero under a caller's clock, which is taken for exact
+
+    def due_at(self, deadline: int) -> int:
+        """A store's clock is rounded down, so a row lives through its deadline's millisecond."""
+        return deadline + self.rounding
 
     def since(self, wall: int) -> int:
         """Return how much of the map's time has passed since a wall time."""
@@ -171,6 +195,7 @@ class Summary(NamedTuple):
     tags: dict[str, int]  # how many keys have each
     overdue: int  # the rows that aren't `live`
     horizon: int  # the wall time at which the map's time stops, if it forgives pauses
+    is_pausing: bool  # whether pauses keep coming, and so count in part
 
 
 class Swept(NamedTuple):
@@ -178,6 +203,7 @@ class Swept(NamedTuple):
     last: int
     wait: int | None  # until the next deadline
     clock_us: int
+    is_pausing: bool
 
 
 OVERTAKEN = Row("", 0, 0, "")
@@ -211,7 +237,7 @@ class StoreMissing(StoreUnavailable):
 class Keys(Protocol):
     """One map: keys with deadlines, and a log.
 
-    A step that writes creates the map if need be, and lets its time run on for `max_advance_ms`.
+    A step that writes creates the map if need be, and lets its time run on as its `Pace` says.
     """
 
     def probe(self) -> None:
@@ -238,7 +264,7 @@ class Keys(Protocol):
         """Return up to `count` entries that end at or before the id `last`, newest first."""
 
     def apply(
-        self, operations: Sequence[Operation], sent_us: int, timeout: int, max_advance_ms: int
+        self, operations: Sequence[Operation], sent_us: int, timeout: int, pace: Pace
     ) -> Applied:
         """Take operations, each in the place that its stamp gives it."""
 
@@ -247,7 +273,7 @@ class Keys(Protocol):
     def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found: ...
 
     def refresh(
-        self, refreshes: Sequence[Refresh], sent_us: int, max_advance_ms: int
+        self, refreshes: Sequence[Refresh], sent_us: int, pace: Pace
     ) -> tuple[int, set[str] | None]:
         """Put deadlines off. Return the map's clock, and the keys that it missed.
 
@@ -255,12 +281,12 @@ class Keys(Protocol):
         gets `None` for the keys.
         """
 
-    def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]: ...
+    def revise(self, revisions: Sequence[Revision], pace: Pace) -> list[bool]: ...
 
     def tagged(self, tag: str, after: str, limit: int) -> list[str]:
         """Return the next keys that have a tag, in order."""
 
-    def sweep(self, max_advance_ms: int) -> Swept:
+    def sweep(self, pace: Pace) -> Swept:
         """Find a batch of overdue keys. Time them out, unless they have states."""
 
 
@@ -317,8 +343,8 @@ class Store(Protocol):
     tick_us: int
     """How far its clock rounds down."""
 
-    def keys(self, name: str, terms: Terms | None) -> Keys:
-        """Return a map. Without `terms`, it can only be read."""
+    def keys(self, name: str, terms: Terms | None, clock: Clock | None = None) -> Keys:
+        """Return a map. Without `terms`, it can only be read. `clock` stands in for the store's."""
 
     def records(self, space: str, durable: bool = True) -> Records:
         """Return a set of records. Unless `durable`, a power cut may undo their last writes."""
@@ -328,6 +354,10 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Let go of connections. The next step opens them again."""
+
+
+def wall_us_of(clock: Clock) -> int:
+    return (clock.origin() + clock.read()) // 1000
 
 
 def newer_format(label: str, found: object) -> IncompatibleStore:

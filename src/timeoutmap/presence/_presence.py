@@ -102,11 +102,8 @@ class Presence(Service, Generic[U, R]):
         if store is None:
             self._runner = LocalRunner(runtime, partial(PresenceRule, timing), Roster(), setup)
             self._devices_of = connected_devices
-        elif clock is not None or pauses != "forgive":
-            raise InvalidValue(
-                "a Presence with a store uses the store's clock and always forgives pauses; "
-                "leave out clock and pauses"
-            )
+        elif pauses != "forgive":
+            raise InvalidValue("a Presence with a store always forgives pauses; leave out pauses")
         else:
             # A program that has no store shouldn't pay for importing these.
             from .._engine.stored import StoredRunner

@@ -156,6 +156,9 @@ class Dispatcher:
             return NEVER
         return min(self._runs.next_limit_ns, *(source.next_due_ns() for source in self._sources))
 
+    def before_move(self, span_ns: int) -> None:
+        pass
+
     def keep_up(self) -> bool:
         more = False
         if self._is_active and not self._runtime.closed:

@@ -152,7 +152,7 @@ class MapLog:
         cursor = None
         while cursor is None:
             present.clear()
-            start = self._stored.sweep_all(self.feed.meanwhile)[1]
+            start = self._stored.sweep_all(self.feed.meanwhile)[1].last
             cursor = take_snapshot(self._stored.keys, start, scan, apply, self.feed.meanwhile)
         return cursor, self._as_events(present.values(), [Joined])
 

@@ -66,6 +66,7 @@ class Heartbeats:
 
     def __init__(self, steps: Steps, timeout_ms: int) -> None:
         self._steps, self._timeout_ms = steps, timeout_ms
+        steps.note_timeout(timeout_ms * MILLISECOND_NS)
         # For each key that has had such a call: the reading before which none of its writes is
         # stamped, so that those that waited behind the call still follow it.
         self._restamped: dict[str, int] = {}
@@ -150,7 +151,8 @@ class Heartbeats:
     def _look_up(self, requests: list[Request]) -> None:
         """Reads alone take a step that writes nothing, and so waits for no writer."""
         now, _, rows = self._steps.keys.get([request.key for request in requests])
-        present = {row.key: (row, now) for row in rows if row.deadline >= now}
+        rounding = self._steps.rounding
+        present = {row.key: (row, now) for row in rows if row.deadline + rounding > now}
         for request in requests:
             request.answer, request.is_answered = present.get(request.key), True
 
@@ -172,6 +174,8 @@ class Heartbeats:
             else:
                 for made_ns, value, valued_ns, timeout_ms, timed_ns, seen_at_ms in write:
                     valued_us, timed_us = (ns and stamp(ns) for ns in (valued_ns, timed_ns))
+                    if timeout_ms:
+                        self._steps.note_timeout(timeout_ms * MILLISECOND_NS)
                     detail = Detail(value, valued_us, timeout_ms, timed_us, seen_at_ms)
                     operations.append((BEAT, slot, stamp(made_ns), detail))
                 slots += [slot] * (len(write) - 1)

@@ -8,6 +8,7 @@ from typing import Any, overload
 
 from typing_extensions import TypeVar
 
+from .._core.clock import Clock
 from .._core.durations import (
     MILLISECOND_NS,
     SECOND_NS,
@@ -81,12 +82,13 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         executor: Executor | None = None,
         max_keys: int = 10_000_000,
         on_error: ErrorHandler | None = None,
+        clock: Clock | None = None,
     ) -> None:
         timeout_ns = nanoseconds("timeout", timeout)
         lease_seconds = nanoseconds("lease", lease) / SECOND_NS
         check_retry(retry)
         self._runtime = runtime = Runtime[Event[K, V]](
-            self, _lane_of, driver=driver, executor=executor, on_error=on_error
+            self, _lane_of, driver=driver, executor=executor, on_error=on_error, clock=clock
         )
         self._stored = stored = StoredKeys(
             runtime,

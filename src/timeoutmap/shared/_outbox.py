@@ -4,13 +4,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
+from .._core.durations import NEVER
 from .._core.errors import Closed, MapFull, StoreUnavailable
 from .._runtime import stdlib
 from .._stores.protocols import BATCH, BATCH_BYTES, StoreFull, Swept
-from ._steps import Allowance, Lag
+from ._steps import Steps
 
 W = TypeVar("W")
 
@@ -66,16 +66,11 @@ class Outbox(Generic[W]):
     """
 
     def __init__(
-        self,
-        writes: Writes[W],
-        limit: int,
-        lag: Lag,
-        allowance: Allowance,
-        wake: Callable[[], object],
+        self, writes: Writes[W], limit: int, steps: Steps, wake: Callable[[], object]
     ) -> None:
         self.sealed = False
         self._writes, self._limit, self._wake = writes, limit, wake
-        self._lag, self._allowance = lag, allowance
+        self._lag, self._allowance, self._read_clock = steps.lag, steps.allowance, steps.clock.read
         self._first: deque[Callable[[], object]] = deque()
         self.after_fork()
 
@@ -150,6 +145,7 @@ class Outbox(Generic[W]):
                 return
         batches: list[list[tuple[Slot, Any]]] = []
         deliver, full = self._writes.hurry if is_hurried else self._writes.deliver, None
+        oldest_ns = self._lag.oldest_ns
         try:
             while not self._take_all(is_nested):
                 self._nested_sends = 0
@@ -159,20 +155,23 @@ class Outbox(Generic[W]):
             for batch in batches:
                 if batch is batches[-1]:
                     self._lag.note_last_batch()
-                began = monotonic()
+                began_ns = self._read_clock()
                 try:
                     deliver(batch)
                 except StoreFull as error:  # other batches may hold keys that it has room for
                     full = error
                 except StoreUnavailable:
-                    self._allowance.note_failure(began)
+                    self._allowance.note_failure(began_ns)
                     raise
         except Exception as error:
-            self._restore(batches, error)
+            self._restore(batches, error, oldest_ns)
             raise
         finally:
             if self._sending:
-                self._restore(batches or list(self._batches()), None)
+                # What a whole send leaves has lost a race or found no room, and may go on doing so.
+                # It mustn't hold the map's time back for good, so it counts as new.
+                since_ns = oldest_ns if is_nested else NEVER
+                self._restore(batches or list(self._batches()), None, since_ns)
         if full:
             raise full
 
@@ -211,14 +210,16 @@ class Outbox(Generic[W]):
         if batch:
             yield batch
 
-    def _restore(self, batches: list[list[tuple[Slot, Any]]], error: Exception | None) -> None:
+    def _restore(
+        self, batches: list[list[tuple[Slot, Any]]], error: Exception | None, since_ns: int
+    ) -> None:
         """Put what wasn't sent back in front. After an `error`, fail the requests that wait."""
         with self._lock:
             unsent = [item for batch in batches for item in batch]
             self._sending = []
             self._lag.note_last_batch()
             if any(write is not None for _, write in unsent):
-                self._lag.note_write()
+                self._lag.note_write(since_ns)
             if not (unsent or error or self._open or self._closed):
                 self._held = 0
                 return

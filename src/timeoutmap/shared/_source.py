@@ -1,19 +1,20 @@
 """The source of events for all that keeps its keys in a store."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import partial
 from math import inf
-from time import monotonic
 from typing import Any, Protocol
 
-from .._core.durations import MILLISECOND_NS, SECOND_NS, Duration, nanoseconds
+from .._core.clock import PAUSING
+from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS, Duration, nanoseconds
 from .._core.errors import StoreUnavailable, TimeoutMapError
 from .._core.logger import log
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
-from .._runtime.waiting import Waiter, weakly
+from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
+from .._stores.protocols import Swept
 from ._feed import Feed
 from ._stored import StoredKeys
 
@@ -67,9 +68,10 @@ class StoreSource:
         self._period_seconds = min(period_ns / SECOND_NS, self._feed.lease_seconds / 8, 0.1)
         self._next_poll = self._next_send = self._news_at = 0.0
         self._end_seen = 0
-        self._finished = self._gave_up = False
+        self._next_due_ns = NEVER
+        self._finished = self._gave_up = self._is_pausing = False
         self._link.attach(self._round, [stored.outbox.send, weakly(self._release)])
-        runtime.attach(self)
+        runtime.attach(self, self if runtime.by_clock else None)
         # An event is always owed, since another process may write at any time.
         runtime.lock.run(partial(runtime.keep_alive, owes=True))
         stored.outbox.hold_for(weakly(reader.open))
@@ -130,41 +132,87 @@ class StoreSource:
         for part in self._link, self._stored.outbox, self._reader:
             part.after_fork()
 
+    # The `Follower` protocol. A manual clock does the routine's work, and only when there is some.
+
+    def next_due(self) -> int:
+        return NEVER if self._runtime.closed else self._next_due_ns
+
+    def keep_up(self) -> bool:
+        runtime, stored, end_seen = self._runtime, self._stored, self._end_seen
+        if stored.is_nested():
+            return False
+        self._next_due_ns, has_more = NEVER, False
+        if not runtime.closed:
+            with self._bearing_outage():
+                run_to_end(self.catch_up(Blocking()))
+                # The other objects on this clock have yet to hear what we have just logged.
+                has_more = self._end_seen != end_seen or bool(stored.outbox and not stored.full)
+        has_more |= runtime.lend_thread()
+        if runtime.closed and self._link.is_started and not runtime.delivery.backlog:
+            self._link.stop()  # it was closed by a callback, which couldn't wait for that
+        return has_more
+
+    def before_move(self, span_ns: int) -> None:
+        def poll_throughout() -> None:
+            if self._stored.terms.pauses != "count":
+                self._stored.steps.run_on(span_ns)
+            self._feed.groups.hold_through(span_ns)
+
+        if not (self._runtime.closed or self._stored.is_nested()):
+            with self._bearing_outage():
+                run_to_end(self._link.ask(poll_throughout, Blocking()))
+
+    @contextmanager
+    def _bearing_outage(self) -> Iterator[None]:
+        try:
+            yield
+            self._link.outage.log_recovery()
+        except StoreUnavailable as error:
+            self._link.outage.log(error)
+
     # What the link runs.
+
+    def _seconds(self) -> float:
+        return self._stored.read_clock() / SECOND_NS
+
+    def _note_sweep(self, swept: Swept) -> None:
+        if swept.is_pausing and not self._is_pausing:
+            log.warning(PAUSING, f"The time of {self._stored.name!r} in {self._link.store.label}")
+        self._is_pausing = swept.is_pausing
+        if swept.last != self._end_seen:
+            self._end_seen, self._news_at = swept.last, self._seconds()
 
     def _round(self) -> float:
         if self._runtime.closed:
             return self._wind_down()
         stored = self._stored
         # A write on an idle link goes at once, and those that follow it gather for a moment.
-        if stored.outbox and (monotonic() >= self._next_send or monotonic() >= self._next_poll):
-            self._next_send = monotonic() + self._link.store.gather_seconds
+        if stored.outbox and (
+            self._seconds() >= self._next_send or self._seconds() >= self._next_poll
+        ):
+            self._next_send = self._seconds() + self._link.store.gather_seconds
             stored.send()
-        if monotonic() >= self._next_poll:
-            self._next_poll = self._poll_store() + monotonic()
+        if self._seconds() >= self._next_poll:
+            self._next_poll = self._poll_store() + self._seconds()
         if stored.full:
             raise copy(stored.full)
-        return min(self._next_poll, self._next_send if stored.outbox else inf) - monotonic()
+        return min(self._next_poll, self._next_send if stored.outbox else inf) - self._seconds()
 
     def _poll_store(self) -> float:
         """Return the seconds until the next poll."""
-        period, forgives = self._period_seconds, self._stored.terms.pauses != "count"
-        if forgives and self._runtime.loop_watch.ping() > period / 2:
-            # A blocked loop can't hear heartbeats, so this process mustn't move the map's time.
-            self._feed.groups.keep_leases()
-            return period
-        began, swept = monotonic(), self._stored.writes.sweep()
+        period, began, end_seen = self._period_seconds, self._seconds(), self._end_seen
+        self._note_sweep(swept := self._stored.writes.sweep())
         crowded = self._runtime.delivery.backlog >= self._stored.max_keys
         self._stored.keep_up()
         more = not crowded and self._reader.follow(swept.last)
         more |= self._reader.tend(swept.last, eager=False)
-        if is_busy := swept.last != self._end_seen:
-            self._end_seen, self._news_at = swept.last, began
-        pause = period / 2 if is_busy else period
+        pause = period if swept.last == end_seen else period / 2
         if self._runtime.bus.audiences:
             # News comes in runs, so look again soon after some, and less often as it recedes. The
             # extra polls take a fifth of the time at most, which leaves a slow link free for calls.
-            pause = min(pause, max((began - self._news_at) / 4, 4 * (monotonic() - began), 0.01))
+            pause = min(
+                pause, max((began - self._news_at) / 4, 4 * (self._seconds() - began), 0.01)
+            )
         if self._reader.has_work():
             pause = min(pause, 0.005)
         if swept.wait is not None:
@@ -179,14 +227,18 @@ class StoreSource:
             self._finish_sending()
         count = 0
         for _ in range(_SWEEPS_AT_MOST):
-            due, end = self._stored.sweep_all(self._feed.meanwhile)
+            due, swept = self._stored.sweep_all(self._feed.meanwhile)
             count += due
-            while self._reader.follow(end):
+            self._note_sweep(swept)
+            while self._reader.follow(swept.last):
                 self._feed.meanwhile()
             if not self._reader.has_work():
                 break
-        while self._reader.tend(end, eager):
+        while self._reader.tend(swept.last, eager):
             self._feed.meanwhile()
+        wait_ns = NEVER if swept.wait is None else max(swept.wait, 1) * MILLISECOND_NS
+        next_retry_ns = self._feed.groups.next_retry_ns
+        self._next_due_ns = min(self._stored.read_clock() + wait_ns, next_retry_ns)
         return count
 
     def _finish(self) -> None:

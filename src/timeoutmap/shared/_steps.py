@@ -1,18 +1,21 @@
-"""A stored map's steps, with what this process has learnt of the store's time."""
+"""A stored map's steps, with what this process has learnt of the store's time and its speed.
+
+Times are readings of one clock, in nanoseconds: the host's, or the one that the caller has given.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from math import inf
-from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .._core.clock import SystemClock
-from .._core.durations import MICROSECOND_NS, MILLISECOND_NS, SECOND_NS
+from .._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER, SECOND_NS
 from .._core.errors import StoreUnavailable
+from .._runtime.runtime import Runtime
 from .._stores.protocols import (
     Applied,
     Found,
     Operation,
+    Pace,
     Refresh,
     Revision,
     Store,
@@ -27,6 +30,7 @@ R = TypeVar("R")
 _TRIES = 3
 _FEW = 100
 _TRIPS_BETWEEN_SWEEPS = 6
+_LEAST_LEAD_MS, _USUAL_LEAD_MS, _IDLE_MS = 100, 400, 12_000
 
 
 def milliseconds(span_ns: int) -> int:
@@ -34,63 +38,48 @@ def milliseconds(span_ns: int) -> int:
     return -(-span_ns // MILLISECOND_NS)
 
 
-_LEAST_TIMEOUT_SECONDS = 0.4  # below this, ordinary jitter would pass for falling behind
+_LEAST_TIMEOUT_NS = 400 * MILLISECOND_NS  # below this, ordinary jitter would pass for lag
 
 
 class Lag:
-    """While a heartbeat waits in the outbox, its key looks silent in the store.
+    """How long heartbeats have waited in the outbox, where their keys look silent in the store.
 
-    On a slow link or a busy server, a round of the link's work can take longer than the timeout.
-    Two rules keep healthy keys alive then. Once other work has held heartbeats up for a third of
-    the timeout, they go ahead of it. And this process lets the map's time run no further than three
-    quarters of the timeout past its oldest unsent write, so the rest of the delay is a pause.
-
-    Silent keys must still time out, so each send may move the time on by a third of the timeout.
-    That is safe, since a key's heartbeat can be overtaken by two sends at most.
+    That holds the map's time back, but another process may move it on. So once other work has held
+    them up for a third of the timeout, they go ahead of it.
     """
 
-    def __init__(self, timeout_ns: int) -> None:
-        self._timeout_seconds = max(timeout_ns / SECOND_NS, _LEAST_TIMEOUT_SECONDS)
+    def __init__(self, timeout_ns: int, read: Callable[[], int]) -> None:
+        self._patience_ns, self._read = max(timeout_ns, _LEAST_TIMEOUT_NS) // 3, read
         self.clear()
 
     def clear(self) -> None:
-        self._waiting_since = inf  # the oldest write that the next send will take
-        self._batched_since = inf  # the oldest that this send has taken, until its last batch
-        self._send_began = self._delivered_at = -inf
+        self._waiting_since = NEVER  # the oldest write that the next send will take
+        self._batched_since = NEVER  # the oldest that this send has taken, until its last batch
+        self._delivered_at = -NEVER
 
-    def note_write(self) -> None:
-        self._waiting_since = min(self._waiting_since, monotonic())
+    def note_write(self, made_ns: int = NEVER) -> None:
+        self._waiting_since = min(self._waiting_since, made_ns, self._read())
 
     def note_send(self) -> None:
-        self._batched_since, self._waiting_since = self._waiting_since, inf
-        self._send_began = monotonic()
+        self._batched_since, self._waiting_since = self._waiting_since, NEVER
 
     def note_last_batch(self) -> None:
-        self._batched_since = inf
+        self._batched_since = NEVER
 
     def note_delivery(self) -> None:
         """The wait behind a step that carried heartbeats is no reason to send more at once."""
-        self._delivered_at = monotonic()
+        self._delivered_at = self._read()
+
+    @property
+    def oldest_ns(self) -> int:
+        return min(self._waiting_since, self._batched_since)
 
     @property
     def is_pressing(self) -> bool:
-        return (
-            monotonic() - max(self._waiting_since, self._delivered_at) > self._timeout_seconds / 3
-        )
-
-    def limit(self, advance_ms: int, trip_ms: int) -> int:
-        """Return how much of an advance of the map's time the unsent writes allow."""
-        now, timeout = monotonic(), self._timeout_seconds
-        oldest = min(self._waiting_since, self._batched_since)
-        if oldest == inf and now > self._send_began + timeout:  # this process hears no heartbeats
-            return advance_ms
-        transit = trip_ms / 2000  # the advance counts from when the step reaches the store
-        until = max(min(oldest, now) + timeout * 3 / 4 - transit, self._send_began + timeout / 3)
-        return int(max(min(advance_ms, (until - now) * 1000), 0))
+        return self._read() - max(self._waiting_since, self._delivered_at) > self._patience_ns
 
 
-_SLOW_SECONDS = 1
-_DOUBLING_SECONDS = 10
+_DOUBLING_NS = 10 * SECOND_NS
 _DOUBLINGS = 10  # from the least share, at which a batch is a single write
 
 
@@ -98,24 +87,24 @@ class Allowance:
     """The store refuses a batch that takes too long to arrive. On a narrow link, sending the same
     batch again would fail for good, and hold up all later writes.
 
-    So each step that fails slowly cuts the size of a batch to a quarter. The size then grows back
-    with time, since the cause may as well have been an outage.
+    So each step that takes over a second to fail cuts the size of a batch to a quarter. The size
+    then grows back with time, since the cause may as well have been an outage.
     """
 
-    def __init__(self) -> None:
-        self._halvings, self._cut_at = 0.0, -inf
+    def __init__(self, read: Callable[[], int]) -> None:
+        self._halvings, self._cut_at, self._read = 0.0, -NEVER, read
 
     def of(self, most: int) -> int:
         """Return how much of a limit may be used now."""
         return max(int(most / 2 ** self._halvings_now()), 1)
 
-    def note_failure(self, began: float) -> None:
-        """`began` is the `monotonic` time of the work that failed. One failure counts only once."""
-        if self._cut_at < began < monotonic() - _SLOW_SECONDS:
-            self._halvings, self._cut_at = min(self._halvings_now() + 2, _DOUBLINGS), monotonic()
+    def note_failure(self, began_ns: int) -> None:
+        """`began_ns` is when the work that failed began. One failure counts only once."""
+        if self._cut_at < began_ns < self._read() - SECOND_NS:
+            self._halvings, self._cut_at = min(self._halvings_now() + 2, _DOUBLINGS), self._read()
 
     def _halvings_now(self) -> float:
-        return max(self._halvings - (monotonic() - self._cut_at) / _DOUBLING_SECONDS, 0)
+        return max(self._halvings - (self._read() - self._cut_at) / _DOUBLING_NS, 0)
 
 
 _FRESH_NS = 10 * SECOND_NS  # two clocks drift apart by a millisecond or so in this time
@@ -133,8 +122,8 @@ class StoreClock:
     earlier stamp than any that is made afterwards, on whichever host.
     """
 
-    def __init__(self, tick_us: int) -> None:
-        self.read = SystemClock().read
+    def __init__(self, tick_us: int, read: Callable[[], int]) -> None:
+        self.read = read
         self._tick_us = tick_us
         self._offset_us = 0
         # Each offset that has been lowered, with the stamp at that time. The latest is first.
@@ -145,6 +134,10 @@ class StoreClock:
     @property
     def is_known(self) -> bool:
         return self._noted_ns is not None and self.read() < self._noted_ns + _FRESH_NS
+
+    @property
+    def is_set(self) -> bool:
+        return self._noted_ns is not None
 
     @property
     def trip_ms(self) -> int:
@@ -188,20 +181,43 @@ class StoreClock:
 class Steps:
     """Only the link's holder may call the store."""
 
-    def __init__(self, store: Store, name: str, terms: Terms, shortest_ns: int, lag: Lag) -> None:
-        self.label, self.keys = store.label, store.keys(name, terms)
-        self.clock, self.lag = StoreClock(store.tick_us), lag
-        self.allowance = Allowance()
-        self._shortest_ms = milliseconds(shortest_ns)
+    def __init__(
+        self,
+        runtime: Runtime[Any],
+        store: Store,
+        name: str,
+        terms: Terms,
+        timeout_ns: int,
+        shortest_ns: int,
+    ) -> None:
+        self.label, self.keys = store.label, store.keys(name, terms, runtime.clock)
+        read = (runtime.clock or SystemClock()).read
+        self.clock = StoreClock(0 if runtime.clock else store.tick_us, read)
+        self.lag, self.allowance = Lag(timeout_ns, read), Allowance(read)
+        self.rounding = 0 if runtime.clock else 1  # as on `StoreTime`
+        self._by_clock, self._loop_watch = runtime.by_clock, runtime.loop_watch
+        self._timeout_ms, self._shortest_ms = milliseconds(timeout_ns), milliseconds(shortest_ns)
+        self._longest_ms = 0
 
-    @property
-    def max_advance_ms(self) -> int:
-        """How long a step lets the map's time run on. A slow link mustn't pass for a pause."""
-        usual_ms = min(max(self._shortest_ms // 4, 100), 400)
-        trip_ms = self.clock.trip_ms
-        # What a key loses of its timeout when a pause begins is kept to half, if the link allows.
-        most_ms = max(self._shortest_ms // 2, usual_ms + 2 * trip_ms)
-        return self.lag.limit(min(usual_ms + _TRIPS_BETWEEN_SWEEPS * trip_ms, most_ms), trip_ms)
+    def note_timeout(self, timeout_ns: int) -> None:
+        self._longest_ms = max(self._longest_ms, milliseconds(timeout_ns))
+
+    def _pace(self) -> Pace:
+        if self._by_clock:  # then `run_on` moves the time
+            return Pace(longest=self._longest_ms)
+        # The lead should last until the next write, also on a slow link. But a key loses that much
+        # at each pause, and perhaps a further quarter of its timeout, and may beat only four times
+        # in a timeout.
+        clock, usual_ms = self.clock, min(self._shortest_ms // 4, _USUAL_LEAD_MS)
+        lead_ms = min(usual_ms + _TRIPS_BETWEEN_SWEEPS * clock.trip_ms, self._timeout_ms * 2 // 5)
+        # A blocked event loop may have heartbeats waiting in its sockets.
+        blocked_since_ns = clock.read() - int(self._loop_watch.ping() * SECOND_NS)
+        heard_us = clock.stamper()(min(self.lag.oldest_ns, blocked_since_ns)) if clock.is_set else 0
+        return Pace(max(lead_ms, _LEAST_LEAD_MS), heard_us, self._longest_ms, _IDLE_MS)
+
+    def run_on(self, span_ns: int) -> None:
+        """Let the map's time run through a move of a manual clock."""
+        self.keys.revise([], Pace(milliseconds(span_ns), longest=self._longest_ms))
 
     def summary(self) -> Summary | None:
         asked_ns = self.clock.read()
@@ -211,13 +227,13 @@ class Steps:
 
     def sweep(self) -> Swept:
         asked_ns = self.clock.read()
-        swept = self.keys.sweep(self.max_advance_ms)
+        swept = self.keys.sweep(self._pace())
         self.clock.note(asked_ns, swept.clock_us)
         return swept
 
     def apply(self, operations: Sequence[Operation], timeout_ms: int) -> Applied | None:
         asked_ns = self.clock.read()
-        applied = self.keys.apply(operations, self._sent_us(), timeout_ms, self.max_advance_ms)
+        applied = self.keys.apply(operations, self._sent_us(), timeout_ms, self._pace())
         self.lag.note_delivery()
         if applied.answers is None:
             self.clock.note(asked_ns, applied.clock_us)
@@ -228,7 +244,7 @@ class Steps:
 
     def refresh(self, refreshes: Sequence[Refresh]) -> set[str] | None:
         asked_ns = self.clock.read()
-        clock_us, missed = self.keys.refresh(refreshes, self._sent_us(), self.max_advance_ms)
+        clock_us, missed = self.keys.refresh(refreshes, self._sent_us(), self._pace())
         self.lag.note_delivery()
         if missed is None:
             self.clock.note(asked_ns, clock_us)
@@ -252,7 +268,7 @@ class Steps:
         return self.clock.stamper()(self.clock.read()) if self.clock.is_known else 0
 
     def revise(self, revisions: Sequence[Revision]) -> list[bool]:
-        return self.keys.revise(revisions, self.max_advance_ms)
+        return self.keys.revise(revisions, self._pace())
 
     def no_room(self) -> StoreFull:
         return StoreFull(f"{self.label} is full; raise its maxmemory")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from functools import partial
-from time import monotonic
 from typing import Any, TypeVar
 
+from .._core.durations import MILLISECOND_NS
 from .._core.errors import DataLost, InvalidCall, StoreUnavailable, whole_number
 from .._core.events import Gap
 from .._runtime import process
@@ -15,9 +15,9 @@ from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from .._stores import open_store
 from .._stores.codec import check_name
 from .._stores.link import StoreLink
-from .._stores.protocols import StoreFull, Terms
+from .._stores.protocols import StoreFull, Swept, Terms
 from ._outbox import Outbox, Request, Writes
-from ._steps import Lag, Steps
+from ._steps import Steps
 
 R = TypeVar("R")
 
@@ -41,11 +41,12 @@ class StoredKeys:
     ) -> None:
         self.name, self.terms, self.shortest_ns = check_name("name", name), terms, shortest_ns
         self.max_keys = whole_number("max_keys", max_keys)
-        self._lag = Lag(timeout_ns)
-        self.steps = Steps(opened := open_store(store), name, terms, shortest_ns, self._lag)
+        self.given_clock, opened = runtime.clock, open_store(store)
+        self.steps = Steps(runtime, opened, name, terms, timeout_ns, shortest_ns)
         self.keys, self.writes = self.steps.keys, make_writes(self.steps)
-        self.link = StoreLink(opened, runtime.lock, self.keys.probe)
-        self.outbox = Outbox(self.writes, max_keys, self._lag, self.steps.allowance, self.link.wake)
+        self.read_clock = self.steps.clock.read
+        self.link = StoreLink(opened, runtime.lock, self.keys.probe, not runtime.by_clock)
+        self.outbox = Outbox(self.writes, max_keys, self.steps, self.link.wake)
         self.full: StoreFull | None = None  # why some new keys are waiting
         self._report = weakly(runtime.report)
 
@@ -99,7 +100,7 @@ class StoredKeys:
 
     def keep_up(self) -> None:
         """Between the steps of other work, send the heartbeats if they have waited too long."""
-        if self._lag.is_pressing:
+        if self.steps.lag.is_pressing:
             with suppress(StoreFull):  # the next full send finds that too
                 self.outbox.send(is_nested=True, is_hurried=True)
 
@@ -116,7 +117,8 @@ class StoredKeys:
         """
         if not self.terms.pauses and (summary := self.steps.summary()):
             self.terms = summary.terms
-            self.keys = self.steps.keys = self.link.store.keys(self.name, self.terms)
+            self.keys = self.link.store.keys(self.name, self.terms, self.given_clock)
+            self.steps.keys = self.keys
 
     def log_end(self) -> tuple[int, int]:
         """Return the log's last id, and how many events it has had. This creates the map."""
@@ -125,16 +127,18 @@ class StoredKeys:
             summary = self.steps.summary()
         return (summary.last, summary.total) if summary else (0, 0)
 
-    def sweep_all(self, meanwhile: Callable[[], object]) -> tuple[int, int]:
-        """Return how many keys were due, and the log's end."""
-        swept, began = self.writes.sweep(), monotonic()
+    def sweep_all(self, meanwhile: Callable[[], object]) -> tuple[int, Swept]:
+        """Return how many keys were due, and the last sweep."""
+        swept, began_ns = self.writes.sweep(), self.read_clock()
         count = len(swept.due)
         # Go on only for the keys that were due when we began, since more may never stop coming.
-        while swept.due and swept.wait is not None and swept.wait <= (began - monotonic()) * 1000:
+        while swept.due and swept.wait is not None:
+            if swept.wait * MILLISECOND_NS > began_ns - self.read_clock():
+                break
             swept = self.writes.sweep()
             count += len(swept.due)
             meanwhile()
-        return count, swept.last
+        return count, swept
 
     def report_unreadable(self, what: int | str, cause: Exception) -> None:
         """Tell `on_error` of a log id or a key whose text we didn't write."""

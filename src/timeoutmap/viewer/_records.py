@@ -25,6 +25,7 @@ TROUBLE_KINDS = (
     "feed_lost",
     "down",
     "stopped",
+    "pausing",
     "unpolled",
     "overdue",
     "no_handler",
@@ -42,8 +43,8 @@ class Trouble:
     """Something that needs attention in the map, or the set of jobs, called `name`."""
 
     kind: str
-    """One of "feed_lost", "down", "stopped", "unpolled", "overdue", "no_handler", "retrying",
-    "jobs_failing", "jobs_overdue", "jobs_unreadable" and "late"."""
+    """One of "feed_lost", "down", "stopped", "pausing", "unpolled", "overdue", "no_handler",
+    "retrying", "jobs_failing", "jobs_overdue", "jobs_unreadable" and "late"."""
     name: str
     message: str
     """What is wrong, such as "3 keys are down"."""

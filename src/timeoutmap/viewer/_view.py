@@ -294,6 +294,9 @@ def _map_trouble(store: Store, info: MapInfo, reader: MapReader) -> Iterator[Tro
     elif info.overdue_since and info.keys and "overdue" not in info.counts:
         message = f"Nothing polls this {info.kind}, so its events aren't issued"
         yield Trouble("unpolled", name, message, info.keys, since=info.overdue_since)
+    if reader.summary.is_pausing and info.keys:
+        message = f"The time of this {info.kind} keeps stopping, so its alarms come late"
+        yield Trouble("pausing", name, message, info.keys)
     for group in info.groups:
         if not group.active:
             message = f"No process handles this group, and {_are(group.lag, 'event')} waiting"

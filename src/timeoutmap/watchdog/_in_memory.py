@@ -55,6 +55,7 @@ class WatchdogRule:
             if feed_events := step_feed(self._feed, self._options, self._timeline, now, heard):
                 events, affected = feed_events + events, [FEED, *self._held]
             self._restored_at = self._feed.restored_at
+        self.longest_ns = max(self.longest_ns, watch.settings.timeout)
         if change.span < self.shortest_ns:
             self.shortest_ns = min(self.shortest_ns, max(change.span, _SHORTEST_PACED_NS))
         return _outcome(key, watch, events, now, affected)

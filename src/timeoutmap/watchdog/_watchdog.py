@@ -115,7 +115,7 @@ class Watchdog(Service, Generic[K]):
             from .._engine.stored import StoredRunner
             from ._stored import StoredWatchdog
 
-            rule = StoredWatchdog(options)
+            rule = StoredWatchdog(options, clock)
             if is_joining := _is_joining.get():
                 self._options = lambda: rule.options
             self._runner = StoredRunner(

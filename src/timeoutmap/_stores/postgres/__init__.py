@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from ..._core.clock import Clock
 from ..._core.errors import StoreUnavailable
 from ..._runtime import process
 from ..protocols import FORMAT, Terms
@@ -77,8 +78,8 @@ class PostgresStore:
         self._format = FORMAT  # one who only looks may find an older one, or none
         process.register(self)
 
-    def keys(self, name: str, terms: Terms | None) -> SqlKeys:
-        return SqlKeys(self, name, terms)
+    def keys(self, name: str, terms: Terms | None, clock: Clock | None = None) -> SqlKeys:
+        return SqlKeys(self, name, terms, clock)
 
     def records(self, space: str, durable: bool = True) -> PostgresRecords:
         return PostgresRecords(self._query, space)

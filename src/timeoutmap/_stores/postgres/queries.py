@@ -30,7 +30,6 @@ BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off; SET LOC
 
 _DIALECT = {
     "clock": "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
-    "queued": "(extract(epoch FROM clock_timestamp() - statement_timestamp()) * 1000)::bigint",
     "key": indexed("key"),
     "given": f"(SELECT {indexed('k')} FROM (VALUES (?)) AS given (k))",
     "lost": "(meta::json ->> 'lost')::bigint",
@@ -118,7 +117,7 @@ class NoTables:
     """Stands for a database without maps, to one who only looks."""
 
     def fetch(self, *queries: Query) -> list[Iterable[Any]]:
-        return [[(0, 0, None)], *([] for _ in queries[1:])]
+        return [[(0, None)], *([] for _ in queries[1:])]
 
     def execute(self, query: Query) -> None:
         raise AssertionError("it only looks")

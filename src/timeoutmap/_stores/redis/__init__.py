@@ -11,6 +11,7 @@ from redis import exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from ..._core.clock import Clock
 from ..._core.errors import InvalidType
 from ..protocols import PATIENCE_SECONDS, Terms
 from ..urls import bad_url, check_escaping, check_options, redact
@@ -91,8 +92,8 @@ class RedisStore:
     def owed_since(self) -> float | None:
         return self._server.owed_since
 
-    def keys(self, name: str, terms: Terms | None) -> RedisKeys:
-        return RedisKeys(self._server, name, terms)
+    def keys(self, name: str, terms: Terms | None, clock: Clock | None = None) -> RedisKeys:
+        return RedisKeys(self._server, name, terms, clock)
 
     def records(self, space: str, durable: bool = True) -> RedisRecords:
         return RedisRecords(self._server, space)

@@ -7,13 +7,17 @@ local step, kind, pauses = ARGV[1], ARGV[2], ARGV[3]
 local call, concat, match, format, number = redis.call, table.concat, string.match, string.format, tonumber
 local function int(value) return format('%d', value) end
 
-local time = call('TIME')
-local wall_us = time[1] * 1000000 + time[2]
+local wall_us, rounding = number(ARGV[4]), 0  -- a caller's clock may stand in for the server's
+if not wall_us then
+  local time = call('TIME')
+  wall_us, rounding = time[1] * 1000000 + time[2], 1
+end
 local wall = math.floor(wall_us / 1000)
 
-local head = call('HMGET', META, 'format', 'kind', 'pauses', 'shape', 'wall', 'horizon', 'lost', 'skew')
+local head = call('HMGET', META, 'format', 'kind', 'pauses', 'shape', 'wall', 'horizon', 'lost', 'skew', 'idle')
 local meta = {format = number(head[1]), kind = head[2], pauses = head[3], shape = head[4],
-  wall = number(head[5]), horizon = number(head[6]), lost = number(head[7]), skew = number(head[8])}
+  wall = number(head[5]), horizon = number(head[6]), lost = number(head[7]), skew = number(head[8]),
+  idle = number(head[9]) or 0}
 if meta.format and meta.format > FORMAT then return {'format', meta.format} end
 if pauses == '' then pauses = meta.pauses or 'forgive' end
 if meta.format and kind ~= '' and (meta.kind ~= kind or meta.pauses ~= pauses) then
@@ -27,15 +31,7 @@ local function shape()
 end
 -- `get` is the one step that has to be quick, and it makes this check only where it matters.
 local exists = meta.format and (step == 'get' or meta.shape == shape())
-if not exists then meta = {kind = kind, pauses = pauses, wall = wall, horizon = wall, lost = 0} end
-
--- The map's time, as in `MapTime` of sql/rule.py.
-local back = math.max(meta.wall - wall, 0)
-meta.lost, meta.horizon, meta.skew = meta.lost - back, meta.horizon - back, (meta.skew or 0) + back
-local forgives = meta.pauses == 'forgive'
-local has_paused = forgives and wall > meta.horizon
-if has_paused then meta.lost = meta.lost + wall - meta.horizon end
-local now, clock_us = wall - meta.lost, wall_us + meta.skew * 1000
+if not exists then meta = {kind = kind, pauses = pauses, wall = wall, horizon = wall, lost = 0, idle = 0} end
 
 local stored = {}  -- the fields of `meta` that needn't be saved unless they change
 local function load(names)
@@ -43,6 +39,39 @@ local function load(names)
     meta[names[i]], stored[names[i]] = number(value) or value, number(value) or value
   end
 end
+
+-- The map's time, as in `MapTime` of sql/rule.py, and the limit on forgiveness, as in `Debt`.
+local back = math.max(meta.wall - wall, 0)
+meta.lost, meta.horizon, meta.skew = meta.lost - back, meta.horizon - back, (meta.skew or 0) + back
+local forgives, stops_at = meta.pauses == 'forgive', meta.horizon + meta.idle
+local is_paused = forgives and wall > stops_at
+local forgiven, is_pausing = {}, 0  -- the start and the end of each of the last few pauses
+local resumed = {}  -- what the end of this pause would change in `meta`
+
+if is_paused or step ~= 'get' then
+  if exists then load({'forgiven', 'stalls', 'longest', 'long_pauses', 'owed'}) end
+  for start, finish in string.gmatch(meta.forgiven or '', '(%d+),(%d+)') do
+    forgiven[#forgiven + 1] = {start - back, finish - back}
+  end
+  local run = #forgiven > 0 and math.min(wall, stops_at) - forgiven[#forgiven][2] or FAR
+  local long_pauses, owed, longest = meta.long_pauses or 0, (meta.owed or 0) - run, meta.longest or 0
+  if owed <= 0 then long_pauses, owed = 0, 0 end
+  if long_pauses > FREE_PAUSES then is_pausing = 1 end
+  if is_paused then
+    local pause, start = wall - stops_at, stops_at
+    if pause > run then
+      long_pauses, owed = long_pauses + 1, math.min(owed + pause, longest)
+      if long_pauses > FREE_PAUSES then start = start + math.min(pause - run, math.floor(longest / 4)) end
+    end
+    forgiven[#forgiven + 1] = {start, wall}
+    resumed = {lost = meta.lost + wall - start, long_pauses = 0, owed = 0}
+    if not match(meta.shape, '^0 ') then
+      resumed.long_pauses, resumed.owed, resumed.stalls = long_pauses, owed, (meta.stalls or 0) + 1
+    end
+  end
+end
+local now, clock_us = wall - (resumed.lost or meta.lost), wall_us + meta.skew * 1000
+local least_live = now + 1 - rounding  -- a row with an earlier deadline is overdue
 
 local function split(text)
   local parts = {}
@@ -59,22 +88,6 @@ local function many(command, name, args)
     for i = 1, type(reply) == 'table' and #reply or 0 do replies[first + i - 1] = reply[i] end
   end
   return replies
-end
-
--- Return the map's last few pauses, each as its start and its end, and whether one is new.
-local function pauses_forgiven()
-  local forgiven = {}
-  for start, finish in string.gmatch(meta.forgiven or '', '(%d+),(%d+)') do
-    forgiven[#forgiven + 1] = {start - back, finish - back}
-  end
-  local goes_on = #forgiven > 0 and forgiven[#forgiven][2] == meta.horizon
-  if has_paused and goes_on then
-    forgiven[#forgiven][2] = wall
-  elseif has_paused then
-    forgiven[#forgiven + 1] = {meta.horizon, wall}
-  end
-  if #forgiven > PAUSES_KEPT then table.remove(forgiven, 1) end
-  return forgiven, has_paused and not goes_on
 end
 
 local steps = {}

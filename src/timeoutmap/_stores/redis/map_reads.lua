@@ -43,19 +43,18 @@ function steps.tagged(tag, after, limit)
 end
 
 function steps.look(keys, removed)
-  if exists then load({'forgiven'}) end
   local stamps = exists and many('ZMSCORE', REMOVALS, split(removed)) or {}
   for i = 1, #stamps do stamps[i] = stamps[i] or '' end
-  return {now, wall, clock_us, pauses_forgiven(), rows(split(keys)), concat(stamps, ' ')}
+  return {now, wall, clock_us, forgiven, rounding, rows(split(keys)), concat(stamps, ' ')}
 end
 
 function steps.summary()
   if not exists then return {} end
-  load({'last', 'total', 'joins', 'timeouts', 'removals', 'stalls'})
-  local live = call('ZCOUNT', DUE, int(now), '+inf')
+  load({'last', 'total', 'joins', 'timeouts', 'removals'})
+  local live = call('ZCOUNT', DUE, int(least_live), '+inf')
   return {meta.kind, meta.pauses, wall, now, meta.last, meta.total, live,
-    meta.joins, meta.timeouts, meta.removals, meta.stalls, clock_us, tag_counts(),
-    call('ZCARD', DUE) - live, meta.horizon}
+    meta.joins, meta.timeouts, meta.removals, resumed.stalls or meta.stalls, clock_us, tag_counts(),
+    call('ZCARD', DUE) - live, stops_at, is_pausing}
 end
 
 function steps.get(keys) return format('%d %d ', now, wall) .. rows(split(keys)) end
@@ -85,5 +84,5 @@ function steps.tail(count, last)
 end
 
 -- One string is the quickest reply to read, and `get` is all that needs to be quick.
-local answer = steps[step](unpack(ARGV, 4))
+local answer = steps[step](unpack(ARGV, 5))
 return step == 'get' and answer or {'ok', answer, ''}

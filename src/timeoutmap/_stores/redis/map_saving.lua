@@ -1,18 +1,17 @@
 -- What the steps that write have in common: the log, the removals, and saving. This follows map.lua.
 
-local max_advance_ms = number(ARGV[4])
-local COUNTS = {'total', 'trimmed', 'bytes', 'peak', 'joins', 'timeouts', 'removals', 'stalls', 'forgotten', 'forget_at'}
+local COUNTS = {'total', 'trimmed', 'bytes', 'peak', 'joins', 'timeouts', 'removals', 'forgotten', 'forget_at'}
 if exists then
-  load({'last', 'born', 'forgiven', unpack(COUNTS)})
+  load({'last', 'born', unpack(COUNTS)})
 else
   call('UNLINK', DUE, SEEN, OWN, VALUES, LOG, MARKS, REMOVALS, TAGS)
-  meta.last, meta.born = wall_us, wall_us
+  meta.last, meta.born, meta.stalls = wall_us, wall_us, 0
 end
 for _, name in ipairs(COUNTS) do meta[name] = meta[name] or 0 end
 local is_current = meta.format == FORMAT
 if is_current then stored.format, stored.kind, stored.pauses, stored.shape = FORMAT, kind, pauses, meta.shape end
 
-local lines, forgiven, is_new_pause = {}, pauses_forgiven()
+local lines = {}
 
 local function since(moment)
   local passed = wall - moment
@@ -21,6 +20,26 @@ local function since(moment)
     passed = passed - (forgiven[i][2] - math.max(forgiven[i][1], moment))
   end
   return passed
+end
+
+local function idled_since(moment)
+  return meta.idle > 0 and math.max(math.min(wall, stops_at) - math.max(moment, meta.horizon), 0) or 0
+end
+
+local lead, heard_us, longest, idle = match(ARGV[5], '(%d+) (%d+) (%d+) (%d+)')  -- the `Pace`
+heard_us = heard_us == '0' and clock_us or math.min(heard_us, clock_us)
+local advance = math.max(lead - since(math.floor(heard_us / 1000) - meta.skew), 0)
+
+local function run_on(is_idle, size)
+  if is_paused and advance == 0 then
+    table.remove(forgiven)  -- it goes on
+  else
+    for name, value in pairs(resumed) do meta[name] = value end
+    meta.longest = math.max(longest, size > 0 and meta.longest or 0)
+    meta.horizon = math.max(meta.horizon, wall + advance)
+    meta.idle = is_idle and forgives and advance > 0 and number(idle) or 0
+  end
+  if #forgiven > PAUSES_KEPT then table.remove(forgiven, 1) end
 end
 
 local function log(event, name, seen, value)
@@ -54,12 +73,11 @@ local function forget_removals()
   meta.forget_at = oldest and oldest + REMEMBERED_MS * 1000 + 1000000 or 0
 end
 
-local function save()
+local function save(is_idle)
   local size, texts, args = call('ZCARD', DUE), {}, {}
-  if is_new_pause and size > 0 then meta.stalls = meta.stalls + 1 end
+  run_on(is_idle, size)
   for i, pause in ipairs(forgiven) do texts[i] = format('%d,%d', pause[1], pause[2]) end
   meta.format, meta.wall, meta.forgiven = FORMAT, wall, concat(texts, ' ')
-  meta.horizon = math.max(meta.horizon, wall + max_advance_ms)
   meta.peak, meta.shape = math.max(meta.peak, size), shape()
   if #lines > 0 then append() end
   if must_forget() then forget_removals() end
@@ -94,6 +112,6 @@ local function remember(name, made_us)
 end
 
 local function finish()
-  local answer = steps[step](unpack(ARGV, 5))
+  local answer = steps[step](unpack(ARGV, 6))
   return {'ok', answer, meta.format and int(meta.born) or ''}
 end

@@ -86,7 +86,7 @@ local function write(operation, name, key, made, detail, timeout)
     key = {deadline = '0', timeout = false, seen = '0', beat = made, born = made, valued = removed, timed = removed}
   end
   local seen = operation == 'B' and (made_us - made_us % 1000) / 1000 - meta.skew or wall
-  local added_us = made_us
+  local added_us, excused = made_us, idled_since(seen)
   if detail ~= '' then
     value, valued, own, timed, seen_at = match(detail, '\t([^\t]*)\t(%d+)\t(%d+)\t(%d+)\t(%d+)')
     valued, timed = math.min(valued, made_us), math.min(timed, made_us)
@@ -95,7 +95,7 @@ local function write(operation, name, key, made, detail, timeout)
     own, seen_at = own ~= '0' and timed >= number(marks(name, key).timed) and own, seen_at ~= '0' and number(seen_at)
     seen = math.min(seen, seen_at or seen)
   end
-  local span, age, last_seen = number(own or key.timeout or timeout), since(seen), number(key.seen)
+  local span, age, last_seen = number(own or key.timeout or timeout), math.max(since(seen) - excused, 0), number(key.seen)
   local is_latest = seen >= last_seen or last_seen > wall
   if seen_at and (age >= span or not is_latest) or age > span and age > TRANSIT_MS then return end
   if value then
@@ -160,7 +160,7 @@ local function take_each(text, timeout, is_full)
   for i = 1, count do
     local operation, name, made, found = operations[i], names[i], stamps[i], ''
     if number(made) > clock_us then made = as_text[clock_us] end
-    if keys[name] and number(keys[name].deadline) < now then time_out({name}) end
+    if keys[name] and number(keys[name].deadline) < least_live then time_out({name}) end
     local key = keys[name]
     if key and operation ~= 'B' and operation ~= 'S' then
       found = name .. '\t' .. key.deadline .. '\t' .. key.seen .. '\t' .. (call('HGET', VALUES, name) or '')
@@ -189,17 +189,17 @@ local function take_alike(text, timeout)
   local names = split(text)
   local made_us = math.min(string.sub(table.remove(names, 1), 2), clock_us)
   local made, seen = int(made_us), math.floor(made_us / 1000) - meta.skew
-  local age, seen_text = since(seen), int(seen)
+  local age, seen_text = math.max(since(seen) - idled_since(seen), 0), int(seen)
   local deadline, heard_now = int(now - age + timeout), as_heard(made, seen_text)
   local marks_new, tail = format('%s %d %d', made, meta.forgotten, meta.forgotten), '\t' .. seen_text .. '\t'
   local is_stale = age > timeout or made_us < meta.forgotten
   local heard, owns, removed = many('HMGET', SEEN, names), sparse('HMGET', OWN, names), sparse('ZMSCORE', REMOVALS, names)
-  local old = call('ZCOUNT', DUE, '-inf', '(' .. int(now)) > 0 and many('ZMSCORE', DUE, names) or {}
+  local old = call('ZCOUNT', DUE, '-inf', '(' .. int(least_live)) > 0 and many('ZMSCORE', DUE, names) or {}
   local deadlines, hearing, marked, others, count, joined = {}, {}, {}, {}, 0, 0
   for i = 1, #names do
     local name, before = names[i], heard[i]
     if is_stale or owns[i] or before and before > heard_now or not before and removed[i]
-        or old[i] and number(old[i]) < now then
+        or old[i] and number(old[i]) < least_live then
       others[#others + 1] = 'B' .. name .. '\t' .. made
     else
       count = count + 2
@@ -240,16 +240,20 @@ function steps.probe() return '' end
 
 function steps.sweep()
   local due, bytes = {}, call('EXISTS', VALUES) == 1 and BATCH_BYTES
-  for i, name in ipairs(call('ZRANGEBYSCORE', DUE, '-inf', '(' .. int(now), 'LIMIT', 0, BATCH)) do
+  for i, name in ipairs(call('ZRANGEBYSCORE', DUE, '-inf', '(' .. int(least_live), 'LIMIT', 0, BATCH)) do
     due[i], bytes = name, bytes and bytes - call('HSTRLEN', VALUES, name)
     if bytes and bytes <= 0 then break end
   end
   if meta.kind == 'map' and #due > 0 then fetch(due) time_out(due) end
-  -- Most polls change nothing, and so needn't reach the replicas or the append-only file.
-  local running_out = forgives and meta.horizon - wall <= max_advance_ms - math.min(max_advance_ms / 2, 200)
-  if #due > 0 or not is_current or back > 0 or running_out or must_forget() then save() end
   local earliest = call('ZRANGE', DUE, 0, 0, 'WITHSCORES')[2]
-  return {concat(due, '\n'), meta.last, earliest and int(earliest + 1 - now) or '', clock_us}
+  local wait = earliest and earliest + 1 - least_live
+  -- Most polls change nothing, and so needn't reach the replicas or the append-only file.
+  local least_left = meta.idle > 0 and meta.idle / 2 or advance - math.min(math.floor(advance / 2), 200)
+  local running_out = forgives and advance > 0 and stops_at - wall <= least_left
+  if #due > 0 or not is_current or back > 0 or running_out or must_forget() then
+    save(#due == 0 and (not wait or wait >= IDLE_AFTER_MS))
+  end
+  return {concat(due, '\n'), meta.last, wait and int(wait) or '', clock_us, is_pausing}
 end
 
 return finish()

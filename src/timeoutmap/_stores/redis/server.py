@@ -15,6 +15,7 @@ from urllib.parse import quote
 import redis
 from redis import exceptions
 
+from ..._core.clock import FREE_PAUSES
 from ..._core.errors import IncompatibleStore, StoreUnavailable
 from .. import protocols
 from ..protocols import StoreFull, Terms, newer_format, other_terms
@@ -24,7 +25,7 @@ GROWS, SHRINKS, READS = "", "flags=allow-oom", "flags=no-writes"
 
 _CONSTANTS = (
     "FORMAT BATCH BATCH_BYTES LOG_EVENTS LOG_BYTES LOG_GRACE_MS "
-    "REMEMBERED_MS PAUSES_KEPT LATE_MS TRANSIT_MS OWN_SPAN"
+    "REMEMBERED_MS PAUSES_KEPT LATE_MS TRANSIT_MS OWN_SPAN IDLE_AFTER_MS FAR"
 )
 _NAMES = "timeoutmap:names"
 
@@ -159,9 +160,9 @@ class Server:
         self._node = _Node(client) if connect else None
         self._may_be_cluster = bool(connect)
         self._suffix = "_RO" if looks_only else ""  # which a user who may only read can be allowed
-        self._constants = " ".join(
-            f"local {c} = {getattr(protocols, c)}" for c in _CONSTANTS.split()
-        )
+        values = {name: getattr(protocols, name) for name in _CONSTANTS.split()}
+        values["FREE_PAUSES"] = FREE_PAUSES
+        self._constants = " ".join(f"local {name} = {value}" for name, value in values.items())
         self._is_permitted = False
         self._births: dict[str, object] = {}
 

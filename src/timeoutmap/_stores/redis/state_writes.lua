@@ -17,12 +17,12 @@ function steps.refresh(sent_us, text)
     end
   end
   local heard, owns = many('HMGET', SEEN, names), wants_own and many('HMGET', OWN, names)
-  local old = call('ZCOUNT', DUE, '-inf', '(' .. int(now)) > 0 and many('ZMSCORE', DUE, names) or {}
+  local old = call('ZCOUNT', DUE, '-inf', '(' .. int(least_live)) > 0 and many('ZMSCORE', DUE, names) or {}
   local missed, latest, deadlines, hearing, n = {}, {}, {}, {}, 0
   for i = 1, count do
     local name, when = names[i], whens[i]
     local before, is_own = latest[name] or number(heard[i]), when.span == OWN_SPAN
-    if not before or old[i] and number(old[i]) < now or is_own and not owns[i] or when.is_dated and before > wall then
+    if not before or old[i] and number(old[i]) < least_live or is_own and not owns[i] or when.is_dated and before > wall then
       missed[#missed + 1] = name
     elseif (before <= when.seen or before > wall) and (is_own or when.age <= when.span) then
       n, latest[name] = n + 2, when.seen

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from ..._core.clock import Clock
 from ..._core.errors import InvalidValue
 from ..codec import decode_value, dumps
 from ..protocols import (
@@ -15,6 +16,7 @@ from ..protocols import (
     Entry,
     Found,
     Operation,
+    Pace,
     Record,
     Refresh,
     Revision,
@@ -25,6 +27,7 @@ from ..protocols import (
     Swap,
     Swept,
     Terms,
+    wall_us_of,
 )
 from .server import GROWS, READS, SHRINKS, Server, key_names, split_lines
 
@@ -33,7 +36,7 @@ _WRITES = {
     **dict.fromkeys(["probe", "apply", "sweep"], ("map", "map_saving", "map_writes")),
     **dict.fromkeys(["refresh", "revise"], ("map", "map_saving", "state_writes")),
 }
-_TAGS_AT = -3  # in the reply to `summary`
+_TAGS_AT = -4  # in the reply to `summary`
 _BURST_KEYS, _BURST_US = 16, 250
 
 
@@ -76,7 +79,8 @@ def _in_parts(operations: Sequence[Operation]) -> Iterator[str]:
 
 
 class RedisKeys:
-    def __init__(self, server: Server, name: str, terms: Terms | None) -> None:
+    def __init__(self, server: Server, name: str, terms: Terms | None, clock: Clock | None) -> None:
+        self._clock = clock
         self._server, self._name, self._terms = server, name, terms or ("", "")
         self._keys = key_names("keys", name, "meta", "due", "seen", "own", "values", "log")
         self._keys += key_names("keys", name, "marks", "removals", "tags")
@@ -84,22 +88,26 @@ class RedisKeys:
         self._written_keys: tuple[str, ...] = ()
 
     def _read(self, step: str, *args: object) -> Any:
-        return self._server.run(_READS, READS, self._name, self._keys, args, (step, *self._terms))
+        return self._server.run(_READS, READS, self._name, self._keys, args, self._first(step))
 
-    def _write(self, step: str, flags: str, max_advance_ms: int, *args: object) -> Any:
+    def _first(self, step: str) -> tuple[str, ...]:
+        return step, *self._terms, str(wall_us_of(self._clock)) if self._clock else ""
+
+    def _write(self, step: str, flags: str, pace: Pace, *args: object) -> Any:
         if self._writer_pid != os.getpid():  # a forked child numbers its batches by itself
             own = key_names("keys", self._name, f"writer:{secrets.token_hex(8)}")
             self._writer_pid, self._written_keys = os.getpid(), self._keys + own
-        first, args = (step, *self._terms), (max_advance_ms, *args)
+        first, args = self._first(step), (" ".join(map(str, pace)), *args)
         return self._server.run(_WRITES[step], flags, self._name, self._written_keys, args, first)
 
     def probe(self) -> None:
-        self._write("probe", SHRINKS, 0)
+        self._write("probe", SHRINKS, Pace())
 
     def summary(self) -> Summary | None:
         if not (reply := self._read("summary")):
             return None
         reply[_TAGS_AT] = dict(reply[_TAGS_AT])
+        reply[-1] = bool(reply[-1])
         return Summary(Terms(*reply[:2]), *reply[2:])
 
     def get(self, keys: Sequence[str]) -> tuple[int, int, list[Row]]:
@@ -128,10 +136,10 @@ class RedisKeys:
         return _entries(self._read("tail", count, last))
 
     def apply(
-        self, operations: Sequence[Operation], sent_us: int, timeout: int, max_advance_ms: int
+        self, operations: Sequence[Operation], sent_us: int, timeout: int, pace: Pace
     ) -> Applied:
         self._serial += 1
-        args = max_advance_ms, sent_us, timeout, self._serial
+        args = pace, sent_us, timeout, self._serial
         try:
             reply = self._write("apply", GROWS, *args, "room", *_in_parts(operations))
         except StoreFull:  # a full server must not make the keys that it has look silent
@@ -143,9 +151,11 @@ class RedisKeys:
         answers = [_row(line) if line else None for line in rest[1:]]
         return Applied(clock_us, now, answers, set(map(int, rest[0].split())))
 
-    def sweep(self, max_advance_ms: int) -> Swept:
-        due, last, wait, clock_us = self._write("sweep", SHRINKS, max_advance_ms)
-        return Swept(split_lines(due), last, int(wait) if wait else None, clock_us)
+    def sweep(self, pace: Pace) -> Swept:
+        due, last, wait, clock_us, is_pausing = self._write("sweep", SHRINKS, pace)
+        return Swept(
+            split_lines(due), last, int(wait) if wait else None, clock_us, bool(is_pausing)
+        )
 
     def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found:
         *time, text, stamps = self._read("look", "\n".join(keys), "\n".join(removals))
@@ -154,16 +164,16 @@ class RedisKeys:
         return Found(StoreTime(*time), rows, {key: int(float(each)) for key, each in pairs if each})
 
     def refresh(
-        self, refreshes: Sequence[Refresh], sent_us: int, max_advance_ms: int
+        self, refreshes: Sequence[Refresh], sent_us: int, pace: Pace
     ) -> tuple[int, set[str] | None]:
         text = "\n".join(
             "\t".join((f"{made_us} {span} {seen_at}", *keys))
             for made_us, span, keys, seen_at in refreshes
         )
-        clock_us, *missed = self._write("refresh", SHRINKS, max_advance_ms, sent_us, text)
+        clock_us, *missed = self._write("refresh", SHRINKS, pace, sent_us, text)
         return clock_us, set(split_lines(missed[0])) if missed else None
 
-    def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
+    def revise(self, revisions: Sequence[Revision], pace: Pace) -> list[bool]:
         flags = GROWS if any(each.new and not each.old for each in revisions) else SHRINKS
         # Most revisions only replace parts, and the script is spared their other fields.
         brief = [
@@ -172,7 +182,7 @@ class RedisKeys:
             else (each.key, each.old, each.parts)
             for each in revisions
         ]
-        reply = self._write("revise", flags, max_advance_ms, dumps(brief))
+        reply = self._write("revise", flags, pace, dumps(brief))
         return [answer == "1" for answer in reply]
 
     def tagged(self, tag: str, after: str, limit: int) -> list[str]:

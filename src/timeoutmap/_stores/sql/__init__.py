@@ -24,11 +24,10 @@ class Access(Enum):
 class Query(NamedTuple):
     """SQL with `?` for each argument, and with these names in braces for what dialects differ in.
 
-    `{clock}` is the wall time in microseconds, and `{queued}` the milliseconds for which a server
-    has kept the step waiting. `{key}` is the key as it is indexed, and `{given}` an argument in the
-    same form. `{among}` takes a map's name and a JSON list, and says that the row has one of those
-    keys. `{size}` is the function that gives the length of a text, and `{lost}` is that field of a
-    map's `meta`.
+    `{clock}` is the wall time in microseconds. `{key}` is the key as it is indexed, and `{given}`
+    an argument in the same form. `{among}` takes a map's name and a JSON list, and says that the
+    row has one of those keys. `{size}` is the function that gives the length of a text, and
+    `{lost}` is that field of a map's `meta`.
     """
 
     sql: str

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
+from ..._core.clock import Clock
 from .. import protocols
 from ..protocols import (
     BATCH,
@@ -19,6 +20,7 @@ from ..protocols import (
     Entry,
     Found,
     Operation,
+    Pace,
     Refresh,
     Revision,
     Row,
@@ -26,13 +28,14 @@ from ..protocols import (
     Swept,
     Terms,
     other_terms,
+    wall_us_of,
 )
 from . import COLUMNS, Access, Database, Query, Transaction
 from .rule import Changes, Key, MapTime, Meta
 
 R = TypeVar("R")
 
-_HEAD = "SELECT {clock}, {queued}, (SELECT meta FROM timeoutmap_map WHERE map = ?)"
+_HEAD = "SELECT coalesce(?, {clock}), (SELECT meta FROM timeoutmap_map WHERE map = ?)"
 _KEY_COLUMNS = COLUMNS["timeoutmap_key"].removeprefix("map, ")
 _KEYS = f"SELECT {_KEY_COLUMNS} AS text FROM timeoutmap_key WHERE map = ? "
 _ROWS = "SELECT key, deadline, seen, value FROM timeoutmap_key WHERE map = ? "
@@ -40,11 +43,10 @@ _BARE_ROWS = "SELECT key, deadline, seen, '' FROM timeoutmap_key WHERE map = ? "
 _ENTRIES = "SELECT previous, last, total, text FROM timeoutmap_log WHERE map = ? "
 _REMOVALS = "SELECT key, made FROM timeoutmap_removal WHERE map = ? "
 # With `min`, PostgreSQL may read every row.
-_EARLIEST_FROM = """SELECT (SELECT deadline FROM timeoutmap_key
-    WHERE map = ? AND deadline >= %s ORDER BY deadline LIMIT 1)"""
+_EARLIEST_AFTER = """SELECT (SELECT deadline FROM timeoutmap_key
+    WHERE map = ? AND deadline > %s ORDER BY deadline LIMIT 1)"""
 # The map's time, unless a pause has begun since the last write.
-_NOW_AT_MOST = "(SELECT {clock} / 1000 - {lost} FROM timeoutmap_map WHERE map = ?)"
-_SLOW_ADVANCE_MS = 1000
+_NOW_AT_MOST = "(SELECT coalesce(?, {clock}) / 1000 - {lost} FROM timeoutmap_map WHERE map = ?)"
 _EDITS = {SET, SET_IF_ABSENT, REMOVE}
 
 _fields_of = attrgetter(*_KEY_COLUMNS.split(", ")[1:])
@@ -53,27 +55,31 @@ _fields_of = attrgetter(*_KEY_COLUMNS.split(", ")[1:])
 class _OpenMap:
     """One map in one transaction."""
 
-    def __init__(self, db: Transaction, name: str, terms: Terms | None, *queries: Query) -> None:
+    def __init__(
+        self, db: Transaction, name: str, terms: Terms | None, given_us: int | None, *queries: Query
+    ) -> None:
         self.db, self.name = db, name
-        ((wall_us, self._queued_ms, text),), *self.results = db.fetch(
-            Query(_HEAD, [name]), *queries
-        )
+        ((wall_us, text),), *self.results = db.fetch(Query(_HEAD, [given_us, name]), *queries)
         self.exists, wall = bool(text), wall_us // 1000
         kind, pauses = terms or ("", "")
         fresh = kind, pauses or "forgive", wall, wall, wall * 1000
         self.meta = Meta(**json.loads(text)) if text else Meta(*fresh)
         if terms and not terms.accepts(stored := Terms(self.meta.kind, self.meta.pauses)):
             raise other_terms(name, stored, terms)
-        self.time = MapTime(self.meta, wall_us)
+        self.time = MapTime(self.meta, wall_us, rounding=int(given_us is None))
 
     def changes(self, keys: Iterable[Any], removals: Iterable[Any] = ()) -> Changes:
         found = {name: Key(*fields) for name, *fields in keys}
         return Changes(self.meta, self.time, found, dict(removals))
 
     def wait(self, deadline: int | None) -> int | None:
-        return None if deadline is None else deadline + 1 - self.time.now
+        return None if deadline is None else self.time.due_at(deadline) - self.time.now
 
-    def save(self, changes: Changes, max_advance_ms: int) -> None:
+    def as_swept(self, due: list[str], earliest: int | None) -> Swept:
+        time = self.time
+        return Swept(due, self.meta.last, self.wait(earliest), time.clock_us, time.is_pausing)
+
+    def save(self, changes: Changes, pace: Pace, wait: int | None = 0) -> None:
         db, meta, keys = self.db, self.meta, changes.keys
         self._delete("timeoutmap_key", [name for name in changes.changed if name not in keys])
         rows = [(name, *_fields_of(keys[name])) for name in changes.changed if name in keys]
@@ -82,10 +88,7 @@ class _OpenMap:
         db.put("timeoutmap_removal", self.name, removals)
         self._delete("timeoutmap_tag", [name for name, tag in changes.tags.items() if not tag])
         db.put("timeoutmap_tag", self.name, [item for item in changes.tags.items() if item[1]])
-        # The sender's heartbeats have grown older while this step waited for its turn, so that wait
-        # uses the advance up. A part remains, or time would stop on a map that is never free.
-        advance_ms = max(max_advance_ms - self._queued_ms, max_advance_ms // 4)
-        meta.horizon = max(meta.horizon, self.time.wall + advance_ms)
+        self.time.run_on(pace, wait)
         meta.peak = max(meta.peak, meta.size)
         if changes.lines:
             self._append(changes.lines)
@@ -142,13 +145,18 @@ class _OpenMap:
 
 
 class SqlKeys:
-    def __init__(self, database: Database, name: str, terms: Terms | None) -> None:
-        self._database, self._name, self._terms = database, name, terms
+    def __init__(
+        self, database: Database, name: str, terms: Terms | None, clock: Clock | None
+    ) -> None:
+        self._database, self._name, self._terms, self._clock = database, name, terms, clock
+
+    def _given_us(self) -> int | None:
+        return wall_us_of(self._clock) if self._clock else None
 
     def _step(self, action: Callable[[_OpenMap], R], access: Access, *queries: Query) -> R:
         name, terms = self._name, self._terms
         return self._database.transact(
-            lambda db: action(_OpenMap(db, name, terms, *queries)), access, name
+            lambda db: action(_OpenMap(db, name, terms, self._given_us(), *queries)), access, name
         )
 
     def _among(self, select: str, keys: Iterable[str]) -> Query:
@@ -161,9 +169,9 @@ class SqlKeys:
         self._step(lambda opened: None, Access.WRITE)
 
     def summary(self) -> Summary | None:
-        # The map's time isn't known before the fetch, and the overdue keys depend on it.
+        # The least deadline that isn't overdue depends on the map's time, so that is read first.
         def look(opened: _OpenMap) -> int | None:
-            return opened.time.now if opened.exists else None
+            return opened.time.now + 1 - opened.time.summary.rounding if opened.exists else None
 
         def count(opened: _OpenMap) -> Summary | None:
             m, time, ((found,),) = opened.meta, opened.time, opened.results[0]
@@ -175,22 +183,23 @@ class SqlKeys:
                 m.joins,
                 m.timeouts,
                 m.removals,
-                m.stalls,
+                time.stalls,
                 time.clock_us,
                 m.tags,
                 overdue,
-                m.horizon,
+                time.stops_at,
+                time.is_pausing,
             )
             return Summary(Terms(m.kind, m.pauses), time.wall, time.now, m.last, m.total, *counts)
 
-        if (now := self._step(look, Access.READ)) is None:
+        if (least := self._step(look, Access.READ)) is None:
             return None
         # Counting reads each row. A map that is polled has few overdue keys, and one that isn't
         # soon has few others, so try whether either side is short.
         for side, most in ("<", BATCH), (">=", BATCH), ("<", sys.maxsize):
             rows = f"SELECT 1 FROM timeoutmap_key WHERE map = ? AND deadline {side} ?"
             sql = f"SELECT count(*) FROM ({rows} ORDER BY deadline LIMIT ?) AS found"
-            if summary := self._step(count, Access.READ, Query(sql, (self._name, now, most))):
+            if summary := self._step(count, Access.READ, Query(sql, (self._name, least, most))):
                 break
         return summary
 
@@ -234,7 +243,7 @@ class SqlKeys:
         return self._step(action, Access.READ, query)
 
     def apply(
-        self, operations: Sequence[Operation], sent_us: int, timeout: int, max_advance_ms: int
+        self, operations: Sequence[Operation], sent_us: int, timeout: int, pace: Pace
     ) -> Applied:
         def action(opened: _OpenMap) -> Applied:
             time, answers = opened.time, []
@@ -245,7 +254,7 @@ class SqlKeys:
                 found = changes.take(kind, key, made_us, detail, timeout)
                 if kind != BEAT:
                     answers.append(found)
-            opened.save(changes, max_advance_ms)
+            opened.save(changes, pace)
             return Applied(time.clock_us, time.now, answers)
 
         keys = {key: None for _, key, _, _ in operations}
@@ -253,37 +262,34 @@ class SqlKeys:
         access = Access.DURABLE_WRITE if is_edit else Access.WRITE
         return self._step(action, access, self._among(_KEYS, keys), self._among(_REMOVALS, keys))
 
-    def sweep(self, max_advance_ms: int) -> Swept:
+    def sweep(self, pace: Pace) -> Swept:
         def glance(opened: _OpenMap) -> Swept | None:
             time, ((earliest,),) = opened.time, opened.results[0]
-            is_due = earliest is not None and earliest < time.now
-            if is_due or not opened.exists or time.needs_saving(max_advance_ms):
+            is_due = earliest is not None and time.due_at(earliest) <= time.now
+            if is_due or not opened.exists or time.needs_saving(pace):
                 return None
-            return Swept([], opened.meta.last, opened.wait(earliest), time.clock_us)
+            return opened.as_swept([], earliest)
 
         def action(opened: _OpenMap) -> Swept:
             changes, ((later,),) = opened.changes(opened.results[1]), opened.results[0]
-            found, now = changes.keys, opened.time.now
-            due = [name for name, key in found.items() if key.deadline < now]
-            earliest = min((k.deadline for k in found.values() if k.deadline >= now), default=later)
+            found, time = changes.keys, opened.time
+            due = [name for name, key in found.items() if time.due_at(key.deadline) <= time.now]
+            earliest = min((key.deadline for key in [*found.values()][len(due) :]), default=later)
             if due and (len(due) == BATCH or sum(map(_size, found.values())) >= BATCH_BYTES):
                 earliest = found[due[-1]].deadline  # there may be more where these came from
             if opened.meta.kind == "map":
                 for name in due:
                     changes.time_out(name)
-            opened.save(changes, max_advance_ms)
-            return Swept(due, opened.meta.last, opened.wait(earliest), opened.time.clock_us)
+            opened.save(changes, pace, 0 if due else opened.wait(earliest))
+            return opened.as_swept(due, earliest)
 
-        # Most polls find nothing to do, and so needn't queue for the one writer's place. But on a
-        # slow link each has to move the map's time on, and the glance would only cost a round trip.
-        name, is_quick = self._name, max_advance_ms < _SLOW_ADVANCE_MS
-        if is_quick and (
-            swept := self._step(glance, Access.READ, Query(_EARLIEST_FROM % 0, [name]))
-        ):
+        # Most polls find nothing to do, and so needn't queue for the one writer's place.
+        if swept := self._step(glance, Access.READ, Query(_EARLIEST_AFTER % -1, [self._name])):
             return swept
-        overdue = f"{_KEYS} AND deadline < {_NOW_AT_MOST} ORDER BY deadline LIMIT {BATCH}"
-        later = Query(_EARLIEST_FROM % _NOW_AT_MOST, [name, name])
-        return self._step(action, Access.WRITE, later, Query(overdue, [name, name], BATCH_BYTES))
+        args = self._name, self._given_us(), self._name
+        overdue = f"{_KEYS} AND deadline <= {_NOW_AT_MOST} ORDER BY deadline LIMIT {BATCH}"
+        later = Query(_EARLIEST_AFTER % _NOW_AT_MOST, args)
+        return self._step(action, Access.WRITE, later, Query(overdue, args, BATCH_BYTES))
 
     def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found:
         def action(opened: _OpenMap) -> Found:
@@ -294,7 +300,7 @@ class SqlKeys:
         return self._step(action, Access.READ, *queries)
 
     def refresh(
-        self, refreshes: Sequence[Refresh], sent_us: int, max_advance_ms: int
+        self, refreshes: Sequence[Refresh], sent_us: int, pace: Pace
     ) -> tuple[int, set[str] | None]:
         def action(opened: _OpenMap) -> tuple[int, set[str] | None]:
             if (clock_us := opened.time.clock_us) - sent_us > LATE_MS * 1000:
@@ -304,17 +310,17 @@ class SqlKeys:
                 missed.update(
                     key for key in keys if not changes.refresh(key, made_us, span, seen_at)
                 )
-            opened.save(changes, max_advance_ms)
+            opened.save(changes, pace)
             return clock_us, missed
 
         keys = {key: None for each in refreshes for key in each.keys}
         return self._step(action, Access.WRITE, self._among(_KEYS, keys))
 
-    def revise(self, revisions: Sequence[Revision], max_advance_ms: int) -> list[bool]:
+    def revise(self, revisions: Sequence[Revision], pace: Pace) -> list[bool]:
         def action(opened: _OpenMap) -> list[bool]:
             changes = opened.changes(*opened.results)
             answers = list(map(changes.revise, revisions))
-            opened.save(changes, max_advance_ms)
+            opened.save(changes, pace)
             return answers
 
         keys = [*(r.key for r in revisions), *(part.key for r in revisions for part in r.parts)]

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from ..._core.clock import Debt
 from ..log import CHANGED, JOINED, REMOVED, TIMED_OUT, as_text
 from ..protocols import (
     BEAT,
+    FAR,
     FORGET,
+    IDLE_AFTER_MS,
     OVERTAKEN,
     OWN_SPAN,
     PAUSES_KEPT,
@@ -16,6 +19,7 @@ from ..protocols import (
     TOUCH,
     TRANSIT_MS,
     Detail,
+    Pace,
     Part,
     Revision,
     Row,
@@ -33,7 +37,7 @@ class Meta:
     kind: str
     pauses: str
     wall: int  # at the last write
-    horizon: int  # the wall time at which the map's time stops, if it forgives pauses
+    horizon: int  # with `idle` added, the wall time at which a map that forgives pauses stops
     last: int  # the log's last id
     lost: int = 0  # the wall time less the map's
     total: int = 0
@@ -50,12 +54,16 @@ class Meta:
     forgotten: int = 0  # the newest stamp of a removal that is no longer kept
     forget_at: int = 0  # the stamp at which there are more to forget, if any are kept
     tags: dict[str, int] = field(default_factory=dict)
+    idle: int = 0
+    longest: int = 0  # of the timeouts that it has been given since it was last empty
+    long_pauses: int = 0  # this and the next are its `Debt`
+    owed: int = 0
 
 
 class MapTime:
-    """The map's time at one moment. This moves `meta` on, whether or not that is then saved."""
+    """The map's time at one moment. A pause that is going on enters `meta` only when it ends."""
 
-    def __init__(self, meta: Meta, wall_us: int) -> None:
+    def __init__(self, meta: Meta, wall_us: int, rounding: int) -> None:
         self._meta, self.wall = meta, wall_us // 1000
         self.was_set_back = (back := meta.wall - self.wall) > 0
         if self.was_set_back:  # shift the wall times that are kept, so that the map's time stands
@@ -63,27 +71,57 @@ class MapTime:
             meta.horizon -= back
             meta.skew += back
             meta.forgiven = [[start - back, end - back] for start, end in meta.forgiven]
-        self._forgives = meta.pauses == "forgive"
-        if self._forgives and self.wall > meta.horizon:
-            if meta.forgiven and meta.forgiven[-1][1] == meta.horizon:  # the last pause goes on
-                meta.forgiven[-1][1] = self.wall
-            else:
-                meta.forgiven = [*meta.forgiven, [meta.horizon, self.wall]][-PAUSES_KEPT:]
-                meta.stalls += meta.size > 0
-            meta.lost += self.wall - meta.horizon
         meta.wall = self.wall
-        self.now = self.wall - meta.lost
         self.clock_us = wall_us + meta.skew * 1000
-        self.summary = StoreTime(self.now, self.wall, self.clock_us, meta.forgiven)
-        self.since = self.summary.since
+
+        self.stops_at = meta.horizon + meta.idle
+        self._is_paused = meta.pauses == "forgive" and self.wall > self.stops_at
+        run = min(self.wall, self.stops_at) - meta.forgiven[-1][1] if meta.forgiven else FAR
+        self._lost, self._forgiven, self.stalls = meta.lost, meta.forgiven, meta.stalls
+        self._debt = Debt(meta.long_pauses, meta.owed)
+        self.is_pausing = self._debt.is_limiting(run)
+        if self._is_paused:
+            pause = run, self.wall - self.stops_at, meta.longest
+            start = self.stops_at + self._debt.counted(*pause)
+            self._lost += self.wall - start
+            self._forgiven = [*meta.forgiven, [start, self.wall]][-PAUSES_KEPT:]
+            # A pause of an empty map has hidden nothing.
+            self._debt = self._debt.after(*pause) if meta.size else Debt()
+            self.stalls += meta.size > 0
+        self.now = self.wall - self._lost
+        self.summary = StoreTime(self.now, self.wall, self.clock_us, self._forgiven, rounding)
+        self.since, self.due_at = self.summary.since, self.summary.due_at
 
     def wall_of(self, stamp_us: int) -> int:
         return stamp_us // 1000 - self._meta.skew
 
-    def needs_saving(self, max_advance_ms: int) -> bool:
-        meta, spare_ms = self._meta, min(max_advance_ms // 2, 200)
-        running_out = self._forgives and meta.horizon - self.wall <= max_advance_ms - spare_ms
-        return running_out or self.was_set_back or self.must_forget
+    def idled_since(self, wall: int) -> int:
+        """Return for how long time has run on since a wall time only because the map was idle."""
+        meta = self._meta
+        return max(min(self.wall, self.stops_at) - max(wall, meta.horizon), 0) if meta.idle else 0
+
+    def needs_saving(self, pace: Pace) -> bool:
+        """Return whether a poll that has found nothing due must write all the same."""
+        meta, advance = self._meta, self._advance(pace)
+        least_left = meta.idle // 2 or advance - min(advance // 2, 200)
+        running_out = advance > 0 and self.stops_at - self.wall <= least_left
+        return (running_out and meta.pauses == "forgive") or self.was_set_back or self.must_forget
+
+    def run_on(self, pace: Pace, wait: int | None = 0) -> None:
+        """Let time run as far as a write may. A sweep gives its `wait` for the next deadline."""
+        meta, advance = self._meta, self._advance(pace)
+        if self._is_paused and not advance:
+            return
+        meta.lost, meta.forgiven, meta.stalls = self._lost, self._forgiven, self.stalls
+        meta.long_pauses, meta.owed = self._debt
+        meta.longest = max(pace.longest, meta.longest if meta.size else 0)
+        meta.horizon = max(meta.horizon, self.wall + advance)
+        is_idle = meta.pauses == "forgive" and (wait is None or wait >= IDLE_AFTER_MS)
+        meta.idle = pace.idle if is_idle and advance else 0
+
+    def _advance(self, pace: Pace) -> int:
+        behind = self.since(self.wall_of(min(pace.heard_us or self.clock_us, self.clock_us)))
+        return max(pace.lead - behind, 0)
 
     @property
     def must_forget(self) -> bool:
@@ -141,7 +179,7 @@ class Changes:
     ) -> Row | None:
         """Take an operation, and return the row that it found."""
         made_us = min(made_us, self._time.clock_us)
-        if (key := self.keys.get(name)) and key.deadline < self._time.now:
+        if (key := self.keys.get(name)) and self._time.due_at(key.deadline) <= self._time.now:
             self.time_out(name)
             key = None
         if kind != BEAT and name in self._overtaken:
@@ -176,7 +214,7 @@ class Changes:
     def refresh(self, name: str, made_us: int, span: int, seen_at: int) -> bool:
         """Put a deadline off, and return whether the key needs no more than that."""
         key, time, is_own = self.keys.get(name), self._time, span == OWN_SPAN
-        if key is None or key.deadline < time.now or (is_own and not key.timeout):
+        if key is None or time.due_at(key.deadline) <= time.now or (is_own and not key.timeout):
             return False
         was_set_back = key.seen > time.wall
         if was_set_back and seen_at:  # the two times can't be compared
@@ -246,9 +284,11 @@ class Changes:
         sets_timeout = bool(detail.timeout) and timed_us >= key.timed
         span = (detail.timeout if sets_timeout else key.timeout) or timeout
         seen = time.wall_of(made_us) if kind == BEAT else time.wall
+        # An outage may have kept the write waiting, and no poll of an idle map would have noticed.
+        excused = time.idled_since(seen)
         if detail.seen_at:
             seen = min(seen, detail.seen_at)
-        age = time.since(seen)
+        age = max(time.since(seen) - excused, 0)
         is_latest = seen >= key.seen or key.seen > time.wall  # or the clock has been set back
         if detail.seen_at and (age >= span or not is_latest):
             return

@@ -12,6 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..._core.clock import Clock
 from ..._core.errors import InvalidValue, StoreUnavailable
 from ..._runtime import process
 from ..protocols import BATCH, PATIENCE_SECONDS, NoSuchFile, Record, Swap, Terms
@@ -26,7 +27,6 @@ R = TypeVar("R")
 _CLOCK_MS = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)"
 _DIALECT = {
     "clock": f"{_CLOCK_MS} * 1000",
-    "queued": "0",
     "key": "key",
     "given": "?",
     "among": "map = ? AND key IN (SELECT value FROM json_each(?))",
@@ -100,8 +100,8 @@ class SQLiteStore:
         self._is_outdated = False  # whether we are looking at an older format
         process.register(self)
 
-    def keys(self, name: str, terms: Terms | None) -> SqlKeys:
-        return SqlKeys(self, name, terms)
+    def keys(self, name: str, terms: Terms | None, clock: Clock | None = None) -> SqlKeys:
+        return SqlKeys(self, name, terms, clock)
 
     def records(self, space: str, durable: bool = True) -> "SQLiteRecords":
         return SQLiteRecords(self, space, Access.DURABLE_WRITE if durable else Access.WRITE)

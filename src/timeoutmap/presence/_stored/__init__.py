@@ -38,7 +38,7 @@ class StoredPresence:
 
     def __init__(self, timing_ns: Timing, steps: Steps) -> None:
         self._timing = Timing(*(span and milliseconds(span) for span in astuple(timing_ns)))
-        self._clock = steps.clock
+        self._clock, self.longest_ns = steps.clock, timing_ns.timeout
         self._healer = Healer(timing_ns.timeout)
         self.accept, self.after_fork = self._healer.note_call, self._healer.after_fork
         self.recover, self.history = self._healer.note_gap, layout.history

@@ -152,10 +152,8 @@ class Intake:
                 continue
             if name == IDLE or name[0] == DEVICE:
                 person.seen = max(person.seen or 0, row.seen)
-            if row.deadline >= self._case.time.now:
+            if (due := self._case.time.due_at(row.deadline)) > self._case.time.now:
                 continue
-            # A row lives through the millisecond of its deadline, and a timer fires on its own.
-            due = row.deadline + 1
             if name == IDLE:
                 person.until = due
             elif name[0] == TYPING:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from ..._core.durations import NEVER
 from ..._core.errors import InvalidCall
 from ..._core.retry import Retry
 from ..._runtime.bus import Callback
@@ -70,6 +71,15 @@ class Groups:
                 self._runtime.lock.run(partial(self._runtime.keep_alive, listened=listened))
         return more
 
+    @property
+    def next_retry_ns(self) -> int:
+        return min((group.next_retry_ns for group in self._groups.values()), default=NEVER)
+
+    def hold_through(self, span_ns: int) -> None:
+        """Keep the leases through a move of a manual clock."""
+        for group in self._groups.values():
+            group.hold_through(span_ns)
+
     def keep_leases(self) -> None:
         for group in self._groups.values():
             group.keep_lease()
@@ -98,9 +108,18 @@ class Group:
     def is_over(self) -> bool:
         return not (self.callback.active or self._tenure)
 
+    @property
+    def next_retry_ns(self) -> int:
+        return self._tenure.next_retry_ns if self._tenure else NEVER
+
+    def hold_through(self, span_ns: int) -> None:
+        if self._tenure:
+            with self._minding_the_lease():
+                self._lease.renew_if_due(span_ns)
+
     def claim(self, eager: bool) -> None:
         """Take the lease if it is free. Unless `eager`, look only now and then."""
-        if not self._tenure and (eager or self._lease.is_due) and self._lease.claim():
+        if not self._tenure and (eager or self._lease.is_due()) and self._lease.claim():
             self._tenure = Tenure(self._runtime, self._stored, self._lease, self._handler)
 
     def tend(self, end: int, eager: bool, closing: bool) -> bool:

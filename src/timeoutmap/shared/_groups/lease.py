@@ -1,10 +1,10 @@
 """A group's own record: who holds it, and how far it has come."""
 
 import secrets
-from time import monotonic
 from typing import NamedTuple
 
-from ..._stores.protocols import Record, Swap
+from ..._core.durations import MILLISECOND_NS, SECOND_NS
+from ..._stores.protocols import Record, Swap, wall_us_of
 from .._stored import StoredKeys
 
 
@@ -21,7 +21,7 @@ class Place(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """The record's body. Format 1 has only the first two numbers of the place."""
+    """The record's body, before the lease's length. Format 1 has only two numbers."""
 
     place: Place
     parked: int = 0
@@ -44,80 +44,108 @@ def count_parked(record: Record) -> int:
 
 def _read(record: Record) -> Progress:
     numbers = list(map(int, record.body.split()))
-    return Progress(Place(*numbers[:3]), *numbers[3:])
+    return Progress(Place(*numbers[:3]), *numbers[3:6])
 
 
 class Lease:
-    """The record's `task` names the holder, and its `wake` is when the lease ends."""
+    """The record's `task` names the holder, and its `wake` is when the lease ends.
+
+    Times in nanoseconds are readings of our own clock, and those in milliseconds are the store's.
+    """
 
     def __init__(
         self, stored: StoredKeys, group: str, holder: str, seconds: float, start: Place
     ) -> None:
-        self.group = group
+        self.group, self.read_clock = group, stored.read_clock
         self.progress = Progress(start)  # as last seen, which stands in if the store has no record
         self._records = stored.link.store.records(group_space(stored.name), durable=False)
-        self._seconds = seconds
-        self._clock_offset_ms = 0.0
+        self._span_ns, self._given_clock = int(seconds * SECOND_NS), stored.given_clock
+        self._clock_offset_ms = 0
         self.reset(holder)
 
     def reset(self, holder: str) -> None:
         """Hold nothing, and go by this name from now on."""
         self._holder = holder
-        self.safe_until = 0.0  # no other process can hold it before this, by `monotonic`
-        self._next_look = 0.0
+        self._safe_until_ns = self._next_look_ns = -1
 
     @property
-    def is_due(self) -> bool:
-        """Whether it is time to renew the lease, or to see if it is free."""
-        return monotonic() >= self._next_look
+    def is_safe(self) -> bool:
+        """Whether it is sure that no other process holds it."""
+        return self.read_clock() <= self._safe_until_ns
+
+    def is_due(self, within_ns: int = 0) -> bool:
+        """Return whether it is time to renew the lease, or to see if it is free."""
+        return self.read_clock() + within_ns >= self._next_look_ns
 
     def now_ms(self) -> int:
         """Return the store's time, without a round trip."""
-        return int(monotonic() * 1000 + self._clock_offset_ms)
+        return self.read_clock() // MILLISECOND_NS + self._clock_offset_ms
 
     def claim(self) -> bool:
         """Begin a new epoch, unless another process holds the lease. Return whether we did."""
-        asked, now_ms, found = self._look()
+        asked_ns, now_ms, found = self._look()
         if found:
             self.progress = _read(found)
             if found.task != self._holder and (found.wake or 0) > now_ms:
+                self._cut_to_length(found, now_ms)
                 return False
         # Epochs follow the clock, so they go on rising even if the store loses this record.
         progress = self.progress._replace(epoch=max(self.progress.epoch + 1, now_ms))
-        return self._write(found, progress, asked, now_ms, hold=True)
+        return self._write(found, progress, asked_ns, now_ms, hold=True)
 
-    def save(self, progress: Progress, hold: bool = True) -> None:
+    def save(self, progress: Progress, hold: bool = True, longer_ns: int = 0) -> None:
         """Store the progress, and renew the lease or give it up. Raises `LeaseLost`."""
         for _ in range(2):  # a write also fails if the store has lost the record since the look
-            asked, now_ms, found = self._look()
+            asked_ns, now_ms, found = self._look()
             if found and found.task != self._holder:
                 break
-            if self._write(found, progress, asked, now_ms, hold):
+            if self._write(found, progress, asked_ns, now_ms, hold, longer_ns):
                 return
         raise LeaseLost
 
-    def renew_if_due(self) -> None:
-        if self.is_due:
-            self.save(self.progress)
+    def renew_if_due(self, through_ns: int = 0) -> None:
+        """`through_ns` is how long it must last with no further call, under a manual clock."""
+        if self.is_due(through_ns):
+            self.save(self.progress, longer_ns=through_ns)
 
-    def _look(self) -> tuple[float, int, Record | None]:
-        asked = monotonic()
+    def _look(self) -> tuple[int, int, Record | None]:
+        asked_ns = self.read_clock()
         now_ms, found = self._records.get([self.group])
-        self._clock_offset_ms = now_ms - monotonic() * 1000
-        self._next_look = asked + min(self._seconds / 20, 0.25)
-        return asked, now_ms, found[0] if found else None
+        if self._given_clock:
+            now_ms = wall_us_of(self._given_clock) // 1000
+        self._clock_offset_ms = now_ms - self.read_clock() // MILLISECOND_NS
+        self._next_look_ns = asked_ns + min(self._span_ns // 20, SECOND_NS // 4)
+        return asked_ns, now_ms, found[0] if found else None
+
+    def _cut_to_length(self, found: Record, now_ms: int) -> None:
+        """If the store's clock has been set back, a dead holder's lease would end far ahead."""
+        stored_ms = found.body.split()[6:]  # format 2 lacks it
+        ends_ms = now_ms + (int(stored_ms[0]) if stored_ms else self._length_ms(0))
+        if (found.wake or 0) > ends_ms:
+            cut = found._replace(version=secrets.token_hex(8), wake=ends_ms)
+            self._records.swap([Swap(self.group, found.version, cut)])
+
+    def _length_ms(self, longer_ns: int) -> int:
+        # It ends a little early, so that a successor who looks now and then is within the lease.
+        return (self._span_ns * 9 // 10 + longer_ns) // MILLISECOND_NS
 
     def _write(
-        self, old: Record | None, progress: Progress, asked: float, now_ms: int, hold: bool
+        self,
+        old: Record | None,
+        progress: Progress,
+        asked_ns: int,
+        now_ms: int,
+        hold: bool,
+        longer_ns: int = 0,
     ) -> bool:
-        # It ends a little early, so that a successor who looks now and then is within the lease.
-        ends_ms = now_ms + int(self._seconds * 900) if hold else None
-        body = " ".join(map(str, (*progress.place, *progress[1:])))
+        length_ms = self._length_ms(longer_ns)
+        body = " ".join(map(str, (*progress.place, *progress[1:], length_ms)))
+        ends_ms = now_ms + length_ms if hold else None
         new = Record(self.group, secrets.token_hex(8), ends_ms, self._holder, body)
         if not self._records.swap([Swap(self.group, old.version if old else "", new)])[0]:
             return False
         self.progress = progress
         if hold:
-            self.safe_until = asked + self._seconds * 0.8
-            self._next_look = asked + self._seconds / 4
+            self._safe_until_ns = asked_ns + longer_ns + self._span_ns * 8 // 10
+            self._next_look_ns = asked_ns + longer_ns + self._span_ns // 3
         return True

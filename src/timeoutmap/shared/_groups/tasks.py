@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any, NamedTuple
 
 from ..._core.logger import log
@@ -91,7 +90,7 @@ class Runner:
     async def _run(self, task: Task) -> None:
         try:
             # Without the lease, someone else may be running this key's later events.
-            if monotonic() > self._lease.safe_until or not self._callback.active:
+            if not (self._lease.is_safe and self._callback.active):
                 self.stopped = True
             # `resume` withdraws tasks before it frees their key, so look in the opposite order.
             if self.stopped or task.line.key in self._halted_keys or task.withdrawn:

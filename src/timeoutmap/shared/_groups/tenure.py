@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Collection
 from heapq import heappop, heappush
 from itertools import count, takewhile
-from time import monotonic
 from typing import Any
 
+from ..._core.durations import MILLISECOND_NS, NEVER, SECOND_NS
 from ..._core.events import Gap
 from ..._core.logger import log
 from ..._core.retry import wait_us
@@ -19,7 +19,7 @@ from .parked import ParkedEvents, Queue
 from .tasks import GAP_LINE, Handler, Runner, Task
 
 _READ_AHEAD = 10_000
-_SLOW_SECONDS = 1
+_SLOW_NS = SECOND_NS
 
 
 class Tenure:
@@ -47,15 +47,19 @@ class Tenure:
         self._loose: dict[Task, Entry] = {}  # in the log's order, each with its entry's numbers
         self._serials = count(1)
         self._slow_serial = 0  # the tasks up to this one are slow if they outlast the next check
-        self._next_slow_check = 0.0
+        self._next_slow_check_ns = 0
         self._is_store_full = False
 
     def save(self, hold: bool = True) -> None:
         """Store what the workers have done, and renew the lease or give it up."""
         self._collect()
         progress = self._progress() if self._save_parked() else self._lease.progress
-        if progress != self._lease.progress or self._lease.is_due or not hold:
+        if progress != self._lease.progress or self._lease.is_due() or not hold:
             self._lease.save(progress, hold)
+
+    @property
+    def next_retry_ns(self) -> int:
+        return self._retries.next_wake_ns
 
     def advance(self, end: int, eager: bool, closing: bool) -> bool:
         """Issue some parked events and a stretch of the log. Return whether there is more."""
@@ -89,10 +93,10 @@ class Tenure:
         Each is running, or waits for its lane. Tasks that only wait for a worker are left alone,
         or a long backlog would be copied to the store for nothing.
         """
-        if monotonic() < self._next_slow_check:
+        if (now_ns := self._lease.read_clock()) < self._next_slow_check_ns:
             return set()
         serial, self._slow_serial = self._slow_serial, self.runner.last_begun
-        self._next_slow_check = monotonic() + _SLOW_SECONDS
+        self._next_slow_check_ns = now_ns + _SLOW_NS
         slow = takewhile(lambda task: task.serial <= serial, self._loose)
         return {task.line.key for task in slow if task.line is not GAP_LINE}
 
@@ -185,12 +189,19 @@ class Retries:
     ) -> None:
         self._parked, self._runner, self._lease, self._handler = parked, runner, lease, handler
         self._issued: dict[Queue, deque[Task]] = {}  # the tasks of each queue's first events
-        self._sleeping: list[tuple[int, str]] = []  # a heap of times and keys
+        self._sleeping: list[tuple[int, str]] = []  # a heap of our clock's readings, and keys
         self._ready: dict[Queue, None] = {}  # those that may have events to issue, in order
+
+    @property
+    def next_wake_ns(self) -> int:
+        return self._sleeping[0][0] if self._sleeping else NEVER
 
     def adopt(self, queue: Queue) -> None:
         if queue.failures:
-            heappush(self._sleeping, (queue.retry_at_ms, queue.key))
+            # Never more than the whole wait, in case the store's clock has been set back.
+            left_ms = min(queue.retry_at_ms - self._lease.now_ms(), self._wait_ms(queue.failures))
+            wake_ns = self._lease.read_clock() + left_ms * MILLISECOND_NS
+            heappush(self._sleeping, (wake_ns, queue.key))
         else:
             self._ready[queue] = None
 
@@ -211,8 +222,8 @@ class Retries:
         queue = self._parked.queues[task.line.key]
         self._runner.resume(queue.key, self._issued.pop(queue))
         self._ready.pop(queue, None)
-        wait_ms = -(-wait_us(self._handler.retry, task.failures) // 1000)
-        self._parked.postpone(queue, task.failures, self._lease.now_ms() + wait_ms)
+        retry_at_ms = self._lease.now_ms() + self._wait_ms(task.failures)
+        self._parked.postpone(queue, task.failures, retry_at_ms)
         self.adopt(queue)
 
     def issue_some(self, eager: bool, closing: bool) -> bool:
@@ -233,10 +244,13 @@ class Retries:
             self._move_on(queue)
         return bool(wanted and self._ready)
 
+    def _wait_ms(self, failures: int) -> int:
+        return -(-wait_us(self._handler.retry, failures) // 1000)
+
     def _wake_some(self) -> None:
-        now_ms, sleeping = self._lease.now_ms(), self._sleeping
-        while sleeping and sleeping[0][0] <= now_ms and len(self._ready) < BATCH:
-            self._ready[self._parked.queues[heappop(sleeping)[1]]] = None
+        now_ns = self._lease.read_clock()
+        while self.next_wake_ns <= now_ns and len(self._ready) < BATCH:
+            self._ready[self._parked.queues[heappop(self._sleeping)[1]]] = None
 
     def _choose(self, eager: bool) -> tuple[list[tuple[Queue, int]], list[Queue]]:
         """Return the events to read next, and the queues that then have no more to issue."""

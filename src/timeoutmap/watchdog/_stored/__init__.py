@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from ..._core.clock import SystemClock
+from ..._core.clock import Clock, SystemClock
 from ..._core.durations import MILLISECOND_NS, NEVER, to_datetime
 from ..._engine import Input, News
 from ..._engine.stored_rule import Case, Change, Known, Stamped, Timer, Update
@@ -35,7 +35,7 @@ class StoredWatchdog:
     signs_of_life, beginnings = SIGNS_OF_LIFE, frozenset({WatchChange.fail})
     commuting = frozenset({WatchChange.heartbeat})
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, clock: Clock | None = None) -> None:
         self.options = options  # the store's, once we have seen them
         self._has_own_feed = bool(options.feed_timeout)
         self._may_have_feed = True  # until the store says otherwise
@@ -47,7 +47,8 @@ class StoredWatchdog:
         self._expected: dict[str, Settings] = {}
         self._groups: dict[str, None] = {}
         self._to_heal: set[str] = set()
-        self._read_clock = SystemClock().read
+        self._read_clock = (clock or SystemClock()).read
+        self.longest_ns = 0  # our own options may only be standing in for the store's
 
     def encode(self, input: Input) -> Input:
         return input
@@ -89,6 +90,7 @@ class StoredWatchdog:
         for made_us, (call, *details) in case.inputs:
             if call is WatchChange.expect and not is_overtaken(case, made_us, call):
                 self._expected[case.key] = details[0]
+                self.longest_ns = max(self.longest_ns, details[0].timeout)
             elif call is WatchChange.forget:
                 self._expected.pop(case.key, None)
         if case.shared is not self._last_look[0]:  # a batch's keys share one look
@@ -180,6 +182,7 @@ class StoredWatchdog:
         if (common := layout.decode_common(keys.get(FEED_KEY, Known()).state)) is None:
             return ()
         self.options, self._may_have_feed = common.options, bool(common.options.feed_timeout)
+        self.longest_ns = max(self.longest_ns, common.options.timeout)
         # Each process that starts changes the feed's head, and so does each reminder. Only new
         # options, a new group or the feed's return is worth a search of all keys.
         cause = common.options, len(common.groups), common.feed.restored_at
@@ -194,7 +197,9 @@ class StoredWatchdog:
         return list(self._to_heal)
 
     def history(self, key: Hashable, known: Known) -> list[Any]:
-        return [standing_of(key, layout.decode(known.state))]
+        watch = layout.decode(known.state)
+        self.longest_ns = max(self.longest_ns, watch.settings.timeout)
+        return [standing_of(key, watch)]
 
     def seen_ns(self, known: Known) -> int:
         return layout.decode(known.state).seen or 0

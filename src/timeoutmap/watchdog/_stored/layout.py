@@ -153,7 +153,7 @@ def encode_part(watch: Watch, span: int, old: Row | None) -> NewPart:
     span_ms = milliseconds(span) if watch.heartbeat_kind == PLAIN else 0
     gaps = _GAPS.pack(*_fields_of_gaps(watch.gaps)).hex() if watch.gaps else ""
     value = f"{span_ms},{watch.heard},{'' if watch.seen is None else watch.seen},{gaps}"
-    deadline = min(watch.due // MILLISECOND_NS, FAR)
+    deadline = min(milliseconds(watch.due), FAR)
     return NewPart(value, deadline, _seen_ms(watch), span_ms, old.seen if old else 0, False)
 
 

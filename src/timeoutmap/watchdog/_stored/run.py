@@ -127,6 +127,6 @@ def _update(
         parts[PART] = part
     # If the timer is due, another process may be deciding on an alarm, which our call would have
     # prevented. A note changes the head, so that only one of the two decisions is stored.
-    is_contested = case.inputs and old and old.deadline < case.time.now
+    is_contested = case.inputs and old and case.time.due_at(old.deadline) <= case.time.now
     has_note = items or state != case.known.state or is_contested
     return Update(state, FAR, parts, removals, dumps(items) if has_note else "", len(items))
