@@ -113,7 +113,7 @@ def test_polls_that_are_always_late_do_not_slow_time_down(clock):
     assert 3e9 <= clock.read() < 3.3e9
 
 
-@pytest.mark.parametrize("pause", [0.05, 3, 1000])
+@pytest.mark.parametrize("pause", [0.5, 3, 1000])
 @pytest.mark.parametrize("timeout", [1, 100, 127])
 def test_pauses_that_keep_coming_hide_no_dead_key_and_spare_the_longest(
     clock, caplog, pause, timeout

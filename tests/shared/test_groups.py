@@ -538,7 +538,8 @@ def test_a_holder_that_has_lost_its_lease_stops_retrying(join, stored):
 
     def take_over():
         old = stored.record()
-        new = old._replace(version="theirs", task="rival", wake=10**15)
+        long_lease = f"{old.body.rpartition(' ')[0]} {10**15}"
+        new = old._replace(version="theirs", task="rival", wake=10**15, body=long_lease)
         return stored.groups.swap([Swap("g", old.version, new)])[0]
 
     wait_until(take_over)

@@ -1,11 +1,12 @@
 """A stored map's time: the manual clock, the limit on forgiveness, and the idle store."""
 
+import asyncio
 import contextlib
 import sqlite3
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from support import START, at, our_threads, wait_until
+from support import START, at, our_threads, outlast, wait_until
 
 from timeoutmap import Joined, Presence, Retry, TimeOut
 from timeoutmap._stores import open_store
@@ -13,7 +14,7 @@ from timeoutmap._stores.protocols import BEAT, PAUSES_KEPT, Pace, Terms
 from timeoutmap.shared import SharedTimeoutMap
 from timeoutmap.testing import ManualClock
 from timeoutmap.viewer import StoreView
-from timeoutmap.watchdog import Watchdog
+from timeoutmap.watchdog import Down, Watchdog
 
 DAY = 86_400
 
@@ -132,6 +133,23 @@ def test_a_checker_that_runs_from_cron_finds_a_dead_key_and_spares_a_live_one(
     with open_one() as dog:
         assert (list(dog.watched("down")), list(dog.watched("up"))) == (["dead"], ["alive"])
     assert "keeps pausing" in caplog.text
+
+
+def test_a_loop_that_blocks_in_each_round_hides_no_dead_key(sqlite_url):
+    async def main():
+        async with Watchdog(2, late_after=0.4, store=sqlite_url) as dog:
+            dog.on_alarm(alarms.append, group=None)
+            dog.heartbeat("dead")
+            for _ in range(9):  # in which it gets far less than the timeout to run
+                dog.heartbeat("alive")
+                await asyncio.sleep(0.01)
+                outlast(0.9)
+                if alarms:
+                    break
+
+    alarms = []
+    asyncio.run(main())
+    assert alarms == [Down("dead")]
 
 
 def test_a_keys_own_long_timeout_is_within_the_limit(worker, clock):

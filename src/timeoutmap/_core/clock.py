@@ -78,10 +78,11 @@ PAUSING = (
 class Debt(NamedTuple):
     """The limit on forgiveness: pauses that keep coming mustn't hide a dead key.
 
-    A pause is always forgiven for as long as time had run before it, which at worst doubles a
-    timeout. A longer one adds to a debt, which time pays off by running. The first three that come
-    before it is paid are forgiven whole. Each further one counts as silence for up to a quarter of
-    the `longest` timeout, so four of them end any key, and one that is heard between them is safe.
+    Time that runs earns twice its length in forgiveness, so at worst it runs at a third of its
+    speed. A pause that is longer than the run before it has earned adds to a debt, which later runs
+    pay off. The first three that come before it is paid are forgiven whole. In each further one,
+    what wasn't earned counts as silence, up to a quarter of the `longest` timeout. So four of them
+    end any key, and one with that timeout is safe if it is heard between them.
 
     The times may have any one unit. The Lua for Redis has a twin of this.
     """
@@ -91,17 +92,22 @@ class Debt(NamedTuple):
 
     def is_limiting(self, run: int = 0) -> bool:
         """Return whether pauses have begun to count, and a further `run` wouldn't end that."""
-        return self.pauses > FREE_PAUSES and run < self.owed
+        return self.pauses > FREE_PAUSES and 2 * run < self.owed
 
     def counted(self, run: int, pause: int, longest: int) -> int:
         """Return how much of a pause that follows a run counts. That never falls as it goes on."""
         if self.after(run, pause, longest).is_limiting():
-            return max(min(pause - run, longest // 4), 0)
+            return max(min(pause - 2 * run, longest // 4), 0)
         return 0
 
     def after(self, run: int, pause: int, longest: int) -> "Debt":
-        left = Debt(self.pauses, self.owed - run) if run < self.owed else Debt()
-        return left if pause <= run else Debt(left.pauses + 1, min(left.owed + pause, longest))
+        unearned = pause - 2 * run
+        # A run as long as the longest timeout pays any debt.
+        owed = min(self.owed + unearned, 2 * longest)
+        pauses = self.pauses if 2 * run < self.owed else 0
+        if unearned > 0:
+            return Debt(pauses + 1, owed)
+        return Debt(self.pauses, owed) if owed > 0 else Debt()
 
 
 # A smaller change of the wall clock can't be told from the coarseness of some systems' clocks.

@@ -54,14 +54,17 @@ if is_paused or step ~= 'get' then
     forgiven[#forgiven + 1] = {start - back, finish - back}
   end
   local run = #forgiven > 0 and math.min(wall, stops_at) - forgiven[#forgiven][2] or FAR
-  local long_pauses, owed, longest = meta.long_pauses or 0, (meta.owed or 0) - run, meta.longest or 0
-  if owed <= 0 then long_pauses, owed = 0, 0 end
-  if long_pauses > FREE_PAUSES then is_pausing = 1 end
+  local long_pauses, owed, longest = meta.long_pauses or 0, meta.owed or 0, meta.longest or 0
+  local is_paid = 2 * run >= owed
+  if long_pauses > FREE_PAUSES and not is_paid then is_pausing = 1 end
   if is_paused then
-    local pause, start = wall - stops_at, stops_at
-    if pause > run then
-      long_pauses, owed = long_pauses + 1, math.min(owed + pause, longest)
-      if long_pauses > FREE_PAUSES then start = start + math.min(pause - run, math.floor(longest / 4)) end
+    local unearned, start = wall - stops_at - 2 * run, stops_at
+    owed = math.max(math.min(owed + unearned, 2 * longest), 0)
+    if unearned > 0 then
+      long_pauses = is_paid and 1 or long_pauses + 1
+      if long_pauses > FREE_PAUSES then start = start + math.min(unearned, math.floor(longest / 4)) end
+    elseif owed == 0 then
+      long_pauses = 0
     end
     forgiven[#forgiven + 1] = {start, wall}
     resumed = {lost = meta.lost + wall - start, long_pauses = 0, owed = 0}
