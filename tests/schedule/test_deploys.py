@@ -9,7 +9,7 @@ from servers import RedisServer
 from support import START, at
 
 from timeoutmap import DataLost
-from timeoutmap.schedule import Scheduler, UnknownJob, current_run, every, once
+from timeoutmap.schedule import Retry, Scheduler, UnknownJob, current_run, every, once
 from timeoutmap.testing import ManualClock
 from timeoutmap.viewer import StoreView
 
@@ -22,12 +22,12 @@ def fleet(job_store, stack, errors):
     """Each process has its own clock, so one whose clock stands still is as good as killed."""
     live, now = {}, ManualClock(START)
 
-    def spawn(schedule=None, task=int, start_first=False, **options):
+    def spawn(schedule=None, task=int, start_first=False, lease=LEASE, **options):
         clock = ManualClock(now.now())
         jobs = Scheduler(
             store=job_store,
             tz="UTC",
-            lease=LEASE,
+            lease=lease,
             clock=clock,
             on_error=lambda *a: errors.append(a),
         )
@@ -46,7 +46,13 @@ def fleet(job_store, stack, errors):
             for clock in live.values():
                 clock.advance(0)
 
-    return types.SimpleNamespace(spawn=spawn, advance=advance, live=live, now=now)
+    def set_back(seconds):
+        for clock in now, *live.values():
+            clock._origin -= seconds * 10**9
+
+    return types.SimpleNamespace(
+        spawn=spawn, advance=advance, set_back=set_back, live=live, now=now
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -123,6 +129,82 @@ def test_a_frozen_holder_comes_back(fleet):
     fleet.live[new] = frozen
     fleet.advance(1)
     assert old.get("a").schedule == every(20)
+
+
+@pytest.mark.parametrize("back", [1800, DAY])
+@pytest.mark.parametrize("lease", [LEASE, 3 * LEASE])
+@pytest.mark.parametrize("is_started", [True, False])
+def test_a_run_is_taken_over_after_its_own_lease_though_the_clock_is_set_back(
+    fleet, log, back, lease, is_started
+):
+    def die():
+        del fleet.live[first]
+        fleet.set_back(back)
+        second = fleet.spawn()
+        second.task("a")(log)
+        second.start()
+        fleet.advance(lease - 1)
+        seen.append(len(log))
+        fleet.advance(1)
+        seen.append(len(log))
+
+    first, seen = fleet.spawn(lease=lease), []
+    first.add("a", once(3600), die)
+    if is_started:
+        first.start()
+    for clock in fleet.now, fleet.live[first]:
+        clock.jump(3600)
+    first.run_pending()
+    assert (seen, log) == ([0, 1], [3600])
+
+
+def test_a_live_run_keeps_its_lease_when_the_clock_is_set_back(fleet, log, errors):
+    def work():
+        fleet.set_back(1800)
+        fleet.advance(3 * LEASE)
+        cancelled.append(current_run().cancelled)
+
+    first, second, cancelled = fleet.spawn().start(), fleet.spawn().start(), []
+    second.task("a")(log)
+    first.add("a", once(0), work)
+    first.run_pending()
+    fleet.advance(2 * LEASE)
+    assert (cancelled, log, errors) == ([False], [], [])
+
+
+def test_a_dead_holder_loses_its_say_though_the_clock_is_set_back(fleet, errors):
+    old, new = fleet.spawn(every(10)), fleet.spawn(every(20), lease=3 * LEASE)
+    fleet.set_back(1800)
+    fleet.advance(4 * LEASE)
+    assert old.get("a").schedule == every(20)
+    frozen = fleet.live.pop(new)
+    fleet.set_back(1800)
+    fleet.advance(LEASE)
+    assert old.get("a").schedule == every(20)  # its own lease is longer than ours
+    fleet.advance(2 * LEASE)
+    assert old.get("a").schedule == every(10)
+    frozen._origin -= 1800 * 10**9
+    frozen.jump(3 * LEASE)
+    fleet.live[new] = frozen
+    fleet.advance(1)
+    assert (old.get("a").schedule, errors) == (every(20), [])
+
+
+def test_a_retry_and_a_request_outlive_a_restart_with_the_clock_set_back(fleet, log):
+    first = fleet.spawn(once(0), lambda: 1 / 0, retry=Retry(2, delay=10))
+    first.add("b", every(DAY), "b")
+    first.run_now("b")
+    fleet.advance(1)
+    first.close()
+    fleet.set_back(1800)
+    second, asked = fleet.spawn(), []
+    second.task("a")(log)
+    second.task("b")(lambda: asked.append(1))
+    second.start()
+    fleet.advance(9)
+    assert (asked, log) == ([1], [])
+    fleet.advance(1)
+    assert log == [0]
 
 
 @pytest.mark.parametrize("task", ["a", int])

@@ -9,7 +9,6 @@ from support import START
 from timeoutmap._stores import open_store
 from timeoutmap._stores.protocols import Record, Swap
 from timeoutmap.schedule import Scheduler, once
-from timeoutmap.schedule._stored import leases
 from timeoutmap.schedule._stored.records import find_due
 from timeoutmap.testing import ManualClock
 
@@ -123,8 +122,8 @@ def test_jobs_that_do_not_fit_are_passed_over_in_linear_time(crowd):
 
 def test_polls_do_not_read_the_jobs_that_do_not_fit_each_time(crowd, monkeypatch):
     jobs, operator, rows = crowd
-    seconds = itertools.count(step=0.001)
-    monkeypatch.setattr(leases, "monotonic", lambda: next(seconds))
+    readings = itertools.count(step=10**6)  # a search must take time, to be followed by a rest
+    monkeypatch.setattr(jobs._runs, "clock_ns", lambda: next(readings))
 
     def poll():
         claims, _ = jobs._stored.leases.claim(None, True)
@@ -136,5 +135,5 @@ def test_polls_do_not_read_the_jobs_that_do_not_fit_each_time(crowd, monkeypatch
     rows.clear()
     assert (poll(), poll(), poll()) == (["another task"], [], [])
     assert len(rows) < 500
-    seconds = itertools.count(1, 0.001)
+    readings = itertools.count(10**9, 10**6)
     assert poll() == ["the same task"]

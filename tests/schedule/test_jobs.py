@@ -3,7 +3,7 @@
 from contextlib import closing
 
 import pytest
-from support import at
+from support import PATIENCE, at, our_threads
 
 from timeoutmap import Closed, DataLost, InvalidCall, TimeoutMapError
 from timeoutmap._stores import open_store
@@ -335,13 +335,23 @@ def test_a_job_that_is_removed_after_its_claim_does_not_run(jobs, clock, log):
     assert log == []
 
 
-def test_a_step_back_brings_a_waiting_retry_along(make, clock, errors):
+@pytest.mark.parametrize("back", [1800, 1_000_000])
+def test_a_step_back_brings_a_waiting_retry_along(make, clock, errors, back):
     jobs = make(None, on_error=lambda *args: errors.append(args)).start()
     jobs.add("a", once(0), lambda: 1 / 0, retry=Retry(2, delay=10))
     clock.advance(0)
-    clock._origin -= 10**15
+    clock._origin -= back * 10**9
     clock.advance(10)
     assert len(errors) == 2
+
+
+def test_a_manual_clock_starts_no_thread_for_the_store(make, job_store, clock, log):
+    before = our_threads()
+    with make(job_store) as jobs:
+        jobs.add("a", every(10), log)
+        clock.advance(10)
+        jobs.flush(PATIENCE)
+        assert (log, our_threads() - before) == ([10], set())
 
 
 def test_a_manual_clock_moves_through_an_outage(make, own_redis, clock, log, errors):

@@ -9,7 +9,7 @@ import pytest
 from timeoutmap import StoreUnavailable
 from timeoutmap._stores import races as _races
 from timeoutmap._stores.sqlite import SQLiteRecords
-from timeoutmap.schedule import _stored, every, once
+from timeoutmap.schedule import every, once
 
 REGISTRY = " "
 
@@ -89,7 +89,7 @@ def test_after_losing_the_registry_a_busy_process_gives_its_jobs_a_turn(jobs, ri
         jobs._runs.give_back(claims)
         return len(claims), 1000 - rival.wins[REGISTRY]
 
-    monkeypatch.setattr(_stored, "monotonic", lambda: rival.seconds)
+    monkeypatch.setattr(jobs._runs, "clock_ns", lambda: rival.seconds * 10**9)
     jobs.add("a", once(0), int)
     jobs._stored.take_jobs()
     assert [poll() for _ in range(3)] == [(1, 1), (1, 0), (1, 1)]

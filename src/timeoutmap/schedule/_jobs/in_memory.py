@@ -131,7 +131,7 @@ class MemoryJobs:
             self._put(id, self._states.get(id))
 
     def check_clock(self) -> None:
-        """Plan every job anew if the wall clock has been set far back."""
+        """Have every job allow for it, if the wall clock has been set back."""
         latest_us, self._latest_us = self._latest_us, self.now_us()
         if latest_us - self._latest_us > STEP_BACK_US:
             for id, state in list(self._states.items()):

@@ -15,10 +15,13 @@ from ..._core.errors import InvalidValue
 from ..._core.masking import masked
 from ..._core.retry import wait_us
 from .._calendar.timetable import first_slots, last_slot
-from .._calendar.walltime import DAY_US, HOUR_US, zone_to_json
+from .._calendar.walltime import DAY_US, HOUR_US, SECOND_US, zone_to_json
 from .spec import Spec
 
-STEP_BACK_US = 3 * HOUR_US
+STEP_BACK_US = SECOND_US
+"""A clock that is further than this behind an earlier reading has been set back."""
+
+_FAR_BACK_US = 3 * HOUR_US
 """A clock that goes back further than this was wrong before, and so were our plans."""
 
 _ATTEMPTS_KEPT = 20
@@ -40,6 +43,10 @@ class Attempt(NamedTuple):
     until_us: int | None = None  # when its lease ends, or else when to try again
     claimed_us: int = 0
     request: int = 0  # which of the job's `run_now` requests this is, if it is one
+    set_us: int = 0  # when `until_us` was set; formats 1 and 2 lack it
+
+    def waiting(self, now_us: int, until_us: int | None) -> "Attempt":
+        return self._replace(set_us=now_us, until_us=until_us)
 
 
 class RunResult(NamedTuple):
@@ -263,13 +270,18 @@ class State:
             self.requested_us, self.requests = now_us, self.requests + 1
 
     def check_clock(self, now_us: int) -> None:
-        """If the clock has been set far back, move our times back with it, and plan anew."""
-        if (back := self.planned_us - now_us) > STEP_BACK_US:
+        """If the clock has been set back, let no wait last longer than it was meant to.
+
+        A lease, or the wait for a retry, begins afresh with its own length, so a holder that is
+        alive loses nothing. Slots stay where they are, unless the clock has gone far back.
+        """
+        for old in self.attempts:
+            set_us = old.set_us or self.planned_us
+            if old.until_us is not None and set_us > now_us:
+                self._swap(old, old.waiting(now_us, now_us + old.until_us - set_us))
+        self.requested_us = self.requested_us and min(self.requested_us, now_us)
+        if (back := self.planned_us - now_us) > _FAR_BACK_US:
             self.origin_us, self.planned_us, self.owed_us = self.origin_us - back, now_us, ()
-            self.attempts = tuple(
-                a._replace(until_us=a.until_us and a.until_us - back) for a in self.attempts
-            )
-            self.requested_us = self.requested_us and min(self.requested_us, now_us)
             if self.next_us is not None:
                 self._plan(now_us, now_us)
 
@@ -283,10 +295,8 @@ class State:
                 self._note_death(old, RunResult(_DIED, 0, lasted_us), now_us)
         for old in self.attempts:
             if not old.token and (old.until_us or 0) <= now_us and self._may_repeat(old):
-                new = old._replace(
-                    number=old.number + 1, token=token, until_us=until_us, claimed_us=now_us
-                )
-                return self._swap(old, new)
+                new = old._replace(number=old.number + 1, token=token, claimed_us=now_us)
+                return self._swap(old, new.waiting(now_us, until_us))
         # The older of a slot and a request goes first, so that neither starves the other.
         slot_us, asked_us, request = self._next_slot_us(), self._next_request_us(), 0
         if slot_us is not None and slot_us <= now_us and (asked_us is None or slot_us <= asked_us):
@@ -295,12 +305,12 @@ class State:
             self.requested_us, request = None, self.requests
         if slot_us is None:
             return None
-        return self._swap(None, Attempt(slot_us, 1, 0, 0, token, until_us, now_us, request))
+        return self._swap(None, Attempt(slot_us, 1, 0, 0, token, until_us, now_us, request, now_us))
 
-    def renew(self, token: str, until_us: int) -> bool:
+    def renew(self, token: str, now_us: int, until_us: int) -> bool:
         """Move the end of a lease. Return whether `token` still held it."""
         if old := self.held_by(token):
-            self._swap(old, old._replace(until_us=until_us))
+            self._swap(old, old.waiting(now_us, until_us))
         return bool(old)
 
     def finish(self, token: str, result: RunResult | None, now_us: int) -> bool:
@@ -308,7 +318,7 @@ class State:
         if not (old := self.held_by(token)):
             return False
         if result is None:
-            self._swap(old, old._replace(number=old.number - 1, token="", until_us=now_us))
+            self._swap(old, old._replace(number=old.number - 1, token="").waiting(now_us, now_us))
         elif result.is_cut_short:
             self._note_death(old, result, now_us)
         else:
@@ -317,7 +327,7 @@ class State:
             again = None
             if result.error and retry and failures < retry.attempts:
                 until_us = now_us + wait_us(retry, failures)
-                again = old._replace(failures=failures, token="", until_us=until_us)
+                again = old._replace(failures=failures, token="").waiting(now_us, until_us)
             self._swap(old, again)
         return True
 
@@ -338,7 +348,7 @@ class State:
             self.last_error = f"{_DIED} in {deaths} attempts at one slot"
             self._swap(old, None)
         else:
-            self._swap(old, old._replace(deaths=deaths, token="", until_us=now_us))
+            self._swap(old, old._replace(deaths=deaths, token="").waiting(now_us, now_us))
 
     def _may_repeat(self, attempt: Attempt) -> bool:
         """Return whether an attempt that waits to be made again may begin once its time comes."""

@@ -7,17 +7,16 @@
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import partial
-from time import monotonic
 from typing import Any, TypeVar
 
-from ..._core.durations import MICROSECOND_NS, NEVER
+from ..._core.durations import MICROSECOND_NS, NEVER, SECOND_NS
 from ..._core.errors import DataLost, StoreUnavailable, TimeoutMapError
 from ..._runtime import process
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from ..._stores import open_store
 from ..._stores.link import StoreLink
-from ..._stores.protocols import PATIENCE_SECONDS
+from ..._stores.protocols import PATIENCE_SECONDS, wall_us_of
 from ..._stores.races import LostRace, persist
 from .._calendar.walltime import SECOND_US
 from .._jobs import Changed, Claim, Edit
@@ -57,21 +56,21 @@ class StoredJobs:
         lease_us: int,
         local: Container[str],
     ) -> None:
-        self.link = StoreLink(open_store(store), runtime.lock)
+        self.link = StoreLink(open_store(store), runtime.lock, has_thread=not runtime.by_clock)
         self.takes_jobs = False
         self.is_claiming = False  # whether runs may be on their way from the store
         self._runtime, self._runs, clock = runtime, runs, runtime.clock
-        now_us = (lambda: (clock.origin() + clock.read()) // MICROSECOND_NS) if clock else None
+        now_us = partial(wall_us_of, clock) if clock else None
         self.records = JobRecords(self.link.store.records(SPACE + name), now_us)
         self.leases = Leases(self.records, runs, lease_us, local)
         # The registry needn't be synced to disk. A power cut also ends every process that the
         # registry of a SQLite file lists.
         entries = self.link.store.records(SPACE + name, durable=False)
-        self._registry = Registry(entries, self.records.to_us, lease_us)
+        self._registry = Registry(entries, self.records.to_us, runs.clock_ns, lease_us)
         self.declarations = Declarations(self.records, self._registry, runs, runtime.by_clock)
         self._period_seconds = min(_POLL_SECONDS, lease_us / SECOND_US / 8)
         self._is_down, self._lost_rounds = False, 0
-        self._race_again_seconds = 0.0  # the monotonic time until which polls only claim
+        self._race_again_ns = 0  # the reading of the clock until which polls only claim
         self.link.attach(self._round, [weakly(self.leases.keep), self._registry.leave])
         self._any_read = partial(self.records.get, "?")
         self.link.open_in_constructor(self._any_read, runtime)
@@ -241,12 +240,13 @@ class StoredJobs:
         self, claim: bool, by_us: int | None, is_poll: bool = False
     ) -> tuple[list[Claim], float]:
         """Keep the leases, and perhaps claim. A failure is reported once, and the rest goes on."""
-        began, has_lost = monotonic(), False
+        began_ns, has_lost = self._runs.clock_ns(), False
+        takes_part = claim or self.takes_jobs or self.leases.held
         try:
             self.leases.keep()
             if self._runtime.closed:
                 self._registry.leave()
-            elif (claim or self.takes_jobs) and not (is_poll and began < self._race_again_seconds):
+            elif takes_part and not (is_poll and began_ns < self._race_again_ns):
                 seconds = _HURRIED_SECONDS if claim else PATIENCE_SECONDS
                 has_lost = not self._keep_declarations(seconds)
             claims, wait_seconds = self.leases.claim(by_us, is_poll) if claim else ([], NEVER)
@@ -254,8 +254,8 @@ class StoredJobs:
             return self._fail(error)
         if claims and has_lost:
             # On a slow link, trying again in every round would leave no time for the jobs.
-            now = monotonic()
-            self._race_again_seconds = now + min(now - began, PATIENCE_SECONDS)
+            now_ns = self._runs.clock_ns()
+            self._race_again_ns = now_ns + min(now_ns - began_ns, int(PATIENCE_SECONDS * SECOND_NS))
         for each in claims:
             self.declarations.reminders.note(each.job_id, None)
         self._runs.track(self, claims)

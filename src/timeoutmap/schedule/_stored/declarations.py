@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from time import monotonic
 from typing import NamedTuple
 
+from ..._core.durations import SECOND_NS
 from ..._core.errors import DataLost, StoreUnavailable
 from ..._stores.protocols import PATIENCE_SECONDS
 from ..._stores.races import LostRace
@@ -67,7 +67,7 @@ class Declarations:
         self._digest = 0  # a checksum of the declarations that we hold, for the registry
         self._endings = 0  # how many jobs that may end have been added since the last review
         self._reviewed = 0, 0  # the registry's `departures` and `joined` at the last review
-        self._adds, self._counted_seconds = 0, 0.0  # the adds in this second, and when that began
+        self._adds, self._counts_until_ns = 0, 0  # the adds in this second, and when that ends
 
     def add(
         self, id: str, spec: Spec, function: Callable[..., object] | None, with_zone: bool
@@ -80,7 +80,7 @@ class Declarations:
         fingerprint = fingerprint_of(spec.encode(), with_zone)
         ours = _Declaration(spec, fingerprint)
         can_hold = function is not None and _is_holdable(spec)
-        if not registry.refreshed_seconds or (self.is_started and not registry.joined):
+        if registry.refreshed_ns is None or (self.is_started and not registry.joined):
             # The edit needs to know which holders are alive, and reading the registry tells that.
             # If we fail to join, `keep` does so later, and then writes our holds afresh.
             with suppress(LostRace):
@@ -150,6 +150,10 @@ class Declarations:
         elif self.is_started and (self.needs_review or seen != self._reviewed):
             self._review(seconds, restore=False)
         self._reviewed = seen
+        if registry.is_ahead:
+            # The jobs go first, so that if we die in between, the registry still shows the step.
+            self._records.check_clock()
+            registry.set_back(seconds)
 
     def after_fork(self) -> None:
         self.is_started = self.needs_review = False
@@ -170,8 +174,8 @@ class Declarations:
             self.needs_review = True
 
     def _tell_registry_of_add(self) -> None:
-        if monotonic() >= self._counted_seconds + 1:
-            self._counted_seconds, self._adds = monotonic(), 0
+        if (now_ns := self._runs.clock_ns()) >= self._counts_until_ns:
+            self._counts_until_ns, self._adds = now_ns + SECOND_NS, 0
         self._registry.has_added, self._adds = True, self._adds + 1
         if self._adds <= _NOTED_ADDS:
             with suppress(StoreUnavailable):  # the job is stored, and `keep` tries this again

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from itertools import filterfalse
-from time import monotonic
 from typing import TypeAlias
 
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
@@ -15,14 +14,16 @@ from .._calendar.walltime import SECOND_US
 from .._jobs import LEASE_LOST, Claim
 from .._jobs.runs import Runs
 from .._jobs.spec import params_fit
-from .._jobs.state import STEP_BACK_US, RunResult, State
+from .._jobs.state import RunResult, State
 from .records import JobCopy, JobRecords, decode
 
 _RECHECK_NS = 500 * MILLISECOND_NS
 """How often we read the job of a run that waits for a worker, since it may have been paused."""
 
 _CLAIMS = 100
-_LONGEST_REST_SECONDS = 0.75  # with a poll's period, we still notice a change within a second
+_LONGEST_REST_NS = (
+    750 * MILLISECOND_NS
+)  # with a poll's period, we still notice a change within a second
 
 _IsBarred: TypeAlias = Callable[[str], bool]
 
@@ -92,7 +93,7 @@ class Leases:
         def reviser(id: str, state: State | None, now_us: int) -> State | None:
             token = claims[id].attempt.token
             if state and token not in results:
-                kept[id] = state.renew(token, now_us + self._lease_us)
+                kept[id] = state.renew(token, now_us, now_us + self._lease_us)
                 if state.paused:
                     self.withdraw(id)
             elif state:
@@ -121,8 +122,7 @@ class Leases:
         """
         due, lease_ends_ns = self.due, self._trusted_until_ns(self._clock_ns())
         now_us, jobs, has_more = due.find(self._is_barred, by_us, is_poll)
-        claimed_ns = self._clock_ns()
-        self._check_clock(now_us)
+        claimed_ns, self.latest_us = self._clock_ns(), now_us
         # A slot whose process died may kill this one too, and other slots mustn't use up their
         # reruns by dying with it. So such a slot is claimed in a batch of its own.
         if jobs and _is_rerun(jobs[0]):
@@ -158,21 +158,9 @@ class Leases:
         # A little short, so that we have stopped by the time another process may begin.
         return began_ns + self._lease_us * MICROSECOND_NS * 9 // 10
 
-    def _check_clock(self, now_us: int) -> None:
-        if self.latest_us - now_us > STEP_BACK_US:
-            ids = [record.id for _, record in self._records.scan()]
-            self._records.revise(ids, _check_clock)
-        self.latest_us = now_us
-
 
 def _is_rerun(job: JobCopy) -> bool:
     return bool(job.state and any(each.token or each.deaths for each in job.state.attempts))
-
-
-def _check_clock(id: str, state: State | None, now_us: int) -> State | None:
-    if state:
-        state.check_clock(now_us)
-    return state
 
 
 class DueJobs:
@@ -200,7 +188,7 @@ class DueJobs:
         self._passed = 0  # how many records the last search passed over
         self._crowded: set[str] = set()
         self._queue: list[str] = []  # ids, with the earliest last
-        self._rests_until_seconds = 0.0
+        self._rests_until_ns = 0
 
     def find(
         self, is_barred: _IsBarred, by_us: int | None, is_poll: bool
@@ -211,7 +199,7 @@ class DueJobs:
             now_us, records = self._records.still_due(ids)
             del self._queue[-_CLAIMS:]
             return now_us, self._sift(records, is_barred, by_us)[0], True
-        if is_poll and self._crowded and monotonic() < self._rests_until_seconds:
+        if is_poll and self._crowded and self._runs.clock_ns() < self._rests_until_ns:
             tasks = replace(self._runs.tasks, left_out=self._crowded)
             now_us, records, self.next_wake_us = self._records.due(tasks, _CLAIMS)
             ours, passed = self._sift(records, is_barred, by_us)
@@ -225,7 +213,7 @@ class DueJobs:
             self._queue.extend(reversed(list(ids)))
 
     def _search(self, is_barred: _IsBarred, by_us: int | None) -> tuple[int, list[JobCopy], bool]:
-        began, passed_before = monotonic(), self._passed
+        began_ns, passed_before = self._runs.clock_ns(), self._passed
         limit = _CLAIMS + passed_before * (2 if self._crowded else 1)
         now_us, records, self.next_wake_us = self._records.due(self._runs.tasks, limit)
         ours, passed = self._sift(records, is_barred, by_us)
@@ -234,9 +222,9 @@ class DueJobs:
         self._crowded = {record.task for record in passed} if len(passed) >= _CLAIMS else set()
         self.put_back(job.id for job in ours[_CLAIMS:])
         # A search that its limit cut off goes on at once. Whole ones get a tenth of the time.
-        is_cut_off, now = len(records) == limit, monotonic()
-        rest_seconds = 0 if is_cut_off else min(9 * (now - began), _LONGEST_REST_SECONDS)
-        self._rests_until_seconds = now + rest_seconds
+        is_cut_off, now_ns = len(records) == limit, self._runs.clock_ns()
+        rest_ns = 0 if is_cut_off else min(9 * (now_ns - began_ns), _LONGEST_REST_NS)
+        self._rests_until_ns = now_ns + rest_ns
         return now_us, ours[:_CLAIMS], bool(ours) or (is_cut_off and len(passed) > passed_before)
 
     def _sift(

@@ -125,6 +125,16 @@ class JobRecords:
             lost |= self.write(revised, now_us)
         return lost
 
+    def check_clock(self) -> None:
+        """Have every job allow for a clock that has been set back, or raise `LostRace`."""
+
+        def reviser(id: str, state: State | None, now_us: int) -> State | None:
+            if state:
+                state.check_clock(now_us)
+            return state
+
+        self.revise([record.id for _, record in self.scan()], reviser)
+
     def change(self, id: str, edit: Edit) -> Changed:
         """Revise one job, or raise `LostRace`. Raise `DataLost` if it is unreadable."""
         now_ms, found = self._records.get([id])

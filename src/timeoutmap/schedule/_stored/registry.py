@@ -6,15 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from time import monotonic
 from typing import NamedTuple
 
-from ..._core.durations import NEVER
+from ..._core.durations import MICROSECOND_NS, NEVER
 from ..._stores.codec import UNREADABLE, dumps
 from ..._stores.protocols import Record, Records, Swap
 from ..._stores.races import LostRace, persist
 from .._calendar.walltime import SECOND_US
-from .._jobs.state import Hold
+from .._jobs.state import STEP_BACK_US, Hold
 
 _ID = " "  # not valid for a job
 
@@ -25,6 +24,7 @@ class _Member(NamedTuple):
     until_us: int
     serial: int  # the record's, when this was written
     digest: int  # a checksum of what it holds: 0 if it isn't started, and 1 if it holds nothing
+    written_us: int = 0  # format 2 lacks it
 
 
 @dataclass(slots=True)
@@ -35,6 +35,7 @@ class _RegistryBody:
     serial: int = 0  # counts the writes
     departures: int = 0  # counts the times that holds have ended
     pruned_us: int = 0  # the latest end of any entry that was dropped for having run out
+    latest_us: int = 0  # the latest time of any write since the clock was last set back
     entries: dict[str, _Member] = field(default_factory=dict)
 
 
@@ -47,16 +48,27 @@ class Registry:
     Any process also writes its entry after an `add`. So a store that returns from an older snapshot
     shows an older entry than the one that we wrote, whatever others have written since.
 
+    While any process claims or runs jobs, the record is written every quarter of a lease. So it
+    also shows a clock that has been set back, even to a process that starts afterwards.
+
     This runs only on the link.
     """
 
-    def __init__(self, records: Records, to_us: Callable[[int], int], lease_us: int) -> None:
-        self._records, self._to_us = records, to_us
+    def __init__(
+        self,
+        records: Records,
+        to_us: Callable[[int], int],
+        clock_ns: Callable[[], int],
+        lease_us: int,
+    ) -> None:
+        self._records, self._to_us, self._clock_ns = records, to_us, clock_ns
         # A dead holder's entry runs out, and is then seen to have, all within one lease.
         self._life_us, self._renewal_us = lease_us * 6 // 10, lease_us // 4
         self.has_added = False  # whether our entry has yet to be written for an `add`
         self.has_ended_holds = False  # whether the others have yet to be told of that
-        self.refreshed_seconds = 0.0  # the monotonic time of the last `refresh`, if any
+        self.refreshed_ns: int | None = None  # the reading of our clock at the last `refresh`
+        self.is_ahead = False  # whether the store's clock is behind a time that it has shown
+        self._latest_us = 0  # the latest such time that we know of
         self.has_lost_data = False  # until the caller resets it
         self.intact_us = 0  # when we last looked, and found nothing lost
         self._body = _RegistryBody()
@@ -75,8 +87,8 @@ class Registry:
 
     @property
     def needs_refresh(self) -> bool:
-        period_seconds = min(self._renewal_us / SECOND_US, 1)
-        is_old = monotonic() >= self.refreshed_seconds + period_seconds
+        period_ns = min(self._renewal_us, SECOND_US) * MICROSECOND_NS
+        is_old = self.refreshed_ns is None or self._clock_ns() >= self.refreshed_ns + period_ns
         return is_old or self.has_ended_holds or self.has_lost_data
 
     @property
@@ -89,7 +101,7 @@ class Registry:
         digests = {entry.digest for entry in self._body.entries.values() if entry.digest > 1}
         if not (self._entry and self.joined and len(digests) > 1):
             return NEVER
-        return self._entry.until_us - self._life_us + self._renewal_us
+        return self._entry.written_us + self._renewal_us
 
     def is_live(self, hold: Hold) -> bool:
         # One who has joined since we looked isn't in our copy yet.
@@ -99,8 +111,26 @@ class Registry:
     def refresh(self, digest: int, seconds: float) -> None:
         """Read the record, and write our entry if that is due. Raise `LostRace` after `seconds`."""
         persist(partial(self._try_refresh, digest), seconds)
-        self.refreshed_seconds = monotonic()
+        self.refreshed_ns = self._clock_ns()
         self.has_added = self.has_ended_holds = False
+
+    def set_back(self, seconds: float) -> None:
+        """Go back with the store's clock. An entry from ahead of it lasts its own length again."""
+
+        def attempt() -> None:
+            now_us, version, body = self._read()
+            for holder, old in list(body.entries.items()):
+                written_us = old.written_us or old.until_us - self._life_us
+                if written_us > now_us:
+                    until_us = now_us + old.until_us - written_us
+                    body.entries[holder] = old._replace(until_us=until_us, written_us=now_us)
+                    # Its owner knows only the old end, and mustn't take its going for a loss.
+                    body.pruned_us = max(body.pruned_us, old.until_us)
+            body.latest_us = now_us
+            self._write(version, body)
+            self.is_ahead, self._latest_us = False, now_us
+
+        persist(attempt, seconds)
 
     def leave(self) -> None:
         """End our holds now, and not only when the entry runs out."""
@@ -123,7 +153,8 @@ class Registry:
         had_joined = self.me in body.entries and self.joined
         self._prune(body, now_us)
         body.departures += self.has_ended_holds
-        entry = body.entries[self.me] = _Member(now_us + self._life_us, body.serial + 1, digest)
+        entry = _Member(now_us + self._life_us, body.serial + 1, digest, now_us)
+        body.entries[self.me], body.latest_us = entry, max(body.latest_us, now_us)
         self._write(version, body)
         self._entry = entry
         if not had_joined:
@@ -132,11 +163,11 @@ class Registry:
     def _must_write(self, body: _RegistryBody, digest: int, now_us: int) -> bool:
         if self.has_added or self.has_ended_holds:
             return True
-        if not digest:  # a process that isn't started has nothing to renew
-            return False
+        if not digest:  # a process that isn't started has only the time to note
+            return now_us >= body.latest_us + self._renewal_us
         if not self._entry or self.me not in body.entries or digest != self._entry.digest:
             return True
-        age_us = now_us - (self._entry.until_us - self._life_us)
+        age_us = now_us - self._entry.written_us
         is_fresh = 0 <= age_us < self._renewal_us  # the clock may have been set back
         has_dead = any(entry.until_us <= now_us for entry in body.entries.values())
         return not is_fresh or (has_dead and now_us >= self._prunes_from_us)
@@ -148,7 +179,7 @@ class Registry:
             self._prunes_from_us = now_us + self._renewal_us
         if 0 < self._prunes_from_us - now_us <= self._renewal_us:
             return
-        for holder, (until_us, _, digest) in list(body.entries.items()):
+        for holder, (until_us, _, digest, _) in list(body.entries.items()):
             if until_us <= now_us and holder != self.me:
                 del body.entries[holder]
                 body.pruned_us = max(body.pruned_us, until_us)
@@ -161,6 +192,8 @@ class Registry:
         if self._is_older(body):
             self.has_lost_data, self._entry, self.joined = True, None, 0
         now_us = self._to_us(now_ms)
+        self._latest_us = max(self._latest_us, body.latest_us, now_us)
+        self.is_ahead = self._latest_us - now_us > STEP_BACK_US
         if not self.has_lost_data:
             self.intact_us = now_us
         # Keep a copy, since the caller changes the body for a write that may fail.
