@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import sqlite3
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -11,6 +13,7 @@ from support import START, at, our_threads, outlast, wait_until
 from timeoutmap import Joined, Presence, Retry, TimeOut
 from timeoutmap._stores import open_store
 from timeoutmap._stores.protocols import BEAT, PAUSES_KEPT, Pace, Terms
+from timeoutmap._stores.redis.server import Server
 from timeoutmap.shared import SharedTimeoutMap
 from timeoutmap.testing import ManualClock
 from timeoutmap.viewer import StoreView
@@ -236,6 +239,44 @@ def test_writes_that_leave_the_time_stopped_are_all_in_one_pause(keys, clock):
         beat(keys, "2", 60_000, Pace(50, heard_us))
     assert (keys.summary().stalls, time_of(keys)) == (1, began + 50)
     assert keys.look([], []).time.since(heard_us // 1000) == 50
+
+
+@pytest.mark.parametrize("learn", [False, True])
+@pytest.mark.parametrize("step_seconds", [0.5, 2, 5])
+def test_keys_that_return_together_to_an_overloaded_store_stay_up(
+    redis_url, clock, monkeypatch, step_seconds, learn
+):
+    """The test plays the link's thread, and each of the store's steps takes a while."""
+    monkeypatch.setattr("timeoutmap.shared._outbox.BATCH", 4)
+    dog, heard, fleet = Watchdog(8, learn=learn, store=redis_url, clock=clock), [], range(20)
+    dog.subscribe(heard.append, group=None)
+    dog.on_alarm(lambda event: None, group="pager")
+    for key in fleet:
+        dog.heartbeat(key)
+    clock.advance(100)
+    stored, run, ticks = dog._runner._stored, Server.run, itertools.count()
+
+    def pass_time(seconds):
+        for _ in range(round(seconds * 10)):
+            clock._reading += 10**8
+            dog.heartbeat(next(ticks) % len(fleet))  # so each beats four times in a timeout
+
+    def slow_run(*args):
+        pass_time(min(step_seconds, 1))  # any longer on its way, and it would be refused
+        reply = run(*args)
+        pass_time(max(step_seconds - 1, 0))
+        return reply
+
+    with contextlib.closing(dog), monkeypatch.context() as patch:
+        patch.setattr(stored.steps, "_by_clock", False)
+        patch.setattr(Server, "run", slow_run)
+        dog.heartbeat("dead")
+        while not (Down("dead") in heard and clock.now() > at(300)):
+            pass_time(max(stored.link.submit(dog._runner._source._round).result(), 0.1))
+            dog._runtime.lend_thread()
+            assert clock.now() < at(3000)
+    by_kind = Counter(type(event).__name__ for event in heard if event.key != "dead")
+    assert by_kind == {"Down": 20, "Recovered": 20}
 
 
 def poll(keys, clock, seconds, pace):

@@ -153,7 +153,8 @@ class Outbox(Generic[W]):
                 self._first.popleft()
             batches = list(self._batches())
             for batch in batches:
-                if batch is batches[-1]:
+                # A nested send may leave writes behind, which must go on holding the time back.
+                if batch is batches[-1] and not is_nested:
                     self._lag.note_last_batch()
                 began_ns = self._read_clock()
                 try:
