@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Many tests wait for servers and timers, so more workers than cores still pay.
 WORKERS ?= 4
 
-.PHONY: demo chat test test-deploy lint bench soak
+.PHONY: demo chat test test-deploy lint bench soak simulate
 
 demo: $(VENV)/has-package
 	@$(BIN)/python examples/contact_list.py
@@ -29,6 +29,9 @@ bench: $(VENV)/has-bench
 
 soak: $(VENV)/has-test
 	$(BIN)/python tests/soak.py $(ARGS)
+
+simulate: $(VENV)/has-package
+	PYTHONPATH=tests $(BIN)/python -m simulation $(ARGS)
 
 $(VENV)/has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,204 @@
+"""What is promised of keys and groups. Each allowance here comes from a sentence in the guides."""
+
+from dataclasses import dataclass, field
+from math import inf
+
+POLL = 0.11  # a process polls at least every 100 ms, so a longer wait may be a pause
+GATHER = 0.03  # a buffered write waits for 20 ms at most
+SLACK = 0.25  # an alarm may need a poll to find it, and another to decide it
+FREE_PAUSES = 3
+
+
+class MapTime:
+    """The least and the most that a map's own time can have run, between two moments."""
+
+    def __init__(self, world, timeout, forgives):
+        self._world, self._timeout, self._forgives = world, timeout, forgives
+        self.most = 0.0  # since the start
+        self.stepped = 0.0  # the sum of the clock's steps forward
+        self._pauses = []  # each one's end and length
+        self._steps_back = []  # since the last poll, each with the time of the write before it
+        self._polled_at = self._written_at = self._used_at = 0.0
+        self._pauses_in_a_row, self._paused_at = 0, -inf
+
+    def on_transaction(self, wrote):
+        now, timeout = self._world.now + self.stepped, self._timeout
+        gap, self._used_at = now - self._used_at, now
+        if wrote:
+            self._written_at = self._world.now
+        if gap > POLL:
+            has_caught_up = now - gap - self._paused_at > timeout + 1
+            self._pauses_in_a_row = 1 if has_caught_up else self._pauses_in_a_row + 1
+            self._paused_at = now
+        # Time runs on into a pause. When pauses keep coming, each also counts in part.
+        counted = timeout * 2 / 5 + (timeout / 4 if self._pauses_in_a_row > FREE_PAUSES else 0)
+        self.most += min(gap, counted) if self._forgives else gap
+
+    def on_clean_poll(self):
+        now = self._world.now
+        if self._forgives and now - self._polled_at > POLL:
+            self._pauses.append((now, now - self._polled_at))
+        # A store whose clock was set back can't tell how long it is since its last write.
+        self._pauses += [(now, min(back, now - since)) for back, since in self._steps_back]
+        self._polled_at, self._steps_back = now, []
+
+    def on_clock_step(self, seconds):
+        if seconds > 0:  # the store can't tell that from a pause
+            self.stepped += seconds
+            self._polled_at -= seconds
+        else:
+            self._steps_back.append((-seconds, self._written_at))
+
+    def least_since(self, moment):
+        """Forgiveness delays an alarm by twice the timeout, plus eight times the longest pause."""
+        pauses = [length for end, length in self._pauses if end >= moment]
+        limit = 2 * self._timeout + 8 * max(pauses, default=0)
+        return self._world.now - moment - min(sum(pauses), limit)
+
+
+@dataclass
+class Write:
+    member: object
+    is_removal: bool
+    at: float
+    most: float  # this and the next are the `MapTime`'s, when it was made
+    stepped: float
+
+
+@dataclass
+class Key:
+    name: str
+    last: Write | None = None
+    stored: Write | None = None  # the last that the store is sure to have
+    unsure: list[Write] = field(default_factory=list)  # the later ones
+    silent_since: float = 0.0
+    is_owed_an_alarm: bool = False  # if it stays silent
+    alarmed_at: float = -inf
+    known_to: list = field(default_factory=list)  # the members that have it in their copy
+    awaits_healing: bool = False
+
+
+class KeysModel:
+    """A dead key is reported in time, and no other is unless a fault explains it."""
+
+    def __init__(self, world, name, timeout, forgives, heals):
+        self._world, self._name, self._timeout, self._heals = world, name, timeout, heals
+        self.time, self.keys = MapTime(world, timeout, forgives), {}
+        self._lost_at = -inf
+        self._polls_since_loss = {}
+        self._alone, self._alone_since = None, 0.0  # the one member to use the store, unharmed
+
+    def on_write(self, member, name, is_removal=False):
+        key, now = self.keys.setdefault(name, Key(name)), self._world.now
+        key.last = Write(member, is_removal, now, self.time.most, self.time.stepped)
+        key.unsure.append(key.last)
+        key.silent_since = now
+        if is_removal:
+            key.is_owed_an_alarm = key.awaits_healing = False
+
+    def on_failed_call(self, name):
+        """A confirmed write that raised may have taken effect, but isn't sent again."""
+        self.keys[name].last.member = None
+
+    def on_transaction(self, member, wrote):
+        self.time.on_transaction(wrote)
+        if member is not self._alone:
+            self._alone, self._alone_since = member, self._world.now
+
+    def on_harm(self):
+        """Something worse than slowness has happened."""
+        self._alone = None
+
+    def on_clean_poll(self, member):
+        """A member has sent its writes, swept and read the log, with no delay and no failure."""
+        self.time.on_clean_poll()
+        polls = self._polls_since_loss[member] = self._polls_since_loss.get(member, 0) + 1
+        for key in self.keys.values():
+            if key.is_owed_an_alarm and member not in key.known_to:
+                key.known_to.append(member)
+            # One poll finds the loss, and the next puts the keys back.
+            if key.awaits_healing and member in key.known_to and polls >= 2:
+                key.awaits_healing, key.is_owed_an_alarm = False, True
+                key.silent_since = self._world.now
+            self._note_sent(key, member)
+            self._check_not_overdue(key)
+
+    def on_alarm(self, name):
+        key = self.keys[name]
+        self._check_not_early(key)
+        key.alarmed_at, key.known_to = self._world.now, []
+        key.is_owed_an_alarm = key.awaits_healing = False
+
+    def on_data_lost(self):
+        self._lost_at, self._polls_since_loss = self._world.now, {}
+        for key in self.keys.values():
+            key.awaits_healing |= self._heals and key.is_owed_an_alarm
+            key.stored, key.is_owed_an_alarm = None, False
+
+    def _note_sent(self, key, member):
+        now = self._world.now
+        for write in [each for each in key.unsure if each.member is member]:
+            if write.at > now - GATHER:
+                return
+            key.unsure.remove(write)
+            if write.at <= self._lost_at or (key.stored and write.at < key.stored.at):
+                continue
+            # A heartbeat changes nothing if its timeout has passed by the time it arrives.
+            age = now - write.at + self.time.stepped - write.stepped
+            if write.is_removal or age < self._timeout - SLACK:
+                key.stored = write
+                if not (write.is_removal or key.last.is_removal) and key.alarmed_at < write.at:
+                    key.is_owed_an_alarm = True
+
+    def _check_not_overdue(self, key):
+        if key.is_owed_an_alarm and self._world.now - key.silent_since > self._timeout:
+            self._world.require(
+                self.time.least_since(key.silent_since) <= self._timeout + SLACK,
+                f"{self._name} hasn't reported {key.name}, silent since {key.silent_since:.3f}",
+            )
+
+    def _check_not_early(self, key):
+        world, stored, problem = self._world, key.stored, f"{self._name} reported {key.name}"
+        if stored is None:
+            return
+        later = [write.at for write in key.unsure if write.at > stored.at]
+        if stored.is_removal:
+            world.require(key.last is not stored, f"{problem}, removed at {stored.at:.3f}")
+            return
+        by_clock = world.now - stored.at + self.time.stepped - stored.stepped
+        world.require(
+            min(by_clock, self.time.most - stored.most) >= self._timeout - 0.002,
+            f"{problem} too early, since it was heard at {stored.at:.3f}",
+        )
+        # Slowness alone is no excuse: keys that beat four times in a timeout stay.
+        if stored.member is self._alone and self._alone_since < stored.at - self._timeout:
+            beats = [stored.at, *later, world.now]
+            world.require(
+                max(map(float.__sub__, beats[1:], beats)) > self._timeout / 4 + 0.001,
+                f"{problem}, whose heartbeats only waited for a slow store",
+            )
+
+
+class GroupModel:
+    """A group handles each alarm at least once, or is told that it has missed some."""
+
+    def __init__(self, world, name, may_have_gaps):
+        self._world, self._name, self._may_have_gaps = world, name, may_have_gaps
+        self.unhandled = {}  # the keys of the alarms, by their ids
+        self.handled_at = {}  # by key
+        self.has_lost_data = False
+
+    def on_handled(self, id, key):
+        self.unhandled.pop(id, None)
+        self.handled_at[key] = self._world.now
+
+    def on_gap(self):
+        self._world.require(self._may_have_gaps, f"{self._name}'s group had a gap, with no cause")
+        self.unhandled.clear()
+
+    def on_data_lost(self):
+        self._may_have_gaps = self.has_lost_data = True
+        self.unhandled.clear()
+
+    def check_at_end(self):
+        self._world.require(not self.unhandled, f"{self._name}'s group missed {self.unhandled}")

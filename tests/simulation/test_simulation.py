@@ -1,0 +1,23 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from simulation.run import describe_failure, simulate
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_promise_holds(seed):
+    world = simulate(seed)
+    assert not world.violations, describe_failure(seed, world)
+
+
+def test_a_seed_replays_exactly_in_a_process_that_orders_its_sets_otherwise():
+    seeds = range(4)
+    code = f"from simulation.run import simulate\nfor s in {seeds}: print(simulate(s).trace)"
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    env = os.environ | {"PYTHONPATH": path, "PYTHONHASHSEED": "1"}
+    replayed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert replayed.splitlines() == [str(simulate(seed).trace) for seed in seeds]
