@@ -10,6 +10,8 @@ from ._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, UNDATED, FeedWatch, Gaps
 
 NEW, UP, LATE, DOWN = Health
 
+_SET_BACK_NS = SECOND_NS  # a wall time that is ahead by less may only have been rounded
+
 
 class WatchChange:
     """Changes one key's `watch` in place, and collects the events.
@@ -35,6 +37,8 @@ class WatchChange:
         self._at, self._at_wall = now, 0
         if watch.seen == UNDATED:
             watch.seen = times.wall(watch.heard)
+        # Slots count from `began`, so it has to follow a wall clock that has been set back.
+        watch.began = self._corrected(watch.began, watch.heard if watch.seen is None else now)
         self._set_spans()
 
     def take(self, input: tuple[Any, ...], at: int, at_wall: int) -> None:
@@ -87,7 +91,7 @@ class WatchChange:
         if at < watch.failed:
             return
         if watch.shown is not DOWN:
-            watch.since = max(self._times.wall(at), watch.since)
+            self._set_since(at)
         watch.reason, watch.failed = reason, at
         if watch.health is not DOWN and watch.snoozed <= at:
             self._go_down(at)
@@ -201,10 +205,18 @@ class WatchChange:
     def _silent_from(self, heard: int, seen: int | None) -> int:
         if (slots := self.watch.settings.slots) is None:
             return heard
-        if (slot := slots.awaited(seen, self.watch.began)) is None:
+        if (slot := slots.awaited(seen and self._corrected(seen, heard), self.watch.began)) is None:
             return NEVER
         ahead = slot - self._times.wall(self._now)
-        return self._now + ahead if ahead > 0 else self._times.moment(slot, self._now)
+        return self._now + ahead if ahead > 0 else max(self._times.moment(slot, self._now), heard)
+
+    def _corrected(self, wall: int, moment: int) -> int:
+        """Return the wall time that was noted for a moment, less any step back of the clock since.
+
+        Moments never pass faster than wall time does, which gives the latest that it can be.
+        """
+        latest = self._times.wall(self._now) - (self._now - moment)
+        return latest if wall > latest + _SET_BACK_NS else wall
 
     # Changes.
 
@@ -232,9 +244,14 @@ class WatchChange:
     def _become(self, health: Health, at: int) -> None:
         watch = self.watch
         if watch.reason is None:  # a failure counts from when it was reported
-            watch.since = max(self._times.wall(at), watch.since)
+            self._set_since(at)
         watch.health = health
         self.events.append(standing_event(self.key, watch))
+
+    def _set_since(self, at: int) -> None:
+        """It is never before the last change of health, unless the clock has been set back."""
+        wall = self._times.wall
+        self.watch.since = min(max(wall(at), self.watch.since), wall(self._now))
 
     def _go_down(self, at: int) -> None:
         watch, every = self.watch, self._options.remind_every

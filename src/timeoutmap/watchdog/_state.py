@@ -142,5 +142,9 @@ class FeedWatch:
         self.outages = [*self.outages, (lost, restored)][-_OUTAGES_KEPT:]
 
     def outages_after(self, moment: int) -> list[tuple[int, int]]:
-        """Return those that ended after a moment."""
-        return self.outages[bisect_right(self.outages, moment, key=itemgetter(1)) :]
+        """Return those that ended after a moment, or none if the first is no longer known.
+
+        A later one mustn't pass for the first, or a silent key would get its grace again.
+        """
+        later = self.outages[bisect_right(self.outages, moment, key=itemgetter(1)) :]
+        return later if len(later) < _OUTAGES_KEPT else []
