@@ -108,9 +108,9 @@ class RuleRunner(Protocol[V_co]):
         """Fire the timers that are due, and bring the view up to date."""
 
     def join_group(
-        self, name: str, callback: Callback, greeting: Callable[[int], Input] | None = None
+        self, name: str, callback: Callback, *, catches_up: bool = False
     ) -> Subscription:
-        """`greeting` turns the group's place in the log into an input for the rule's shared key."""
+        """A group that `catches_up` begins with what stands, when it is new and after a gap."""
 
     def sweep(self) -> int: ...
 

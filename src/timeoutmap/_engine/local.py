@@ -274,7 +274,7 @@ class LocalRunner(Generic[S, V]):
         self._sweeper.catch_up_now()
 
     def join_group(
-        self, name: str, callback: Callback, greeting: Callable[[int], Input] | None = None
+        self, name: str, callback: Callback, *, catches_up: bool = False
     ) -> Subscription:
         raise InvalidValue("a group is for several processes, and so needs a store; pass store=")
 

@@ -9,7 +9,7 @@ from .._core.durations import SECOND_NS, nanoseconds
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
 from .._stores.codec import UNREADABLE, decode_key, encode_key
-from .._stores.log import Line, lines, take_snapshot
+from .._stores.log import CHANGED, Line, is_lost, lines, take_snapshot
 from .._stores.protocols import BATCH, REMEMBERED_MS, Entry, Keys
 from ..shared._feed import Feed
 from ..shared._stored import StoredKeys
@@ -58,6 +58,7 @@ class Replica:
         self._runtime, self._stored, self._rule = runtime, stored, rule
         self._make_view, self._known_at = make_view, known_at
         self._withheld: dict[int, News] = {}  # what the rule keeps from this process, by log id
+        self._unread: dict[str, str] = {}  # our own changes that we have yet to find in the log
         self._early: list[Listener] = []  # who want a snapshot, and came before there was a copy
 
     @property
@@ -67,6 +68,12 @@ class Replica:
     @property
     def exists(self) -> bool:
         return bool(self.feed.cursor)
+
+    def note_stored(self, key: str, line: str) -> None:
+        """Hear that a run of the rule stands, and what it has logged, if anything."""
+        self.to_run.pop(key, None)
+        if line:
+            self._unread[key] = line
 
     # The `LogReader` protocol.
 
@@ -131,6 +138,16 @@ class Replica:
             if any(topic in topics for topic in heard)
         ]
 
+    def standing(self, restate: Callable[[str, Known], str]) -> tuple[int, list[Line]]:
+        """Return the log's end, and a line for each key of which `restate` has a note there."""
+        while self.follow(None):
+            self.feed.meanwhile()
+        return self.cursor, [
+            Line(self.cursor, CHANGED, key, 0, Change("", note, {}).encode())
+            for key, known in self.keys.items()
+            if (note := restate(key, known))
+        ]
+
     def report_loss(self, key: str, error: Exception) -> News:
         """Tell `on_error` that a key's state is lost. Return the news that takes it out of view."""
         self._stored.report_unreadable(key, error)
@@ -165,6 +182,7 @@ class Replica:
 
     def _take(self, line: Line, change: Change) -> None:
         _apply(self.keys, key := line.key, change)
+        self._unread.pop(key, None)
         if change.note:
             logged, timed_out = self._rule.news(
                 decode_key(key), change.note, self.keys.get(key), line.id
@@ -201,11 +219,15 @@ class Replica:
                 self.to_run[key] = None  # the writer mends it, or gives it up
             if place % BATCH == 0:
                 meanwhile()
+        has_lost_data = self.exists and is_lost(self._stored.keys, self.cursor)
 
         def replace() -> None:
             waiting = self._early
             if self.exists:  # then the log had a gap
-                self.to_run |= dict.fromkeys(self._rule.recover(self.keys))
+                while self._unread:
+                    key, line = self._unread.popitem()
+                    _apply(self.keys, key, Change.decode(line))
+                self.to_run |= dict.fromkeys(self._rule.recover(self.keys, has_lost_data))
                 waiting = [*self._runtime.bus.announce_gap()]
             self.announcer.view, self.keys, self.feed.cursor = view, keys, cursor
             self.to_run |= dict.fromkeys(self._rule.affected(keys))

@@ -11,7 +11,7 @@ from .._map.sweeper import check_backlog, too_many_keys
 from .._runtime import process
 from .._runtime.bus import Callback, Subscription
 from .._runtime.runtime import Runtime
-from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
+from .._runtime.waiting import Blocking, Waiter, run_to_end
 from .._stores.codec import encode_key
 from .._stores.protocols import Terms
 from ..shared._source import StoreSource
@@ -33,6 +33,7 @@ class StoredRunner(Generic[V]):
         timeout_ns: A heartbeat that waits this long in the outbox would cost a false alarm.
         shortest_ns: The rule's shortest timer, which sets the pace of the polls.
         first: An input for the rule's shared key, which goes before all others.
+        restate: Returns a note with what stands for a key, if anything, for groups that catch up.
     """
 
     def __init__(
@@ -47,13 +48,14 @@ class StoredRunner(Generic[V]):
         shortest_ns: int,
         first: Input | None = None,
         known_at: KnownAt | None = None,
+        restate: Callable[[str, Known], str] = lambda key, known: "",
     ) -> None:
         def make_writer(steps: Steps) -> Writer:
             self._rule = make_rule(steps)
             self._writer = Writer(steps, self._rule)
             return self._writer
 
-        self._runtime = runtime
+        self._runtime, self._restate = runtime, restate
         self._stored = stored = StoredKeys(
             runtime,
             setup.store,
@@ -68,8 +70,8 @@ class StoredRunner(Generic[V]):
         self._replica = replica = Replica(runtime, stored, self._rule, make_view, setup, known_at)
         self._writer.attach(stored, replica)
         self._source = StoreSource(runtime, stored, replica, setup.frequency, self._writer.finish)
-        if first:
-            self._tell_shared_key(first)
+        if first:  # unlike a caller's write, this starts nothing, so it needs no event loop
+            stored.outbox.add(self._rule.shared_key, (self._read_clock(), first))
         stored.link.start()  # a process that only reads needs a current copy too
 
     @property
@@ -97,12 +99,6 @@ class StoredRunner(Generic[V]):
             outbox.add(rule.shared_key, (made_ns, for_shared_key))
 
     heartbeat = write
-
-    def _tell_shared_key(self, input: Input) -> None:
-        """Unlike a caller's write, this starts nothing, so it needs no event loop."""
-        if not self._runtime.closed:
-            self._stored.outbox.add(self._rule.shared_key, (made_ns := self._read_clock(), input))
-            self._rule.accept(self._rule.shared_key, input, made_ns)
 
     def is_calm(self) -> bool:
         return False  # there may be no copy yet, which only `read` finds out
@@ -141,13 +137,10 @@ class StoredRunner(Generic[V]):
         await self._source.catch_up(waiter)
 
     def join_group(
-        self, name: str, callback: Callback, greeting: Callable[[int], Input] | None = None
+        self, name: str, callback: Callback, *, catches_up: bool = False
     ) -> Subscription:
-        on_joined = partial(weakly(self._greet), greeting) if greeting else None
-        return self._replica.feed.join_group(name, callback, on_joined)
-
-    def _greet(self, greeting: Callable[[int], Input], cursor: int) -> None:
-        self._tell_shared_key(greeting(cursor))
+        standing = partial(self._replica.standing, self._restate) if catches_up else None
+        return self._replica.feed.join_group(name, callback, standing)
 
     def sweep(self) -> int:
         before = self._replica.announcer.timeouts

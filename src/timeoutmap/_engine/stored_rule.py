@@ -141,7 +141,7 @@ class StoredRule(Protocol):
         """Take the inputs and the timers that are due. The result may lose a race, and be void."""
 
     def give_up(self, case: Case, farewell: News) -> Update:
-        """Return what replaces a state for which `run` has raised. This mustn't read that state.
+        """Return what replaces a state for which `run` has raised. This mustn't rely on that state.
 
         `farewell` is the news that would take the key out of the view.
         """
@@ -170,8 +170,11 @@ class StoredRule(Protocol):
 
     # Making a copy, at the start or after a gap.
 
-    def recover(self, before: dict[str, Known]) -> Iterable[str]:
-        """The log had a gap. Return the keys for which there are `further_inputs`."""
+    def recover(self, before: dict[str, Known], is_lost: bool) -> Iterable[str]:
+        """The log had a gap. Return the keys for which there are `further_inputs`.
+
+        `before` is the old copy. Unless the store's data `is_lost`, we had only fallen behind.
+        """
 
     def history(self, key: Hashable, known: Known) -> list[Any]:
         """Return the events that lead from nothing to a state."""

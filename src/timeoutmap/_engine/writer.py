@@ -280,7 +280,7 @@ class Writer:
         for each in revisions:
             if each.key not in lost:
                 del pending[each.key]
-                self._replica.to_run.pop(each.key, None)
+                self._replica.note_stored(each.key, each.line)
                 self._rule.note_stored(each.key, each.new)
 
 

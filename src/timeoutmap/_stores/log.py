@@ -22,6 +22,21 @@ def read(keys: Keys, cursor: int) -> Stretch:
     return Stretch(entries[0].previous != cursor, entries, entries[-1].last, end)
 
 
+def is_lost(keys: Keys, cursor: int) -> bool:
+    """Return whether the store has lost what it held at a place in its log.
+
+    A reader who has only fallen behind finds that entries were trimmed between its place and the
+    next that is kept. Any other gap is a loss: the log ends too soon, or it goes on from an
+    earlier place, as after a rollback, or it has begun anew.
+    """
+    gap, entries, _, _ = read(keys, cursor)
+    if not (gap and entries):
+        return gap
+    following = entries[0]
+    is_first_ever = following.total == following.text.count("\n") + 1
+    return following.previous < cursor or is_first_ever
+
+
 class Line(NamedTuple):
     """A logged event, or a key in a snapshot. The key and the value are still encoded."""
 

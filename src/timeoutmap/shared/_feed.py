@@ -16,8 +16,8 @@ from .._runtime.waiting import weakly
 from .._stores.codec import UNREADABLE, check_name, decode_key, decode_value
 from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, lines, read, take_snapshot
 from .._stores.protocols import BATCH, Entry
-from ._groups import Groups, OnJoined
-from ._groups.tasks import Decode
+from ._groups import Groups
+from ._groups.tasks import Decode, ReadStanding
 from ._stored import StoredKeys
 
 KINDS: dict[str, Any] = {JOINED: Joined, TIMED_OUT: TimeOut, REMOVED: Removed}
@@ -87,14 +87,14 @@ class Feed:
         stored.link.wake()
 
     def join_group(
-        self, name: str, callback: Callback, on_joined: OnJoined | None = None
+        self, name: str, callback: Callback, standing: ReadStanding | None = None
     ) -> Subscription:
         runtime = self._runtime
         check_name("group", name)
         if (other := self._members.get(name)) and other.active:
             raise InvalidCall(f"the group {name!r} already has a callback in this process")
         if runtime.may_write():
-            self.let_in(callback, partial(weakly(self.groups.join), name, callback, on_joined))
+            self.let_in(callback, partial(weakly(self.groups.join), name, callback, standing))
             self._members[name] = callback
             runtime.start_if_possible()
         return Subscription(runtime.canceller(callback))

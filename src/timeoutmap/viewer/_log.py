@@ -86,5 +86,5 @@ def _events_in(line: Line, summary: Summary) -> list[tuple[str, datetime | None,
             item.get("reason") and masked(item["reason"]),
         )
         for item in reversed(json.loads(note))
-        if item["group"] is None  # the others only repeat an alarm for a group that is new
+        if not item.get("group")  # format 2 logged an alarm again for each group that was new
     ]

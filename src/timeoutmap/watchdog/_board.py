@@ -11,7 +11,7 @@ from ._events import Down, FeedLost, FeedRestored, Health, Recovered
 from ._rules import FEED, of_feed, standing_event
 from ._state import Watch
 
-# The topics. A group that is new is also told, on a topic of its own, of the alarms that stand.
+# The topics. A log of format 2 may have alarms for one group alone, on `GREETING` and its name.
 ALL, ALARMS, GREETING = "all", "alarms", "greeting"
 
 

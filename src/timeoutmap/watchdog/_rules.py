@@ -66,7 +66,9 @@ class WatchChange:
         if seen_at is not None and seen_at < seen:
             at, seen = min(self._times.moment(seen_at, self._now), at), seen_at
         # The wall times within a pause have one moment, and only they can tell which came first.
-        if at < watch.failed or (watch.seen is not None and (at, seen) < (watch.heard, watch.seen)):
+        if at < watch.failed or (
+            watch.seen is not None and at <= watch.heard and seen < watch.seen
+        ):
             return
         silence = self._now - self._silent_from(at, seen)
         is_first_and_dated = watch.seen is None and seen_at is not None
@@ -74,7 +76,7 @@ class WatchChange:
             return
         self._learn(at)
         silent_since = watch.began if watch.seen is None else watch.seen
-        watch.heard, watch.seen = at, seen
+        watch.heard, watch.seen = at if watch.seen is None else max(at, watch.heard), seen
         if watch.health is LATE and 0 < self._late_after <= silence:
             watch.reason = None
         else:
@@ -322,7 +324,7 @@ HEARTBEAT = WatchChange.heartbeat, None
 
 
 # The inputs that only a stored feed takes. Each has one argument.
-DECLARE, DECLARE_IF_ABSENT, GREET = "declare", "declare if absent", "greet"
+DECLARE, DECLARE_IF_ABSENT = "declare", "declare if absent"
 
 
 def new_feed(now: int, wall: int) -> FeedWatch:

@@ -99,7 +99,7 @@ class Watch:
 
     began: int  # the wall time from which it has been watched
     since: int  # the wall time at which it came to have the health that is shown
-    heard: int  # the moment of its last heartbeat, or else of its beginning
+    heard: int  # the moment of its last heartbeat, or of its beginning or restoring
     seen: int | None = None  # the wall time of its last heartbeat
     health: Health = Health.NEW
     settings: Settings = USUAL

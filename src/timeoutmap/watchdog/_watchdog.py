@@ -31,7 +31,7 @@ from ..schedule import Schedule
 from ._board import ALARMS, ALL, GREETING, Board
 from ._events import Down, FeedLost, Health, WatchdogEvent, Watched
 from ._in_memory import WatchdogRule
-from ._rules import DECLARE, DECLARE_IF_ABSENT, FEED, GREET, HEARTBEAT, WatchChange
+from ._rules import DECLARE, DECLARE_IF_ABSENT, FEED, HEARTBEAT, WatchChange
 from ._settings import Options, check_options, check_settings
 
 T = TypeVar("T", default=Any)
@@ -114,8 +114,9 @@ class Watchdog(Service, Generic[K]):
             # A program that has no store shouldn't pay for importing these.
             from .._engine.stored import StoredRunner
             from ._stored import StoredWatchdog
+            from ._stored.layout import restate_alarm
 
-            rule = StoredWatchdog(options, clock)
+            rule = StoredWatchdog(options)
             if is_joining := _is_joining.get():
                 self._options = lambda: rule.options
             self._runner = StoredRunner(
@@ -127,6 +128,7 @@ class Watchdog(Service, Generic[K]):
                 timeout_ns=options.shortest,  # a lost feed or a late key is an alarm too
                 shortest_ns=options.shortest,
                 first=(DECLARE_IF_ABSENT, None) if is_joining else (DECLARE, options),
+                restate=restate_alarm,
             )
 
     # Writes. Those that may add a key raise `MapFull` at `max_keys`.
@@ -233,8 +235,8 @@ class Watchdog(Service, Generic[K]):
         """Add a callback for `Down` and `FeedLost`, and return it. It is a decorator too.
 
         With a store, `group` is required. One process of a named group handles each alarm, at
-        least once, and a new group first gets an alarm for each key that is down already. With
-        `group=None`, this process hears them all.
+        least once. A group that is new, or has missed events, first gets the alarms that stand.
+        With `group=None`, this process hears them all.
         """
         if callback is _NOT_GIVEN:
             return partial(self.on_alarm, group=group)
@@ -243,7 +245,7 @@ class Watchdog(Service, Generic[K]):
             self._add(Callback(function, (ALARMS,)), group=None)
         else:
             member = Callback(function, (ALARMS, (GREETING, group)))
-            self._runner.join_group(group, member, lambda cursor: (GREET, (group, cursor)))
+            self._runner.join_group(group, member, catches_up=True)
         return callback
 
     def subscribe(

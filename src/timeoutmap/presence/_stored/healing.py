@@ -193,8 +193,8 @@ class Healer:
         elif name == INFO and not value and not user.needs_replay:
             user.info = None
 
-    def note_gap(self, before: dict[str, Known]) -> list[str]:
-        """Return everyone, as all need a replay. `before` is our copy of the store as it was."""
+    def note_gap(self, before: dict[str, Known], is_lost: bool) -> list[str]:
+        """Return everyone. Even if nothing is lost, we may have missed a wrongful timeout."""
         with self._lock:
             for key, user in list(self._users.items()):
                 known = before.get(key) or Known()

@@ -1,7 +1,7 @@
 """Named groups: one process at a time runs a group's callback, for each event at least once."""
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,13 +14,10 @@ from ..._runtime.runtime import Runtime
 from .._stored import StoredKeys
 from .lease import Lease, LeaseLost, Place, count_parked, group_space, read_place
 from .parked import parked_keys
-from .tasks import Decode, Handler
+from .tasks import Decode, Handler, ReadStanding
 from .tenure import Tenure
 
-__all__ = ["Groups", "OnJoined", "count_parked", "group_space", "parked_keys", "read_place"]
-
-OnJoined = Callable[[int], object]
-"""It is given the id in the log after which the group hears every event."""
+__all__ = ["Groups", "count_parked", "group_space", "parked_keys", "read_place"]
 
 
 class Groups:
@@ -40,7 +37,7 @@ class Groups:
         # All joins share it, so one that is repeated recognises a claim whose reply was lost.
         self._holder = secrets.token_hex(8)
 
-    def join(self, name: str, callback: Callback, on_joined: OnJoined | None) -> None:
+    def join(self, name: str, callback: Callback, standing: ReadStanding | None) -> None:
         """Add this process to a group. After `StoreUnavailable`, this may be called again."""
         runtime, stored = self._runtime, self._stored
         if other := self._groups.get(name):
@@ -48,7 +45,7 @@ class Groups:
                 raise InvalidCall(f"the group {name!r} already has a callback in this process")
             other.release()
         lease = Lease(stored, name, self._holder, self._lease_seconds, Place(*stored.log_end()))
-        handler = Handler(callback, self._decode, self._retry, frozenset(callback.topics))
+        handler = Handler(callback, self._decode, self._retry, frozenset(callback.topics), standing)
         group = Group(runtime, stored, lease, handler)
         # This stores a new group's place, so that it misses nothing from now on.
         group.claim(eager=True)
@@ -56,8 +53,6 @@ class Groups:
             group.release()
         self._groups[name] = group
         runtime.lock.run(partial(runtime.keep_alive, listened=True))
-        if on_joined:
-            on_joined(lease.progress.place.cursor)
 
     def tend(self, end: int, eager: bool) -> bool:
         """Keep the leases, and issue the next events. Return whether there are more."""

@@ -19,6 +19,9 @@ An event that this process skips is `None`, so that the others keep their indexe
 The events of all the lines with one key must share a lane of the runtime's delivery.
 """
 
+ReadStanding = Callable[[], tuple[int, list[Line]]]
+"""Returns the log's end, and lines that say what stands there, each with one event of one key."""
+
 GAP_LINE = Line(None, "", "", 0, "")
 """Stands for the line of a `Gap`, which has none. No stored key is empty."""
 
@@ -30,6 +33,7 @@ class Handler(NamedTuple):
     decode: Decode
     retry: Retry
     topics: frozenset[Hashable]  # the callback's, which may be a great many users
+    standing: ReadStanding | None  # what the group begins with, when it is new and after a gap
 
 
 @dataclass(eq=False, slots=True)

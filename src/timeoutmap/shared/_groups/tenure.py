@@ -11,12 +11,12 @@ from ..._core.events import Gap
 from ..._core.logger import log
 from ..._core.retry import wait_us
 from ..._runtime.runtime import Runtime
-from ..._stores.log import Line, lines, read
+from ..._stores.log import Line, ignore, lines, read
 from ..._stores.protocols import BATCH, BATCH_BYTES, Entry, StoreFull
 from .._stored import StoredKeys
 from .lease import Lease, Place, Progress
 from .parked import ParkedEvents, Queue
-from .tasks import GAP_LINE, Handler, Runner, Task
+from .tasks import GAP_LINE, Handler, ReadStanding, Runner, Task
 
 _READ_AHEAD = 10_000
 _SLOW_NS = SECOND_NS
@@ -32,6 +32,9 @@ class Tenure:
     copied to a queue in the store, so that the place can move on. While a key has a queue, its
     later events go there too, which keeps them in order. The queues are always saved before the
     place, so after a crash each unfinished event is in a queue, or still ahead in the log, or both.
+
+    A handler may ask to begin with what stands, such as the alarms of the keys that are down, when
+    its group is new and after a gap. Those events are parked, so they too outlast a crash.
 
     Any method that takes a round trip may raise `LeaseLost`, which ends the tenure.
     """
@@ -49,6 +52,7 @@ class Tenure:
         self._slow_serial = 0  # the tasks up to this one are slow if they outlast the next check
         self._next_slow_check_ns = 0
         self._is_store_full = False
+        self._is_new = not lease.progress.adopted_epoch  # no tenure has saved any progress yet
 
     def save(self, hold: bool = True) -> None:
         """Store what the workers have done, and renew the lease or give it up."""
@@ -68,8 +72,11 @@ class Tenure:
                 self._retries.adopt(queue)
             if not self._parked.is_adopted:
                 return True
+        if self._is_new and self._handler.standing:
+            self._begin_with(self._handler.standing)
+        self._is_new = False
         if (progress := self._lease.progress).adopted_epoch != progress.epoch:
-            self._lease.save(self._progress())
+            self.save()
         self._parked.delete_strays()
         more = self._read_log(end, eager)
         return self._retries.issue_some(eager, closing) or more
@@ -120,7 +127,7 @@ class Tenure:
 
     def _progress(self) -> Progress:
         saved = self._lease.progress
-        if not self._parked.is_adopted:
+        if self._is_new or not self._parked.is_adopted:
             return saved
         return Progress(self._place(), self._parked.count, saved.epoch, saved.epoch)
 
@@ -140,6 +147,9 @@ class Tenure:
         if self._read_to.cursor == end or is_far_ahead or self._has_parked_too_many():
             return False
         gap, entries, cursor, _ = read(self._stored.keys, self._read_to.cursor)
+        if gap and self._handler.standing:
+            self._skip_to(self._handler.standing)
+            return True
         if gap:
             self._issue_gap(entries[0].previous if entries else cursor)
         for entry in entries:
@@ -170,6 +180,34 @@ class Tenure:
         self._loose |= dict.fromkeys(tasks, entry._replace(text=""))
         self._read_to = Place(entry.last, entry.total)
         self.runner.issue(tasks)
+
+    # Beginning with what stands.
+
+    def _begin_with(self, standing: ReadStanding) -> None:
+        """A new group misses nothing after its place, so leave out the keys that it finds there."""
+        decode, topics = self._handler.decode, self._handler.topics
+        end, found = standing()
+        cursor, gap, ahead = self._read_to.cursor, False, set[str]()
+        while found and cursor < end and not gap:
+            gap, entries, cursor, _ = read(self._stored.keys, cursor)
+            for entry in entries:
+                ahead.update(line.key for line in lines(entry, ignore) if decode(line, topics))
+        self._park_standing([line for line in found if line.key not in ahead])
+
+    def _skip_to(self, standing: ReadStanding) -> None:
+        """After a gap, what stands now replaces the rest of the log, most of which is stale."""
+        end, found = standing()
+        last = self._stored.keys.tail(1, end)
+        # A queue takes only rising ids, and a rollback may have taken the log's ids back.
+        id = max(end, self._read_to.cursor + 1)
+        self._issue_gap(end)
+        self._read_to = Place(end, last[0].total if last else 0)
+        self._park_standing([line._replace(id=id) for line in found])
+
+    def _park_standing(self, found: list[Line]) -> None:
+        self._park({line.key for line in found})  # their keys' earlier events go first
+        for line in found:
+            self._retries.park(line, 0)
 
 
 _MOST_PER_KEY = 100

@@ -6,20 +6,19 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from ..._core.clock import Clock, SystemClock
-from ..._core.durations import MILLISECOND_NS, NEVER, to_datetime
+from ..._core.durations import MILLISECOND_NS, to_datetime
 from ..._engine import Input, News
 from ..._engine.stored_rule import Case, Change, Known, Stamped, Timer, Update
 from ..._stores.codec import UNREADABLE
 from ..._stores.protocols import OWN_SPAN, Keys, Row, StoreTime
-from .._board import ALARMS, GREETING, as_news, standing_of
+from .._board import GREETING, as_news, standing_of
 from .._events import Health, Watched
-from .._rules import GREET, HEARTBEAT, SIGNS_OF_LIFE, WatchChange, new_feed
-from .._settings import Options, Settings
+from .._rules import HEARTBEAT, SIGNS_OF_LIFE, WatchChange, new_feed
+from .._settings import Options
 from .._state import PLAIN
 from . import layout
 from .layout import FEED_KEY, OF_PART, PART, Common, HeadText, StoreTimes
-from .run import FORGOTTEN, is_overtaken, overtakers, run_feed, run_key
+from .run import EXPECTED, FORGOTTEN, overtakers, run_feed, run_key
 
 _PLAIN = str(PLAIN)  # as a state begins
 
@@ -27,15 +26,14 @@ _PLAIN = str(PLAIN)  # as a state begins
 class StoredWatchdog:
     """An input is a call of `WatchChange` and its arguments, or one of the feed's own.
 
-    This also remembers what the process has declared, so that it can do so again if the store
-    loses its data. Otherwise a key that never reports would be forgotten without a word.
+    If the store loses its data, each key of our old copy has a run that puts back what is missing.
     """
 
     key_name, shared_key = "key", FEED_KEY
     signs_of_life, beginnings = SIGNS_OF_LIFE, frozenset({WatchChange.fail})
     commuting = frozenset({WatchChange.heartbeat})
 
-    def __init__(self, options: Options, clock: Clock | None = None) -> None:
+    def __init__(self, options: Options) -> None:
         self.options = options  # the store's, once we have seen them
         self._has_own_feed = bool(options.feed_timeout)
         self._may_have_feed = True  # until the store says otherwise
@@ -43,11 +41,7 @@ class StoredWatchdog:
         # The copy that `affected` last searched, and what it searched for.
         self._searched: tuple[object, object] = None, None
         self._last_look: tuple[object, Any] = None, None  # its rows, and `shared_in` of them
-        self._alarm_ids: dict[str, int] = {}  # of the keys that we have seen go down
-        self._expected: dict[str, Settings] = {}
-        self._groups: dict[str, None] = {}
-        self._to_heal: set[str] = set()
-        self._read_clock = (clock or SystemClock()).read
+        self._lost: dict[str, Known] = {}  # the keys that have yet to be restored
         self.longest_ns = 0  # our own options may only be standing in for the store's
 
     def encode(self, input: Input) -> Input:
@@ -56,8 +50,6 @@ class StoredWatchdog:
     def accept(self, key: str, input: Input, made_ns: int) -> Input | None:
         if input[0] is WatchChange.heartbeat:
             return HEARTBEAT if self._has_own_feed or self._may_have_feed else None
-        if input[0] == GREET:
-            self._groups[input[1][0]] = None
         return None
 
     def timers(self, key: str, known: Known | None, input: Input) -> list[Timer] | None:
@@ -70,41 +62,33 @@ class StoredWatchdog:
         pass
 
     def further_inputs(self, key: str, known: Known) -> list[tuple[int, Input]]:
-        if key not in self._to_heal:
-            return []
-        if key == FEED_KEY:  # a group's place may be lost too, so it is told of all that stands
-            return [(self._read_clock(), (GREET, (name, NEVER))) for name in [*self._groups]]
-        # Another process's heartbeat may have brought the key back first, without its settings.
-        if key in self._expected and not layout.has_settings(known.state):
-            return [(self._read_clock(), (WatchChange.expect, self._expected[key]))]
         return []
 
     def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
         removals = {name for input in inputs for name in overtakers(input[0])}
+        if self._lost:
+            removals |= {FORGOTTEN, EXPECTED}
         return {PART}, removals if known.head else {FORGOTTEN, *removals}
 
     def run(self, case: Case) -> Update:
-        alarm_id = self._alarm_ids.get(case.key)
+        lost = self._lost[case.key].state if case.key in self._lost else ""
         if case.key == FEED_KEY:
-            return run_feed(case, self.options, alarm_id)
-        for made_us, (call, *details) in case.inputs:
-            if call is WatchChange.expect and not is_overtaken(case, made_us, call):
-                self._expected[case.key] = details[0]
+            return run_feed(case, self.options, lost)
+        for _, (call, *details) in case.inputs:
+            if call is WatchChange.expect:
                 self.longest_ns = max(self.longest_ns, details[0].timeout)
-            elif call is WatchChange.forget:
-                self._expected.pop(case.key, None)
         if case.shared is not self._last_look[0]:  # a batch's keys share one look
             self._last_look = case.shared, self.shared_in(case.shared, case.time)
         common, times = self._last_look[1]
-        return run_key(case, common, times, alarm_id)
+        return run_key(case, common, times, lost)
 
     def give_up(self, case: Case, farewell: News) -> Update:
         """The key is watched anew, and is down until it is heard. The feed only begins anew."""
         inputs: list[Input] = []
-        if case.key in self._expected:
-            inputs.append((WatchChange.expect, self._expected[case.key]))
         if case.key != FEED_KEY:
             inputs.append((WatchChange.fail, "its stored state could not be read"))
+            with suppress(*UNREADABLE):
+                inputs.append((WatchChange.expect, layout.decode(case.known.state).settings))
         stamped = [Stamped(case.time.clock_us, input) for input in inputs]
         return self.run(case._replace(known=Known(), inputs=stamped))
 
@@ -140,7 +124,7 @@ class StoredWatchdog:
         return common or Common(self.options, 0, new_feed(times.now, times.wall_now)), times
 
     def note_stored(self, key: str, head: str) -> None:
-        self._to_heal.discard(key)
+        self._lost.pop(key, None)
 
     def tag(self, state: str) -> str:
         return HeadText.split(state).tag
@@ -165,17 +149,6 @@ class StoredWatchdog:
         return [*greetings, *news, (standing, ())], went_down
 
     def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
-        state = Known(change.head).state
-        if not state:
-            self._expected.pop(key, None)
-        elif key in self._expected and key not in self._to_heal:  # anyone may change its settings
-            self._expected[key] = layout.decode(state).settings
-        *events, (standing, _) = news
-        for event, topics in events:
-            if ALARMS in topics:
-                self._alarm_ids[key] = event.id
-        if standing.event is None:
-            self._alarm_ids.pop(key, None)
         return news, self._is_behind(key, change.head)
 
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
@@ -184,17 +157,19 @@ class StoredWatchdog:
         self.options, self._may_have_feed = common.options, bool(common.options.feed_timeout)
         self.longest_ns = max(self.longest_ns, common.options.timeout)
         # Each process that starts changes the feed's head, and so does each reminder. Only new
-        # options, a new group or the feed's return is worth a search of all keys.
-        cause = common.options, len(common.groups), common.feed.restored_at
+        # options or the feed's return is worth a search of all keys.
+        cause = common.options, common.feed.restored_at
         (searched, searched_for), self._searched = self._searched, (keys, cause)
         self._bases = common.current_bases
         if keys is searched and cause == searched_for:
             return ()
         return [key for key, each in keys.items() if self._is_behind(key, each.head)]
 
-    def recover(self, before: dict[str, Known]) -> Iterable[str]:
-        self._to_heal = {FEED_KEY, *self._expected}
-        return list(self._to_heal)
+    def recover(self, before: dict[str, Known], is_lost: bool) -> Iterable[str]:
+        if is_lost:
+            # The feed goes first, since the others are to be decided on its options.
+            self._lost = {FEED_KEY: Known()} | self._lost | before
+        return list(self._lost)
 
     def history(self, key: Hashable, known: Known) -> list[Any]:
         watch = layout.decode(known.state)
@@ -208,11 +183,10 @@ class StoredWatchdog:
         raise ValueError("format 1 had no watchdogs")
 
     def after_fork(self) -> None:
-        self._to_heal.clear()
+        self._lost.clear()
 
     def _is_behind(self, key: str, head: str) -> bool:
         """Return whether a key was decided on before the options, groups or feed were as now."""
         words = head.split(" ", 4) if self._bases and key != FEED_KEY else []
-        return (
-            len(words) > 3 and words[3] not in self._bases
-        )  # the tokens come before the `HeadText`
+        # The tokens come before the `HeadText`, so the basis is the fourth word.
+        return len(words) > 3 and words[3] not in self._bases

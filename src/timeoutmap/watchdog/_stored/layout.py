@@ -8,23 +8,27 @@ refresh misses it, and the writer learns that it has to run the rule.
 The feed is stored in the same way. Its head also has all that the keys share.
 """
 
+import hashlib
 import json
 import struct
 import zlib
-from dataclasses import MISSING, dataclass, field, fields
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, fields
 from datetime import UTC, timedelta
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, timestamp, to_datetime
-from ..._engine.stored_rule import SEPARATOR, NewPart
+from ..._engine.stored_rule import SEPARATOR, Known, NewPart
 from ..._stores.codec import UNREADABLE, dumps
 from ..._stores.protocols import FAR, Row, StoreTime
 from ...schedule._calendar.timetable import Timetable
 from ...schedule._calendar.walltime import zone_from_json, zone_to_json
 from ...shared._steps import milliseconds
+from .._board import standing_of
 from .._events import Down, FeedLost, FeedRestored, Health, Late, Recovered
+from .._rules import FEED
 from .._settings import Options, Settings, Slots, shared_settings
 from .._state import CAREFUL, LONG_AGO, PLAIN, FeedWatch, Gaps, Watch
 
@@ -65,24 +69,16 @@ class Common:
     options: Options
     declared_us: int  # the stamp of the options
     feed: FeedWatch
-    # The groups of `on_alarm` in the order they came, each with the id after which it reads the log
-    groups: dict[str, int] = field(default_factory=dict)
 
     def basis_of(self, watch: Watch) -> str:
-        """Return what a key's state rests on: the options, and the groups told or the lost feed."""
-        if watch.health is Health.DOWN:
-            return f"{self._digest}:{len(self.groups)}"
+        """Return what a key's state rests on: the options, and whether the feed is lost."""
         return f"{self._digest}:held" if watch.is_held else self._digest
 
     @property
     def current_bases(self) -> set[str]:
         """A key that has any other basis is behind, and any process that sees so runs the rule."""
         held = [f"{self._digest}:held"] if self.feed.watch.health is Health.DOWN else []
-        return {self._digest, f"{self._digest}:{len(self.groups)}", *held}
-
-    def groups_untold(self, basis: str) -> list[tuple[str, int]]:
-        """Return the groups that have come since a key that is down was last decided on."""
-        return list(self.groups.items())[int(basis.partition(":")[2]) :]
+        return {self._digest, *held}
 
     @cached_property
     def _digest(self) -> str:
@@ -121,8 +117,8 @@ class StoreTimes:
 def encode(watch: Watch, tag: str, basis: str, **extras: Any) -> str:
     """Return the state for a watch's head."""
     data = {n: value for n in _IN_HEAD if (value := getattr(watch, n)) != _DEFAULTS.get(n)}
-    if watch.health in (Health.LATE, Health.DOWN):
-        data["seen"] = watch.seen  # for the event that stands
+    if watch.health in (Health.LATE, Health.DOWN) or watch.settings.slots:
+        data["seen"] = watch.seen  # so that a copy knows the event that stands, and the slot
     if any(watch.settings):
         timeout, late_after, slots = watch.settings
         schedule = slots and [slots.timetable.to_json(), zone_to_json(slots.zone)]
@@ -134,10 +130,6 @@ def encode(watch: Watch, tag: str, basis: str, **extras: Any) -> str:
 def decode(state: str) -> Watch:
     """Return a watch. Until `add_part`, it lacks what the heartbeats have said."""
     return _as_watch(json.loads(HeadText.split(state).data))
-
-
-def has_settings(state: str) -> bool:
-    return '"settings":' in state  # a quote in a reason is escaped
 
 
 def _as_watch(data: dict[str, Any]) -> Watch:
@@ -191,7 +183,7 @@ def _as_settings(timeout: int, late_after: int, schedule: list[Any] | None) -> S
 
 
 def encode_common(common: Common) -> str:
-    shared = common.options, common.declared_us, common.feed.outages, common.groups
+    shared = common.options, common.declared_us, common.feed.outages
     return encode(common.feed.watch, "", "", shared=shared)
 
 
@@ -199,29 +191,46 @@ def decode_common(state: str) -> Common | None:
     """Return `None` if it is missing or unreadable, since that mustn't cost the other keys."""
     try:
         data = json.loads(HeadText.split(state).data)
-        options, declared_us, outages, groups = data["shared"]
+        options, declared_us, outages = data["shared"][:3]  # format 2 also lists groups
         feed = FeedWatch(_as_watch(data), [(lost, restored) for lost, restored in outages])
-        return Common(Options(*options), declared_us, feed, dict(groups))
+        return Common(Options(*options), declared_us, feed)
     except UNREADABLE:
         return None
 
 
-def encode_event(event: Any, group: str | None = None) -> dict[str, Any]:
-    """With a `group`, the event is for that alone."""
+def encode_event(event: Any) -> dict[str, Any]:
     data = {name: getattr(event, name) for name in _DETAILS[type(event)]}
     if event.last_seen:
         data["last_seen"] = timestamp("last_seen", event.last_seen)
     if "silent_for" in data:
         data["silent_for"] //= _MICROSECOND
-    return data | {"event": type(event).__name__, "group": group}
+    return data | {"event": type(event).__name__}
+
+
+def restate_alarm(key: str, known: Known) -> str:
+    """Return a note with the alarm that stands for a key, or "" if there is none.
+
+    It isn't in the log, so its id is a hash. That is the same each time that this alarm is
+    restated, and below the ids of the log, which follow the clock.
+    """
+    with suppress(*UNREADABLE):  # the writer gives such a key up, which raises an alarm
+        if key == FEED_KEY or HeadText.split(known.state).tag == Health.DOWN:
+            watch = decode(known.state)
+            if watch.health is Health.DOWN:
+                alarm = standing_of(FEED if key == FEED_KEY else key, watch).event
+                text = f"{key} {watch.since} {watch.alarmed}"
+                id = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest())
+                return dumps([encode_event(alarm) | {"id": id}])
+    return ""
 
 
 def decode_event(key: Any, data: dict[str, Any], id: int | None) -> tuple[Any, str | None]:
-    kind, group = _EVENTS[data.pop("event")], data.pop("group")
+    """Return an event, and the group for which alone format 2 may have logged it."""
+    kind, group = _EVENTS[data.pop("event")], data.pop("group", None)
     if data["last_seen"] is not None:
         data["last_seen"] = to_datetime(data["last_seen"])
     if "silent_for" in data:
         data["silent_for"] *= _MICROSECOND
     if "previous" in data:
         data["previous"] = Health(data["previous"])
-    return kind(key, id=id, **data), group
+    return kind(key, **{"id": id} | data), group

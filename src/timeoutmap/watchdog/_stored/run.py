@@ -1,18 +1,18 @@
 """One run of the rule on what the store holds of a key, or of the feed."""
 
+from contextlib import suppress
 from typing import Any
 
-from ..._core.durations import MILLISECOND_NS
 from ..._engine.stored_rule import Case, NewPart, Stamped, Update
-from ..._stores.codec import dumps
+from ..._stores.codec import UNREADABLE, dumps
 from ..._stores.protocols import FAR
 from .._board import standing_of
 from .._events import Health
-from .._rules import DECLARE, FEED, GREET, HEARTBEAT, WatchChange, new_feed, step_feed
-from .._settings import Options
-from .._state import Watch
+from .._rules import DECLARE, FEED, HEARTBEAT, WatchChange, new_feed, step_feed
+from .._settings import USUAL, Options
+from .._state import FeedWatch, Watch
 from . import layout
-from .layout import PART, Common, HeadText, StoreTimes
+from .layout import PART, Common, StoreTimes
 
 # A call may arrive after a later one from another process. A watch has the times of its heartbeat
 # and its failure. The other calls leave their stamps in the store, as removals with these names.
@@ -21,37 +21,37 @@ STAMPED: dict[Any, str] = {
     WatchChange.snooze: "s",
     WatchChange.forget: "f",
 }
-FORGOTTEN = STAMPED[WatchChange.forget]
+FORGOTTEN, EXPECTED = STAMPED[WatchChange.forget], STAMPED[WatchChange.expect]
 
 
 def overtakers(call: Any) -> tuple[str, ...]:
     """Return the names of the stamps that void a call if they are later than its own."""
     if call is WatchChange.forget:
-        return FORGOTTEN, STAMPED[WatchChange.expect]
+        return FORGOTTEN, EXPECTED
     return (FORGOTTEN, STAMPED[call]) if call in STAMPED else (FORGOTTEN,)
 
 
-def is_overtaken(case: Case, made_us: int, call: Any) -> bool:
+def _is_overtaken(case: Case, made_us: int, call: Any) -> bool:
     stamps = case.removals
     return bool(stamps) and any(made_us < stamps.get(name, 0) for name in overtakers(call))
 
 
-def run_key(case: Case, common: Common, times: StoreTimes, alarm_id: int | None) -> Update:
-    """`alarm_id` is that of the key's last alarm, if this process has read it in the log."""
-    state, items, removals = case.known.state, [], {}
+def run_key(case: Case, common: Common, times: StoreTimes, lost: str) -> Update:
+    """`lost` is the key's state from before a loss of data, if it has yet to be restored."""
+    state, removals = case.known.state, {}
     watch = layout.decode(state) if state else None
-    inputs = _load(case, watch, times)
-    if watch and watch.health is Health.DOWN:
-        groups = common.groups_untold(HeadText.split(state).basis)
-        items += _greetings(case.key, watch, groups, alarm_id)
+    inputs, events = _load(case, watch, times), list[Any]()
+    if lost:
+        with suppress(*UNREADABLE):
+            watch, events = _restore_key(case, watch, layout.decode(lost), times)
     change = WatchChange(case.key, watch, common.options, common.feed, times, times.now)
     for made_us, input in inputs:
-        if not is_overtaken(case, made_us, input[0]):
+        if not _is_overtaken(case, made_us, input[0]):
             change.take(input, *times.when(made_us))
             if name := STAMPED.get(input[0]):
                 removals[name] = made_us
     change.finish()
-    items += map(layout.encode_event, change.events)
+    items = [layout.encode_event(event) for event in (*events, *change.events)]
     if not change.is_watched:
         gone = {n: NewPart(seen_before=row.seen, is_logged=False) for n, row in case.rows.items()}
         return Update("", FAR, gone, removals, dumps(items) if state or items else "", len(items))
@@ -60,23 +60,26 @@ def run_key(case: Case, common: Common, times: StoreTimes, alarm_id: int | None)
     return _update(case, state, watch, change.span, items, removals)
 
 
-def run_feed(case: Case, own: Options, alarm_id: int | None) -> Update:
-    """`own` are the options to store if there are none, and no input brings any."""
+def run_feed(case: Case, own: Options, lost: str) -> Update:
+    """`own` are the options to store if there are none, and neither `lost` nor an input has any."""
     times, common = StoreTimes(case.time), layout.decode_common(case.known.state)
     inputs = _load(case, common.feed.watch, times) if common else case.inputs
+    events, heard = [], []
+    if old := layout.decode_common(lost):
+        # The options go in again with the stamp that they had, so that any later ones stand.
+        declared_us = min(old.declared_us, case.time.clock_us)
+        inputs = [Stamped(declared_us, (DECLARE, old.options)), *inputs]
+        if not common:
+            common = Common(old.options, 0, FeedWatch(old.feed.watch))
+            events = _resume(FEED, old.feed.watch, times)
     common = common or Common(own, 0, new_feed(times.now, times.wall_now))
-    events, items, heard = [], [], []
     for made_us, (call, argument) in inputs:
         if call is WatchChange.heartbeat:
             heard.append(times.when(made_us))
-        elif call == GREET and argument[0] not in common.groups:
-            common.groups.update([argument])
-            if common.feed.watch.health is Health.DOWN:
-                items += _greetings(FEED, common.feed.watch, [argument], alarm_id)
         elif call == DECLARE and made_us >= common.declared_us:
             events += _declare(common, argument, made_us, times)
     events += step_feed(common.feed, common.options, times, times.now, heard)
-    items += map(layout.encode_event, events)
+    items = [layout.encode_event(event) for event in events]
     state = layout.encode_common(common)
     return _update(case, state, common.feed.watch, common.options.feed_timeout, items, {})
 
@@ -103,14 +106,28 @@ def _declare(common: Common, options: Options, made_us: int, times: StoreTimes) 
     return events
 
 
-def _greetings(
-    key: Any, watch: Watch, groups: list[tuple[str, int]], alarm_id: int | None
-) -> list[dict[str, Any]]:
-    """Tell new groups of an alarm that stands, except those that find it ahead in the log."""
-    # The log's ids are above the wall time in microseconds, which gives the least that it can be.
-    alarm_id = alarm_id or watch.since // MILLISECOND_NS * 1000 + 1
-    names = [name for name, cursor in groups if alarm_id <= cursor]
-    return [layout.encode_event(standing_of(key, watch).event, name) for name in names]
+def _restore_key(
+    case: Case, watch: Watch | None, old: Watch, times: StoreTimes
+) -> tuple[Watch | None, list[Any]]:
+    """Put back what the store lacks of a key, unless a later call has said otherwise."""
+    later = {name for name, made_us in case.removals.items() if times.when(made_us)[1] >= old.began}
+    if FORGOTTEN in later:
+        return watch, []
+    if watch is None:
+        return old, _resume(case.key, old, times)
+    if watch.settings == USUAL and EXPECTED not in later:  # a heartbeat has brought it back first
+        watch.settings = old.settings
+    return watch, []
+
+
+def _resume(key: Any, watch: Watch, times: StoreTimes) -> list[Any]:
+    """Let a restored watch count from now. Return any event that stands, to be logged again.
+
+    Listeners have had a gap, and may have been told of the store as it was without this watch.
+    """
+    now = watch.heard = times.now
+    watch.failed, watch.alarmed = min(watch.failed, now), min(watch.alarmed, now)
+    return [event] if (event := standing_of(key, watch).event) else []
 
 
 def _update(
