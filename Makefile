@@ -12,8 +12,9 @@ demo: $(VENV)/has-package
 chat: $(VENV)/has-chat
 	@$(BIN)/python examples/chat/app.py $(ARGS)
 
+# The tests start hundreds of interpreters, and without bytecode each would compile the package.
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-deploy: $(VENV)/has-test-deploy
 	$(BIN)/pytest -q tests/deploy $(ARGS)

@@ -49,7 +49,8 @@ def redis_url(redis_server):
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    with PostgresServer() as server:
+    # Syncing guards only against a power cut, and takes half the time of a short test.
+    with PostgresServer("-c", "fsync=off") as server:
         yield server
 
 

@@ -74,7 +74,8 @@ def redis_cluster(folder):
 
 
 class PostgresServer:
-    def __init__(self):
+    def __init__(self, *options):
+        self._options = options
         self._bin = (
             Path(program("initdb", *Path("/usr/lib/postgresql").glob("*/bin"))).resolve().parent
         )
@@ -97,7 +98,7 @@ class PostgresServer:
         shutil.rmtree(self._folder)
 
     def start(self):
-        options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", *self._options]
         self.process = subprocess.Popen([self._bin / "postgres", *options], **self._as)
         wait_until(self._answers)
 

@@ -41,10 +41,12 @@ def at(seconds):
 
 def wait_until(condition, patience=PATIENCE):
     """Return the condition's first true result."""
-    ends = time.monotonic() + patience
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < ends, "the condition never came true"
-        time.sleep(0.002)
+        waited = time.monotonic() - began
+        assert waited < patience, "the condition never came true"
+        # A condition often asks a store, so a long wait would use up much of a core.
+        time.sleep(min(max(waited / 50, 0.002), 0.01))
     return result
 
 

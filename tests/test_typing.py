@@ -7,7 +7,13 @@ from mypy import api
 from support import run_python
 
 
-def test_types_are_inferred(tmp_path):
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """One cache for the checker, so that it reads the standard library only once."""
+    return tmp_path_factory.mktemp("mypy")
+
+
+def test_types_are_inferred(cache):
     program = """
         from typing import Any, assert_type
         from timeoutmap import Event, Gap, Joined, TimeOut, TimeoutMap
@@ -86,13 +92,13 @@ def test_types_are_inferred(tmp_path):
                     case Late(name):
                         assert_type(name, str)
     """
-    options = ["--strict", "--config-file=", f"--cache-dir={tmp_path}"]
+    options = ["--strict", "--config-file=", f"--cache-dir={cache}"]
     report, _, status = api.run([*options, "-c", textwrap.dedent(program)])
     assert status == 0, report
 
 
 @pytest.mark.parametrize("has_redis", [True, False])
-def test_a_wrong_store_or_option_is_refused(tmp_path, has_redis):
+def test_a_wrong_store_or_option_is_refused(tmp_path, cache, has_redis):
     # A strict checker fails on a needless `ignore`, so each of these lines must be an error.
     program = """
         from timeoutmap import Presence
@@ -123,7 +129,7 @@ def test_a_wrong_store_or_option_is_refused(tmp_path, has_redis):
     # To the checker, a package that it skips is the same as one that is missing.
     config = tmp_path / "mypy.ini"
     config.write_text("[mypy]\n" + "[mypy-redis.*]\nfollow_imports = skip\n" * (not has_redis))
-    options = ["--strict", f"--config-file={config}", f"--cache-dir={tmp_path}"]
+    options = ["--strict", f"--config-file={config}", f"--cache-dir={cache}"]
     report, _, status = api.run(
         [*options, "-c", textwrap.dedent(program + with_clients * has_redis)]
     )
