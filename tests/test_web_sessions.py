@@ -111,12 +111,12 @@ def test_a_login_is_known_to_every_worker_and_a_logout_stays(serve, store):
     assert [worker.who(token) for token in tokens for worker in workers] == [401] * 60
 
 
-def test_the_callback_runs_once_for_the_idle_and_for_no_one_else(serve, store, log):
+def test_the_callback_runs_once_for_the_idle_and_for_no_one_else(serve, redis_url, log):
     def idle_users():
         assert second.who(busy) == "busy"
         return sorted(re.findall(r"'(.*)' was logged out for being idle", log.read_text()))
 
-    first, second = serve(store, idle=2)
+    first, second = serve(redis_url, idle=2)
     busy, idle = first.log_in("busy"), [first.log_in("ann"), second.log_in("bob")]
     second.ask("POST", "/logout", first.log_in("gone"))
     wait_until(lambda: len(idle_users()) >= 2)

@@ -117,9 +117,9 @@ def test_exec_hears_what_fell_due_before_the_watcher_began(cli, sqlite_url):
     assert watcher.stderr.readline() == "old is gone\n"
 
 
-def test_a_group_runs_a_failed_command_again(cli, store, tmp_path, monkeypatch):
+def test_a_group_runs_a_failed_command_again(cli, sqlite_url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    cli.use(store)
+    cli.use(sqlite_url)
     command = 'test -e up && echo "$TIMEOUTMAP_KEY is gone"'
     watcher = cli.start(*WATCH, "--name", "m", "--json", "--group", "g", "--exec", command)
     print("a", file=watcher.stdin, flush=True)

@@ -94,15 +94,15 @@ def test_what_nobody_polls_says_so(sqlite_url, serve, page):
     expect(page.locator(".trouble")).to_contain_text(re.compile(r"time has stopped\s+since 2\d+-"))
 
 
-def test_a_presence_is_counted_and_filtered_by_status(store, serve, page):
-    with Presence(store=store, name="chat", linger=0) as chat:
+def test_a_presence_is_counted_and_filtered_by_status(sqlite_url, serve, page):
+    with Presence(store=sqlite_url, name="chat", linger=0) as chat:
         for n in range(55):
             chat.heartbeat(f"gone-{n}")
             chat.disconnect(f"gone-{n}")
         chat.heartbeat("zoe")
         chat.heartbeat("yan", away=True)
         wait_until(lambda: chat.users() == {"zoe": "online", "yan": "away"})
-    page.goto(serve(store) + "/?map=chat")
+    page.goto(serve(sqlite_url) + "/?map=chat")
     expect(page.locator(".tabs a")).to_contain_text(["Online 1", "Away 1", "Offline 55"])
     assert page.locator(".keys .name").all_inner_texts()[:2] == ["zoe", "yan"]
     follow(page, "Away 1")

@@ -7,6 +7,7 @@ from support import outlast, wait_until
 
 from timeoutmap import InvalidValue, Presence, Retry, StoreUnavailable
 from timeoutmap.shared import SharedTimeoutMap
+from timeoutmap.testing import ManualClock
 from timeoutmap.viewer import StoreView, _keys
 from timeoutmap.watchdog import Watchdog
 
@@ -24,6 +25,11 @@ def impatient(monkeypatch):
 
 def shared(store, timeout=1000, **options):
     return SharedTimeoutMap(timeout, store=store, **{"name": "m", "pauses": "count", **options})
+
+
+def earlier():
+    """Return a clock for a writer that ran a minute before the view looks."""
+    return ManualClock(datetime.now(UTC) - timedelta(minutes=1))
 
 
 def pages(call, *args, **options):
@@ -75,11 +81,11 @@ def test_every_timeout_is_listed_with_its_last_heartbeat(store, view):
 
 
 def test_keys_that_nothing_times_out_are_overdue(store, view, impatient, monkeypatch):
-    with shared(store) as m:
+    with shared(store, clock=earlier()) as m:
         m.insert_or_update("fine")
         for n in range(30):
             m.insert_or_update(n, timeout=0.5)
-    wait_until(lambda: view.map("m").counts == {"present": 1, "overdue": 30})
+    assert view.map("m").counts == {"present": 1, "overdue": 30}
     [found] = view.overview().trouble
     assert (found.kind, found.count, len(found.examples)) == ("overdue", 30, 5)
     assert sorted(all_keys(view, "m", limit=4, status="overdue")) == list(range(30))
@@ -157,14 +163,14 @@ def test_a_watchdog_that_nothing_polls_is_judged_as_of_now(
 ):
     monkeypatch.setattr(_keys, "BATCH", 2)
     monkeypatch.setattr(_keys, "_MOST_JUDGED", judged)
-    with Watchdog(1000, store=store, name="dog", pauses="count") as dog:
+    with Watchdog(1000, store=store, name="dog", pauses="count", clock=earlier()) as dog:
         dog.heartbeat("fine")
         for n in range(9):
             dog.expect(n, timeout=0.5)
     down = list(range(9))
-    wait_until(lambda: sorted(all_keys(view, "dog", limit=2, status="down")) == down)
+    assert sorted(all_keys(view, "dog", limit=2, status="down")) == down
     assert sorted(all_keys(view, "dog", limit=2), key=str) == [*down, "fine"]
-    found = wait_until(lambda: "unpolled" in (found := trouble(view)) and found)
+    assert "unpolled" in (found := trouble(view))
     assert (found["down"].count, view.events("dog")) == (min(judged, 9), [])
 
 
@@ -213,10 +219,9 @@ def test_a_file_that_is_yet_to_be_made(sqlite_url, tmp_path):
 
 
 def test_looking_moves_no_time_and_finds_an_exact_key_at_once(store):
-    with shared(store, 100, pauses="forgive") as m:
+    with shared(store, 100, pauses="forgive", clock=earlier()) as m:
         m.insert_or_update_many(range(30_000))
         m.insert_or_update("zzz")
-    outlast(0.5)
     with StoreView(store) as view:
         [first] = view.keys("m", "zzz").keys
         outlast(0.05, view.maps)

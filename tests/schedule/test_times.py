@@ -9,7 +9,7 @@ import operator
 import os
 import random
 from datetime import UTC, datetime, time, timedelta, timezone, tzinfo
-from functools import reduce
+from functools import cache, reduce
 from importlib.resources import files
 from itertools import islice, takewhile
 from pathlib import Path
@@ -80,15 +80,24 @@ def test_interval_vectors(row):
         assert totals[1:] == row["runs"]
 
 
-def by_the_minute(matches, fixed, zone, start, end):
-    """Walk real minutes, as a cron daemon does."""
-    latest = (start - timedelta(hours=3)).astimezone(zone).replace(tzinfo=None)
-    for step in range(-179, (end - start) // MINUTE + 1):
-        instant = start + step * MINUTE
+@cache
+def minutes_around(change, zone):
+    """Return each real minute, with its wall time and the wall times that are first seen at it."""
+    minutes, latest = [], None
+    for step in range(-6 * 60, 7 * 60):
+        instant = change + step * MINUTE
         wall = instant.astimezone(zone).replace(tzinfo=None, fold=0)
+        latest = latest or wall
         unseen = [latest + n * MINUTE for n in range(1, (wall - latest) // MINUTE + 1)]
         latest = max(latest, wall)
-        if step > 0 and any(map(matches, unseen if fixed else [wall])):
+        minutes.append((instant, wall, unseen))
+    return minutes
+
+
+def by_the_minute(matches, fixed, minutes, start, end):
+    """Walk real minutes, as a cron daemon does."""
+    for instant, wall, unseen in minutes:
+        if start < instant <= end and any(map(matches, unseen if fixed else [wall])):
             yield instant
 
 
@@ -148,14 +157,15 @@ def random_case(dice):
 @pytest.mark.parametrize("kind", [None, Foreign, Foldless])
 def test_random_cases_agree_with_a_model_across_clock_changes(name, changes, kind):
     dice, zone = random.Random(name), ZoneInfo(name)
-    for _ in range(150):
+    for _ in range(40 if kind else 150):  # only the finding of offsets differs, and it is slow
         schedule, matches, fixed = random_case(dice)
-        start = datetime.fromisoformat(dice.choice(changes)) + dice.randrange(-150, 90) * MINUTE
+        change = datetime.fromisoformat(dice.choice(changes))
+        start = change + dice.randrange(-150, 90) * MINUTE
         end = start + timedelta(hours=5)
         after = start.astimezone(kind(zone) if kind else zone)
         start = after.astimezone(UTC)  # a foldless zone has moved it to the first pass
         found = (each.astimezone(UTC) for each in schedule.upcoming(after))
-        expected = list(by_the_minute(matches, fixed, zone, start, end))
+        expected = list(by_the_minute(matches, fixed, minutes_around(change, zone), start, end))
         assert list(takewhile(end.__ge__, found)) == expected, (schedule, start)
 
 

@@ -26,7 +26,9 @@ def cluster(tmp_path_factory):
 def make(request, connect, stack):
     """Returns a map, whose `subscribe` and `on_timeout` need no group."""
     if request.param == "memory":
-        return lambda timeout=1000: stack.enter_context(TimeoutMap(timeout, pauses="count"))
+        return lambda timeout=1000, clock=None: stack.enter_context(
+            TimeoutMap(timeout, pauses="count", clock=clock)
+        )
     import redis
 
     if request.param.startswith("cluster"):
@@ -42,8 +44,8 @@ def make(request, connect, stack):
     else:
         store = request.getfixturevalue(f"{request.param}_url")
 
-    def make(timeout=1000):
-        m = connect(store, timeout, name="a {name}")
+    def make(timeout=1000, clock=None):
+        m = connect(store, timeout, name="a {name}", clock=clock)
         m.subscribe = partial(m.subscribe, group=None)
         m.on_timeout = partial(m.on_timeout, group=None)
         return m
@@ -144,8 +146,8 @@ def test_close_delivers_and_leaves_the_keys_readable(make):
             write("a")
 
 
-def test_random_operations_give_the_same_events_as_a_dict(make):
-    m, heard, expected, model, dice = make(), [], [], {}, random.Random(4)
+def test_random_operations_give_the_same_events_as_a_dict(make, manual_clock):
+    m, heard, expected, model, dice = make(clock=manual_clock), [], [], {}, random.Random(4)
     m.subscribe(heard.append)
     for _ in range(300):
         key, value, roll = dice.choice(KEYS[:5]), dice.choice([None, 1, "x"]), dice.random()
@@ -162,7 +164,8 @@ def test_random_operations_give_the_same_events_as_a_dict(make):
             expected += [Removed(key, model.pop(key))] if key in model else []
         elif roll < 0.9 and key in model:
             m.insert_or_update(key, timeout=0.001)
-            wait_until(lambda key=key: key not in m)
+            manual_clock.advance(0.001)
+            assert key not in m
             expected.append(TimeOut(key, model.pop(key)))
         else:
             assert dict(m.items()) == model

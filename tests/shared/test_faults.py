@@ -87,16 +87,20 @@ def test_an_outage_longer_than_the_timeout(connect, own_redis, outage):
 
 
 @pytest.mark.parametrize(("pauses", "left"), [("forgive", 10), ("count", 0)])
-def test_all_workers_are_down_for_longer_than_the_timeout(connect, store, pauses, left):
+def test_all_workers_are_down_for_longer_than_the_timeout(
+    connect, store, manual_clock, pauses, left
+):
     gone = []
-    with connect(store, 1.5, pauses=pauses) as m:
+    with connect(store, 30, pauses=pauses, clock=manual_clock) as m:
         m.on_timeout(gone.append, group="g")
         m.insert_or_update_many(range(10))
-    outlast(1.7)
-    m = connect(store, 1.5, pauses=pauses)
+    manual_clock.advance(31)
+    m = connect(store, 30, pauses=pauses, clock=manual_clock)
     m.on_timeout(gone.append, group="g")
     m.flush()
     assert (len(m), len(gone)) == (left, 10 - left)
+    manual_clock.advance(30)
+    assert sorted(event.key for event in gone) == list(range(10))
 
 
 def test_a_lost_reply_makes_the_client_repeat_the_call(connect, redis_url, redis_server, stack):

@@ -4,12 +4,14 @@ import asyncio
 import itertools
 import subprocess
 import threading
-import time
 from collections import Counter
+from contextlib import suppress
+from functools import partial
+from math import inf
 
 import psycopg
 import pytest
-from support import PATIENCE, outlast, python, running, wait_until
+from support import PATIENCE, python, running, wait_until
 
 from timeoutmap import (
     DataLost,
@@ -49,6 +51,14 @@ class Receiver:
         if event.key in self.down:
             raise OSError("the receiver is down")
         self.got.append(event)
+
+
+@pytest.fixture
+def connect(connect, request):
+    """In a test that takes `manual_clock`, every map is on that clock."""
+    if "manual_clock" in request.fixturenames:
+        return partial(connect, clock=request.getfixturevalue("manual_clock"))
+    return connect
 
 
 @pytest.fixture
@@ -206,37 +216,37 @@ def test_a_join_whose_reply_was_lost_can_be_repeated(connect, store, intercept):
 # Retries.
 
 
-def test_an_alert_arrives_though_its_receiver_is_down_for_a_second(connect, store):
+def test_an_alert_arrives_though_its_receiver_is_down_for_a_second(connect, store, manual_clock):
     errors, receiver = [], Receiver("pump")
-    m = connect(store, 0.01, on_error=lambda error, event: errors.append(event))
+    m = connect(store, 10, on_error=lambda error, event: errors.append(event))
     m.on_timeout(receiver, group="g")
     m.insert_or_update("pump")
-    wait_until(lambda: errors)
-    outlast(1)
+    manual_clock.advance(11)
+    assert errors == [TimeOut("pump")] * 2
     receiver.down.clear()
-    assert wait_until(lambda: receiver.got) == [TimeOut("pump")]
+    manual_clock.advance(2)
+    assert receiver.got == [TimeOut("pump")]
     assert errors == receiver.tried[:-1]
     assert len({event.id for event in receiver.tried}) == 1
 
 
-def test_waits_grow_and_the_last_failure_is_a_loss(join, stored, caplog):
+def test_waits_grow_and_the_last_failure_is_a_loss(join, stored, caplog, manual_clock):
     times, errors, heard = [], [], []
 
     def handle(event):
         if event == Joined("a", "secret"):
-            times.append(time.monotonic())
+            times.append(manual_clock.read() / 1e9)
             raise OSError
         heard.append(event)
 
-    m = join(handle, Retry(3, delay=0.15), on_error=lambda error, event: errors.append(event))
+    m = join(handle, Retry(3, delay=15), on_error=lambda error, event: errors.append(event))
     first, second = flap(m, "a", ["secret"])
-    assert (wait_until(lambda: heard), errors) == ([second], [first] * 3)
-    assert times[1] - times[0] > 0.14
-    assert times[2] - times[1] > 0.29
+    manual_clock.advance(500)
+    assert (heard, errors, times) == ([second], [first] * 3, [0, 15, 45])
     (loss,) = caplog.messages
     assert f'lost Joined {errors[0].id} for the key "a"' in loss
     assert "secret" not in loss
-    wait_until(stored.is_clean)
+    assert stored.is_clean()
 
 
 def test_a_failure_holds_up_only_its_key_which_keeps_its_order(join, stored):
@@ -258,50 +268,55 @@ def test_flush_and_close_do_not_wait_for_a_retry(join, stored):
     assert (len(receiver.tried), stored.lag()) == (1, 2)
 
 
-def test_parked_events_outlive_their_holder_and_the_log(join, stored, monkeypatch):
+def test_parked_events_outlive_their_holder_and_the_log(join, stored, monkeypatch, manual_clock):
     key, values = "k" * 4000, ["v" * 999_990, "w" * 999_990, "\0\t\n"]
     with join(first := Receiver(key)) as m:
         expected = flap(m, key, values)
     monkeypatch.setattr(tenure, "read", pytest.fail)
     join(second := Receiver())
-    wait_until(stored.is_clean)
+    manual_clock.advance(1)
+    assert stored.is_clean()
     assert (second.got, second.got[0].id) == (expected, first.tried[0].id)
 
 
-def test_the_attempts_and_the_wait_carry_over_to_the_next_holder(join, stored):
-    receiver, retry, began = Receiver("a"), Retry(2, delay=0.5), time.monotonic()
+def test_the_attempts_and_the_wait_carry_over_to_the_next_holder(join, stored, manual_clock):
+    receiver, retry = Receiver("a"), Retry(2, delay=50)
     with join(receiver, retry) as m:
         m.setdefault("a")
     join(receiver, retry)
-    wait_until(lambda: len(receiver.tried) == 2)
-    assert time.monotonic() - began > 0.49
-    wait_until(stored.is_clean)
+    manual_clock.advance(49.999)
+    assert len(receiver.tried) == 1
+    manual_clock.advance(0.001)
     assert len(receiver.tried) == 2
+    manual_clock.advance(500)
+    assert (len(receiver.tried), stored.is_clean()) == (2, True)
 
 
-def test_the_group_stops_reading_at_max_keys(join, stored):
+def test_the_group_stops_reading_at_max_keys(join, stored, manual_clock):
     m = join(receiver := Receiver("a"), max_keys=4)
     expected = flap(m, "a", range(2))
-    wait_until(lambda: stored.parked() == 4)
+    manual_clock.advance(0.1)
+    assert stored.parked() == 4
     later = flap(m, "a", range(2, 5)) + flap(m, "b", [0])
-    m.flush()
+    manual_clock.advance(0.1)
     assert (receiver.got, stored.parked(), stored.lag()) == ([], 4, 12)
     receiver.down.clear()
-    wait_until(stored.is_clean)
+    manual_clock.advance(0.1)
+    assert stored.is_clean()
     assert sorted(receiver.got, key=lambda event: event.key) == expected + later
 
 
-def test_a_gap_is_reported_once_and_not_retried(connect, store, lose_data):
+def test_a_gap_is_reported_once_and_not_retried(connect, store, lose_data, manual_clock):
     errors = []
     m = connect(
         store, retry=SOON, on_error=lambda error, event: errors.append((type(error), event))
     )
     m.on_timeout(ignore, group="g")
     m.setdefault("lost")
-    m.flush()
+    manual_clock.advance(1)
     lose_data(store)
     m.setdefault("new")
-    outlast(0.3, m.flush)
+    manual_clock.advance(100)
     assert errors == [(DataLost, Gap())]
 
 
@@ -365,7 +380,7 @@ def test_a_coroutine_is_retried(connect, store):
     asyncio.run(main())
 
 
-def test_only_the_failed_event_of_a_line_is_retried(connect, store, stored):
+def test_only_the_failed_event_of_a_line_is_retried(connect, store, stored, manual_clock):
     m, heard, tries = connect(store, on_error=ignore), [], itertools.count()
 
     def handle(event):
@@ -379,8 +394,8 @@ def test_only_the_failed_event_of_a_line_is_retried(connect, store, stored):
     groups = m._log.feed.groups = Groups(m._runtime, m._stored, 10, decode, SOON)
     m._stored.ask(groups.join, "g", Callback(handle), None)
     m.setdefault("a")
-    wait_until(stored.is_clean)
-    assert heard == [0, 1, 2]
+    manual_clock.advance(1)
+    assert (heard, stored.is_clean()) == ([0, 1, 2], True)
 
 
 @pytest.mark.parametrize("retry", [None, 3])
@@ -453,42 +468,40 @@ def test_events_behind_a_hung_callback_wait_in_the_store_not_in_memory(hung, sto
 
 
 @pytest.mark.parametrize("writes", range(1, 11))
-def test_a_crash_between_any_two_writes_loses_nothing(connect, store, stored, join, writes):
+def test_a_crash_between_any_two_writes_loses_nothing(
+    connect, store, stored, join, intercept, manual_clock, writes
+):
     """The holder's writes are split into single records, and it dies after some of them."""
-    program = """
-        import os, sys, threading, time
-        from timeoutmap import Retry
-        from timeoutmap._stores import open_store
-        from timeoutmap.shared import SharedTimeoutMap
-        kind, left, failed = type(open_store(sys.argv[1]).records("")), [int(sys.argv[2])], []
-        def swap_one(self, swap, real=kind.swap):
-            (answer,) = real(self, [swap])
-            left[0] -= bool(failed)
-            return answer if left[0] else os._exit(0)
-        kind.swap = lambda self, swaps: [swap_one(self, swap) for swap in swaps]
-        def handle(event):
-            if not failed:
-                failed.append(event)
-                raise OSError
-            os.write(1, f"{event.id}\\n".encode())
-        m = SharedTimeoutMap(
-            1000, store=sys.argv[1], name="m", pauses="count", lease=0.4,
-            retry=Retry(delay=0.05), on_error=lambda *_: None,
-        )
-        m.subscribe(handle, group="g")
-        time.sleep(1000)
-    """
+    failed, handled, logged, left = [], [], [], [writes]
+
+    def swap_one(swap, each):
+        if not left[0]:
+            raise StoreUnavailable("the process is dead")
+        left[0] -= bool(failed)
+        return swap([each])[0]
+
+    def handle(event):
+        if not failed:
+            failed.append(event)
+            raise OSError
+        if left[0]:
+            handled.append(event.id)
+
     join(ignore).close()
-    writer, logged = connect(store), []
+    writer = connect(store)
     writer.subscribe(lambda event: logged.append(event.id), group=None)
     flap(writer, "a", [0])
-    writer.flush()
-    with running(python(program, store, writes), stdout=subprocess.PIPE) as holder:
-        handled = list(map(int, holder.stdout))
+    intercept("swap", lambda swap, swaps: [swap_one(swap, each) for each in swaps])
+    holder = join(handle, Retry(delay=1), lease=4)
+    manual_clock.advance(20)
+    assert left == [0]
+    with suppress(StoreUnavailable):
+        holder.close()
+    left[0] = inf  # from now on, the writes are its successor's
     writer.setdefault("a")
-    writer.flush()
-    join(lambda event: handled.append(event.id), lease=0.4)
-    wait_until(stored.is_clean)
+    join(lambda event: handled.append(event.id), lease=4)
+    manual_clock.advance(4)
+    assert stored.is_clean()
     assert list(dict.fromkeys(handled)) == logged
     assert handled[-1] == logged[-1]
 
@@ -531,21 +544,18 @@ def test_a_queue_that_a_former_holder_adds_late_is_void(former_holder, join, sto
     assert receiver.got == expected
 
 
-def test_a_holder_that_has_lost_its_lease_stops_retrying(join, stored):
+def test_a_holder_that_has_lost_its_lease_stops_retrying(join, stored, manual_clock):
     m = join(receiver := Receiver("a"), lease=0.4)
     m.setdefault("a")
-    wait_until(stored.parked)
-
-    def take_over():
-        old = stored.record()
-        long_lease = f"{old.body.rpartition(' ')[0]} {10**15}"
-        new = old._replace(version="theirs", task="rival", wake=10**15, body=long_lease)
-        return stored.groups.swap([Swap("g", old.version, new)])[0]
-
-    wait_until(take_over)
-    outlast(0.4, m.flush)
+    manual_clock.advance(0.1)
+    assert (stored.parked(), len(receiver.tried)) == (1, 6)
+    old = stored.record()
+    long_lease = f"{old.body.rpartition(' ')[0]} {10**15}"
+    new = old._replace(version="theirs", task="rival", wake=10**15, body=long_lease)
+    assert stored.groups.swap([Swap("g", old.version, new)]) == [True]
+    manual_clock.advance(0.4)
     before = len(receiver.tried), stored.queues.scan("")
-    outlast(0.2, m.flush)
+    manual_clock.advance(10)
     assert (len(receiver.tried), stored.queues.scan("")) == before
     assert stored.record().version == "theirs"
 

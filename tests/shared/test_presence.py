@@ -1,7 +1,6 @@
 """`Presence` on a store."""
 
 import random
-from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import pytest
@@ -27,7 +26,7 @@ def worker(store, stack):
 
 def test_it_gives_the_same_events_as_in_memory(worker, manual_clock):
     dice, chats = random.Random(2), [Presence(linger=0, clock=manual_clock)]
-    chats.append(worker(timeout=1000, typing_for=1000, linger=0))
+    chats.append(worker(timeout=1000, typing_for=1000, linger=0, clock=manual_clock))
     heard = [[], []]
     for chat, events in zip(chats, heard, strict=True):
         chat.subscribe(events.append)
@@ -60,20 +59,24 @@ def test_devices_on_different_workers_are_one_person(worker):
     assert heard == [MemberLeft("x", "ann"), StatusChanged("ann", Status.OFFLINE, Status.ONLINE)]
 
 
-def test_another_worker_fires_a_dead_workers_timers(worker):
-    watcher, heard = worker(), []
-    watcher.subscribe(heard.append)
-    with worker(timeout=0.5, typing_for=0.1, remember=2) as doomed:
+def test_another_worker_fires_a_dead_workers_timers(worker, manual_clock):
+    watcher, heard, began = worker(clock=manual_clock), [], manual_clock.now()
+    watcher.subscribe(lambda event: heard.append((event, manual_clock.read() / 1e9)))
+    with worker(timeout=50, typing_for=10, remember=200, clock=manual_clock) as doomed:
         doomed.typing("x", "ann")
-    wait_until(lambda: len(heard) == 4)
-    assert heard[2:] == [TypingStopped("x", "ann"), StatusChanged("ann", "offline", "online")]
-    assert timedelta(seconds=0.5) <= datetime.now(UTC) - watcher.last_seen("ann") < timedelta(1)
-    wait_until(lambda: watcher.last_seen("ann") is None)
+    manual_clock.advance(249.999)
+    assert heard[2:] == [
+        (TypingStopped("x", "ann"), 10),
+        (StatusChanged("ann", "offline", "online"), 50),
+    ]
+    assert watcher.last_seen("ann") == began
+    manual_clock.advance(0.001)
+    assert watcher.last_seen("ann") is None
 
 
-def test_a_second_disconnect_may_shorten_a_linger_but_not_lengthen_it(worker):
-    one, two = worker(linger=0), worker(linger=0)
-    lingers = {"shortened": (1000, 0.1), "not lengthened": (0.4, 1000), "left": (1000, None)}
+def test_a_second_disconnect_may_shorten_a_linger_but_not_lengthen_it(worker, manual_clock):
+    one, two = (worker(linger=0, clock=manual_clock) for _ in range(2))
+    lingers = {"shortened": (1000, 1), "not lengthened": (4, 1000), "left": (1000, None)}
     for device, (first, _) in lingers.items():
         one.heartbeat("ann", device)
         one.disconnect("ann", device, linger=first)
@@ -81,7 +84,10 @@ def test_a_second_disconnect_may_shorten_a_linger_but_not_lengthen_it(worker):
     for device, (_, second) in lingers.items():
         two.disconnect("ann", device, linger=second)
     two.flush()
-    wait_until(lambda: two.devices("ann") == {"left"})
+    manual_clock.advance(1)
+    assert two.devices("ann") == {"not lengthened", "left"}
+    manual_clock.advance(3)
+    assert two.devices("ann") == {"left"}
 
 
 def test_max_keys_limits_the_users_of_all_workers(worker):
@@ -128,8 +134,8 @@ def test_every_copy_agrees_after_workers_race(worker):
             mirror.check(chat, ROOMS)
 
 
-def test_bad_input_is_refused_in_the_caller(worker, manual_clock):
+def test_bad_input_is_refused_in_the_caller(worker):
     with pytest.raises(TimeoutMapError, match="room or device"):
         worker().heartbeat("ann", device=object())
-    with pytest.raises(TimeoutMapError, match="leave out clock and pauses"):
-        worker(clock=manual_clock)
+    with pytest.raises(TimeoutMapError, match="leave out pauses"):
+        worker(pauses="count")

@@ -12,8 +12,8 @@ from timeoutmap import DeviceTimedOut, InfoChanged, Presence, Retry, StatusChang
 
 
 @pytest.fixture
-def worker(open_chat, store):
-    return partial(open_chat, store)
+def worker(open_chat, store, manual_clock):
+    return partial(open_chat, store, clock=manual_clock)
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def relay(redis_url, stack):
     return stack.enter_context(Relay(redis_url))
 
 
-def test_a_silent_tab_is_named_to_every_worker_and_once_to_a_group(worker):
+def test_a_silent_tab_is_named_to_every_worker_and_once_to_a_group(worker, manual_clock):
     chats, each, group = [worker(timeout=0.3), worker(timeout=1000)], [], []
     for chat in chats:
         chat.on_timeout(each.append)
@@ -30,22 +30,21 @@ def test_a_silent_tab_is_named_to_every_worker_and_once_to_a_group(worker):
     chats[0].heartbeat("ann", device=("tab", 1))
     chats[0].heartbeat("ann", device="closed")
     chats[0].disconnect("ann", device="closed", linger=0.1)
-    wait_until(lambda: group)
-    settle(*chats)
+    manual_clock.advance(0.3)
     assert (each, group) == (group * 2, [DeviceTimedOut("ann", ("tab", 1))])
     assert chats[0].devices("ann") == {"phone"}
 
 
-def test_info_is_forgotten_after_the_user(worker):
+def test_info_is_forgotten_after_the_user(worker, manual_clock):
     chat, heard = worker(timeout=0.3, remember=0.1), []
     chat.subscribe(heard.append, users=["ann"])
     chat.heartbeat("ann")
     chat.set_info("ann", 1)
-    wait_until(lambda: len(heard) == 4)
+    manual_clock.advance(0.4)
     assert heard[2:] == [StatusChanged("ann", "offline", "online"), InfoChanged("ann", None)]
 
 
-def test_a_group_retries_in_order_and_passes_to_another_worker(worker):
+def test_a_group_retries_in_order_and_passes_to_another_worker(worker, manual_clock):
     options = {"lease": 1, "retry": Retry(attempts=5, delay=0.01)}
     errors, saved, failures = [], [], [OSError(), OSError()]
     first = worker(**options, on_error=lambda error, event: errors.append(event))
@@ -59,14 +58,14 @@ def test_a_group_retries_in_order_and_passes_to_another_worker(worker):
     first.join("x", "ann")
     first.heartbeat("bob")
     first.set_info("ann", 1)
-    wait_until(lambda: len(saved) == 2)
+    manual_clock.advance(0.03)
     assert saved == [StatusChanged("ann", "online", "offline"), InfoChanged("ann", 1)]
     assert (errors, saved[0].last_seen is None) == (saved[:1] * 2, False)
     first.close()
     (second := worker(**options)).set_info("ann", 2)
     second.flush()
     second.subscribe(save, users=["ann"], group="db")
-    wait_until(lambda: len(saved) > 2)
+    manual_clock.advance(0)
     assert saved[2:] == [InfoChanged("ann", 2)]
 
 
@@ -161,7 +160,7 @@ def test_contacts_takes_one_round_trip(open_chat, relay):
         chat.contacts(["ann"])
 
 
-def test_a_reader_with_other_timers_changes_no_one(worker):
+def test_a_reader_with_other_timers_changes_no_one(worker, manual_clock):
     writer = worker(timeout=1000, away_after=None, typing_for=1000)
     writer.typing("x", "ann")
     writer.set_info("bob", 1)
@@ -169,16 +168,18 @@ def test_a_reader_with_other_timers_changes_no_one(worker):
     reader = worker(timeout=0.05, away_after=0.05, typing_for=0.05, remember=0.05)
     news = listening(reader, reader.flush)
     reader.heartbeat("ann", device="tab")
-    wait_until(lambda: (reader.flush(), reader.devices("ann") == {None})[1])
-    outlast(0.1, reader.sweep)
+    manual_clock.advance(0.05)
+    assert reader.devices("ann") == {None}
+    manual_clock.advance(10)
     assert (news(), reader.typists("x"), reader.status("ann")) == ([], {"ann"}, "online")
 
 
-def test_a_rolling_deploy_shows_no_flicker(worker):
+def test_a_rolling_deploy_shows_no_flicker(worker, manual_clock):
     watcher, old = worker(), worker(away_after=0.05, linger=0)
     for user in range(10):
         old.join("x", user, device="old")
-    wait_until(lambda: [*watcher.users().values()] == ["away"] * 10)
+    manual_clock.advance(0.05)
+    assert [*watcher.users().values()] == ["away"] * 10
     watcher.activity(0, device="old")
     watcher.flush()
     news, new = listening(watcher, watcher.flush), worker()
@@ -187,7 +188,8 @@ def test_a_rolling_deploy_shows_no_flicker(worker):
     old.close()
     for user in range(10):
         new.join("x", user, device="new")
-    wait_until(lambda: all(watcher.devices(user) == {"new"} for user in range(10)))
+    manual_clock.advance(0.7)
+    assert all(watcher.devices(user) == {"new"} for user in range(10))
     assert (news(), watcher.status(0), len(watcher.members("x"))) == ([], "online", 10)
 
 
