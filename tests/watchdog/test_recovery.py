@@ -3,7 +3,9 @@
 import sqlite3
 from contextlib import closing
 
+import psycopg
 import pytest
+import redis
 from support import at
 
 from timeoutmap import DataLost, Retry
@@ -12,8 +14,6 @@ from timeoutmap.schedule import cron
 from timeoutmap.shared._groups.parked import ParkedEvents
 from timeoutmap.watchdog import Down, FeedLost, Health, Watchdog
 from timeoutmap.watchdog._watchdog import open_stored
-
-on_sqlite = pytest.mark.parametrize("stopped", ["sqlite"], indirect=True)
 
 
 def ignore(error, event):
@@ -28,6 +28,27 @@ def other_process(stopped, timeout=60, **options):
 
 def summary(dog):
     return {key: (each.health, each.timeout) for key, each in dog.watched().items()}
+
+
+def back_up(url, stack):
+    """Return a function that puts the store back as it is now."""
+    if url.startswith("sqlite"):
+        live, backup = (
+            stack.enter_context(closing(sqlite3.connect(path)))
+            for path in (url.removeprefix("sqlite:///"), ":memory:")
+        )
+        live.backup(backup)
+        return lambda: backup.backup(live)
+    if url.startswith("redis"):
+        client = stack.enter_context(redis.Redis.from_url(url))
+        dumps = {name: client.dump(name) for name in client.scan_iter()}
+        return lambda: (client.flushall(), [client.restore(n, 0, d) for n, d in dumps.items()])
+    db = stack.enter_context(psycopg.connect(url, autocommit=True))
+    listing = "SELECT tablename FROM pg_tables WHERE tablename LIKE 'timeoutmap%'"
+    tables = [name for (name,) in db.execute(listing)]
+    for name in tables:
+        db.execute(f"CREATE TEMP TABLE old_{name} AS TABLE {name}")
+    return lambda: [db.execute(f"DELETE FROM {n}; INSERT INTO {n} TABLE old_{n}") for n in tables]
 
 
 @pytest.fixture
@@ -127,23 +148,18 @@ def test_calls_that_come_after_a_loss_win_over_a_frozen_copy(stopped, lose):
     assert summary(frozen) == {"changed": (Health.NEW, 90), "kept": (Health.NEW, 10)}
 
 
-@on_sqlite
 @pytest.mark.parametrize("has_newer_writes", [False, True])
 def test_a_rollback_is_a_loss(stopped, stack, has_newer_writes):
-    live, backup = (
-        stack.enter_context(closing(sqlite3.connect(path)))
-        for path in (stopped.url.removeprefix("sqlite:///"), ":memory:")
-    )
     dog, alarms = stopped.make(60, on_error=ignore), []
     dog.on_alarm(alarms.append, group="pager")
     dog.forget("again")
     stopped.advance(1)
-    live.backup(backup)
+    roll_back = back_up(stopped.url, stack)
     with other_process(stopped) as other:
         other.heartbeat("again")
         other.fail("failed", "disk")
     stopped.advance(1)
-    backup.backup(live)
+    roll_back()
     if has_newer_writes:
         with other_process(stopped) as other:
             other.heartbeat("newer")
