@@ -175,6 +175,25 @@ def test_a_slot_that_kills_its_workers_is_given_up(sqlite_url):
         wait_until(lambda: (jobs.run_pending(), jobs.get("bystander") is None)[1])
 
 
+def test_a_start_with_an_earlier_clock_takes_over_a_killed_workers_run(job_store):
+    program = """
+        import os, sys
+        from datetime import UTC, datetime, timedelta
+        from timeoutmap.schedule import Scheduler, once
+        from timeoutmap.testing import ManualClock
+        clock = ManualClock(datetime.now(UTC).replace(microsecond=0) + timedelta(minutes=30))
+        jobs = Scheduler(store=sys.argv[1], lease=0.2, clock=clock)
+        jobs.task("work")(lambda: os._exit(9))
+        jobs.add("a", once(0), "work")
+        jobs.run_pending()
+    """
+    assert subprocess.run(python(program, job_store)).returncode == 9
+    with Scheduler(store=job_store) as jobs:
+        attempts = []
+        jobs.task("work")(lambda: attempts.append(current_run().attempt))
+        assert wait_until(lambda: attempts, 10) == [2]
+
+
 def test_a_long_run_keeps_its_lease_and_another_process_changes_jobs(job_store):
     attempts = []
 

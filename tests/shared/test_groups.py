@@ -249,15 +249,16 @@ def test_waits_grow_and_the_last_failure_is_a_loss(join, stored, caplog, manual_
     assert stored.is_clean()
 
 
-def test_a_failure_holds_up_only_its_key_which_keeps_its_order(join, stored):
+def test_a_failure_holds_up_only_its_key_which_keeps_its_order(join, stored, manual_clock):
     m = join(receiver := Receiver("a"))
     waiting, passing = flap(m, "a", range(120)), flap(m, "b", [0])
-    wait_until(lambda: receiver.got == passing and stored.parked() == stored.lag() == 240)
+    manual_clock.advance(0.1)
+    assert (receiver.got, stored.parked(), stored.lag()) == (passing, 240, 240)
     assert set(receiver.tried) == {waiting[0], *passing}
     receiver.down.clear()
     waiting += flap(m, "a", range(120, 140))
-    wait_until(stored.is_clean)
-    assert receiver.got == passing + waiting
+    manual_clock.advance(0.1)
+    assert (receiver.got, stored.is_clean()) == (passing + waiting, True)
 
 
 def test_flush_and_close_do_not_wait_for_a_retry(join, stored):
@@ -320,15 +321,15 @@ def test_a_gap_is_reported_once_and_not_retried(connect, store, lose_data, manua
     assert errors == [(DataLost, Gap())]
 
 
-def test_a_parked_event_that_is_damaged_is_reported_and_the_rest_go_on(join, stored):
+def test_a_parked_event_that_is_damaged_is_reported_and_the_rest_go_on(join, stored, manual_clock):
     with join(Receiver("a")) as m:
         _, second = flap(m, "a", [0])
     first = min(stored.events.scan("")[0])
     stored.events.swap([Swap(first.id, first.version, first._replace(version="v", body="?"))])
     errors, receiver = [], Receiver()
     join(receiver, on_error=lambda error, event: errors.append(type(error)))
-    wait_until(stored.is_clean)
-    assert (receiver.got, wait_until(lambda: errors)) == ([second], [DataLost])
+    manual_clock.advance(0.1)
+    assert (receiver.got, errors, stored.is_clean()) == ([second], [DataLost], True)
 
 
 def test_a_full_server_does_not_stop_the_retries(connect, own_redis):
