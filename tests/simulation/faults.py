@@ -58,10 +58,10 @@ def lose_replies(world, timeout):
 
 
 def slow_down(world, timeout):
-    world.latency = world.random.choice([0.02, 0.1, 0.2, 0.4])
+    world.latency = world.random.choice([0.02, 0.1, 0.3, 0.6, 1])
     with world.condition("slow", _victim(world)):
         world.note(f"a round trip takes {world.latency} s")
-        yield world.random.uniform(2, 10)
+        yield world.random.uniform(2, 10) + 20 * world.latency
 
 
 def keep_pausing(world, timeout):

@@ -9,6 +9,7 @@ from timeoutmap._stores.codec import decode_key
 from timeoutmap._stores.log import TIMED_OUT, lines
 from timeoutmap._stores.protocols import Entry
 from timeoutmap.presence._stored.layout import Note
+from timeoutmap.schedule import every
 from timeoutmap.shared import SharedTimeoutMap
 from timeoutmap.shared._groups import group_space
 from timeoutmap.watchdog import Down, Health, Watchdog
@@ -17,7 +18,7 @@ from timeoutmap.watchdog._stored.layout import decode_event
 from .model import GroupModel, KeysModel
 from .world import LEASE
 
-DEVICES = 5
+KEYS = ["k0", "k1", "k2", "k3", "k4"]
 RETRY = Retry(attempts=1000, delay=0.2, factor=1)
 
 
@@ -35,11 +36,12 @@ class KeysSubject:
         self.world, self.timeout = world, timeout
         self.pauses = "count" if self.may_count_pauses and world.chance(0.25) else "forgive"
         self.options = {"pauses": self.pauses, "lease": LEASE, "retry": RETRY}
-        self.model = KeysModel(world, self.name, timeout, self.pauses == "forgive", self.heals)
+        forgives = self.pauses == "forgive"
+        self.model = KeysModel(world, self.name, KEYS, timeout, forgives, self.heals)
         self.group = GroupModel(world, self.name, may_have_gaps=has_short_log)
         self._cursor = 0
-        for number in range(DEVICES):
-            world.spawn(self._device(f"k{number}"))
+        for key in KEYS:
+            world.spawn(self._device(key))
 
     # What the program does.
 
@@ -133,7 +135,9 @@ class KeysSubject:
     def on_data_lost(self):
         self._cursor = 0
         self._read_log()
-        self.model.on_data_lost()
+        sql = "SELECT key FROM timeoutmap_tag WHERE map = ? AND tag = 'down'"
+        down = [decode_key(key) for (key,) in self.world.db.execute(sql, [self.name])]
+        self.model.on_data_lost(down)
         self.group.on_data_lost()
 
     def check_at_end(self):
@@ -209,11 +213,19 @@ class PresenceSubject(KeysSubject):
         return not is_skipped and super().is_for_group(key)
 
     def _user_of(self, key):
-        return f"u{int(key[1:]) % 3}"
+        return f"u{KEYS.index(key) % 3}"
 
 
 class WatchdogSubject(KeysSubject):
-    name, heals = "watchdog", False
+    """One of its keys is a job, whose silence counts from the next slot of a schedule."""
+
+    name, heals = "watchdog", True
+    JOB = KEYS[0]
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        # The slots are a second apart, and a clock that is set back by less than that is believed.
+        self.model.keys[self.JOB].wait_for_slot = 2
 
     def open(self, **where):
         return Watchdog(self.timeout, on_error=self.on_error, **self.options, **where)
@@ -222,8 +234,10 @@ class WatchdogSubject(KeysSubject):
         member.object.on_alarm(partial(self._page, member), group="pager")
 
     def beat(self, member, key):
-        if self.world.chance(0.1):
-            member.object.expect(key, timeout=self.world.random.choice([None, self.timeout]))
+        if self.world.chance(0.3):
+            timeout = self.world.random.choice([None, self.timeout])
+            schedule = every(seconds=1).in_zone("UTC") if key == self.JOB else None
+            member.object.expect(key, timeout=timeout, schedule=schedule)
         member.object.heartbeat(key)
 
     def remove(self, member, key):
@@ -239,9 +253,6 @@ class WatchdogSubject(KeysSubject):
     def check_at_end(self):
         """Whatever the group has missed, it has been told of each alarm that stands."""
         super().check_at_end()
-        if self.heals:
-            for name, watched in self._any_member().object.watched(Health.DOWN).items():
-                stored = self.model.keys[name].stored
-                since = stored.at if stored and not stored.is_removal else 0
-                is_paged = self.group.handled_at.get(name, -1) >= since
-                self.world.require(is_paged, f"{name} is {watched.health}, and no one was paged")
+        for name in self._any_member().object.watched(Health.DOWN):
+            is_paged = self.group.handled_at.get(name, -1) >= self.model.keys[name].owed_since
+            self.world.require(is_paged, f"{name} is down, and no one was paged")

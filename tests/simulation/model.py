@@ -13,9 +13,10 @@ class MapTime:
     """The least and the most that a map's own time can have run, between two moments."""
 
     def __init__(self, world, timeout, forgives):
-        self._world, self._timeout, self._forgives = world, timeout, forgives
+        self._world, self._timeout, self.forgives = world, timeout, forgives
         self.most = 0.0  # since the start
         self.stepped = 0.0  # the sum of the clock's steps forward
+        self.is_new = False  # then it knows of no pause, until its first write
         self._pauses = []  # each one's end and length
         self._steps_back = []  # since the last poll, each with the time of the write before it
         self._polled_at = self._written_at = self._used_at = 0.0
@@ -24,19 +25,19 @@ class MapTime:
     def on_transaction(self, wrote):
         now, timeout = self._world.now + self.stepped, self._timeout
         gap, self._used_at = now - self._used_at, now
-        if wrote:
-            self._written_at = self._world.now
         if gap > POLL:
             has_caught_up = now - gap - self._paused_at > timeout + 1
             self._pauses_in_a_row = 1 if has_caught_up else self._pauses_in_a_row + 1
             self._paused_at = now
         # Time runs on into a pause. When pauses keep coming, each also counts in part.
         counted = timeout * 2 / 5 + (timeout / 4 if self._pauses_in_a_row > FREE_PAUSES else 0)
-        self.most += min(gap, counted) if self._forgives else gap
+        self.most += min(gap, counted) if self.forgives and not self.is_new else gap
+        if wrote:
+            self._written_at, self.is_new = self._world.now, False
 
     def on_clean_poll(self):
         now = self._world.now
-        if self._forgives and now - self._polled_at > POLL:
+        if self.forgives and now - self._polled_at > POLL:
             self._pauses.append((now, now - self._polled_at))
         # A store whose clock was set back can't tell how long it is since its last write.
         self._pauses += [(now, min(back, now - since)) for back, since in self._steps_back]
@@ -73,6 +74,8 @@ class Key:
     unsure: list[Write] = field(default_factory=list)  # the later ones
     silent_since: float = 0.0
     is_owed_an_alarm: bool = False  # if it stays silent
+    owed_since: float = 0.0  # a page from before this doesn't answer for its present silence
+    wait_for_slot: float = 0.0  # the most by which a schedule puts the start of its silence off
     alarmed_at: float = -inf
     known_to: list = field(default_factory=list)  # the members that have it in their copy
     awaits_healing: bool = False
@@ -81,15 +84,15 @@ class Key:
 class KeysModel:
     """A dead key is reported in time, and no other is unless a fault explains it."""
 
-    def __init__(self, world, name, timeout, forgives, heals):
+    def __init__(self, world, name, keys, timeout, forgives, heals):
         self._world, self._name, self._timeout, self._heals = world, name, timeout, heals
-        self.time, self.keys = MapTime(world, timeout, forgives), {}
+        self.time, self.keys = MapTime(world, timeout, forgives), {key: Key(key) for key in keys}
         self._lost_at = -inf
         self._polls_since_loss = {}
         self._alone, self._alone_since = None, 0.0  # the one member to use the store, unharmed
 
     def on_write(self, member, name, is_removal=False):
-        key, now = self.keys.setdefault(name, Key(name)), self._world.now
+        key, now = self.keys[name], self._world.now
         key.last = Write(member, is_removal, now, self.time.most, self.time.stepped)
         key.unsure.append(key.last)
         key.silent_since = now
@@ -129,10 +132,13 @@ class KeysModel:
         key.alarmed_at, key.known_to = self._world.now, []
         key.is_owed_an_alarm = key.awaits_healing = False
 
-    def on_data_lost(self):
+    def on_data_lost(self, down):
+        """A rollback may leave keys `down`, whose alarms then stand already."""
         self._lost_at, self._polls_since_loss = self._world.now, {}
+        self.time.is_new = True
         for key in self.keys.values():
             key.awaits_healing |= self._heals and key.is_owed_an_alarm
+            key.awaits_healing &= key.name not in down
             key.stored, key.is_owed_an_alarm = None, False
 
     def _note_sent(self, key, member):
@@ -148,12 +154,13 @@ class KeysModel:
             if write.is_removal or age < self._timeout - SLACK:
                 key.stored = write
                 if not (write.is_removal or key.last.is_removal) and key.alarmed_at < write.at:
-                    key.is_owed_an_alarm = True
+                    key.is_owed_an_alarm, key.owed_since = True, write.at
 
     def _check_not_overdue(self, key):
-        if key.is_owed_an_alarm and self._world.now - key.silent_since > self._timeout:
+        longest = key.wait_for_slot + self._timeout + SLACK
+        if key.is_owed_an_alarm and self._world.now - key.silent_since > longest:
             self._world.require(
-                self.time.least_since(key.silent_since) <= self._timeout + SLACK,
+                self.time.least_since(key.silent_since) <= longest,
                 f"{self._name} hasn't reported {key.name}, silent since {key.silent_since:.3f}",
             )
 
@@ -171,7 +178,8 @@ class KeysModel:
             f"{problem} too early, since it was heard at {stored.at:.3f}",
         )
         # Slowness alone is no excuse: keys that beat four times in a timeout stay.
-        if stored.member is self._alone and self._alone_since < stored.at - self._timeout:
+        is_alone = stored.member is self._alone and self._alone_since < stored.at - self._timeout
+        if is_alone and self.time.forgives:
             beats = [stored.at, *later, world.now]
             world.require(
                 max(map(float.__sub__, beats[1:], beats)) > self._timeout / 4 + 0.001,
@@ -191,6 +199,8 @@ class GroupModel:
     def on_handled(self, id, key):
         self.unhandled.pop(id, None)
         self.handled_at[key] = self._world.now
+        if self._may_have_gaps:  # an alarm that is given because it stands has an id of its own
+            self.unhandled = {id: other for id, other in self.unhandled.items() if other != key}
 
     def on_gap(self):
         self._world.require(self._may_have_gaps, f"{self._name}'s group had a gap, with no cause")

@@ -39,12 +39,12 @@ def _play(world, has_short_log):
     # Each run has only a few kinds of subject and of fault. With all of them at once, every alarm
     # would have an excuse, and no fault would last long enough to show what it can do.
     choose = world.random
-    timeout = IDLE_TIMEOUT if world.chance(0.02) else choose.choice([1, 1, 2, 2, 8])
+    timeout = IDLE_TIMEOUT if world.chance(0.02) else choose.choice([1, 1, 2, 2, 8, 8])
     kinds = choose.sample(SUBJECTS, choose.choice([1, 1, 1, 1, 1, 2]))
     faults = choose.sample(FAULTS, choose.choice([1, 2, 3, 5]))
     world.note(f"the timeout is {timeout} s, and the log is {'short' if has_short_log else 'long'}")
     world.subjects += [kind(world, timeout, has_short_log) for kind in kinds]
-    for _ in range(choose.choice([1, 2, 2, 3])):
+    for _ in range(choose.choice([1, 1, 2, 2, 3])):
         world.spawn(_supervise(world))
     world.spawn(_direct(world, faults, timeout))
     while not (world.violations or world.is_over):
@@ -85,7 +85,7 @@ def _direct(world, faults, timeout):
     world.is_calm = True
     for process in world.living:
         process.traps.clear()
-    yield timeout + LEASE + 3
+    yield timeout + LEASE + 4
     for subject in world.subjects:
         subject.check_at_end()
     world.is_over = True
