@@ -89,7 +89,7 @@ class KeysModel:
         self.time, self.keys = MapTime(world, timeout, forgives), {key: Key(key) for key in keys}
         self._lost_at = -inf
         self._polls_since_loss = {}
-        self._alone, self._alone_since = None, 0.0  # the one member to use the store, unharmed
+        self._last_member, self._harmed_at = None, -inf
 
     def on_write(self, member, name, is_removal=False):
         key, now = self.keys[name], self._world.now
@@ -105,12 +105,13 @@ class KeysModel:
 
     def on_transaction(self, member, wrote):
         self.time.on_transaction(wrote)
-        if member is not self._alone:
-            self._alone, self._alone_since = member, self._world.now
+        if self._last_member not in (None, member):  # it may move the time on without the other
+            self.on_harm()
+        self._last_member = member
 
     def on_harm(self):
         """Something worse than slowness has happened."""
-        self._alone = None
+        self._harmed_at = self._world.now
 
     def on_clean_poll(self, member):
         """A member has sent its writes, swept and read the log, with no delay and no failure."""
@@ -147,6 +148,8 @@ class KeysModel:
             if write.at > now - GATHER:
                 return
             key.unsure.remove(write)
+            # A write's stamp may be late by a round trip, but is never later than its arrival.
+            key.silent_since = max(key.silent_since, min(write.at + member.longest_trip, now))
             if write.at <= self._lost_at or (key.stored and write.at < key.stored.at):
                 continue
             # A heartbeat changes nothing if its timeout has passed by the time it arrives.
@@ -178,8 +181,7 @@ class KeysModel:
             f"{problem} too early, since it was heard at {stored.at:.3f}",
         )
         # Slowness alone is no excuse: keys that beat four times in a timeout stay.
-        is_alone = stored.member is self._alone and self._alone_since < stored.at - self._timeout
-        if is_alone and self.time.forgives:
+        if self.time.forgives and self._harmed_at < stored.at - self._timeout:
             beats = [stored.at, *later, world.now]
             world.require(
                 max(map(float.__sub__, beats[1:], beats)) > self._timeout / 4 + 0.001,

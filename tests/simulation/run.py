@@ -26,6 +26,9 @@ def simulate(seed):
         if has_short_log := world.chance(0.15):  # so that a reader who is away misses events
             short = {"LOG_BYTES": 400, "LOG_GRACE_MS": 1000}
             stack.enter_context(patch.multiple("timeoutmap._stores.protocols", **short))
+        if world.chance(0.3):  # so that a few keys take as many round trips as thousands do
+            world.note("each write is a batch of its own")
+            stack.enter_context(patch("timeoutmap.shared._outbox.BATCH", 1))
         stack.enter_context(world.installed())
         try:
             _play(world, has_short_log)

@@ -172,11 +172,13 @@ class FaultyStore(SQLiteStore):
 
     def run(self, step, access):
         member, process = self._member, self._member.process
+        began = process.world.now
         self._travel()
         result = super().run(step, access)
         member.transactions += 1
         member.subject.on_transaction(member, wrote=access is not Access.READ)
         self._travel()
+        member.longest_trip = max(member.longest_trip, process.world.now - began)
         if process.suffers("losing replies") and process.world.chance(0.3):
             member.mishaps += 1
             raise StoreUnavailable("the reply was lost")
@@ -243,6 +245,7 @@ class Member:
         self.object, self.stores = None, []
         self.is_open = self.is_busy = False
         self.transactions = self.mishaps = 0
+        self.longest_trip = 0.0
         self._is_set_up = False
         self._due = float("inf")
         self.wake(self.world.random.uniform(0, 0.01))
