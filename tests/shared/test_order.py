@@ -386,7 +386,8 @@ def test_a_live_heartbeat_among_stale_ones_counts_as_on_the_local_map(connect, w
 
 def test_a_slow_link_is_not_taken_for_a_pause(connect, server, stack):
     relay, gone = stack.enter_context(Relay(server)), []
-    trips = 12 if relay.url.startswith("postgres") else 6  # there, each write takes two
+    # It takes two steps to learn that the link is slow. On PostgreSQL each takes two trips.
+    trips = 16 if relay.url.startswith("postgres") else 8
     m = connect(relay.url, 3, pauses="forgive")
     m.on_timeout(gone.append, group=None)
     relay.latency, began = 0.2, time.monotonic()

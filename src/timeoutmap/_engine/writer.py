@@ -94,6 +94,8 @@ class Writer:
     A key that keeps losing that race stays in the outbox, and holds up no other.
     """
 
+    is_one_step = False
+
     def __init__(self, steps: Steps, rule: StoredRule) -> None:
         self._is_behind = False  # whether a key has been left for a later try
         self._steps, self._rule = steps, rule

@@ -39,6 +39,9 @@ Slot: TypeAlias = str | Request
 class Writes(Protocol[W]):
     """One kind of write, and how the store takes it."""
 
+    is_one_step: bool
+    """Whether a batch takes a single step. If not, a nested send may leave some of it behind."""
+
     def merge(self, older: W, newer: W) -> W: ...
 
     def count(self, write: W) -> int:
@@ -153,8 +156,8 @@ class Outbox(Generic[W]):
                 self._first.popleft()
             batches = list(self._batches())
             for batch in batches:
-                # A nested send may leave writes behind, which must go on holding the time back.
-                if batch is batches[-1] and not is_nested:
+                # What may be left behind must go on holding the map's time back.
+                if batch is batches[-1] and (self._writes.is_one_step or not is_nested):
                     self._lag.note_last_batch()
                 began_ns = self._read_clock()
                 try:

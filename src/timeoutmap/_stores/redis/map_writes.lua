@@ -86,7 +86,7 @@ local function write(operation, name, key, made, detail, timeout)
     key = {deadline = '0', timeout = false, seen = '0', beat = made, born = made, valued = removed, timed = removed}
   end
   local seen = operation == 'B' and (made_us - made_us % 1000) / 1000 - meta.skew or wall
-  local added_us, excused = made_us, idled_since(seen)
+  local added_us, excused = made_us, idled_since(seen + TRANSIT_MS)
   if detail ~= '' then
     value, valued, own, timed, seen_at = match(detail, '\t([^\t]*)\t(%d+)\t(%d+)\t(%d+)\t(%d+)')
     valued, timed = math.min(valued, made_us), math.min(timed, made_us)
@@ -189,7 +189,7 @@ local function take_alike(text, timeout)
   local names = split(text)
   local made_us = math.min(string.sub(table.remove(names, 1), 2), clock_us)
   local made, seen = int(made_us), math.floor(made_us / 1000) - meta.skew
-  local age, seen_text = math.max(since(seen) - idled_since(seen), 0), int(seen)
+  local age, seen_text = math.max(since(seen) - idled_since(seen + TRANSIT_MS), 0), int(seen)
   local deadline, heard_now = int(now - age + timeout), as_heard(made, seen_text)
   local marks_new, tail = format('%s %d %d', made, meta.forgotten, meta.forgotten), '\t' .. seen_text .. '\t'
   local is_stale = age > timeout or made_us < meta.forgotten
@@ -249,7 +249,7 @@ function steps.sweep()
   local wait = earliest and earliest + 1 - least_live
   -- Most polls change nothing, and so needn't reach the replicas or the append-only file.
   local least_left = meta.idle > 0 and meta.idle / 2 or advance - math.min(math.floor(advance / 2), 200)
-  local running_out = forgives and advance > 0 and stops_at - wall <= least_left
+  local running_out = forgives and advance > lead / 2 and stops_at - wall <= least_left
   if #due > 0 or not is_current or back > 0 or running_out or must_forget() then
     save(#due == 0 and (not wait or wait >= IDLE_AFTER_MS))
   end

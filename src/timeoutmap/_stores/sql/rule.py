@@ -104,7 +104,8 @@ class MapTime:
         """Return whether a poll that has found nothing due must write all the same."""
         meta, advance = self._meta, self._advance(pace)
         least_left = meta.idle // 2 or advance - min(advance // 2, 200)
-        running_out = advance > 0 and self.stops_at - self.wall <= least_left
+        # If heartbeats have waited so long as to use up half the lead, it is better to send those.
+        running_out = advance > pace.lead / 2 and self.stops_at - self.wall <= least_left
         return (running_out and meta.pauses == "forgive") or self.was_set_back or self.must_forget
 
     def run_on(self, pace: Pace, wait: int | None = 0) -> None:
@@ -284,8 +285,8 @@ class Changes:
         sets_timeout = bool(detail.timeout) and timed_us >= key.timed
         span = (detail.timeout if sets_timeout else key.timeout) or timeout
         seen = time.wall_of(made_us) if kind == BEAT else time.wall
-        # An outage may have kept the write waiting, and no poll of an idle map would have noticed.
-        excused = time.idled_since(seen)
+        # If an outage has kept the write waiting, an idle map's time has run on regardless.
+        excused = time.idled_since(seen + TRANSIT_MS)
         if detail.seen_at:
             seen = min(seen, detail.seen_at)
         age = max(time.since(seen) - excused, 0)
