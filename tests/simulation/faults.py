@@ -15,6 +15,12 @@ def _a_while(world, timeout):
     return world.random.choice([0.1, 0.5, 1, 2]) * world.random.uniform(0.5, 1.5) * min(timeout, 20)
 
 
+def _pauses(world, timeout):
+    """Return enough of them to outlast the limit on forgiveness."""
+    pause = world.random.uniform(1, 6)
+    return [pause] * (int(6 * timeout / pause) + 10)
+
+
 def crash(world, timeout):
     victim = _victim(world)
     for process in [victim] if victim else world.living:
@@ -28,6 +34,13 @@ def deploy(world, timeout):
         for process in world.living:
             process.close()
         yield _a_while(world, timeout)
+
+
+def take_the_pager_away(world, timeout):
+    with world.condition("without a pager"):
+        yield from deploy(world, timeout)
+        yield _a_while(world, timeout) + 2 * timeout
+    yield from deploy(world, timeout)
 
 
 def freeze(world, timeout):
@@ -66,8 +79,7 @@ def slow_down(world, timeout):
 
 def keep_pausing(world, timeout):
     """As when an event loop makes a blocking call in each round."""
-    pause = world.random.uniform(1, 3)
-    for _ in range(int(3 * min(timeout, 20) / pause) + 12):
+    for pause in _pauses(world, timeout):
         with world.condition("frozen"):
             yield pause
         yield 0.12
@@ -75,9 +87,8 @@ def keep_pausing(world, timeout):
 
 def run_from_cron(world, timeout):
     """Nothing runs but a checker, which opens, polls and closes."""
-    pause = world.random.uniform(2, 5)
     with world.condition("kept from starting"):
-        for _ in range(int(3 * min(timeout, 20) / pause) + 12):
+        for pause in _pauses(world, timeout):
             for process in world.living:
                 process.close()
             yield pause
@@ -122,9 +133,17 @@ def empty(world, timeout):
     yield 0
 
 
+def empty_behind_a_back(world, timeout):
+    """A process wakes with a copy that the others have long since outdated."""
+    with world.condition("frozen", _victim(world)):
+        yield from empty(world, timeout)
+        yield _a_while(world, timeout) + timeout
+
+
 FAULTS = [
     crash,
     deploy,
+    take_the_pager_away,
     freeze,
     freeze_in_a_step,
     cut_off,
@@ -136,4 +155,5 @@ FAULTS = [
     reboot_without_a_clock,
     roll_back,
     empty,
+    empty_behind_a_back,
 ]

@@ -39,14 +39,18 @@ class KeysSubject:
         forgives = self.pauses == "forgive"
         self.model = KeysModel(world, self.name, KEYS, timeout, forgives, self.heals)
         self.group = GroupModel(world, self.name, may_have_gaps=has_short_log)
-        self._cursor = 0
+        self._cursor, self._meta = 0, []
         for key in KEYS:
             world.spawn(self._device(key))
 
     # What the program does.
 
     def set_up(self, member):
-        member.object.on_timeout(partial(self._page, member), group="pager")
+        if not member.process.suffers("without a pager"):
+            self.add_pager(member.object, partial(self._page, member))
+
+    def add_pager(self, watcher, page):
+        watcher.on_timeout(page, group="pager")
 
     def poll(self, member):
         return member.object._runtime.source._round()
@@ -106,7 +110,9 @@ class KeysSubject:
     # What the checks are told.
 
     def on_transaction(self, member, wrote):
-        self.model.on_transaction(member, wrote)
+        # A write of a group's records leaves the map as it is.
+        before, self._meta = self._meta, self._read_meta() if wrote else self._meta
+        self.model.on_transaction(member, wrote=self._meta != before)
         if any(map(member.process.suffers, ("cut off", "losing replies", "frozen"))):
             self.model.on_harm()
         if wrote:
@@ -133,7 +139,7 @@ class KeysSubject:
         self.model.time.on_clock_step(seconds)
 
     def on_data_lost(self):
-        self._cursor = 0
+        self._cursor, self._meta = 0, self._read_meta()
         self._read_log()
         sql = "SELECT key FROM timeoutmap_tag WHERE map = ? AND tag = 'down'"
         down = [decode_key(key) for (key,) in self.world.db.execute(sql, [self.name])]
@@ -144,6 +150,10 @@ class KeysSubject:
         self.group.check_at_end()
         owed = [key.name for key in self.model.keys.values() if key.is_owed_an_alarm]
         self.world.require(not owed, f"{self.name} never reported {owed}")
+
+    def _read_meta(self):
+        sql = "SELECT meta FROM timeoutmap_map WHERE map = ?"
+        return self.world.db.execute(sql, [self.name]).fetchall()
 
     def _read_log(self):
         sql = "SELECT previous, last, total, text FROM timeoutmap_log WHERE map = ? AND last > ?"
@@ -230,8 +240,8 @@ class WatchdogSubject(KeysSubject):
     def open(self, **where):
         return Watchdog(self.timeout, on_error=self.on_error, **self.options, **where)
 
-    def set_up(self, member):
-        member.object.on_alarm(partial(self._page, member), group="pager")
+    def add_pager(self, watcher, page):
+        watcher.on_alarm(page, group="pager")
 
     def beat(self, member, key):
         if self.world.chance(0.3):

@@ -23,7 +23,7 @@ def simulate(seed):
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=in_memory))
         stack.enter_context(patch.object(logging.getLogger("timeoutmap"), "disabled", True))
         world = World(seed, Path(folder) / "store.db")
-        if has_short_log := world.chance(0.15):  # so that a reader who is away misses events
+        if has_short_log := world.chance(0.25):  # so that a reader who is away misses events
             short = {"LOG_BYTES": 400, "LOG_GRACE_MS": 1000}
             stack.enter_context(patch.multiple("timeoutmap._stores.protocols", **short))
         if world.chance(0.3):  # so that a few keys take as many round trips as thousands do
@@ -42,7 +42,7 @@ def _play(world, has_short_log):
     # Each run has only a few kinds of subject and of fault. With all of them at once, every alarm
     # would have an excuse, and no fault would last long enough to show what it can do.
     choose = world.random
-    timeout = IDLE_TIMEOUT if world.chance(0.02) else choose.choice([1, 1, 2, 2, 8, 8])
+    timeout = IDLE_TIMEOUT if world.chance(0.01) else choose.choice([1, 1, 1, 2, 2, 15])
     kinds = choose.sample(SUBJECTS, choose.choice([1, 1, 1, 1, 1, 2]))
     faults = choose.sample(FAULTS, choose.choice([1, 2, 3, 5]))
     world.note(f"the timeout is {timeout} s, and the log is {'short' if has_short_log else 'long'}")

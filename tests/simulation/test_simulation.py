@@ -14,6 +14,12 @@ def test_every_promise_holds(seed):
     assert not world.violations, describe_failure(seed, world)
 
 
+def test_the_seeds_give_the_checks_something_to_check():
+    happenings = "".join(line for seed in range(10) for line in simulate(seed).trace)
+    for words in "logs an alarm", "pages for", "runs often", "is gone":
+        assert words in happenings
+
+
 def test_a_seed_replays_exactly_in_a_process_that_orders_its_sets_otherwise():
     seeds = range(4)
     code = f"from simulation.run import simulate\nfor s in {seeds}: print(simulate(s).trace)"
