@@ -40,6 +40,7 @@ class KeysSubject:
         self.model = KeysModel(world, self.name, KEYS, timeout, forgives, self.heals)
         self.group = GroupModel(world, self.name, may_have_gaps=has_short_log)
         self._cursor, self._meta = 0, []
+        self._has_swept = False
         for key in KEYS:
             world.spawn(self._device(key))
 
@@ -53,7 +54,10 @@ class KeysSubject:
         watcher.on_timeout(page, group="pager")
 
     def poll(self, member):
-        return member.object._runtime.source._round()
+        source = member.object._runtime.source
+        planned, seconds = source._next_poll, source._round()
+        self._has_swept = source._next_poll != planned  # some rounds only send
+        return seconds
 
     def key_of(self, event):
         return event.key
@@ -71,6 +75,8 @@ class KeysSubject:
                 yield self.timeout / 4
             if member and member.is_ready and world.chance(0.3):
                 self._write(member, key, self.remove, is_removal=True)
+            if world.chance(0.2):  # it never comes back
+                return
             yield self.timeout * world.random.uniform(0.5, 5) + 1
 
     def _any_member(self):
@@ -129,7 +135,8 @@ class KeysSubject:
         return bool(self.world.db.execute(sql, [group_space(self.name)]).fetchall())
 
     def on_clean_poll(self, member):
-        self.model.on_clean_poll(member)
+        if self._has_swept:
+            self.model.on_clean_poll(member)
 
     def on_fault(self, fault):
         if fault.__name__ != "slow_down":

@@ -64,6 +64,12 @@ class Write:
     at: float
     most: float  # this and the next are the `MapTime`'s, when it was made
     stepped: float
+    has_raised: bool = False
+
+    @property
+    def latest_stamp(self):
+        """A stamp may be late by a round trip, though it is never later than the write's arrival."""
+        return self.at + self.member.longest_trip
 
 
 @dataclass
@@ -101,7 +107,7 @@ class KeysModel:
 
     def on_failed_call(self, name):
         """A confirmed write that raised may have taken effect, but isn't sent again."""
-        self.keys[name].last.member = None
+        self.keys[name].last.has_raised = True
 
     def on_transaction(self, member, wrote):
         self.time.on_transaction(wrote)
@@ -144,12 +150,11 @@ class KeysModel:
 
     def _note_sent(self, key, member):
         now = self._world.now
-        for write in [each for each in key.unsure if each.member is member]:
+        for write in [each for each in key.unsure if each.member is member and not each.has_raised]:
             if write.at > now - GATHER:
                 return
             key.unsure.remove(write)
-            # A write's stamp may be late by a round trip, but is never later than its arrival.
-            key.silent_since = max(key.silent_since, min(write.at + member.longest_trip, now))
+            key.silent_since = max(key.silent_since, min(write.latest_stamp, now))
             if write.at <= self._lost_at or (key.stored and write.at < key.stored.at):
                 continue
             # A heartbeat changes nothing if its timeout has passed by the time it arrives.
@@ -162,8 +167,9 @@ class KeysModel:
     def _check_not_overdue(self, key):
         longest = key.wait_for_slot + self._timeout + SLACK
         if key.is_owed_an_alarm and self._world.now - key.silent_since > longest:
+            since = max([key.silent_since, *(write.latest_stamp for write in key.unsure)])
             self._world.require(
-                self.time.least_since(key.silent_since) <= longest,
+                self.time.least_since(since) <= longest,
                 f"{self._name} hasn't reported {key.name}, silent since {key.silent_since:.3f}",
             )
 
