@@ -68,7 +68,7 @@ class Write:
 
     @property
     def latest_stamp(self):
-        """A stamp may be late by a round trip, though it is never later than the write's arrival."""
+        """A write's stamp may be late by a round trip."""
         return self.at + self.member.longest_trip
 
 
@@ -94,12 +94,15 @@ class KeysModel:
         self._world, self._name, self._timeout, self._heals = world, name, timeout, heals
         self.time, self.keys = MapTime(world, timeout, forgives), {key: Key(key) for key in keys}
         self._lost_at = -inf
-        self._polls_since_loss = {}
+        self._polls_since_loss, self._steps_known = {}, {}  # by member
         self._last_member, self._harmed_at = None, -inf
 
     def on_write(self, member, name, is_removal=False):
         key, now = self.keys[name], self._world.now
-        key.last = Write(member, is_removal, now, self.time.most, self.time.stepped)
+        # A process learns of a step of the store's clock from its next poll.
+        stepped = self._steps_known.get(member, 0)
+        most = self.time.most - (self.time.stepped - stepped)
+        key.last = Write(member, is_removal, now, most, stepped)
         key.unsure.append(key.last)
         key.silent_since = now
         if is_removal:
@@ -122,6 +125,7 @@ class KeysModel:
     def on_clean_poll(self, member):
         """A member has sent its writes, swept and read the log, with no delay and no failure."""
         self.time.on_clean_poll()
+        self._steps_known[member] = self.time.stepped
         polls = self._polls_since_loss[member] = self._polls_since_loss.get(member, 0) + 1
         for key in self.keys.values():
             if key.is_owed_an_alarm and member not in key.known_to:
