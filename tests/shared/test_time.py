@@ -15,6 +15,7 @@ from timeoutmap._stores import open_store
 from timeoutmap._stores.protocols import BEAT, PAUSES_KEPT, Pace, Terms
 from timeoutmap._stores.redis.server import Server
 from timeoutmap.shared import SharedTimeoutMap
+from timeoutmap.shared._steps import Steps
 from timeoutmap.testing import ManualClock
 from timeoutmap.viewer import StoreView
 from timeoutmap.watchdog import Down, Watchdog
@@ -345,3 +346,26 @@ def test_a_retry_comes_after_its_wait_at_the_latest(connect, store):
     connect(store, 1, clock=earlier, retry=Retry(delay=5)).on_timeout(heard.append, group="g")
     earlier.advance(5)
     assert heard == [TimeOut("a", 1)]
+
+
+def test_a_slow_worker_does_not_undo_a_later_heartbeat_of_a_device(
+    store, clock, stack, monkeypatch
+):
+    slow, quick = (stack.enter_context(Presence(30, store=store, clock=clock)) for _ in range(2))
+    quick.heartbeat("ann", device="phone")
+    clock.advance(1)
+    revise, timeouts = Steps.revise, []
+    slow.on_timeout(lambda event: timeouts.append(clock.now()))
+
+    def revise_late(steps, revisions):
+        monkeypatch.undo()
+        clock.jump(20)
+        quick.heartbeat("ann", device="phone")
+        quick.flush()
+        return revise(steps, revisions)
+
+    monkeypatch.setattr(Steps, "revise", revise_late)
+    slow.join("lobby", "ann", device="phone")
+    slow.flush()
+    clock.advance(60)
+    assert timeouts == [at(51)]

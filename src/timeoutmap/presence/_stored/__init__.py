@@ -107,7 +107,7 @@ class StoredPresence:
         case = case._replace(inputs=inputs)
         intake = Intake(case, person, self._timing)
         intake.run()
-        update = Edits(case, intake.change, intake.ledger).as_update()
+        update = Edits(case, intake.change, intake.ledger, self._timing).as_update()
         self._healer.note_run(case, intake.change, intake.ledger, self._clock.read())
         if len(case.known.parts) > _BIG:
             if len(self._kept) >= _MOST_KEPT:

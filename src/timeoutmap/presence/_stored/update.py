@@ -294,8 +294,9 @@ class Edits:
     and any process may put it off, so a person who is kept for the next run mustn't go by it.
     """
 
-    def __init__(self, case: Case, change: Transition, ledger: Ledger) -> None:
+    def __init__(self, case: Case, change: Transition, ledger: Ledger, timing_ms: Timing) -> None:
         self._case, self._change, self._person, self._ledger = case, change, change.person, ledger
+        self._timing = timing_ms
         self._parts: dict[str, NewPart] = {}
 
     def as_update(self) -> Update:
@@ -367,7 +368,7 @@ class Edits:
             self._parts |= dict.fromkeys(device_names(device), _DELETED)
             if (deadline := person.devices.get(device)) is not None:
                 name = device_name(device, device in person.away, device in person.closing)
-                self._write_timer(name, device_name(device), deadline)
+                self._write_timer(name, device_name(device), deadline, self._timing.timeout)
                 person.devices.start(device, FAR)
 
     def _write_typing(self) -> None:
@@ -375,16 +376,19 @@ class Edits:
         for room in self._ledger.typing:
             self._parts[name := typing_name(room)] = _DELETED
             if (deadline := typing.get(room)) is not None:
-                self._write_timer(name, name, deadline)
+                self._write_timer(name, name, deadline, self._timing.typing_for)
                 typing.start(room, FAR)
 
-    def _write_timer(self, name: str, name_in_ledger: str, deadline: int) -> None:
+    def _write_timer(self, name: str, name_in_ledger: str, deadline: int, span: int) -> None:
         ledger = self._ledger
         if deadline == FAR:  # no call has moved it, so its row stays as it is
             del self._parts[name]
         else:
             stamp, seen = ledger.set_at(name_in_ledger), ledger.seen.get(name_in_ledger, 0)
-            self._parts[name] = NewPart(str(stamp), deadline, seen)
+            # Another process may refresh the row before this is stored, and that must stand.
+            row = self._case.rows.get(name)
+            race = (span, row.seen) if row else ()
+            self._parts[name] = NewPart(str(stamp), deadline, seen, *race)
 
     def _write_holds(self) -> None:
         for pair in self._ledger.holds:
