@@ -94,8 +94,6 @@ class Writer:
     A key that keeps losing that race stays in the outbox, and holds up no other.
     """
 
-    is_one_step = False
-
     def __init__(self, steps: Steps, rule: StoredRule) -> None:
         self._is_behind = False  # whether a key has been left for a later try
         self._steps, self._rule = steps, rule
@@ -133,7 +131,8 @@ class Writer:
         return _BYTES_AN_INPUT * self.count(write)
 
     def deliver(self, batch: list[tuple[str, Unsent]]) -> None:
-        rest = self._steps.until_in_time(lambda: self._refresh(batch))
+        can_settle = self._replica.exists and not self._replica.is_moving
+        rest = self._steps.until_in_time(lambda: self._refresh(batch, can_settle))
         pending = {key: self._as_backlog(write) for key, write in rest.items()}
         try:
             self._settle(pending, due={}, meanwhile=lambda: None)
@@ -142,7 +141,9 @@ class Writer:
             self._is_behind |= bool(pending)
 
     def hurry(self, batch: list[tuple[str, Unsent]]) -> None:
-        batch[:] = self._steps.until_in_time(lambda: self._refresh(batch)).items()
+        batch[:] = self._steps.until_in_time(
+            lambda: self._refresh(batch, will_settle=False)
+        ).items()
         self._is_behind |= bool(batch)
 
     def sweep(self) -> Swept:
@@ -171,7 +172,9 @@ class Writer:
 
     # Refreshing.
 
-    def _refresh(self, batch: list[tuple[str, Unsent]]) -> dict[str, Unsent] | None:
+    def _refresh(
+        self, batch: list[tuple[str, Unsent]], will_settle: bool
+    ) -> dict[str, Unsent] | None:
         """Put off what deadlines we can. Return the keys that need more, or `None` if too late."""
         rule, keys, stamp = self._rule, self._replica.keys, self._steps.clock.stamper()
         groups: dict[tuple[int, tuple[int, ...]], Refresh] = {}
@@ -190,6 +193,8 @@ class Writer:
                     if (group := groups.get(alike := (made_us // 1000, span_and_seen))) is None:
                         group = groups[alike] = Refresh(made_us, timer[1], [], *timer[2:])
                     group.keys.append(key + SEPARATOR + name)
+        if to_settle and not will_settle:
+            self._steps.lag.note_left_behind()
         missed = self._steps.refresh(list(groups.values())) if groups else set[str]()
         if missed is None:
             return None

@@ -64,8 +64,6 @@ class Heartbeats:
     who still waits has made no later write, so the call may have a new stamp, and goes again.
     """
 
-    is_one_step = True
-
     def __init__(self, steps: Steps, timeout_ms: int) -> None:
         self._steps, self._timeout_ms = steps, timeout_ms
         steps.note_timeout(timeout_ms * MILLISECOND_NS)

@@ -39,9 +39,6 @@ Slot: TypeAlias = str | Request
 class Writes(Protocol[W]):
     """One kind of write, and how the store takes it."""
 
-    is_one_step: bool
-    """Whether a batch takes a single step. If not, a nested send may leave some of it behind."""
-
     def merge(self, older: W, newer: W) -> W: ...
 
     def count(self, write: W) -> int:
@@ -156,8 +153,8 @@ class Outbox(Generic[W]):
                 self._first.popleft()
             batches = list(self._batches())
             for batch in batches:
-                # What may be left behind must go on holding the map's time back.
-                if batch is batches[-1] and (self._writes.is_one_step or not is_nested):
+                # What earlier batches have left behind must go on holding the map's time back.
+                if batch is batches[-1] and not any(batches[:-1]):
                     self._lag.note_last_batch()
                 began_ns = self._read_clock()
                 try:
@@ -221,7 +218,7 @@ class Outbox(Generic[W]):
         with self._lock:
             unsent = [item for batch in batches for item in batch]
             self._sending = []
-            self._lag.note_last_batch()
+            self._lag.note_sent()
             if any(write is not None for _, write in unsent):
                 self._lag.note_write(since_ns)
             if not (unsent or error or self._open or self._closed):

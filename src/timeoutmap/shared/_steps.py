@@ -54,7 +54,8 @@ class Lag:
 
     def clear(self) -> None:
         self._waiting_since = NEVER  # the oldest write that the next send will take
-        self._batched_since = NEVER  # the oldest that this send has taken, until its last batch
+        self._batched_since = NEVER  # the oldest that this send has taken
+        self._carries_the_rest = False  # whether the next step brings the store all of those
         self._delivered_at = -NEVER
 
     def note_write(self, made_ns: int = NEVER) -> None:
@@ -64,7 +65,13 @@ class Lag:
         self._batched_since, self._waiting_since = self._waiting_since, NEVER
 
     def note_last_batch(self) -> None:
-        self._batched_since = NEVER
+        self._carries_the_rest = True
+
+    def note_left_behind(self) -> None:
+        self._carries_the_rest = False
+
+    def note_sent(self) -> None:
+        self._batched_since, self._carries_the_rest = NEVER, False
 
     def note_delivery(self) -> None:
         """The wait behind a step that carried heartbeats is no reason to send more at once."""
@@ -72,7 +79,7 @@ class Lag:
 
     @property
     def oldest_ns(self) -> int:
-        return min(self._waiting_since, self._batched_since)
+        return min(self._waiting_since, NEVER if self._carries_the_rest else self._batched_since)
 
     @property
     def is_pressing(self) -> bool:
