@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Many tests wait for servers and timers, so more workers than cores still pay.
-WORKERS ?= 4
+WORKERS ?= 6
 
 .PHONY: demo chat test test-deploy lint bench soak simulate
 

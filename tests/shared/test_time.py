@@ -369,3 +369,18 @@ def test_a_slow_worker_does_not_undo_a_later_heartbeat_of_a_device(
     slow.flush()
     clock.advance(60)
     assert timeouts == [at(51)]
+
+
+def test_a_heartbeat_counts_if_it_repeats_an_earlier_wall_time(store, stack):
+    clock, alarms = ManualClock(START), []
+    dog = stack.enter_context(Watchdog(10, store=store, clock=clock))
+    dog.on_alarm(alarms.append, group=None)
+    for second in range(3):
+        clock._origin -= 6 * 10**9 * (second == 2)
+        dog.heartbeat("a")
+        clock.advance(2)
+    dog.heartbeat("a")  # at the wall time of the first
+    clock.advance(9)
+    assert (alarms, dog.get("a").health) == ([], "up")
+    clock.advance(1)
+    assert alarms == [Down("a")]

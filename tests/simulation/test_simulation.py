@@ -8,7 +8,8 @@ import pytest
 from simulation.run import describe_failure, simulate
 
 
-@pytest.mark.parametrize("seed", range(60))
+# The later seeds are the first that fail if one or another of the library's mends is taken out.
+@pytest.mark.parametrize("seed", [*range(50), 103, 166, 229, 280, 627, 694])
 def test_every_promise_holds(seed):
     world = simulate(seed)
     assert not world.violations, describe_failure(seed, world)

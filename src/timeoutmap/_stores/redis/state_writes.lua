@@ -7,9 +7,9 @@ function steps.refresh(sent_us, text)
   if clock_us - sent_us > LATE_MS * 1000 then return {clock_us} end
   local names, whens, count, wants_own = {}, {}, 0, false
   for made_us, span, seen_at, keys in string.gmatch(text, '(%d+) (%S+) (%d+)([^\n]*)') do
-    local seen, is_dated = math.floor(math.min(made_us, clock_us) / 1000) - meta.skew, seen_at ~= '0'
-    if is_dated then seen = math.min(seen, seen_at) end
-    local when = {seen = seen, age = since(seen), span = number(span), is_dated = is_dated}
+    local seen = math.floor(math.min(made_us, clock_us) / 1000) - meta.skew
+    if seen_at ~= '0' then seen = math.min(seen, seen_at) end
+    local when = {seen = seen, age = since(seen), span = number(span)}
     wants_own = wants_own or when.span == OWN_SPAN
     for name in string.gmatch(keys, '[^\t]+') do
       count = count + 1
@@ -22,9 +22,9 @@ function steps.refresh(sent_us, text)
   for i = 1, count do
     local name, when = names[i], whens[i]
     local before, is_own = latest[name] or number(heard[i]), when.span == OWN_SPAN
-    if not before or old[i] and number(old[i]) < least_live or is_own and not owns[i] or when.is_dated and before > wall then
+    if not before or old[i] and number(old[i]) < least_live or is_own and not owns[i] or before > wall then
       missed[#missed + 1] = name
-    elseif (before <= when.seen or before > wall) and (is_own or when.age <= when.span) then
+    elseif before <= when.seen and (is_own or when.age <= when.span) then
       n, latest[name] = n + 2, when.seen
       deadlines[n - 1], deadlines[n] = as_text[now - when.age + (is_own and owns[i] or when.span)], name
       hearing[n - 1], hearing[n] = name, as_text[when.seen]

@@ -217,16 +217,14 @@ class Changes:
         key, time, is_own = self.keys.get(name), self._time, span == OWN_SPAN
         if key is None or time.due_at(key.deadline) <= time.now or (is_own and not key.timeout):
             return False
-        was_set_back = key.seen > time.wall
-        if was_set_back and seen_at:  # the two times can't be compared
+        if key.seen > time.wall:  # the clock has been set back, so the two times can't be compared
             return False
         seen = time.wall_of(min(made_us, time.clock_us))
         if seen_at:
             seen = min(seen, seen_at)
         age = time.since(seen)
-        is_latest = seen >= key.seen or was_set_back
         # A row's own span may end before its timer does, so an old sign of life still counts there.
-        if is_latest and (age <= span or is_own):
+        if seen >= key.seen and (age <= span or is_own):
             key.seen, key.deadline = seen, time.now - age + (key.timeout if is_own else span)
             self.changed[name] = None
         return True
