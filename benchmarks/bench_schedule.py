@@ -17,7 +17,7 @@ from croniter import croniter
 from measuring import bytes_held, label
 from report import US
 
-from timeoutmap.schedule import Scheduler, cron, every
+from timeoutmap.schedule import Scheduler, cron, every, once
 
 SIZES = {"memory": 10_000, "SQLite": 2000, "Redis": 2000, "PostgreSQL": 2000}
 LEAD = {place: timedelta(seconds=3 if place == "memory" else 12) for place in SIZES}
@@ -53,6 +53,11 @@ class Ours:
         for n in range(count):
             self.jobs.add(str(n), every(hours=1).starting(first), task, params={"number": n})
 
+    def add_once(self, count, first):
+        self.jobs.task("task")(task)
+        for n in range(count):
+            self.jobs.add(str(n), once(first), "task", params={"number": n})
+
 
 class Theirs:
     def __init__(self, url):
@@ -75,6 +80,11 @@ class Theirs:
         for n in range(count):
             self.jobs.add_job(task, "interval", id=str(n), kwargs={"number": n}, **options)
 
+    def add_once(self, count, first):
+        options = {"run_date": first, "misfire_grace_time": None}
+        for n in range(count):
+            self.jobs.add_job(task, "date", id=str(n), kwargs={"number": n}, **options)
+
 
 CONTENDERS = {US: Ours, "APScheduler": Theirs}
 
@@ -88,6 +98,12 @@ def place(request):
 def make(place, request):
     url = None if place == "memory" else request.getfixturevalue(f"{place.lower()}_url")
     return lambda who: CONTENDERS[who](url)
+
+
+def fire(contender):
+    contender.start()
+    runs.wait()
+    contender.close()  # which waits for the last writes
 
 
 def close(contender):
@@ -116,12 +132,21 @@ def bench_fire(timed, make, place, who):
         time.sleep(max((first - datetime.now(UTC)).total_seconds(), 0))
         return contender
 
-    def fire(contender):
-        contender.start()
-        runs.wait()
-        contender.close()  # which waits for the last writes
-
     timed(f"Fire a job, {label(count)} in {place}", who, fire, count, fill, rounds=2)
+
+
+@pytest.mark.parametrize("who", CONTENDERS)
+def bench_fire_once(timed, who):
+    count = SIZES["memory"]
+
+    def fill():
+        contender = CONTENDERS[who](None)
+        contender.add_once(count, datetime.now(UTC))
+        runs.clear()
+        left[:] = range(count)
+        return contender
+
+    timed(f"Fire a `once` job, {label(count)} in memory", who, fire, count, fill, rounds=5)
 
 
 @pytest.mark.parametrize("who", CONTENDERS)

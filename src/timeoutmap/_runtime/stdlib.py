@@ -30,6 +30,11 @@ def forget_executor_threads(prefix: str) -> None:
             del workers[thread]
 
 
+def size_of(executor: concurrent.futures.ThreadPoolExecutor) -> int:
+    """Return how many threads an executor may have."""
+    return executor._max_workers
+
+
 def end_quietly() -> None:
     """Let the calling thread end without a traceback, though `threading` has lost track of it.
 

@@ -179,7 +179,8 @@ class Dispatcher:
         if self._is_active:
             now_ns = memory.now_ns()
             runs.dispatch(memory.claim(now_ns, _CHUNK) or [])
-            if memory.earliest_ns <= now_ns:
-                return YIELD_SECONDS
-            wait_ns = min(wait_ns, memory.earliest_ns - now_ns)
+            if runs.room:  # otherwise the end of a run wakes us
+                if memory.earliest_ns <= now_ns:
+                    return YIELD_SECONDS
+                wait_ns = min(wait_ns, memory.earliest_ns - now_ns)
         return max(wait_ns, MILLISECOND_NS) / SECOND_NS

@@ -1,7 +1,7 @@
 """`Scheduler` as its users see it."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import tzinfo
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
@@ -10,7 +10,7 @@ from .._core.clock import Clock
 from .._core.durations import Duration
 from .._core.errors import Closed, InvalidCall, InvalidValue, UnknownJob, whole_number
 from .._core.retry import Retry
-from .._runtime import process
+from .._runtime import process, stdlib
 from .._runtime.drivers import MOST_WORKERS, DriverName
 from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
@@ -58,6 +58,8 @@ class Scheduler(Service):
             claims each slot.
         name: Which of the store's sets of jobs this is.
         lease: How long the others wait for a process that has died in a run.
+        max_running: How many runs this process may have at once. It leaves the rest unclaimed.
+            By default it is the size of a `ThreadPoolExecutor` given as `executor`, or else 1,000.
         driver, executor, clock: As for `TimeoutMap`.
         on_error: Gets `(exception, run)` when an attempt fails, and `(exception, None)` when the
             store does. By default that is logged.
@@ -70,6 +72,7 @@ class Scheduler(Service):
         store: StoreAddress | None = None,
         name: str = "default",
         lease: Duration = 30,
+        max_running: int | None = None,
         driver: DriverName = "thread",
         executor: Executor | None = None,
         clock: Clock | None = None,
@@ -77,6 +80,12 @@ class Scheduler(Service):
     ) -> None:
         self._tz = None if tz is None else find_zone(tz)
         name, lease_us = check_name("name", name), span_us("lease", lease)
+        if max_running is not None:
+            max_running = whole_number("max_running", max_running)
+        elif isinstance(executor, ThreadPoolExecutor):
+            max_running = stdlib.size_of(executor)
+        else:
+            max_running = MOST_WORKERS
         self._runtime = runtime = Runtime[Any](
             self,
             lambda run: run,  # a job's own rules keep its runs apart
@@ -84,9 +93,9 @@ class Scheduler(Service):
             executor=executor,
             on_error=on_error,
             clock=clock,
-            workers=MOST_WORKERS,  # so that many jobs can hang before one has to wait
+            workers=max(max_running, MOST_WORKERS),  # so that no run waits for a thread
         )
-        self._runs = runs = Runs(runtime)
+        self._runs = runs = Runs(runtime, max_running)
         self._tasks = runs.tasks
         self._memory = MemoryJobs(runtime, runs)
         self._stored = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._core.deadlines import Deadlines, SortedIndex
-from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS
+from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Waiter
 from . import Changed, Claim, Edit
@@ -28,6 +28,7 @@ class MemoryJobs:
         self._inherited: set[str] = set()  # the jobs that a parent process goes on running
         self._tokens = map(str, itertools.count())
         self._latest_us = 0
+        self._turn_ns = 0  # the jobs that were due by then go before all others
 
     def __contains__(self, id: Any) -> bool:
         state = self._states.get(id)
@@ -91,6 +92,8 @@ class MemoryJobs:
             self._put(claim.job_id, state)
 
     def next_due_ns(self) -> int:
+        if not self._runs.room:
+            return NEVER
         return self.earliest_ns - (self._clock.origin() if self._clock else 0)
 
     def after_fork(self) -> None:
@@ -102,12 +105,16 @@ class MemoryJobs:
 
     def claim(self, now_ns: int, limit: int) -> list[Claim] | None:
         """Look at `limit` jobs, and claim what is due. Return `None` once nothing more can be."""
-        if self._runtime.closed or self.earliest_ns > now_ns:
+        if self._runtime.closed or self.earliest_ns > now_ns or not self._runs.room:
             return None
+        # The index hands back first what fell due last. With little room, a job that is always due
+        # would then starve the others. So ask for no later time until the earlier one is done with.
+        if not self.earliest_ns <= self._turn_ns <= now_ns:
+            self._turn_ns = now_ns
         claims, runs, now_us = [], self._runs, now_ns // MICROSECOND_NS
         # `now_ns` may lie back, since `run_pending` runs only what was due when it was called.
         claimed_ns = runs.clock_ns() - max(self.now_ns() - now_ns, 0)
-        for id in self._wakes.pop_due(now_ns, limit):
+        for id in self._wakes.pop_due(self._turn_ns, min(limit, runs.room)):
             if runs.timed_calls.is_full(id):
                 self._wakes.set(id, self.now_ns() + _FULL_RECHECK_NS, now_ns)
                 continue
@@ -121,8 +128,7 @@ class MemoryJobs:
                 state.finish(attempt.token, RunResult(problem), now_us)
             runs.counts.missed += state.missed - missed
             self._put(id, state)
-        runs.track(self, claims)
-        return claims
+        return runs.track(self, claims)
 
     def adopt(self) -> None:
         """Run the jobs that came from a parent process here too."""

@@ -48,7 +48,8 @@ class _Counts:
 class Runs:
     """A claim is tracked from the moment that it is made until its source has been told the end."""
 
-    def __init__(self, runtime: Runtime[Any]) -> None:
+    def __init__(self, runtime: Runtime[Any], max_running: int) -> None:
+        self._max_running = max_running
         self.tasks, self.counts = Tasks(), _Counts()
         self.clock_ns = (runtime.clock or SystemClock()).read
         self._runtime, self._lock = runtime, runtime.lock
@@ -63,6 +64,11 @@ class Runs:
     def __len__(self) -> int:
         return len(self._sources)
 
+    @property
+    def room(self) -> int:
+        """How many more runs could start now. A source claims no more than this."""
+        return self._max_running - len(self._sources)
+
     def stats(self) -> SchedulerStats:
         return SchedulerStats(len(self), *astuple(self.counts))
 
@@ -71,8 +77,16 @@ class Runs:
         self.counts.store_errors += 1
         self._runtime.report(error, None)
 
-    def track(self, source: JobSource, claims: list[Claim]) -> None:
-        self._sources.update(dict.fromkeys(claims, source))
+    def track(self, source: JobSource, claims: list[Claim]) -> list[Claim]:
+        """A step: take on the claims for which there is room, and return those.
+
+        A store is asked outside the lock, so jobs in memory may have taken the room meanwhile.
+        """
+        room = self.room
+        for claim in claims[room:]:
+            source.settle(claim, None)
+        self._sources.update(dict.fromkeys(claims[:room], source))
+        return claims[:room]
 
     def dispatch(self, claims: list[Claim]) -> None:
         """A step: queue runs for the driver's workers."""
@@ -160,6 +174,8 @@ class Runs:
             self.counts.runs += claim.begun or error is not None
             self.counts.failures += error is not None
             source.settle(claim, claim.result(error))
+            if not self.room:  # then the poller has stopped looking for jobs
+                self._runtime.driver.wake()
             del self._sources[claim]
 
 

@@ -24,9 +24,11 @@ STEP_BACK_US = SECOND_US
 _FAR_BACK_US = 3 * HOUR_US
 """A clock that goes back further than this was wrong before, and so were our plans."""
 
+RERUNS = 3
+"""How often a slot is run again after its process has died."""
+
 _ATTEMPTS_KEPT = 20
 _DEAD_HOLDS_KEPT = 5
-_RERUNS = 3
 _OVERLAPS = 1000
 _MARKER_US = 30 * DAY_US
 _DIED = "its process died or froze"
@@ -176,6 +178,13 @@ class State:
         if self.next_us is not None or self.attempts or self.requested_us is not None:
             return False
         return self.runs > 0 and self.last_error is None and not self.spec.is_function
+
+    @property
+    def deaths(self) -> int:
+        """For a job that is due: how many processes have died with the slot that it runs next."""
+        # A token is that of a process whose death `claim` has yet to note.
+        counts = [each.deaths + bool(each.token) for each in self.attempts]
+        return max((count for count in counts if count <= RERUNS), default=0)
 
     def is_gone(self, now_us: int) -> bool:
         """Whether it is spent, and isn't needed as a marker that its instant has been run."""
@@ -344,7 +353,7 @@ class State:
 
     def _note_death(self, old: Attempt, result: RunResult, now_us: int) -> None:
         self.history = with_attempt(self.history, old, result)
-        if (deaths := old.deaths + 1) > _RERUNS:
+        if (deaths := old.deaths + 1) > RERUNS:
             self.last_error = f"{_DIED} in {deaths} attempts at one slot"
             self._swap(old, None)
         else:

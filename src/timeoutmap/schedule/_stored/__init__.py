@@ -258,7 +258,7 @@ class StoredJobs:
             self._race_again_ns = now_ns + min(now_ns - began_ns, int(PATIENCE_SECONDS * SECOND_NS))
         for each in claims:
             self.declarations.reminders.note(each.job_id, None)
-        self._runs.track(self, claims)
+        claims = self._runtime.lock.run(self._runs.track, self, claims) or []
         self._is_down = False
         return claims, wait_seconds
 

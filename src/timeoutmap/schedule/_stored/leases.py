@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
-from itertools import filterfalse
+from functools import partial
 from typing import TypeAlias
 
 from ..._core.durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
@@ -14,7 +14,7 @@ from .._calendar.walltime import SECOND_US
 from .._jobs import LEASE_LOST, Claim
 from .._jobs.runs import Runs
 from .._jobs.spec import params_fit
-from .._jobs.state import RunResult, State
+from .._jobs.state import RERUNS, RunResult, State
 from .records import JobCopy, JobRecords, decode
 
 _RECHECK_NS = 500 * MILLISECOND_NS
@@ -25,7 +25,7 @@ _LONGEST_REST_NS = (
     750 * MILLISECOND_NS
 )  # with a poll's period, we still notice a change within a second
 
-_IsBarred: TypeAlias = Callable[[str], bool]
+_IsBarred: TypeAlias = Callable[[str, State], bool]
 
 
 class Leases:
@@ -34,6 +34,10 @@ class Leases:
     We trust a lease for a little less than its length, counted from before we asked for it, and
     renew all leases when one is half gone. A run whose lease can't be renewed is cancelled, since
     another process may then run its slot. Results wait here until the store has taken them.
+
+    When a process dies, all its slots count a death, and no one knows which was the cause. So the
+    more deaths a slot has seen, the less company it gets; see `_may_join`. Its last attempt runs
+    alone, so that it is given up only for a death of its own making.
 
     `keep` and `claim` run on the link. Any thread may call the other methods.
     """
@@ -121,14 +125,13 @@ class Leases:
         one write stores the results. A job that changed in between is another's.
         """
         due, lease_ends_ns = self.due, self._trusted_until_ns(self._clock_ns())
-        now_us, jobs, has_more = due.find(self._is_barred, by_us, is_poll)
+        limit, company = min(self._runs.room, _CLAIMS), self._company()
+        if not limit or RERUNS in company:
+            due.next_wake_us = None  # the end of a run brings the next look
+            return [], NEVER
+        now_us, jobs, has_more = due.find(partial(self._is_barred, company), limit, by_us, is_poll)
         claimed_ns, self.latest_us = self._clock_ns(), now_us
-        # A slot whose process died may kill this one too, and other slots mustn't use up their
-        # reruns by dying with it. So such a slot is claimed in a batch of its own.
-        if jobs and _is_rerun(jobs[0]):
-            batch, later = jobs[:1], jobs[1:]
-        else:
-            batch, later = list(filterfalse(_is_rerun, jobs)), list(filter(_is_rerun, jobs))
+        batch = _first_that_may_join(company, jobs)
         claims, missed = dict[str, Claim](), dict[str, int]()
         for id, _, state in batch:
             # The marker of a spent job has no task, and `write` clears it away.
@@ -140,17 +143,27 @@ class Leases:
                     )
                 missed[id] = state.missed - missed_before
         lost = self._records.write(batch, now_us)
-        due.put_back(job.id for job in later)
+        due.put_back(job.id for job in jobs[len(batch) :])
         won = {id: claim for id, claim in claims.items() if id not in lost}
         self.held |= won
         self._runs.counts.missed += sum(count for id, count in missed.items() if id not in lost)
         if lost and len(lost) == len(batch):  # another process won them all, so let it get ahead
             return [], 0.02
+        if jobs and not batch:  # a last attempt waits for the runs here to end
+            return [], NEVER
         if has_more:
             return list(won.values()), 0
         return [], NEVER if due.next_wake_us is None else (due.next_wake_us - now_us) / SECOND_US
 
-    def _is_barred(self, id: str) -> bool:
+    def _company(self) -> set[int]:
+        """Return the counts of deaths of our slots. A run that has lasted a lease isn't awaited."""
+        since_ns = self._clock_ns() - self._lease_us * MICROSECOND_NS
+        return {each.attempt.deaths for each in self.held.values() if each.claimed_ns > since_ns}
+
+    def _is_barred(self, company: set[int], id: str, state: State) -> bool:
+        # A last attempt isn't passed over but waited for, or a busy process would never make it.
+        if state.attempts and state.deaths < RERUNS and not _may_join(company, state.deaths):
+            return True
         is_taken = id in self.held or id in self._local
         return is_taken or id in self.ignored or self._runs.timed_calls.is_full(id)
 
@@ -159,8 +172,24 @@ class Leases:
         return began_ns + self._lease_us * MICROSECOND_NS * 9 // 10
 
 
-def _is_rerun(job: JobCopy) -> bool:
-    return bool(job.state and any(each.token or each.deaths for each in job.state.attempts))
+def _may_join(company: set[int], deaths: int) -> bool:
+    """Return whether a slot may run beside others, given how many deaths each has seen.
+
+    After one death, as in any crash, the slots run together again. After two they take turns,
+    beside only slots that have seen none. After three they run alone.
+    """
+    return not company or max(company) + deaths < RERUNS
+
+
+def _first_that_may_join(company: set[int], jobs: list[JobCopy]) -> list[JobCopy]:
+    """Return the jobs up to the first that may not run beside the company and those before it."""
+    company = set(company)
+    for count, job in enumerate(jobs):
+        deaths = job.state.deaths if job.state and job.state.attempts else 0
+        if not _may_join(company, deaths):
+            return jobs[:count]
+        company.add(deaths)
+    return jobs
 
 
 class DueJobs:
@@ -191,41 +220,43 @@ class DueJobs:
         self._rests_until_ns = 0
 
     def find(
-        self, is_barred: _IsBarred, by_us: int | None, is_poll: bool
+        self, is_barred: _IsBarred, size: int, by_us: int | None, is_poll: bool
     ) -> tuple[int, list[JobCopy], bool]:
-        """Return the store's time, a batch of jobs, and whether to look again at once."""
+        """Return the store's time, up to `size` jobs, and whether to look again at once."""
         if self._queue:
-            ids = self._queue[-_CLAIMS:][::-1]
+            ids = self._queue[-size:][::-1]
             now_us, records = self._records.still_due(ids)
-            del self._queue[-_CLAIMS:]
+            del self._queue[-size:]
             return now_us, self._sift(records, is_barred, by_us)[0], True
         if is_poll and self._crowded and self._runs.clock_ns() < self._rests_until_ns:
             tasks = replace(self._runs.tasks, left_out=self._crowded)
-            now_us, records, self.next_wake_us = self._records.due(tasks, _CLAIMS)
+            now_us, records, self.next_wake_us = self._records.due(tasks, size)
             ours, passed = self._sift(records, is_barred, by_us)
             self._crowded.update(record.task for record in passed)
             return now_us, ours, bool(ours or passed)
-        return self._search(is_barred, by_us)
+        return self._search(is_barred, size, by_us)
 
     def put_back(self, ids: Iterable[str]) -> None:
         """Spare a search for records that the caller has left for its next batch."""
         if self._crowded:
             self._queue.extend(reversed(list(ids)))
 
-    def _search(self, is_barred: _IsBarred, by_us: int | None) -> tuple[int, list[JobCopy], bool]:
+    def _search(
+        self, is_barred: _IsBarred, size: int, by_us: int | None
+    ) -> tuple[int, list[JobCopy], bool]:
         began_ns, passed_before = self._runs.clock_ns(), self._passed
-        limit = _CLAIMS + passed_before * (2 if self._crowded else 1)
+        limit = size + passed_before * (2 if self._crowded else 1)
         now_us, records, self.next_wake_us = self._records.due(self._runs.tasks, limit)
         ours, passed = self._sift(records, is_barred, by_us)
         self._passed = len(passed)
         self._unfit = {r.version: f for r in passed if (f := self._unfit.get(r.version))}
         self._crowded = {record.task for record in passed} if len(passed) >= _CLAIMS else set()
-        self.put_back(job.id for job in ours[_CLAIMS:])
+        self.put_back(job.id for job in ours[size:])
         # A search that its limit cut off goes on at once. Whole ones get a tenth of the time.
         is_cut_off, now_ns = len(records) == limit, self._runs.clock_ns()
         rest_ns = 0 if is_cut_off else min(9 * (now_ns - began_ns), _LONGEST_REST_NS)
         self._rests_until_ns = now_ns + rest_ns
-        return now_us, ours[:_CLAIMS], bool(ours) or (is_cut_off and len(passed) > passed_before)
+        return now_us, ours[:size], bool(ours) or (is_cut_off and len(passed) > passed_before)
 
     def _sift(
         self, records: list[Record], is_barred: _IsBarred, by_us: int | None
@@ -233,7 +264,7 @@ class DueJobs:
         """Return the jobs that we may claim now, and the records that we must pass over."""
         ours, passed = [], []
         for record in records:
-            if is_barred(record.id) or not (state := self._decode_if_fit(record)):
+            if not (state := self._decode_if_fit(record)) or is_barred(record.id, state):
                 passed.append(record)
             elif by_us is None or (record.wake or 0) * 1000 <= by_us:
                 ours.append(JobCopy(record.id, record, state))
