@@ -47,8 +47,11 @@ TRANSIT_MS = 250
 """A heartbeat this young counts even if its timeout is shorter, since it has only been sent."""
 
 # The kinds of operation. A `BEAT` counts from its stamp, and has no answer. The others have a
-# caller who waits for them, and count from their arrival.
-BEAT, SET, TOUCH, SET_IF_ABSENT, GET, REMOVE, FORGET = "BSTIGRF"
+# caller who waits for them, and count from their arrival. `USE` is a `GET` and a `TOUCH` in one.
+BEAT, SET, TOUCH, USE, SET_IF_ABSENT, GET, REMOVE, FORGET = "BSTUIGRF"
+
+READS_VALUE = {USE, SET_IF_ABSENT, GET, REMOVE}
+"""Only these have the key's value in their answer, so that a heartbeat's cost is free of it."""
 
 
 class Terms(NamedTuple):
@@ -84,6 +87,7 @@ class Detail(NamedTuple):
     timeout: int = 0
     timed_us: int = 0
     seen_at: int = 0
+    if_value: str = ""  # the call passes over a key with another value. Having none is "null".
 
 
 Operation: TypeAlias = tuple[str, str, int, Detail | None]

@@ -168,8 +168,9 @@ class Heartbeats:
             if type(write) is int:
                 operations.append((BEAT, slot, stamp(write), None))
             elif write is None:
-                made_us = stamp(slot.made_ns)
-                detail = Detail(slot.value, made_us) if slot.value else None
+                made_us, detail = stamp(slot.made_ns), None
+                if slot.value or slot.if_value:
+                    detail = Detail(slot.value, made_us, if_value=slot.if_value)
                 operations.append((slot.kind, slot.key, made_us, detail))
             else:
                 for made_ns, value, valued_ns, timeout_ms, timed_ns, seen_at_ms in write:

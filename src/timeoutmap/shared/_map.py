@@ -28,7 +28,18 @@ from .._runtime.runtime import ErrorHandler, Runtime
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
 from .._stores import StoreAddress
 from .._stores.codec import decode_key, decode_value, encode_key, encode_value
-from .._stores.protocols import BATCH, FORGET, GET, REMOVE, SET, SET_IF_ABSENT, TOUCH, Row, Terms
+from .._stores.protocols import (
+    BATCH,
+    FORGET,
+    GET,
+    REMOVE,
+    SET,
+    SET_IF_ABSENT,
+    TOUCH,
+    USE,
+    Row,
+    Terms,
+)
 from ._feed import KINDS, MapLog
 from ._heartbeats import Beat, Heartbeats
 from ._outbox import Request
@@ -140,9 +151,12 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
 
     # Calls that wait for the store. The plain and the awaitable forms differ only in the waiter.
 
-    def _request(self, kind: str, key: object, value: object = KEEP) -> Request:
+    def _request(
+        self, kind: str, key: object, value: object = KEEP, if_value: object = KEEP
+    ) -> Request:
         text = "" if value is KEEP else encode_value(value)
-        return Request(kind, encode_key(key), self._read_clock(), text)
+        condition = "" if if_value is KEEP else encode_value(if_value, "if_value")
+        return Request(kind, encode_key(key), self._read_clock(), text, condition)
 
     async def _write(self, requests: list[Request], waiter: Waiter) -> None:
         stored = self._stored
@@ -156,14 +170,14 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         else:
             await stored.request(requests, waiter)
 
-    async def _ask(self, waiter: Waiter, kind: str, key: object, value: object = KEEP) -> _Present:
-        requests = [self._request(kind, key, value)]
+    async def _ask(self, waiter: Waiter, kind: str, key: object, *values: object) -> _Present:
+        requests = [self._request(kind, key, *values)]
         await (self._stored.request if kind == GET else self._write)(requests, waiter)
         found: _Present = requests[0].answer
         return found
 
-    def _call(self, kind: str, key: object, value: object = KEEP) -> _Present:
-        return run_to_end(self._ask(_BLOCKING, kind, key, value))
+    def _call(self, kind: str, key: object, *values: object) -> _Present:
+        return run_to_end(self._ask(_BLOCKING, kind, key, *values))
 
     def __setitem__(self, key: K, value: V) -> None:
         self._call(SET, key, value)
@@ -178,25 +192,32 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         """Do what `m[key] = value` does, without blocking the event loop."""
         await self._ask(_AWAITING, SET, key, value)
 
-    def touch(self, key: K, value: V | Unset = KEEP) -> bool:
-        """Refresh a key only if it is present, and return whether it was."""
-        return bool(self._call(TOUCH, key, value))
+    def touch(self, key: K, value: V | Unset = KEEP, *, if_value: V | Unset = KEEP) -> bool:
+        """Refresh a key only if it is present, with `if_value` if that is given. Say if it was."""
+        return bool(self._call(TOUCH, key, value, if_value))
 
-    async def atouch(self, key: K, value: V | Unset = KEEP) -> bool:
+    async def atouch(self, key: K, value: V | Unset = KEEP, *, if_value: V | Unset = KEEP) -> bool:
         """Do what `touch` does, without blocking the event loop."""
-        return bool(await self._ask(_AWAITING, TOUCH, key, value))
+        return bool(await self._ask(_AWAITING, TOUCH, key, value, if_value))
 
     def setdefault(self, key: K, default: Any = None) -> Any:
         """Return a present key's value without refreshing it, or add the key with `default`."""
         return _value(self._call(SET_IF_ABSENT, key, default), default)
 
-    def remove(self, key: K) -> bool:
-        """Take a key out without a timeout, and return whether it was present."""
-        return bool(self._call(REMOVE, key))
+    async def asetdefault(self, key: K, default: Any = None) -> Any:
+        """Do what `setdefault` does, without blocking the event loop."""
+        return _value(await self._ask(_AWAITING, SET_IF_ABSENT, key, default), default)
 
-    async def aremove(self, key: K) -> bool:
+    def remove(self, key: K, *, if_value: V | Unset = KEEP) -> bool:
+        """Take a key out without a timeout, if it has `if_value` or none is given. Say if it left.
+
+        Values are compared as JSON text, so `1` isn't `1.0`, and the order in a dict counts.
+        """
+        return bool(self._call(REMOVE, key, KEEP, if_value))
+
+    async def aremove(self, key: K, *, if_value: V | Unset = KEEP) -> bool:
         """Do what `remove` does, without blocking the event loop."""
-        return bool(await self._ask(_AWAITING, REMOVE, key))
+        return bool(await self._ask(_AWAITING, REMOVE, key, KEEP, if_value))
 
     def _pop(self, key: K, default: Any) -> Any:
         return _value(self._call(REMOVE, key), default)
@@ -227,7 +248,7 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
         return bool(self._call(GET, key))
 
     def _get(self, key: K, default: Any, touch: bool) -> Any:
-        return _value(self._call(TOUCH if touch else GET, key), default)
+        return _value(self._call(USE if touch else GET, key), default)
 
     @overload
     async def aget(self, key: K, *, touch: bool = False) -> V | None: ...
@@ -235,7 +256,7 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
     async def aget(self, key: K, default: V | T, *, touch: bool = False) -> V | T: ...
     async def aget(self, key: K, default: Any = None, *, touch: bool = False) -> Any:
         """Do what `get` does, without blocking the loop. Calls that wait share a round trip."""
-        return _value(await self._ask(_AWAITING, TOUCH if touch else GET, key), default)
+        return _value(await self._ask(_AWAITING, USE if touch else GET, key), default)
 
     def remaining(self, key: K) -> float:
         """Return the seconds until a key times out. Raises KeyError if it is absent."""

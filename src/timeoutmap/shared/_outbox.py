@@ -25,6 +25,7 @@ class Request:
     key: str
     made_ns: int
     value: str = ""
+    if_value: str = ""
     is_awaited: bool = True  # then its caller gets any error, and it isn't sent again
     wants_answer: bool = True  # then it is stamped afresh if a later write has overtaken it
     answer: Any = None
@@ -204,7 +205,8 @@ class Outbox(Generic[W]):
         for segment in self._sending:
             for item in segment.items():
                 batch.append(item)
-                weight += len(item[0].value) if item[1] is None else weigh(item[1])
+                slot, write = item
+                weight += len(slot.value) + len(slot.if_value) if write is None else weigh(write)
                 if len(batch) == most_writes or weight > most_bytes:
                     yield batch
                     batch, weight = [], 0

@@ -145,7 +145,7 @@ local function is_overtaken(operation, name, key, made_us, detail)
   elseif operation == 'R' then
     return made_us < math.min(marks(name, key).valued, key.born)
   end
-  return (operation == 'S' or operation == 'T') and detail ~= '' and made_us < number(marks(name, key).valued)
+  return (operation == 'S' or operation == 'T') and match(detail, '^\t[^\t]') and made_us < number(marks(name, key).valued)
 end
 
 local answers, no_room, overtaken = {}, {}, {}
@@ -161,15 +161,21 @@ local function take_each(text, timeout, is_full)
     local operation, name, made, found = operations[i], names[i], stamps[i], ''
     if number(made) > clock_us then made = as_text[clock_us] end
     if keys[name] and number(keys[name].deadline) < least_live then time_out({name}) end
-    local key = keys[name]
-    if key and operation ~= 'B' and operation ~= 'S' then
-      found = name .. '\t' .. key.deadline .. '\t' .. key.seen .. '\t' .. (call('HGET', VALUES, name) or '')
+    local key, value, if_value = keys[name], '', ''
+    if operation ~= 'B' then
+      local reads_value = operation ~= 'S' and operation ~= 'T'
+      if operation == 'T' or operation == 'R' then if_value = match(details[i], '^\t[^\t]*\t%d+\t%d+\t%d+\t%d+\t(.*)') or '' end
+      if operation == 'U' then operation = 'T' end
+      if key and (reads_value or if_value ~= '') then value = call('HGET', VALUES, name) or '' end
+      if key then found = concat({name, key.deadline, key.seen, reads_value and value or ''}, '\t') end
     end
     if operation ~= 'B' and overtaken[name] then
       found = OVERTAKEN
+    elseif if_value ~= '' and not (key and if_value == (value ~= '' and value or 'null')) then
+      found = ''
     elseif operation ~= 'B' and is_overtaken(operation, name, key, number(made), details[i]) then
       found, overtaken[name] = OVERTAKEN, true
-      if operation == 'R' then remove(name, key, made, timeout) end
+      if operation == 'R' and if_value == '' then remove(name, key, made, timeout) end
     elseif operation == 'R' then
       if not remove(name, key, made, timeout) then found = '' end
     elseif operation == 'F' then

@@ -12,12 +12,14 @@ from ..protocols import (
     OVERTAKEN,
     OWN_SPAN,
     PAUSES_KEPT,
+    READS_VALUE,
     REMEMBERED_MS,
     REMOVE,
     SET,
     SET_IF_ABSENT,
     TOUCH,
     TRANSIT_MS,
+    USE,
     Detail,
     Pace,
     Part,
@@ -27,7 +29,7 @@ from ..protocols import (
 )
 
 _PLAIN = Detail()
-_WRITES_IF_PRESENT, _WRITES_IF_ABSENT = {BEAT, SET, TOUCH}, {BEAT, SET, SET_IF_ABSENT}
+_WRITES_IF_PRESENT, _WRITES_IF_ABSENT = {SET, TOUCH, USE}, {SET, SET_IF_ABSENT}
 
 
 @dataclass
@@ -179,35 +181,41 @@ class Changes:
         self, kind: str, name: str, made_us: int, detail: Detail | None, timeout: int
     ) -> Row | None:
         """Take an operation, and return the row that it found."""
-        made_us = min(made_us, self._time.clock_us)
+        made_us, detail = min(made_us, self._time.clock_us), detail or _PLAIN
         if (key := self.keys.get(name)) and self._time.due_at(key.deadline) <= self._time.now:
             self.time_out(name)
             key = None
-        if kind != BEAT and name in self._overtaken:
+        if kind == BEAT:
+            self._write(kind, name, key, made_us, detail, timeout)
+            return None
+        if name in self._overtaken:
             return OVERTAKEN
+        if detail.if_value and not (key and detail.if_value == (key.value or "null")):
+            return None
         if self._is_overtaken(kind, name, key, made_us, detail):
             self._overtaken.add(name)
-            if kind == REMOVE:  # in its own place in the order, it ends an older timeout
-                self._remove(name, key, made_us, timeout)
+            if kind == REMOVE and not detail.if_value:
+                self._remove(name, key, made_us, timeout)  # in its place, it ends an older timeout
             return OVERTAKEN
-        found = Row(name, key.deadline, key.seen, key.value) if key and kind != BEAT else None
+        value = key.value if key and kind in READS_VALUE else ""
+        found = Row(name, key.deadline, key.seen, value) if key else None
         if kind == REMOVE:
             return found if self._remove(name, key, made_us, timeout) else None
         if kind == FORGET:
             self._meta.forgotten = max(self._meta.forgotten, made_us)
         elif kind in (_WRITES_IF_PRESENT if key else _WRITES_IF_ABSENT):
-            self._write(kind, name, key, made_us, detail or _PLAIN, timeout)
+            self._write(kind, name, key, made_us, detail, timeout)
         return found
 
     def _is_overtaken(
-        self, kind: str, name: str, key: Key | None, made_us: int, detail: Detail | None
+        self, kind: str, name: str, key: Key | None, made_us: int, detail: Detail
     ) -> bool:
         """Return whether a later stamp keeps a call from doing now what its caller asked."""
         if key is None:
-            return kind in (SET, SET_IF_ABSENT) and made_us < self._removed_at(name)
+            return kind in _WRITES_IF_ABSENT and made_us < self._removed_at(name)
         if kind == REMOVE:
             return made_us < min(key.valued, key.born)
-        return kind in (SET, TOUCH) and detail is not None and made_us < key.valued
+        return kind in _WRITES_IF_PRESENT and bool(detail.value) and made_us < key.valued
 
     def _removed_at(self, name: str) -> int:
         return max(self.removals.get(name, 0), self._meta.forgotten)
@@ -294,7 +302,8 @@ class Changes:
         if age > max(span, TRANSIT_MS):
             return
 
-        key.take_value(detail.value, min(detail.valued_us, made_us), made_us, adds=kind != TOUCH)
+        adds = kind not in (TOUCH, USE)
+        key.take_value(detail.value, min(detail.valued_us, made_us), made_us, adds)
         if sets_timeout:
             key.timeout, key.timed = detail.timeout, timed_us
         if is_latest:
