@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from datetime import datetime
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar, overload
 
@@ -180,18 +181,45 @@ class TimeoutMap(ExpiringMapping[K, V]):
     def _beat_chunk(self, chunk: list[K]) -> tuple[int, list[K]]:
         return self._write(self._table.beat_many, chunk) or (0, chunk)
 
-    def touch(self, key: K, value: V | Unset = KEEP) -> bool:
-        """Refresh a key only if it is present, and return whether it was."""
-        if (found := self._touch(key, value)) is None:  # the step was deferred, or ignored
-            return not self._runtime.closed and bool(self._table.peek(key))
-        return found != ()
+    def touch(self, key: K, value: V | Unset = KEEP, *, if_value: V | Unset = KEEP) -> bool:
+        """Refresh a key only if it is present, and return whether it was.
 
-    def _touch(self, key: K, value: V | Unset) -> tuple[Any] | tuple[()] | None:
+        With `if_value`, a key that has another value is left alone, and counts as absent.
+        """
+        if if_value is not KEEP:
+            return self._if_equal(key, if_value, partial(self._touch, key, value))
+        # The usual case skips `_touch`, to save a call. Running the step twice does no harm.
+        read = self._pacer.read
+        if read() < self._pacer.calm_until:
+            found = self._lock.run(self._table.touch, key, value, KEEP)
+            if found:
+                return True
+        return self._touch(key, value, KEEP) != ()
+
+    def _touch(self, key: K, value: V | Unset, held: object) -> tuple[Any, ...]:
         # A calm map is open, and a `close` that slips in does no harm, since no key can join here.
         read = self._pacer.read
         if read() < self._pacer.calm_until:
-            return self._lock.run(self._table.touch, key, value)
-        return self._write(self._table.touch, key, value)
+            found = self._lock.run(self._table.touch, key, value, held)
+        else:
+            found = self._write(self._table.touch, key, value, held)
+        if found is None:  # the step was deferred, or ignored
+            return () if self._runtime.closed else self._table.peek(key, held)
+        return found
+
+    def _if_equal(self, key: K, wanted: object, act: Callable[[object], object]) -> bool:
+        """Act on a key if its value equals `wanted`, and return whether that was done.
+
+        A value's `__eq__` may raise or be slow, so it runs outside the lock. `act` gets the object
+        that was compared, and does nothing unless the key still holds that very one.
+        """
+        while self._runtime.may_write() and (found := self._find(key)):
+            held = found[1]
+            if not (held is wanted or held == wanted):
+                break
+            if act(held):
+                return True
+        return False
 
     def __setitem__(self, key: K, value: V) -> None:
         self._heartbeat(key, value)
@@ -207,19 +235,27 @@ class TimeoutMap(ExpiringMapping[K, V]):
 
     # Removal.
 
-    def remove(self, key: K) -> bool:
-        """Take a key out without a timeout, and return whether it was present."""
-        return bool(self._take(key)) and not self._runtime.closed
+    def remove(self, key: K, *, if_value: V | Unset = KEEP) -> bool:
+        """Take a key out without a timeout, and return whether it was present.
+
+        With `if_value`, a key that has another value stays, and counts as absent.
+        """
+        if if_value is not KEEP:
+            return self._if_equal(key, if_value, partial(self._remove, key))
+        return self._remove(key, KEEP)
+
+    def _remove(self, key: K, held: object) -> bool:
+        return bool(self._take(key, held)) and not self._runtime.closed
 
     def _pop(self, key: K, default: Any) -> Any:
         return item[1] if (item := self._take(key)) else default
 
-    def _take(self, key: K) -> tuple[object, V] | tuple[()]:
+    def _take(self, key: K, held: object = KEEP) -> tuple[object, V] | tuple[()]:
         table, lock = self._table, self._lock
-        if (item := self._write(table.take, key)) is not None:
+        if (item := self._write(table.take, key, held)) is not None:
             return item
         # The step was deferred, or ignored. Answer as it would, and let no one else have the key.
-        if (found := table.peek(key)) and not self._runtime.closed:
+        if (found := table.peek(key, held)) and not self._runtime.closed:
             table.promised.add(key)
             lock.defer(table.promised.discard, key)
         return found
@@ -261,8 +297,8 @@ class TimeoutMap(ExpiringMapping[K, V]):
             value = deadlines.values.get(key)
             if deadlines.departures == departures:  # a departure is counted before its value goes
                 return value
-        found: tuple[Any, ...] | None = self._touch(key, KEEP) if touch else None
-        if found is None:
+        found = self._touch(key, KEEP, KEEP) if touch else ()
+        if not touch or (not found and self._runtime.closed):  # the last callbacks may still read
             found = self._find(key)
         return found[-1] if found else default  # both steps give the value last
 

@@ -23,6 +23,8 @@ class KeyTable(Generic[K, V]):
 
     The deadline decides, not the poll. So whatever finds a key overdue times it out there and
     then, and only afterwards does its own work.
+
+    Given `held`, a method takes a key for absent unless its value is that very object.
     """
 
     __slots__ = (
@@ -48,13 +50,13 @@ class KeyTable(Generic[K, V]):
 
     # Looking.
 
-    def peek(self, key: K) -> Lookup:
+    def peek(self, key: K, held: object = KEEP) -> Lookup:
         """Look a key up without changing anything, which is safe in the middle of a step."""
         deadlines = self.deadlines
         if (stamp := deadlines.stamps.get(key)) is None or key in self.promised:
             return ()
         left_ns = stamp + deadlines.timeout_of(key) - self._timeline.now()
-        return (left_ns, deadlines.values.get(key)) if left_ns > 0 else ()
+        return (left_ns, deadlines.values.get(key)) if left_ns > 0 and self._has(key, held) else ()
 
     def find(self, key: K) -> Lookup:
         if left_ns := self._left_ns(key, self._timeline.now()):
@@ -70,6 +72,9 @@ class KeyTable(Generic[K, V]):
         return Stats(
             keys, *counts, delivery.backlog, self._runtime.caller.errors, self._timeline.stalls
         )
+
+    def _has(self, key: K, held: object) -> bool:
+        return held is KEEP or self.deadlines.values.get(key) is held
 
     def _left_ns(self, key: K, now: int) -> int:
         """Return the time until a key's deadline, or zero if it is absent or times out now."""
@@ -154,12 +159,12 @@ class KeyTable(Generic[K, V]):
                 self._bus.publish(audience, map(Joined, new, repeat(None), seen), len(new))
         return len(new), others + refused
 
-    def touch(self, key: K, value: V | Unset) -> tuple[Any] | tuple[()]:
+    def touch(self, key: K, value: V | Unset, held: object) -> tuple[Any] | tuple[()]:
         """Refresh a key if it is present, and return its value."""
         deadlines, now = self.deadlines, self._timeline.now()
         if deadlines.index.earliest <= now:
             self._left_ns(key, now)  # which times it out if it is overdue
-        if key not in deadlines.stamps:
+        if key not in deadlines.stamps or (held is not KEEP and not self._has(key, held)):
             return ()
         deadlines.stamps[key] = now
         if deadlines.inherited:
@@ -192,8 +197,8 @@ class KeyTable(Generic[K, V]):
 
     # Leaving.
 
-    def take(self, key: K) -> tuple[K, V] | tuple[()]:
-        if not self._left_ns(key, self._timeline.now()):
+    def take(self, key: K, held: object = KEEP) -> tuple[K, V] | tuple[()]:
+        if not (self._left_ns(key, self._timeline.now()) and self._has(key, held)):
             return ()
         value: Any = self.deadlines.values.get(key)
         self._removals += self._leave_many(Removed, [key])
