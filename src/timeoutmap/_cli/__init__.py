@@ -9,6 +9,7 @@ import click
 
 from .._core.errors import TimeoutMapError
 from .common import complain, store_option
+from .groups import groups
 from .keys import keys
 from .schedule import schedule
 from .watch import watch
@@ -29,7 +30,7 @@ class _Root(click.Group):
 
 @click.group(
     cls=_Root,
-    commands=[watch, keys, watchdog, schedule, web],
+    commands=[watch, keys, groups, watchdog, schedule, web],
     context_settings={"max_content_width": 100},
 )
 @click.version_option(package_name="timeoutmap")

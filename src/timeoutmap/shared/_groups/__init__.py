@@ -14,10 +14,11 @@ from ..._runtime.runtime import Runtime
 from .._stored import StoredKeys
 from .lease import Lease, LeaseLost, Place, count_parked, group_space, read_place
 from .parked import parked_keys
+from .removal import remove_group
 from .tasks import Decode, Handler, ReadStanding
 from .tenure import Tenure
 
-__all__ = ["Groups", "count_parked", "group_space", "parked_keys", "read_place"]
+__all__ = ["Groups", "count_parked", "group_space", "parked_keys", "read_place", "remove_group"]
 
 
 class Groups:

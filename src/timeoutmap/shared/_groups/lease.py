@@ -4,6 +4,7 @@ import secrets
 from typing import NamedTuple
 
 from ..._core.durations import MILLISECOND_NS, SECOND_NS
+from ..._core.logger import log
 from ..._stores.protocols import Record, Swap, wall_us_of
 from .._stored import StoredKeys
 
@@ -40,6 +41,16 @@ def read_place(record: Record) -> Place:
 def count_parked(record: Record) -> int:
     """Return how many events a group had parked when its record was last saved."""
     return _read(record).parked
+
+
+def as_new(record: Record) -> Record:
+    """Return a group's record as if no tenure had saved any progress, but at the same place."""
+    progress = _read(record)._replace(adopted_epoch=0)
+    return record._replace(body=_as_body(progress, length_ms=0))
+
+
+def _as_body(progress: Progress, length_ms: int) -> str:
+    return " ".join(map(str, (*progress.place, *progress[1:], length_ms)))
 
 
 def _read(record: Record) -> Progress:
@@ -89,6 +100,9 @@ class Lease:
             if found.task != self._holder and (found.wake or 0) > now_ms:
                 self._cut_to_length(found, now_ms)
                 return False
+        elif self.progress.parked:
+            lost, self.progress = self.progress.parked, self.progress._replace(parked=0)
+            log.error("the group %r was removed or lost, with %d parked event(s)", self.group, lost)
         # Epochs follow the clock, so they go on rising even if the store loses this record.
         progress = self.progress._replace(epoch=max(self.progress.epoch + 1, now_ms))
         return self._write(found, progress, asked_ns, now_ms, hold=True)
@@ -139,7 +153,7 @@ class Lease:
         longer_ns: int = 0,
     ) -> bool:
         length_ms = self._length_ms(longer_ns)
-        body = " ".join(map(str, (*progress.place, *progress[1:], length_ms)))
+        body = _as_body(progress, length_ms)
         ends_ms = now_ms + length_ms if hold else None
         new = Record(self.group, secrets.token_hex(8), ends_ms, self._holder, body)
         if not self._records.swap([Swap(self.group, old.version if old else "", new)])[0]:

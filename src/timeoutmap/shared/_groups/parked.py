@@ -55,9 +55,8 @@ class ParkedEvents:
         self.queues: dict[str, Queue] = {}
         self.count = 0
         self._stored, self._lease, self._epoch = stored, lease, lease.progress.epoch
-        suffix = _suffix(stored.name, lease.group)
-        self._queue_records = stored.link.store.records(f"queues:{suffix}")
-        self._event_records = stored.link.store.records(f"parked:{suffix}")
+        spaces = parked_spaces(stored.name, lease.group)
+        self._queue_records, self._event_records = map(stored.link.store.records, spaces)
         self._versions: dict[str, str] = {}  # of the stored queues, by key
         self._changed_keys: set[str] = set()
         self._new_bodies: dict[str, str] = {}  # by the event's id
@@ -229,12 +228,14 @@ class ParkedEvents:
 
 def parked_keys(store: Store, name: str, group: str) -> list[str]:
     """Return some of the keys that a group has parked events for, still encoded."""
-    records, _ = store.records(f"queues:{_suffix(name, group)}").scan("")
+    records, _ = store.records(parked_spaces(name, group)[0]).scan("")
     return sorted({Queue(*json.loads(record.body)).key for record in records})
 
 
-def _suffix(name: str, group: str) -> str:
-    return f"{name}:{_digest(group)}"
+def parked_spaces(name: str, group: str) -> tuple[str, str]:
+    """Return the spaces of a group's queues, and of the events in them."""
+    suffix = f"{name}:{_digest(group)}"
+    return f"queues:{suffix}", f"parked:{suffix}"
 
 
 def _epoch(record: Record) -> int:
