@@ -1,13 +1,16 @@
 """The URLs that people already have in their settings."""
 
+import socket
 import subprocess
 import traceback
 
+import psycopg
 import pytest
 from servers import RedisServer
 from support import free_port, program, wait_until
 
 from timeoutmap import InvalidValue, StoreUnavailable
+from timeoutmap._stores.postgres.settings import read_settings
 
 
 @pytest.mark.parametrize(
@@ -20,11 +23,64 @@ from timeoutmap import InvalidValue, StoreUnavailable
         "postgis://tests@{}/postgres",
         "jdbc:postgresql://{}/postgres?user=tests&password=x",
         '"postgresql://tests@{}/postgres"\r\n',
+        "postgresql+psycopg://tests@/postgres?host={}",
+        "PostgreSQL://tests@/postgres?host={0}&host={0}",
+        "postgresql://tests@/postgres?host={0},{0}",
     ],
 )
 def test_a_postgres_url_works(connect, postgres_url, postgres_server, form):
     connect(form.format(f"127.0.0.1:{postgres_server.port}"))["a"] = 1
     assert connect(postgres_url)["a"] == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-c+search_path%3Dapp",
+        "-c+search_path=app",
+        "-c%20search_path=app",
+        "-c search_path=app",
+        "-csearch_path%3Dapp",
+        "--search_path%3Dapp+--timezone%3DEtc%2FGMT%2B1",
+        "-c+timezone%3DUTC+-c+search_path%3Dapp%2C%5C+public",
+        "-c%20search_path%3Dapp%20-c%20timezone%3DEtc/GMT+1",
+    ],
+)
+def test_a_search_path_is_followed(connect, postgres_url, options):
+    with psycopg.connect(postgres_url, autocommit=True) as db:
+        db.execute("CREATE SCHEMA app")
+        try:
+            with connect(f"{postgres_url}?options={options}") as m:
+                m["a"] = 1
+            assert db.execute("SELECT count(*) FROM app.timeoutmap_map").fetchone() == (1,)
+        finally:
+            db.execute("DROP SCHEMA app CASCADE")
+
+
+def test_the_second_host_is_tried_if_the_first_is_down(connect, postgres_url, postgres_server):
+    with socket.socket() as down:
+        down.bind(("127.0.0.1", 0))
+        ports = down.getsockname()[1], postgres_server.port
+        hosts = "&".join(f"host=127.0.0.1%3A{port}" for port in ports)
+        connect(f"postgresql://tests@/postgres?{hosts}")["a"] = 1
+    assert connect(postgres_url)["a"] == 1
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ("/?host=a:1&host=b", {"host": "a,b", "port": "1,"}),
+        ("c:3/?host=a:1&host=b", {"host": "a,b", "port": "1,3"}),
+        ("/?host=a&host=b&port=1", {"host": "a,b", "port": "1"}),
+        ("/?host=a&port=1&host=b&port=2", {"host": "a,b", "port": "1,2"}),
+        ("/?host=a:1,%20b:2", {"host": "a,b", "port": "1,2"}),
+        ("/?host=[::1]:1&host=[::2]&host=::3", {"host": "::1,::2,::3", "port": "1,,"}),
+        ("/?host=/cloudsql/project:region:1", {"host": "/cloudsql/project:region:1"}),
+        ("/?password=a+b", {"password": "a+b"}),
+    ],
+)
+def test_what_a_postgres_url_means(rest, expected):
+    assert read_settings(f"postgresql://{rest}") == expected
 
 
 @pytest.mark.parametrize(
@@ -116,6 +172,12 @@ def test_a_limit_on_connections_does_not_limit_reconnections(connect, redis_url,
         ("postgres://me:hunter2@127.0.0.1:port/db", "port"),
         ("postgres://me:hunter2@127.0.0.1:99999/db", "port"),
         ("postgres://me:hunter2/db", "port"),
+        ("postgres://me:hunter2@/db?host=127.0.0.1:port", "port"),
+        ("postgres://me:hunter2@127.0.0.1/db?port=99999", "port"),
+        ("postgres://me:hunter2@/db?host=127.0.0.1:1&port=2", "both"),
+        ("postgres://me:hunter2@/db?host=127.0.0.1&port=1,2", "2 ports for 1 host"),
+        ("postgres://me:hunter2@127.0.0.1:1/db?Host=127.0.0.1", "'Host'"),
+        ("postgres://me:hunter2@127.0.0.1:1/db?connect_timeout=10s", "'connect_timeout'"),
         ("postgres://me:hunter2%zz@127.0.0.1:1/db", "percent-encode"),
         ("postgres://me:a@b:hunter2@127.0.0.1:1/db", "percent-encode"),
         ("postgres://127.0.0.1:1/db?password=a&hunter2", "percent-encode"),
@@ -136,6 +198,7 @@ def test_the_part_at_fault_is_named(connect, tmp_path, monkeypatch, url, part):
     [
         ("/postgres", "/postgres?sslmode=no-verify", "sslmode"),
         ("/postgres", "/postgres?sslmode=require", "SSL"),
+        ("/postgres", "/postgres?options=search_path%3Dapp", "search_path=app"),
         ("/postgres", "/typo", '"typo" does not exist'),
         ("tests:", "typo:", '"typo" does not exist'),
     ],

@@ -11,7 +11,6 @@ from time import monotonic
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 
 from ..._core.clock import Clock
 from ..._core.errors import StoreUnavailable
@@ -19,10 +18,11 @@ from ..._runtime import process
 from ..protocols import FORMAT, Terms
 from ..sql import Access, Transaction
 from ..sql.keys import SqlKeys
-from ..urls import bad_url, check_escaping, check_options, redact
+from ..urls import redact
 from .connection import PATIENCE_SECONDS, TooSlow, connect
 from .queries import GIVE_UP, NoTables, PostgresRecords, PostgresTransaction, run_statements
 from .schema import inspect, prepare_to_write
+from .settings import read_settings
 
 R = TypeVar("R")
 
@@ -38,16 +38,7 @@ _SPACES = """WITH RECURSIVE found (name) AS (SELECT min(space) FROM timeoutmap_r
 
 
 def from_url(url: str, create: bool) -> "PostgresStore":
-    check_escaping(url)
-    address = _parse(url.partition("?")[0])
-    if address is None or "@" in f"{address.get('host')}{address.get('port')}":
-        raise bad_url(url, "has a bad host, or a % @ or space that you must percent-encode")
-    ports = filter(None, address.get("port", "").split(","))
-    if not all(port.isdecimal() and int(port) <= 65535 for port in ports):
-        raise bad_url(url, "has a port that isn't a number up to 65535")
-    check_options(url, lambda option: _parse(f"postgresql://?{option}") is not None)
-    if (settings := _parse(url)) is None:
-        raise bad_url(url, "has an empty option; remove the spare &")
+    settings = read_settings(url)
     if create:
         # Otherwise libpq takes the first host that answers, and a standby's reads can be stale.
         settings.setdefault("target_session_attrs", "read-write")
@@ -56,13 +47,6 @@ def from_url(url: str, create: bool) -> "PostgresStore":
         redact(url),
         create,
     )
-
-
-def _parse(url: str) -> dict[str, Any] | None:
-    try:
-        return conninfo_to_dict(url)
-    except (psycopg.Error, UnicodeError):
-        return None
 
 
 class PostgresStore:
