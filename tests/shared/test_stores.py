@@ -196,6 +196,7 @@ def test_the_longest_keys(connect, store, letters):
 def test_a_fork_while_the_pool_of_a_client_is_locked(redis_url):
     code = """
         import os, signal, sys, threading, warnings, redis
+        from timeoutmap._stores import open_store
         from timeoutmap.shared import SharedTimeoutMap
 
         warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
@@ -206,7 +207,7 @@ def test_a_fork_while_the_pool_of_a_client_is_locked(redis_url):
         # A new thread may get a dead one's id, and with it the lock, so the child asks in this one.
         if os.fork() == 0:
             signal.alarm(5)
-            client.ping()
+            open_store(client).names()
             SharedTimeoutMap(1000, store=client, name="m", pauses="count")["a"] = 1
             os._exit(0)
         print(os.wait()[1], flush=True)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.resources import files
 from os import getpid
-from threading import get_native_id
+from threading import RLock, get_native_id
 from time import monotonic
 from typing import Any
 from urllib.parse import quote
@@ -59,7 +59,8 @@ def split_lines(text: str) -> list[str]:
 
 @cache
 def _script(parts: tuple[str, ...], flags: str, constants: str) -> tuple[str, str]:
-    bodies = [files(__package__).joinpath(f"{part}.lua").read_text("utf-8") for part in parts]
+    folder = files(__name__.rpartition(".")[0])
+    bodies = [folder.joinpath(f"{part}.lua").read_text("utf-8") for part in parts]
     source = "\n".join([f"#!lua {flags}".strip(), constants, *bodies])
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
@@ -96,6 +97,15 @@ def _connection_class(base: type, socket_class: type) -> type:
     gevent's patch raises `TypeError` after it.
     """
     return type(base.__name__, (base,), {})
+
+
+def _unlock_inherited_pools(client: Any) -> None:
+    """Before redis-py 8.2, a pool that was locked at a fork may stay locked in the child."""
+    is_cluster = isinstance(client, redis.RedisCluster)
+    for each in [node.redis_connection for node in client.get_nodes()] if is_cluster else [client]:
+        pool: Any = getattr(each, "connection_pool", None)
+        if getattr(pool, "pid", getpid()) != getpid():  # the child has yet to use it
+            pool._lock = RLock()  # noqa: SLF001
 
 
 class _Node:
@@ -164,6 +174,7 @@ class Server:
         values["FREE_PAUSES"] = FREE_PAUSES
         self._constants = " ".join(f"local {name} = {value}" for name, value in values.items())
         self._is_permitted = False
+        self._pid = 0  # of the process that last used the client
         self._births: dict[str, object] = {}
 
     def names(self) -> list[str]:
@@ -224,7 +235,12 @@ class Server:
     def _look_for_cluster(self, node: _Node, connect: Callable[..., Any]) -> None:
         try:
             node(("EXISTS", "timeoutmap:{a}", "timeoutmap:{b}"), ())  # only a cluster refuses this
-        except exceptions.ClusterCrossSlotError:
+        except exceptions.ResponseError as error:
+            # Older versions of redis-py know this error's class only in a cluster's client.
+            if not (
+                isinstance(error, exceptions.ClusterCrossSlotError) or "CROSSSLOT" in str(error)
+            ):
+                raise
             # The address that we were given may outlive all the nodes that it first leads to.
             self._client, self._node = (
                 connect(redis.RedisCluster, dynamic_startup_nodes=False),
@@ -239,6 +255,9 @@ class Server:
             if self._may_be_cluster and self._node and self._connect:
                 self._look_for_cluster(self._node, self._connect)
             node = self._node
+            if not node and self._pid != getpid():
+                _unlock_inherited_pools(self._client)
+                self._pid = getpid()
             reply = node(usual, args) if node else self._client.execute_command(*usual, *args)
             self.owed_since = None
             return _as_text(reply)
