@@ -405,3 +405,13 @@ def test_an_unreadable_job_refuses_changes_until_it_is_removed(make, sqlite_url)
                 change("a")
         assert jobs.remove("a")
         assert jobs.add("a", every(60), "task").id == "a"
+
+
+def test_flat_params_are_copied_and_limited_like_any_others(make):
+    jobs, params = make(None), {"to": "ann", "count": 1}
+    jobs.add("a", once(1), lambda **_: None, params=params)
+    params["to"] = "bob"
+    assert jobs.get("a").params == {"to": "ann", "count": 1}
+    for large in {"to": "x" * 10**6}, {"x" * 10**6: 1}, {str(n): "x" * 999 for n in range(1001)}:
+        with pytest.raises(ValueError, match="limited to"):
+            jobs.add("a", once(1), lambda **_: None, params=large)

@@ -159,6 +159,8 @@ class Timetable(NamedTuple):
 
     def next_us(self, after_us: int, zone: tzinfo, origin_us: int) -> int | None:
         """Return the first slot after `after_us`."""
+        if len(self.rules) == 1:  # as in nearly every schedule
+            return self.rules[0].next(after_us, zone, origin_us)
         slots = (rule.next(after_us, zone, origin_us) for rule in self.rules)
         return min((slot for slot in slots if slot is not None), default=None)
 
@@ -191,12 +193,19 @@ class Timetable(NamedTuple):
 
     @property
     def is_once(self) -> bool:
-        return all(isinstance(rule.pattern, Moment) for rule in self.rules)
+        # Each add and each run asks this and `is_timer`, and `all` would take three times as long.
+        for rule in self.rules:  # noqa: SIM110
+            if not isinstance(rule.pattern, Moment):
+                return False
+        return True
 
     @property
     def is_timer(self) -> bool:
         """Whether it has only `once(delay)` rules, which each declaration arms anew."""
-        return self.is_once and all(getattr(r.pattern, "is_delay", False) for r in self.rules)
+        for rule in self.rules:
+            if not (isinstance(rule.pattern, Moment) and rule.pattern.is_delay):
+                return False
+        return True
 
     def with_each(self, **fields: Any) -> "Timetable":
         """Return a copy with some fields changed in every rule."""

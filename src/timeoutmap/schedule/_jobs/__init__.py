@@ -59,11 +59,12 @@ class Claim:
         """Return what to note of a run that ends now, or `None` if it never began."""
         if self.started_ns is None:
             return None
+        is_cut_short = self.is_cut_short
         return RunResult(
-            error or (LEASE_LOST if self.is_cut_short else None),
+            error or (LEASE_LOST if is_cut_short else None),
             (self.started_ns - self.claimed_ns) // MICROSECOND_NS,
             (self.clock_ns() - self.claimed_ns) // MICROSECOND_NS,
-            self.is_cut_short,
+            is_cut_short,
         )
 
     @property

@@ -67,7 +67,7 @@ class MemoryJobs:
         return found
 
     def unschedule(self, id: str) -> None:
-        self._lock.run(self._put, id, None)
+        self._lock.run(self._put, id, None, self.now_ns())
 
     async def claim_due(self, waiter: Waiter, by_us: int | None) -> tuple[list[Claim], int | None]:
         if by_us is None:
@@ -88,8 +88,9 @@ class MemoryJobs:
         state = self._states.get(claim.job_id)
         if result and result.is_cut_short:  # there is no other process to run it again
             result = result._replace(is_cut_short=False)
-        if state and state.finish(claim.attempt.token, result, self.now_us()):
-            self._put(claim.job_id, state)
+        now_ns = self.now_ns()
+        if state and state.finish(claim.attempt.token, result, now_ns // MICROSECOND_NS):
+            self._put(claim.job_id, state, now_ns)
 
     def next_due_ns(self) -> int:
         if not self._runs.room:
@@ -127,14 +128,14 @@ class MemoryJobs:
                 problem = f"there is no task {state.spec.task!r} any more"
                 state.finish(attempt.token, RunResult(problem), now_us)
             runs.counts.missed += state.missed - missed
-            self._put(id, state)
+            self._put(id, state, now_ns)
         return runs.track(self, claims)
 
     def adopt(self) -> None:
         """Run the jobs that came from a parent process here too."""
         while self._inherited:
             id = self._inherited.pop()
-            self._put(id, self._states.get(id))
+            self._put(id, self._states.get(id), self.now_ns())
 
     def check_clock(self) -> None:
         """Have every job allow for it, if the wall clock has been set back."""
@@ -142,36 +143,38 @@ class MemoryJobs:
         if latest_us - self._latest_us > STEP_BACK_US:
             for id, state in list(self._states.items()):
                 state.check_clock(self._latest_us)
-                self._put(id, state)
+                self._put(id, state, self.now_ns())
 
     def repair(self) -> None:
         self._wakes = Deadlines(SortedIndex())
         for id, state in list(self._states.items()):
-            self._put(id, state)
+            self._put(id, state, self.now_ns())
 
     def _add(self, id: str, spec: Spec, function: Callable[..., object] | None) -> Changed:
         state = declare(self._states.get(id), spec, spec, now_us := self.now_us(), is_again=True)
         self._runs.tasks.note_job(id, function if spec.is_function else None)
         self._inherited.discard(id)
-        self._put(id, state)
+        self._put(id, state, now_us * MICROSECOND_NS)
         return state.copy(), now_us
 
     def _change(self, id: str, edit: Edit) -> Changed:
-        self._put(id, state := edit(id, self._states.get(id), now_us := self.now_us()))
+        state = edit(id, self._states.get(id), now_us := self.now_us())
+        self._put(id, state, now_us * MICROSECOND_NS)
         return state.copy(), now_us
 
-    def _put(self, id: str, state: State | None) -> None:
+    def _put(self, id: str, state: State | None, now_ns: int) -> None:
         """Keep or drop a job, and bring its place in `_wakes` up to date."""
-        if state is None or (state.is_spent and state.is_gone(self.now_us())):
-            self._states.pop(id, None)
-            state = None
-        else:
+        wake_us, now_us = state.wake_us if state else None, now_ns // MICROSECOND_NS
+        # A job whose time is still to come isn't gone, and that is the cheaper thing to ask.
+        if state and ((wake_us or 0) > now_us or not state.is_gone(now_us)):
             self._states[id] = state
-        wake_us = state.wake_us if state and id not in self._inherited else None
-        if wake_us is not None:
-            planned_ns = self.earliest_ns  # the poller sleeps until then at most
-            self._wakes.set(id, wake_us * MICROSECOND_NS, self.now_ns())
-            if self.earliest_ns < planned_ns:
+        else:
+            self._states.pop(id, None)
+            wake_us = None
+        if wake_us is not None and id not in self._inherited:
+            planned_ns = self._wakes.index.earliest  # the poller sleeps until then at most
+            self._wakes.set(id, wake_us * MICROSECOND_NS, now_ns)
+            if self._wakes.index.earliest < planned_ns:
                 self._runtime.driver.wake()
         elif id in self._wakes.stamps:
             self._wakes.discard(id)

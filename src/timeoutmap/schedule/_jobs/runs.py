@@ -1,7 +1,6 @@
 """Carrying out the runs that this process has claimed."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import astuple, dataclass
 from functools import partial
@@ -136,7 +135,7 @@ class Runs:
         try:
             if claim.spec.max_duration_us:
                 claim.deadline_ns = self.clock_ns() + claim.spec.max_duration_us * MICROSECOND_NS
-            if claim.limit_ns < NEVER:
+            if has_limit := claim.limit_ns < NEVER:  # most jobs in memory have none
                 self._lock.run(self._watch, claim)
             source = self._sources.get(claim)
             if source is not None and not claim.check() and source.is_wanted(claim):
@@ -147,7 +146,7 @@ class Runs:
                 elif not await calls.call(task, partial(setattr, claim, "interrupt")):
                     claim.has_heard = True
                     claim.cancel(LEASE_LOST)  # even if the lease has been renewed since
-            if claim.reason == OVERRAN or self.clock_ns() > claim.deadline_ns:
+            if has_limit and (claim.reason == OVERRAN or self.clock_ns() > claim.deadline_ns):
                 raise TimeoutError(f"{run.key}: {OVERRAN}")
         except BaseException as failure:
             error = masked_urls(f"{type(failure).__name__}: {failure}"[:_LONGEST_ERROR])
@@ -157,8 +156,10 @@ class Runs:
             if not claim.is_cut_short:
                 raise
         finally:
-            with suppress(ValueError):  # a closed loop's coroutine is ended from another context
+            try:  # noqa: SIM105 (`suppress` is slow, and every run comes here)
                 running.reset(outer)
+            except ValueError:  # a closed loop's coroutine is ended from another context
+                pass
             self._lock.run(self._end, claim, error)
 
     def _watch(self, claim: Claim) -> None:

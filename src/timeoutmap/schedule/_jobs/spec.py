@@ -131,12 +131,24 @@ _KINDS: dict[str, tuple[Any, str]] = {
 
 
 def _json_object(name: str, value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
+    if type(value) is not dict and not isinstance(value, Mapping):
         raise InvalidType(f"{name} must be a dict, not a {type(value).__name__}")
+    if _is_plain(copy := dict(value)):
+        return copy
     try:
-        return dict(decode_value(encode_value(dict(value), name)))  # shares nothing with `value`
+        return dict(decode_value(encode_value(copy, name)))  # shares nothing with `value`
     except InvalidType as error:  # it quotes the params
         raise InvalidType(masked(str(error))) from None
+
+
+def _is_plain(data: dict[Any, object]) -> bool:
+    """Return whether this is so small and flat that JSON, which is slow, would give it back."""
+    for key, value in data.items():
+        is_short = type(value) is str and len(value) < 1000
+        is_small = type(value) is int and value.bit_length() <= 64
+        if not (type(key) is str and len(key) < 1000 and (is_short or is_small)):
+            return False
+    return len(data) < 20
 
 
 _fitting: set[object] = set()

@@ -141,6 +141,12 @@ def with_hold(holds: tuple[Hold, ...], hold: Hold, is_live: IsLive) -> tuple[Hol
     return tuple(sorted({hold, *others}.difference(dropped)))
 
 
+def _earlier(one_us: int | None, other_us: int | None) -> int | None:
+    if one_us is None or other_us is None:
+        return other_us if one_us is None else one_us
+    return min(one_us, other_us)
+
+
 @dataclass(slots=True)
 class State:
     spec: Spec
@@ -168,9 +174,11 @@ class State:
             if self.next_us is None:
                 return self._marker_ends_us() if self.is_spent else None
             return None if self.paused else self.next_us
-        times = [each.until_us for each in self.attempts if each.token or self._may_repeat(each)]
-        times += self._next_slot_us(), self._next_request_us()
-        return min((time for time in times if time is not None), default=None)
+        wake_us = _earlier(self._next_slot_us(), self._next_request_us())
+        for each in self.attempts:
+            if each.until_us is not None and (each.token or self._may_repeat(each)):
+                wake_us = _earlier(wake_us, each.until_us)
+        return wake_us
 
     @property
     def is_spent(self) -> bool:
@@ -347,8 +355,10 @@ class State:
         return None
 
     def _swap(self, old: Attempt | None, new: Attempt | None) -> Attempt | None:
-        others = [each for each in self.attempts if each is not old]
-        self.attempts = (*others, new) if new else tuple(others)
+        others = self.attempts
+        if old:
+            others = () if len(others) == 1 else tuple(each for each in others if each is not old)
+        self.attempts = (*others, new) if new else others
         return new
 
     def _note_death(self, old: Attempt, result: RunResult, now_us: int) -> None:
@@ -366,19 +376,20 @@ class State:
         return self.spec.overlap or not any(each.token for each in self.attempts)
 
     def _next_slot_us(self) -> int | None:
+        if self.next_us is None or self.paused:
+            return None
         # A slot waits for the retries of an earlier one, but not for those of a run by hand.
         ahead = self.attempts and [a for a in self.attempts if a.token or not a.request]
-        is_free = not self.paused and len(ahead) < (_OVERLAPS if self.spec.overlap else 1)
-        return self.next_us if is_free else None
+        return self.next_us if len(ahead) < (_OVERLAPS if self.spec.overlap else 1) else None
 
     def _next_request_us(self) -> int | None:
         # A request waits for the runs that are under way. With `overlap` there may always be some,
         # so it then waits only for those that began before it.
-        asked_us, overlap = self.requested_us, self.spec.overlap
-        if asked_us is None or any(
-            each.token and not (overlap and each.claimed_us > asked_us) for each in self.attempts
-        ):
+        if (asked_us := self.requested_us) is None:
             return None
+        for each in self.attempts:
+            if each.token and not (self.spec.overlap and each.claimed_us > asked_us):
+                return None
         return asked_us
 
     def _choose_slot(self, slot_us: int, now_us: int) -> int | None:
