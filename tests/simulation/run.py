@@ -10,6 +10,7 @@ from unittest.mock import patch
 from .faults import FAULTS
 from .jobs import JobsSubject
 from .keys import MapSubject, PresenceSubject, WatchdogSubject
+from .locks import LockSubject
 from .world import LEASE, Process, World
 
 SUBJECTS = [MapSubject, PresenceSubject, WatchdogSubject, JobsSubject]
@@ -31,19 +32,20 @@ def simulate(seed):
             stack.enter_context(patch("timeoutmap.shared._outbox.BATCH", 1))
         stack.enter_context(world.installed())
         try:
-            _play(world, has_short_log)
+            _play(world, has_short_log, has_locks=seed % 10 == 5)
         except Exception as error:
             error.add_note(f"This was seed {seed}, at {world.now:.3f} s.")
             raise
     return world
 
 
-def _play(world, has_short_log):
+def _play(world, has_short_log, has_locks):
     # Each run has only a few kinds of subject and of fault. With all of them at once, every alarm
     # would have an excuse, and no fault would last long enough to show what it can do.
     choose = world.random
     timeout = IDLE_TIMEOUT if world.chance(0.01) else choose.choice([1, 1, 1, 2, 2, 15])
     kinds = choose.sample(SUBJECTS, choose.choice([1, 1, 1, 1, 1, 2]))
+    kinds += [LockSubject] * has_locks
     faults = choose.sample(FAULTS, choose.choice([1, 2, 3, 5]))
     world.note(f"the timeout is {timeout} s, and the log is {'short' if has_short_log else 'long'}")
     world.subjects += [kind(world, timeout, has_short_log) for kind in kinds]

@@ -17,7 +17,14 @@ def test_every_promise_holds(seed):
 
 def test_the_seeds_give_the_checks_something_to_check():
     happenings = "".join(line for seed in range(10) for line in simulate(seed).trace)
-    for words in "logs an alarm", "pages for", "runs often", "is gone":
+    for words in (
+        "logs an alarm",
+        "pages for",
+        "runs often",
+        "is gone",
+        "holds the lock",
+        "is refused the",
+    ):
         assert words in happenings
 
 
