@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import random
 import signal
 import socket
 import sqlite3
@@ -10,7 +11,7 @@ import threading
 import time
 from urllib.parse import urlsplit
 
-from support import PATIENCE, wait_until
+from support import PATIENCE, outlast, wait_until
 
 from timeoutmap import StoreUnavailable
 
@@ -43,6 +44,33 @@ def freeze(process):
 
 def thaw(process):
     process.send_signal(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def stopped(process):
+    freeze(process)
+    yield
+    thaw(process)
+
+
+def make_trouble(ways, writers, until, seed=1):
+    """Until a wall time, freeze the writers, and delay, cut and repeat what they send."""
+    dice, relays = random.Random(seed), [way for way in ways if isinstance(way, Relay)]
+    with contextlib.ExitStack() as fates:
+        for number, relay in enumerate(relays):
+            choices = [LOST, UNANSWERED, CUT_AND_LATE, CUT_AND_LATE, *[None] * 150]
+            choices += [REPEATED] * 30 * relay.url.startswith("redis")
+            own = random.Random(seed + number)
+            fates.enter_context(relay.fated(lambda _, own=own, among=choices: own.choice(among)))
+        while time.time() < until:
+            way, writer = dice.choice(list(zip(ways, writers, strict=True)))
+            faults = [stopped(writer), way.held(), *([way.held("replies")] if relays else [])]
+            with dice.choice(faults):
+                outlast(dice.uniform(0.02, 0.2))
+            outlast(dice.uniform(0, 0.1))
+            for relay in relays:
+                if dice.random() < 0.5 or not relay.url.startswith("redis"):
+                    relay.deliver_late()
 
 
 class WriteLock(contextlib.AbstractContextManager):

@@ -1,8 +1,6 @@
 """Several processes write through bad links, and what is left must fit the order of their calls."""
 
-import contextlib
 import json
-import random
 import subprocess
 import time
 from collections import Counter, defaultdict
@@ -10,8 +8,8 @@ from functools import cache
 from typing import NamedTuple
 
 import pytest
-from relay import CUT_AND_LATE, LOST, REPEATED, UNANSWERED, Relay, freeze, thaw, way_to
-from support import PATIENCE, outlast, python, replay, running
+from relay import Relay, make_trouble, way_to
+from support import PATIENCE, python, replay, running
 
 from timeoutmap import Gap, Joined
 
@@ -116,32 +114,6 @@ def calls(text):
 )
 def test_the_checker_allows_only_what_is_promised(one, other, ends):
     assert possible_ends([list(calls(one)), list(calls(other))], 0.1) == ends
-
-
-@contextlib.contextmanager
-def stopped(process):
-    freeze(process)
-    yield
-    thaw(process)
-
-
-def make_trouble(ways, writers, until):
-    dice, relays = random.Random(SEED), [way for way in ways if isinstance(way, Relay)]
-    with contextlib.ExitStack() as fates:
-        for number, relay in enumerate(relays):
-            choices = [LOST, UNANSWERED, CUT_AND_LATE, CUT_AND_LATE, *[None] * 150]
-            choices += [REPEATED] * 30 * relay.url.startswith("redis")
-            own = random.Random(SEED + number)
-            fates.enter_context(relay.fated(lambda _, own=own, among=choices: own.choice(among)))
-        while time.time() < until:
-            way, writer = dice.choice(list(zip(ways, writers, strict=True)))
-            faults = [stopped(writer), way.held(), *([way.held("replies")] if relays else [])]
-            with dice.choice(faults):
-                outlast(dice.uniform(0.02, 0.2))
-            outlast(dice.uniform(0, 0.1))
-            for relay in relays:
-                if dice.random() < 0.5 or not relay.url.startswith("redis"):
-                    relay.deliver_late()
 
 
 def test_what_several_writers_leave_fits_the_order_of_their_calls(connect, store, stack):
