@@ -1,5 +1,6 @@
 """One contract for the map in memory, on SQLite, Redis, a Redis Cluster and PostgreSQL."""
 
+import asyncio
 import random
 import time
 from datetime import UTC, datetime, timedelta
@@ -9,7 +10,7 @@ import pytest
 from servers import redis_cluster
 from support import in_threads, replay, wait_until
 
-from timeoutmap import Closed, Gap, Joined, Removed, TimeOut, TimeoutMap
+from timeoutmap import Closed, Gap, InvalidType, InvalidValue, Joined, Removed, TimeOut, TimeoutMap
 
 KEYS = ["a", "1", 1, b"1", ("a", 1), ("a", (b"", -(10**30))), (), "", 'é\t"\n\\', "\ud800"]
 
@@ -113,6 +114,69 @@ def test_a_value_a_timeout_and_a_date_stick(make, sent):
     assert [m.remaining(key) for key in ("a", "b", "future")] == pytest.approx(
         [500, 70, 100], abs=9
     )
+
+
+def test_a_key_is_a_lock(make, manual_clock):
+    locks, heard = make(10, manual_clock), []
+    locks.subscribe(heard.append)
+    assert (locks.setdefault("doc", "ann"), locks.setdefault("doc", "bob")) == ("ann", "ann")
+    manual_clock.advance(6)
+    assert locks.touch("doc", "stolen", if_value="bob") is False
+    assert locks.remove("doc", if_value="bob") is False
+    assert (locks["doc"], locks.remaining("doc")) == ("ann", 4)
+    assert (locks.touch("doc", if_value="ann"), locks.remaining("doc")) == (True, 10)
+    manual_clock.advance(10)
+    assert (locks.touch("doc", if_value="ann"), locks.setdefault("doc", "bob")) == (False, "bob")
+    assert locks.touch("doc", if_value="ann") is locks.remove("doc", if_value="ann") is False
+    assert locks.touch("doc", "cyd", if_value="bob") is locks.remove("doc", if_value="cyd") is True
+    locks.flush()
+    assert heard == [
+        Joined("doc", "ann"),
+        TimeOut("doc", "ann"),
+        Joined("doc", "bob"),
+        Removed("doc", "cyd"),
+    ]
+
+
+def test_any_value_can_be_the_condition(make):
+    m, values = make(), [None, "", "null", 0, [], 'é\t"\n', {"a": [1, None]}]
+    for value in values:
+        m["a"] = value
+        assert [each for each in values if m.touch("a", if_value=each)] == [value]
+        assert [each for each in values if m.remove("a", if_value=each)] == [value]
+    m.insert_or_update("never given one")
+    assert m.remove("never given one", if_value=None) is True
+    assert m.touch("absent", if_value=None) is m.remove("absent", if_value=None) is False
+
+
+@pytest.mark.parametrize(
+    ("value", "if_value", "same_json"),
+    [(1, 1.0, False), ({"a": 1, "b": 2}, {"b": 2, "a": 1}, False), ([1], (1,), True)],
+)
+def test_a_store_compares_json_text_and_memory_compares_objects(make, value, if_value, same_json):
+    m = make()
+    m["a"] = value
+    expected = value == if_value if isinstance(m, TimeoutMap) else same_json
+    assert m.touch("a", if_value=if_value) == m.remove("a", if_value=if_value) == expected
+
+
+def test_an_if_value_that_no_store_holds_is_named_and_changes_nothing(connect, store):
+    m = connect(store)
+    m["a"] = 1
+    for wrong in object(), b"token", float("nan"), {1: 2}, "x" * 1_000_001:
+        for call in partial(m.touch, "a", 2), partial(m.remove, "a"):
+            with pytest.raises((InvalidType, InvalidValue), match=r"^if_value "):
+                call(if_value=wrong)
+    assert m["a"] == 1
+
+
+def test_a_lock_can_be_awaited(connect, store):
+    async def contend(m):
+        taken = [await m.asetdefault("doc", me) for me in ("ann", "bob")]
+        calls = [(call, me) for call in (m.atouch, m.aremove) for me in ("bob", "ann")]
+        return taken + [await call("doc", if_value=me) for call, me in calls]
+
+    assert asyncio.run(contend(connect(store))) == ["ann", "ann", False, True, False, True]
 
 
 def test_a_snapshot_plus_events_equals_the_map(make):
