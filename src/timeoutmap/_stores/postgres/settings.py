@@ -52,8 +52,8 @@ def _parse(url: str) -> dict[str, Any] | None:
 
 def _read_option(option: str) -> dict[str, Any] | None:
     """Return the setting that a `name=value` gives, or `None` if it can't work."""
-    name, _, switches = option.partition("=")
-    if name == "options":
+    if option.startswith("options="):
+        switches = option.removeprefix("options=")
         # SQLAlchemy writes a space as +, which to libpq is a plus sign, as in Etc/GMT+1. Beside a
         # switch such as -c it can only be a space, and then the URL's other ones are too.
         if re.search(r"^-\w\+|\+-", switches):
@@ -64,8 +64,12 @@ def _read_option(option: str) -> dict[str, Any] | None:
 
 def _split_port(host: str) -> tuple[str, str]:
     """A colon in a socket's path, or in an IPv6 address without brackets, begins no port."""
-    found = re.fullmatch(r"\[(.*)\](?::(.*))?", host) or re.fullmatch(r"([\w.-]*):([^:]*)", host)
-    return (found[1], found[2] or "") if found else (host, "")
+    if found := re.fullmatch(r"\[(.*)\](?::(.*))?", host):
+        return found[1], found[2] or ""
+    if host.startswith(("/", "@")) or re.match("(?i)[0-9a-f]*:[0-9a-f]*:", host):
+        return host, ""
+    name, _, port = host.partition(":")
+    return name, port
 
 
 def _check_ports(url: str, settings: dict[str, Any]) -> None:
