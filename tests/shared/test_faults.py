@@ -109,7 +109,8 @@ def test_a_lost_reply_makes_the_client_repeat_the_call(connect, redis_url, redis
     proxy, dice, heard, handled = LossyProxy(redis_server.port), random.Random(1), [], []
     stack.callback(proxy.close)
     retry = redis.retry.Retry(redis.backoff.NoBackoff(), 20)
-    client = stack.enter_context(redis.Redis("127.0.0.1", proxy.port, retry=retry))
+    options = {"retry": retry, "retry_on_error": [redis.ConnectionError]}  # as redis-py 5 needs
+    client = stack.enter_context(redis.Redis("127.0.0.1", proxy.port, **options))
     m = connect(client, 0.2)
     m.subscribe(heard.append, group=None)
     m.on_timeout(handled.append, group="g")
