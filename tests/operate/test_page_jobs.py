@@ -77,7 +77,7 @@ def test_no_job_is_left_out(sqlite_url, serve, page):
         jobs.add("zz-last", once(0), lambda: 1 / 0)
         wait_until(lambda: jobs.history("zz-last"))
     with contextlib.closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as db, db:
-        db.execute("UPDATE timeoutmap_record SET body = 'junk' WHERE id = 'job-007'")
+        db.execute("UPDATE timeoutmap_record_v3 SET body = 'junk' WHERE id = 'job-007'")
     page.goto(serve(sqlite_url))
     expect(page.locator(".examples a")).to_have_text(["zz-last", "job-007"])
     follow(page, "job-007")

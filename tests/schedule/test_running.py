@@ -261,7 +261,7 @@ def test_a_locked_table_leaves_no_backend_waiting(postgres_url):
         Scheduler(store=postgres_url, driver="manual") as jobs,
         psycopg.connect(postgres_url) as db,
     ):
-        db.execute("LOCK timeoutmap_record")
+        db.execute("LOCK timeoutmap_record_v3")
         with pytest.raises(StoreUnavailable, match="in time"):
             jobs.get("a")
         wait_until(lambda: db.execute(waiting).fetchone() == (0,))
@@ -365,7 +365,7 @@ def test_a_locked_row_holds_up_only_its_job(postgres_url):
     with Scheduler(store=postgres_url) as jobs, psycopg.connect(postgres_url) as operator:
         jobs.add("locked", once(0), release.wait)
         wait_until(lambda: jobs.get("locked").running)
-        operator.execute("SELECT FROM timeoutmap_record WHERE id = 'locked' FOR UPDATE")
+        operator.execute("SELECT FROM timeoutmap_record_v3 WHERE id = 'locked' FOR UPDATE")
         release.set()
         jobs.add("other", every(0.02), lambda: ticks.append(0))
         wait_until(lambda: len(ticks) > 3)

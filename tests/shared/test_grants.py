@@ -143,8 +143,8 @@ def test_a_missing_grant_is_spelt_out(connect, postgres_url, admin):
     with pytest.raises(StoreUnavailable, match="GRANT SELECT ON timeoutmap_format, timeoutmap_map"):
         look(role(postgres_url))
     admin("GRANT ALL ON ALL TABLES IN SCHEMA public TO app")
-    admin("REVOKE DELETE ON timeoutmap_key FROM app")
-    with pytest.raises(StoreUnavailable, match=r"GRANT DELETE ON timeoutmap_key TO app$"):
+    admin("REVOKE DELETE ON timeoutmap_value FROM app")
+    with pytest.raises(StoreUnavailable, match=r"GRANT DELETE ON timeoutmap_value TO app$"):
         connect(role(postgres_url))["new"] = 1
     look(postgres_url)
 
@@ -168,6 +168,6 @@ def test_an_upgrade_needs_the_owner_and_then_new_grants(connect, postgres_url, a
     with connect(role(postgres_url, "other")) as m:
         assert not m
     why, _, grant = refusal(role(postgres_url)).partition("run: ")
-    assert "the upgrade to format 2 made new tables" in why
+    assert "the upgrade to format 3 made new tables" in why
     admin(grant)
     work(connect, role(postgres_url))

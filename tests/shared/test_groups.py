@@ -350,7 +350,7 @@ def test_a_queue_that_a_transaction_has_locked_holds_nothing_else_up(connect, po
     m.subscribe(receiver, group="g")
     m["a"] = 1
     with psycopg.connect(postgres_url) as db:
-        queues = "SELECT FROM timeoutmap_record WHERE space LIKE 'queues:%'"
+        queues = "SELECT FROM timeoutmap_record_v3 WHERE space LIKE 'queues:%'"
         wait_until(lambda: db.execute(f"{queues} FOR UPDATE").rowcount)
         tries = len(receiver.tried)
         wait_until(lambda: len(receiver.tried) > tries + 2)

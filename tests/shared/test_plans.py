@@ -20,7 +20,7 @@ from timeoutmap._stores.protocols import (
 )
 
 ROWS, FEW = 3000, ["5", "1500", "2999", "absent"]
-TABLES = "key", "removal", "tag", "log", "record"
+TABLES = "deadline", "value", "removal", "tag", "log", "record_v3"
 EXPLAINED = """LOAD 'auto_explain'; SET auto_explain.log_min_duration = 0;
     SET auto_explain.log_analyze = on; SET auto_explain.log_format = json;
     SET auto_explain.log_level = notice"""
@@ -30,7 +30,8 @@ def fill(store, name, count):
     keys, names = store.keys(name, Terms("presence", "count")), list(map(str, range(count)))
     now_us = keys.sweep(Pace()).clock_us
     revisions = [
-        Revision(key, "", "new", FAR, "line", [], [(key, now_us)], "", "common") for key in names
+        Revision(key, "", "new", FAR - int(key), "line", [], [(key, now_us)], "", "common")
+        for key in names
     ]
     keys.revise(revisions, Pace())
     records = store.records(name)

@@ -204,8 +204,8 @@ def tamper(request, store):
 def test_a_newer_format_is_refused(connect, store, tamper):
     with connect(store) as m:
         m.insert_or_update("a")
-    tamper("PRAGMA user_version = 3", "HSET", "timeoutmap:keys:{m}:meta", "format", 3)
-    with pytest.raises(IncompatibleStore, match=r"format 3.*upgrade"):
+    tamper("PRAGMA user_version = 4", "HSET", "timeoutmap:keys:{m}:meta", "format", 4)
+    with pytest.raises(IncompatibleStore, match=r"format 4.*upgrade"):
         connect(store)
 
 
@@ -222,7 +222,7 @@ def test_an_unreadable_entry_is_reported_and_the_rest_go_on(connect, store, tamp
     m = connect(store, on_error=lambda error, event: errors.append((type(error), event)))
     m.update(bad=1, good=2)
     m.flush()
-    damage = "UPDATE timeoutmap_key SET value = '{' WHERE value = '1'"
+    damage = "UPDATE timeoutmap_value SET value = '{' WHERE value = '1'"
     tamper(damage, "HSET", "timeoutmap:keys:{m}:values", '"bad"', "{")
     m.subscribe(heard.append, group=None)
     m.clear()

@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 
 from timeoutmap._stores import protocols, sqlite
-from timeoutmap._stores.sqlite.rows import replace, select, select_within
+from timeoutmap._stores.sqlite.rows import insert, select, select_within
 
 TEXTS = ["", "[1, 2]", '"a\\u00e9"', "tab\tand\nline", "é😀", "null", "7"]
 ALL = "SELECT number, text FROM t WHERE map = ? ORDER BY number DESC LIMIT 5000"
@@ -24,7 +24,7 @@ def db():
 def test_rows_come_back_as_they_went_in(db, count, most_variables):
     db.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, most_variables)
     rows = [[2**62 - number, TEXTS[number % len(TEXTS)]] for number in range(count)]
-    replace(db, "t", "m", rows)
+    insert(db, "REPLACE INTO t VALUES {}", "m", rows)
     assert select(db, ALL, ["m"]) == list(select_within(10**9, db, ALL, ["m"])) == rows
     assert select(db, ALL, ["other"]) == list(select_within(9, db, ALL, ["other"])) == []
 
@@ -33,19 +33,19 @@ def test_a_thousand_rows_take_a_few_statements_and_come_back_as_one(db):
     statements, results = [], []
     db.set_trace_callback(statements.append)
     db.row_factory = lambda _, row: results.append(row) or row
-    replace(db, "t", "m", [(number, "x") for number in range(1000)])
+    insert(db, "REPLACE INTO t VALUES {}", "m", [(number, "x") for number in range(1000)])
     assert len(select(db, ALL, ["m"])) == 1000
     assert len(statements) < 12
     assert len(results) == 1
 
 
 def test_a_limit_in_bytes_ends_the_rows(db):
-    replace(db, "t", "m", [(-number, "x" * 10) for number in range(100)])
+    insert(db, "REPLACE INTO t VALUES {}", "m", [(-number, "x" * 10) for number in range(100)])
     assert [number for number, _ in select_within(205, db, ALL, ["m"])] == [*range(0, -21, -1)]
 
 
 def test_rows_that_are_too_long_for_one_text_come_all_the_same(db):
-    replace(db, "t", "m", [(-number, "x" * 400) for number in range(10)])
+    insert(db, "REPLACE INTO t VALUES {}", "m", [(-number, "x" * 400) for number in range(10)])
     db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 1000)
     assert list(select(db, ALL, ["m"])) == [(-number, "x" * 400) for number in range(10)]
 

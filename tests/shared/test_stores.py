@@ -27,17 +27,19 @@ def open_file(path):
 def turn_into_format_1(db):
     db.executescript(f"""{sqlite_schema._FORMAT_1.replace("_by_", "_by_old_")};
         INSERT INTO maps SELECT * FROM timeoutmap_map;
-        INSERT INTO keys SELECT map, key, deadline, seen, timeout, value FROM timeoutmap_key;
+        INSERT INTO keys SELECT map, key, deadline, seen, timeout, value
+            FROM timeoutmap_deadline JOIN timeoutmap_value USING (map, key);
         INSERT INTO log SELECT * FROM timeoutmap_log;
-        INSERT INTO records SELECT * FROM timeoutmap_record;
-        DROP TABLE timeoutmap_map; DROP TABLE timeoutmap_key; DROP TABLE timeoutmap_log;
-        DROP TABLE timeoutmap_record; DROP TABLE timeoutmap_removal; DROP TABLE timeoutmap_tag;
+        INSERT INTO records SELECT * FROM timeoutmap_record_v3;
+        DROP TABLE timeoutmap_map; DROP TABLE timeoutmap_deadline; DROP TABLE timeoutmap_log;
+        DROP TABLE timeoutmap_record_v3; DROP TABLE timeoutmap_value;
+        DROP TABLE timeoutmap_removal; DROP TABLE timeoutmap_tag;
         CREATE INDEX keys_by_deadline ON keys (map, deadline);
         CREATE INDEX records_by_wake ON records (space, wake, task) WHERE wake IS NOT NULL;
         PRAGMA user_version = 1""")
 
 
-@pytest.mark.parametrize("format", [1, 2])
+@pytest.mark.parametrize("format", [1, 3])
 @pytest.mark.parametrize("way", ["vacuum", "dump"])
 def test_a_restored_file(connect, sqlite_url, tmp_path, way, format):
     with connect(sqlite_url) as m, Scheduler(store=sqlite_url) as jobs:
@@ -62,7 +64,7 @@ def test_a_restored_file(connect, sqlite_url, tmp_path, way, format):
     assert m["a"] == 1
     with open_file(copy) as reader:
         reader.execute("BEGIN")
-        assert reader.execute("PRAGMA user_version").fetchone() == (2,)
+        assert reader.execute("PRAGMA user_version").fetchone() == (3,)
         m["b"] = 2  # which the reader would block, except in WAL mode
 
 
@@ -154,10 +156,10 @@ def test_a_strict_default_isolation_does_not_reach_the_records(postgres_url, sta
     # At a stricter level, a swap that lost a race would fail, and that would pass for an outage.
     with psycopg.connect(postgres_url, autocommit=True) as db:
         records.get(["a"])  # which makes the tables
-        db.execute("""ALTER TABLE timeoutmap_record
+        db.execute("""ALTER TABLE timeoutmap_record_v3
             ADD level text DEFAULT current_setting('transaction_isolation')""")
         assert records.swap([Swap("a", "", Record("a", "1", None, "task", "body"))]) == [True]
-        assert db.execute("SELECT level FROM timeoutmap_record").fetchone() == ("read committed",)
+        assert [*db.execute("SELECT level FROM timeoutmap_record_v3")] == [("read committed",)]
 
 
 def test_only_a_viewer_uses_a_standby(connect, postgres_url, stack):

@@ -102,7 +102,7 @@ class JobsSubject:
             world.require(not lost, f"the job {id} never ran for {lost}")
 
     def _read_jobs(self):
-        sql = "SELECT id, version, wake, task, body FROM timeoutmap_record WHERE space = ?"
+        sql = "SELECT id, version, wake, task, body FROM timeoutmap_record_v3 WHERE space = ?"
         for row in self.world.db.execute(f"{sql} AND task != ''", [SPACE + self.name]):
             slots, state = self._slots[row[0]], decode(Record(*row))
             slots.first = slots.first or state.next_us // 10**6

@@ -131,7 +131,7 @@ class KeysSubject:
 
     def is_for_group(self, key):
         """A group hears what comes after it has joined, and a loss of data may undo that."""
-        sql = "SELECT 1 FROM timeoutmap_record WHERE space = ?"
+        sql = "SELECT 1 FROM timeoutmap_record_v3 WHERE space = ?"
         return bool(self.world.db.execute(sql, [group_space(self.name)]).fetchall())
 
     def on_clean_poll(self, member):

@@ -387,12 +387,12 @@ def test_after_a_loss_of_data_pauses_still_count(stopped, lose_data):
 @pytest.mark.parametrize(
     ("damage", "down"),
     [
-        ("DELETE FROM timeoutmap_key WHERE key LIKE '\"a\"_%'", ""),
-        ("UPDATE timeoutmap_key SET value = '?' WHERE key LIKE '\"a\"_%'", ""),
-        ("UPDATE timeoutmap_key SET value = '?' WHERE key = '\"a\"'", ""),
-        ("UPDATE timeoutmap_key SET value = 'x t []' WHERE key = '\"a\"'", "a"),
-        ("UPDATE timeoutmap_key SET value = '?' WHERE key = 'null'", ""),
-        ("DELETE FROM timeoutmap_key WHERE key LIKE 'null_%'", ""),
+        ("DELETE FROM timeoutmap_deadline WHERE key LIKE '\"a\"_%'", ""),
+        ("UPDATE timeoutmap_value SET value = '?' WHERE key LIKE '\"a\"_%'", ""),
+        ("UPDATE timeoutmap_value SET value = '?' WHERE key = '\"a\"'", ""),
+        ("UPDATE timeoutmap_value SET value = 'x t []' WHERE key = '\"a\"'", "a"),
+        ("UPDATE timeoutmap_value SET value = '?' WHERE key = 'null'", ""),
+        ("DELETE FROM timeoutmap_deadline WHERE key LIKE 'null_%'", ""),
     ],
 )
 def test_a_damaged_row_costs_no_key(stopped, damage, down):

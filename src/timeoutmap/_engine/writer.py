@@ -146,9 +146,9 @@ class Writer:
         ).items()
         self._is_behind |= bool(batch)
 
-    def sweep(self) -> Swept:
+    def sweep(self, claims: bool = False) -> Swept:
         self._steps.note_timeout(self._rule.longest_ns)
-        swept = self._steps.sweep()
+        swept = self._steps.sweep(claims)
         due: dict[str, list[str]] = {}  # the names of each key's parts that are due
         for row_key in swept.due:
             key, is_part, name = row_key.partition(SEPARATOR)
@@ -158,8 +158,10 @@ class Writer:
         pending = {key: Backlog() for key in (*due, *islice(self._replica.to_run, BATCH))}
         count = len(pending)
         self._settle(pending, due, meanwhile=self._stored.keep_up)
+        if not count:
+            return swept
         if len(pending) == count:  # none was settled, so the caller mustn't come back at once
-            return swept._replace(due=[])
+            return swept._replace(due=[], wait=1 if swept.due else swept.wait)
         self._stored.keep_up()
         return self._steps.sweep()._replace(due=swept.due)  # the log and the next deadline moved
 

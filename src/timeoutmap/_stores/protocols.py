@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from .._core.clock import Clock
 from .._core.errors import IncompatibleStore, InvalidValue, StoreUnavailable
 
-FORMAT = 2
+FORMAT = 3
 PATIENCE_SECONDS = 1.5
 BATCH = 1000
 BATCH_BYTES = 2_000_000
@@ -45,6 +45,9 @@ store's clock wrong, and in either case sends again what still matters."""
 
 TRANSIT_MS = 250
 """A heartbeat this young counts even if its timeout is shorter, since it has only been sent."""
+
+CLAIM_MS = 200
+"""How long a batch of due keys is left to the process that found it, with one more for each key."""
 
 # The kinds of operation. A `BEAT` counts from its stamp, and has no answer. The others have a
 # caller who waits for them, and count from their arrival. `USE` is a `GET` and a `TOUCH` in one.
@@ -205,7 +208,7 @@ class Summary(NamedTuple):
 class Swept(NamedTuple):
     due: list[str]
     last: int
-    wait: int | None  # until the next deadline
+    wait: int | None  # until the next deadline, or less
     clock_us: int
     is_pausing: bool
 
@@ -290,8 +293,13 @@ class Keys(Protocol):
     def tagged(self, tag: str, after: str, limit: int) -> list[str]:
         """Return the next keys that have a tag, in order."""
 
-    def sweep(self, pace: Pace) -> Swept:
-        """Find a batch of overdue keys. Time them out, unless they have states."""
+    def sweep(self, pace: Pace, claims: bool = False) -> Swept:
+        """Find a batch of overdue keys. Time them out, unless they have states.
+
+        Those are the caller's to decide. If it `claims` them, other sweeps that claim find nothing
+        until the first of the batch has been decided, or `CLAIM_MS` have passed. That only saves
+        work: `revise` is what keeps a key from being decided twice.
+        """
 
 
 class Record(NamedTuple):

@@ -88,7 +88,7 @@ class Heartbeats:
     def weigh(self, write: Beats) -> int:
         return 0 if isinstance(write, int) else sum(len(beat.value) for beat in write)
 
-    def sweep(self) -> Swept:
+    def sweep(self, claims: bool = False) -> Swept:
         long_ago_ns = self._steps.clock.read() - REMEMBERED_MS * MILLISECOND_NS
         self._restamped = {key: ns for key, ns in self._restamped.items() if ns > long_ago_ns}
         return self._steps.sweep()

@@ -54,8 +54,8 @@ class Writes(Protocol[W]):
     def hurry(self, batch: list[tuple[Any, W]]) -> None:
         """Like `deliver`, but do only what takes a single step."""
 
-    def sweep(self) -> Swept:
-        """Deal with a batch of the keys that are due."""
+    def sweep(self, claims: bool = False) -> Swept:
+        """Deal with a batch of the keys that are due. `claims` is as for `Keys.sweep`."""
 
 
 class Outbox(Generic[W]):

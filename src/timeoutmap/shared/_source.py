@@ -201,7 +201,7 @@ class StoreSource:
     def _poll_store(self) -> float:
         """Return the seconds until the next poll."""
         period, began, end_seen = self._period_seconds, self._seconds(), self._end_seen
-        self._note_sweep(swept := self._stored.writes.sweep())
+        self._note_sweep(swept := self._stored.writes.sweep(claims=True))
         crowded = self._runtime.delivery.backlog >= self._stored.max_keys
         self._stored.keep_up()
         more = not crowded and self._reader.follow(swept.last)

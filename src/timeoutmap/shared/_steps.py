@@ -232,9 +232,9 @@ class Steps:
             self.clock.note(asked_ns, summary.clock_us)
         return summary
 
-    def sweep(self) -> Swept:
+    def sweep(self, claims: bool = False) -> Swept:
         asked_ns = self.clock.read()
-        swept = self.keys.sweep(self._pace())
+        swept = self.keys.sweep(self._pace(), claims)
         self.clock.note(asked_ns, swept.clock_us)
         return swept
 

@@ -132,7 +132,7 @@ class StoredKeys:
         swept, began_ns = self.writes.sweep(), self.read_clock()
         count = len(swept.due)
         # Go on only for the keys that were due when we began, since more may never stop coming.
-        while swept.due and swept.wait is not None:
+        while swept.wait is not None:
             if swept.wait * MILLISECOND_NS > began_ns - self.read_clock():
                 break
             swept = self.writes.sweep()

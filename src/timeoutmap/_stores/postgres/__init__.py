@@ -16,12 +16,12 @@ from ..._core.clock import Clock
 from ..._core.errors import StoreUnavailable
 from ..._runtime import process
 from ..protocols import FORMAT, Terms
-from ..sql import Access, Transaction
+from ..sql import RECORDS, Access, Transaction
 from ..sql.keys import SqlKeys
 from ..urls import redact
 from .connection import PATIENCE_SECONDS, TooSlow, connect
 from .queries import GIVE_UP, NoTables, PostgresRecords, PostgresTransaction, run_statements
-from .schema import inspect, prepare_to_write
+from .schema import RECORDS_BY_FORMAT, inspect, prepare_to_write
 from .settings import read_settings
 
 R = TypeVar("R")
@@ -31,8 +31,8 @@ R = TypeVar("R")
 _BEFORE_QUERY = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {GIVE_UP}"
 
 # One seek for each space, where DISTINCT would read every record.
-_SPACES = """WITH RECURSIVE found (name) AS (SELECT min(space) FROM timeoutmap_record
-        UNION ALL SELECT (SELECT min(space) FROM timeoutmap_record WHERE space > name)
+_SPACES = f"""WITH RECURSIVE found (name) AS (SELECT min(space) FROM {RECORDS}
+        UNION ALL SELECT (SELECT min(space) FROM {RECORDS} WHERE space > name)
         FROM found WHERE name IS NOT NULL)
     SELECT name FROM found WHERE name IS NOT NULL"""
 
@@ -77,9 +77,9 @@ class PostgresStore:
         made: list[PostgresTransaction] = []
 
         def attempt(cursor: "psycopg.ClientCursor[Any]") -> R:
-            if self._format < FORMAT:
+            if self._format < 2:
                 return step(NoTables())
-            made.append(transaction := PostgresTransaction(cursor, access, name))
+            made.append(transaction := PostgresTransaction(cursor, access, name, self._format))
             result = step(transaction)
             transaction.commit()
             return result
@@ -107,7 +107,7 @@ class PostgresStore:
         def attempt(cursor: "psycopg.ClientCursor[Any]") -> list[Any]:
             if self._format < since_format:
                 return []
-            text = sql if self._format == FORMAT else sql.replace("_record", "_records")
+            text = sql.replace(RECORDS, RECORDS_BY_FORMAT[self._format])
             rows: list[Any] = run_statements(cursor, f"{_BEFORE_QUERY}; {text}", args)[-1]
             return rows
 

@@ -28,7 +28,9 @@ class TooSlow(psycopg.OperationalError):
     pass
 
 
-class _Connection(psycopg.Connection[Any]):
+class Connection(psycopg.Connection[Any]):
+    patience_seconds: float = PATIENCE_SECONDS
+
     def wait(self, gen: Any, *args: Any, **options: Any) -> Any:
         """Run one of psycopg's generators, which yields the events that it needs of the socket.
 
@@ -38,20 +40,20 @@ class _Connection(psycopg.Connection[Any]):
         try:
             wanted = next(gen)
             # Only silence counts, since a long reply may take a while on a narrow link.
-            while ready := _wait(self.pgconn.socket, wanted, monotonic() + PATIENCE_SECONDS):
+            while ready := _wait(self.pgconn.socket, wanted, monotonic() + self.patience_seconds):
                 wanted = gen.send(ready)
         except StopIteration as done:
             return done.value
         raise TooSlow("the server did not answer in time")
 
 
-def connect(settings: dict[str, Any]) -> psycopg.Connection[Any]:
+def connect(settings: dict[str, Any]) -> Connection:
     """Try each address in turn, as `psycopg.connect` does. That has no hook for its waiting."""
     seconds = timeout_from_conninfo(settings)
     failures = []
     for attempt in conninfo_attempts(settings):
         try:
-            db = _Connection(_shake_hands(make_conninfo("", **attempt), monotonic() + seconds))
+            db = Connection(_shake_hands(make_conninfo("", **attempt), monotonic() + seconds))
         except psycopg.OperationalError as error:
             failures.append(str(error))
         else:

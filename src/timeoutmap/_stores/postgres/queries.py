@@ -11,9 +11,9 @@ from typing import Any
 
 import psycopg
 
-from ..protocols import BATCH, Record, Swap
-from ..sql import COLUMNS, Access, Query
-from .schema import indexed
+from ..protocols import BATCH, FORMAT, Record, Swap
+from ..sql import COLUMNS, RECORDS, Access, Query
+from .schema import FORMAT_2_AS_3, in_full, indexed
 
 # A query that we give up on mustn't keep its backend while it waits for a lock.
 GIVE_UP = "SET LOCAL lock_timeout = 1800"
@@ -23,6 +23,12 @@ GIVE_UP = "SET LOCAL lock_timeout = 1800"
 _BEGIN_WRITE = f"""BEGIN ISOLATION LEVEL READ COMMITTED; {GIVE_UP};
     SET LOCAL idle_in_transaction_session_timeout = 1500"""
 _TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtext('timeoutmap'), hashtext(%s))"
+# That misses one that is frozen while a big reply is being sent to it, so those who wait end it.
+_END_FROZEN = """ROLLBACK; SELECT pg_terminate_backend(pid)
+    FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND granted AND datname = current_database()
+        AND classid = hashtext('timeoutmap')::oid AND objid = hashtext(%s)::oid
+        AND wait_event = 'ClientWrite' AND query_start < clock_timestamp() - interval '1.5 s'"""
 _BEGIN_READ = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {GIVE_UP}"
 
 # Each query has one good plan, which the statistics of a table in such churn could only spoil.
@@ -30,67 +36,95 @@ BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off; SET LOC
 
 _DIALECT = {
     "clock": "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
-    "key": indexed("key"),
+    "key": "coalesce(long_key, key)",
     "given": f"(SELECT {indexed('k')} FROM (VALUES (?)) AS given (k))",
-    "lost": "(meta::json ->> 'lost')::bigint",
+    "first_look": "(meta::json ->> 'first_look')::bigint",
     "size": "octet_length",
 }
 # One lookup for each key. Given `key = ANY(...)`, the planner may read the whole map instead.
 _AMONG = f"""ctid = ANY(ARRAY(SELECT
-    (SELECT ctid FROM {{table}} WHERE map = ? AND {indexed("key")} = {indexed("k")})
-    FROM json_array_elements_text(?) AS k))"""
+    (SELECT ctid FROM {{table}} WHERE map = ? AND key = {indexed("wanted")})
+    FROM json_array_elements_text(?) AS wanted))"""
 _UNIQUE = {"timeoutmap_map": "map", "timeoutmap_log": "map, last"}
+
+
+def _given(names: Sequence[str], kinds: Sequence[type]) -> str:
+    """No stored text has a carriage return, so each column can travel as one string."""
+    arrays = [f"string_to_array(%s, E'\\r')::{'text' if k is str else 'bigint'}[]" for k in kinds]
+    return f"unnest({', '.join(arrays)}) AS new ({', '.join(names)})"
+
+
+def _as_columns(rows: Sequence[Sequence[object]]) -> list[str]:
+    return ["\r".join(map(str, column)) for column in zip(*rows, strict=True)]
+
+
+_PUT_OFF = f"""UPDATE timeoutmap_deadline AS old
+    SET deadline = new.deadline, seen = new.seen, beat = new.beat
+    FROM {_given(["key", "deadline", "seen", "beat"], [str, int, int, int])}
+    WHERE old.ctid = (SELECT ctid FROM timeoutmap_deadline
+        WHERE map = %s AND key = {indexed("new.key")})"""
 
 
 @cache
 def _in_dialect(sql: str, most_bytes: int) -> str:
-    among = _AMONG.format(table=sql.partition(" FROM ")[2].partition(" ")[0])
+    table = sql.partition(" WHERE {among}")[0].rpartition(" FROM ")[2].partition(" ")[0]
     if most_bytes:
-        columns = sql.removeprefix("SELECT ").partition(" FROM ")[0].replace("value AS ", "")
         before = "sum(octet_length(text)) OVER (ROWS UNBOUNDED PRECEDING) - octet_length(text)"
         sized = f"SELECT *, {before} AS before FROM ({sql}) AS found"
-        sql = f"SELECT {columns} FROM ({sized}) AS sized WHERE before < {most_bytes}"
-    return sql.format(among=among, **_DIALECT).replace("?", "%s")
+        sql = f"SELECT * FROM ({sized}) AS sized WHERE before < {most_bytes}"
+    return sql.format(among=_AMONG.format(table=table), **_DIALECT).replace("?", "%s")
 
 
 @cache
 def _upsert(table: str, kinds: tuple[type, ...]) -> str:
-    columns = COLUMNS[table].split(", ")
-    # No stored text has a carriage return, so each column can travel as one string.
-    arrays = [f"string_to_array(%s, E'\\r')::{'text' if k is str else 'bigint'}[]" for k in kinds]
-    unique = _UNIQUE.get(table) or f"map, {indexed('key')}"
-    changes = ", ".join(
-        f"{column} = excluded.{column}" for column in columns[1:] if column != "key"
-    )
-    return f"""INSERT INTO {table} ({COLUMNS[table]})
-        SELECT %s, * FROM unnest({", ".join(arrays)}) LIMIT %s
-        ON CONFLICT ({unique}) DO UPDATE SET {changes}"""
+    names = COLUMNS[table].split(", ")[1:]
+    fields = {name: name for name in names}
+    changes = ", ".join(f"{name} = excluded.{name}" for name in names if name != "key")
+    if "key" in fields:
+        fields |= {"key": indexed("key"), "long_key": in_full("key")}
+    return f"""INSERT INTO {table} (map, {", ".join(fields)})
+        SELECT %s, {", ".join(fields.values())} FROM {_given(names, kinds)}
+        ON CONFLICT ({_UNIQUE.get(table, "map, key")}) DO UPDATE SET {changes}"""
 
 
 class PostgresTransaction:
     """Gathers statements, and sends them together when an answer is needed."""
 
-    def __init__(self, cursor: "psycopg.ClientCursor[Any]", access: Access, name: str) -> None:
+    def __init__(
+        self, cursor: "psycopg.ClientCursor[Any]", access: Access, name: str, format: int
+    ) -> None:
         self.may_have_committed = False
-        self._cursor, self._reads = cursor, access is Access.READ
+        self._cursor, self._name, self._reads = cursor, name, access is Access.READ
+        self._views = "" if format == FORMAT else FORMAT_2_AS_3
         self._sql = [_BEGIN_READ, BY_INDEX] if self._reads else [_BEGIN_WRITE, BY_INDEX, _TAKE_TURN]
         self._args: list[object] = [] if self._reads else [name]
 
     def fetch(self, *queries: Query) -> list[Iterable[Any]]:
         for query in queries:
             self.execute(query)
-        return self._send(commit=self._reads)[-len(queries) :]
+        try:
+            results = self._send(commit=self._reads)[-len(queries) :]
+        except psycopg.errors.LockNotAvailable:
+            self._cursor.execute(_END_FROZEN, [self._name])
+            raise
+        return [  # a query with a limit in bytes has had their sum added
+            [row[:-1] for row in rows] if query.most_bytes else rows
+            for query, rows in zip(queries, results, strict=True)
+        ]
 
     def execute(self, query: Query) -> None:
-        self._sql.append(_in_dialect(query.sql, query.most_bytes))
+        self._sql.append(self._views + _in_dialect(query.sql, query.most_bytes))
         self._args += query.args
 
     def put(self, table: str, name: str, rows: Sequence[Sequence[object]]) -> None:
         if rows:
             self._sql.append(_upsert(table, tuple(map(type, rows[0]))))
-            # The last separator keeps a lone empty string from being read as no strings at all.
-            columns = ("\r".join(map(str, column)) + "\r0" for column in zip(*rows, strict=True))
-            self._args += name, *columns, len(rows)
+            self._args += name, *_as_columns(rows)
+
+    def put_off(self, name: str, rows: Sequence[tuple[str, int, int, int]]) -> None:
+        if rows:
+            self._sql.append(_PUT_OFF)
+            self._args += *_as_columns(rows), name
 
     def commit(self) -> None:
         if not self._reads:
@@ -125,27 +159,30 @@ class NoTables:
     def put(self, table: str, name: str, rows: Sequence[Sequence[object]]) -> None:
         raise AssertionError("it only looks")
 
+    def put_off(self, name: str, rows: Sequence[tuple[str, int, int, int]]) -> None:
+        raise AssertionError("it only looks")
+
 
 _NOW_MS = "(extract(epoch FROM clock_timestamp()) * 1000 - 0.5)::bigint"
 _COLUMNS = "id, version, wake, task, body"
-_SELECT = f"SELECT {_COLUMNS} FROM timeoutmap_record WHERE space = %(space)s"
-_WAKING = "FROM timeoutmap_record WHERE space = %(space)s AND wake IS NOT NULL"
+_SELECT = f"SELECT {_COLUMNS} FROM {RECORDS} WHERE space = %(space)s"
+_WAKING = f"FROM {RECORDS} WHERE space = %(space)s AND wake IS NOT NULL"
 _GIVEN = """json_to_recordset(%(rows)s::json)
     AS new (id text COLLATE "C", expected text, version text, wake bigint, task text, body text)"""
 # A row that another writer has locked counts as changed. Waiting for it could deadlock.
-_THAT_FIT = f"""{_GIVEN}, LATERAL (SELECT ctid AS place FROM timeoutmap_record
+_THAT_FIT = f"""{_GIVEN}, LATERAL (SELECT ctid AS place FROM {RECORDS}
         WHERE space = %(space)s AND id = new.id AND version = new.expected FOR UPDATE SKIP LOCKED)
     AS found WHERE old.ctid = found.place RETURNING old.id"""
-_INSERT_ONE = """INSERT INTO timeoutmap_record
+_INSERT_ONE = f"""INSERT INTO {RECORDS}
     VALUES (%(space)s, %(id)s, %(version)s, %(wake)s, %(task)s, %(body)s)
     ON CONFLICT DO NOTHING RETURNING 1"""
 _WRITES = {
-    "insert": f"""INSERT INTO timeoutmap_record SELECT %(space)s, {_COLUMNS} FROM {_GIVEN}
+    "insert": f"""INSERT INTO {RECORDS} SELECT %(space)s, {_COLUMNS} FROM {_GIVEN}
         ORDER BY id ON CONFLICT DO NOTHING RETURNING id""",
-    "update": f"""{BY_INDEX}; UPDATE timeoutmap_record AS old
+    "update": f"""{BY_INDEX}; UPDATE {RECORDS} AS old
         SET version = new.version, wake = new.wake, task = new.task, body = new.body
         FROM {_THAT_FIT}""",
-    "delete": f"{BY_INDEX}; DELETE FROM timeoutmap_record AS old USING {_THAT_FIT}",
+    "delete": f"{BY_INDEX}; DELETE FROM {RECORDS} AS old USING {_THAT_FIT}",
 }
 
 
@@ -170,7 +207,7 @@ class PostgresRecords:
     def earliest(self, limit: int, now: int | None) -> tuple[int, list[Record], int | None]:
         sql = f"""{BY_INDEX};
             WITH clock AS MATERIALIZED (SELECT coalesce(%(now)s::bigint, {_NOW_MS}) AS now)
-            SELECT now, (SELECT wake FROM timeoutmap_record
+            SELECT now, (SELECT wake FROM {RECORDS}
                 WHERE space = %(space)s AND wake > now ORDER BY wake LIMIT 1), r.*
             FROM clock LEFT JOIN LATERAL ({_SELECT} AND wake <= now
                 ORDER BY wake LIMIT %(limit)s) AS r ON true"""

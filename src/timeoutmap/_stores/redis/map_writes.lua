@@ -244,15 +244,20 @@ end
 
 function steps.probe() return '' end
 
-function steps.sweep()
+function steps.sweep(claims)
   local due, bytes = {}, call('EXISTS', VALUES) == 1 and BATCH_BYTES
-  for i, name in ipairs(call('ZRANGEBYSCORE', DUE, '-inf', '(' .. int(least_live), 'LIMIT', 0, BATCH)) do
+  local first, clock = call('ZRANGE', DUE, 0, 0, 'WITHSCORES'), math.floor(clock_us / 1000)
+  local claim = claims == '1' and meta.kind ~= 'map' and first[1] and first[2] .. ' ' .. first[1]
+  if claim then load({'claimed', 'claimed_until'}) end
+  local claim_left = claim and claim == meta.claimed and meta.claimed_until > clock and meta.claimed_until - clock
+  for i, name in ipairs(call('ZRANGEBYSCORE', DUE, '-inf', '(' .. int(least_live), 'LIMIT', 0, claim_left and 0 or BATCH)) do
     due[i], bytes = name, bytes and bytes - call('HSTRLEN', VALUES, name)
     if bytes and bytes <= 0 then break end
   end
   if meta.kind == 'map' and #due > 0 then fetch(due) time_out(due) end
+  if claim and #due > 0 then meta.claimed, meta.claimed_until = claim, clock + CLAIM_MS + #due end
   local earliest = call('ZRANGE', DUE, 0, 0, 'WITHSCORES')[2]
-  local wait = earliest and earliest + 1 - least_live
+  local wait = claim_left or earliest and earliest + 1 - least_live
   -- Most polls change nothing, and so needn't reach the replicas or the append-only file.
   local least_left = meta.idle > 0 and meta.idle / 2 or advance - math.min(math.floor(advance / 2), 200)
   local running_out = forgives and advance > lead / 2 and stops_at - wall <= least_left

@@ -24,7 +24,7 @@ from ..protocols import StoreFull, Terms, newer_format, other_terms
 GROWS, SHRINKS, READS = "", "flags=allow-oom", "flags=no-writes"
 
 _CONSTANTS = (
-    "FORMAT BATCH BATCH_BYTES LOG_EVENTS LOG_BYTES LOG_GRACE_MS "
+    "FORMAT CLAIM_MS BATCH BATCH_BYTES LOG_EVENTS LOG_BYTES LOG_GRACE_MS "
     "REMEMBERED_MS PAUSES_KEPT LATE_MS TRANSIT_MS OWN_SPAN IDLE_AFTER_MS FAR"
 )
 _NAMES = "timeoutmap:names"

@@ -151,8 +151,8 @@ class RedisKeys:
         answers = [_row(line) if line else None for line in rest[1:]]
         return Applied(clock_us, now, answers, set(map(int, rest[0].split())))
 
-    def sweep(self, pace: Pace) -> Swept:
-        due, last, wait, clock_us, is_pausing = self._write("sweep", SHRINKS, pace)
+    def sweep(self, pace: Pace, claims: bool = False) -> Swept:
+        due, last, wait, clock_us, is_pausing = self._write("sweep", SHRINKS, pace, int(claims))
         return Swept(
             split_lines(due), last, int(wait) if wait else None, clock_us, bool(is_pausing)
         )

@@ -2,17 +2,18 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import attrgetter
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from ..._core.clock import Clock
-from .. import protocols
 from ..protocols import (
     BATCH,
     BATCH_BYTES,
     BEAT,
+    FAR,
+    IDLE_AFTER_MS,
     LATE_MS,
+    READS_VALUE,
     REMOVE,
     SET,
     SET_IF_ABSENT,
@@ -27,121 +28,23 @@ from ..protocols import (
     Summary,
     Swept,
     Terms,
-    other_terms,
     wall_us_of,
 )
-from . import COLUMNS, Access, Database, Query, Transaction
-from .rule import Changes, Key, MapTime, Meta
+from . import Access, Database, Query
+from .opened import META, REMOVALS, OpenMap
 
 R = TypeVar("R")
 
-_HEAD = "SELECT coalesce(?, {clock}), (SELECT meta FROM timeoutmap_map WHERE map = ?)"
-_KEY_COLUMNS = COLUMNS["timeoutmap_key"].removeprefix("map, ")
-_KEYS = f"SELECT {_KEY_COLUMNS} AS text FROM timeoutmap_key WHERE map = ? "
-_ROWS = "SELECT key, deadline, seen, value FROM timeoutmap_key WHERE map = ? "
-_BARE_ROWS = "SELECT key, deadline, seen, '' FROM timeoutmap_key WHERE map = ? "
+_FROM = "FROM timeoutmap_deadline AS k WHERE map = ? "
+_VALUE = "coalesce((SELECT value FROM timeoutmap_value WHERE map = k.map AND key = k.key), '')"
+_FIELDS = "{key}, look_at, deadline, seen, beat, timeout, born, valued, timed"
+_KEYS, _BARE_KEYS = (f"SELECT {_FIELDS}, {value} {_FROM}" for value in (_VALUE, "''"))
+_ROWS, _BARE_ROWS = (f"SELECT {{key}}, deadline, seen, {value} {_FROM}" for value in (_VALUE, "''"))
 _ENTRIES = "SELECT previous, last, total, text FROM timeoutmap_log WHERE map = ? "
-_REMOVALS = "SELECT key, made FROM timeoutmap_removal WHERE map = ? "
-# With `min`, PostgreSQL may read every row.
-_EARLIEST_AFTER = """SELECT (SELECT deadline FROM timeoutmap_key
-    WHERE map = ? AND deadline > %s ORDER BY deadline LIMIT 1)"""
-# The map's time, unless a pause has begun since the last write.
-_NOW_AT_MOST = "(SELECT coalesce(?, {clock}) / 1000 - {lost} FROM timeoutmap_map WHERE map = ?)"
+# While an old snapshot is open, PostgreSQL keeps every past filing. This skips most of them.
+_FILED = f"{_FROM} AND look_at >= (SELECT coalesce({{first_look}}, 0) {META})"
+_FIRST_LOOK_LAG_MS = 5000
 _EDITS = {SET, SET_IF_ABSENT, REMOVE}
-
-_fields_of = attrgetter(*_KEY_COLUMNS.split(", ")[1:])
-
-
-class _OpenMap:
-    """One map in one transaction."""
-
-    def __init__(
-        self, db: Transaction, name: str, terms: Terms | None, given_us: int | None, *queries: Query
-    ) -> None:
-        self.db, self.name = db, name
-        ((wall_us, text),), *self.results = db.fetch(Query(_HEAD, [given_us, name]), *queries)
-        self.exists, wall = bool(text), wall_us // 1000
-        kind, pauses = terms or ("", "")
-        fresh = kind, pauses or "forgive", wall, wall, wall * 1000
-        self.meta = Meta(**json.loads(text)) if text else Meta(*fresh)
-        if terms and not terms.accepts(stored := Terms(self.meta.kind, self.meta.pauses)):
-            raise other_terms(name, stored, terms)
-        self.time = MapTime(self.meta, wall_us, rounding=int(given_us is None))
-
-    def changes(self, keys: Iterable[Any], removals: Iterable[Any] = ()) -> Changes:
-        found = {name: Key(*fields) for name, *fields in keys}
-        return Changes(self.meta, self.time, found, dict(removals))
-
-    def wait(self, deadline: int | None) -> int | None:
-        return None if deadline is None else self.time.due_at(deadline) - self.time.now
-
-    def as_swept(self, due: list[str], earliest: int | None) -> Swept:
-        time = self.time
-        return Swept(due, self.meta.last, self.wait(earliest), time.clock_us, time.is_pausing)
-
-    def save(self, changes: Changes, pace: Pace, wait: int | None = 0) -> None:
-        db, meta, keys = self.db, self.meta, changes.keys
-        self._delete("timeoutmap_key", [name for name in changes.changed if name not in keys])
-        rows = [(name, *_fields_of(keys[name])) for name in changes.changed if name in keys]
-        db.put("timeoutmap_key", self.name, rows)
-        removals = [(name, changes.removals[name]) for name in changes.newly_removed]
-        db.put("timeoutmap_removal", self.name, removals)
-        self._delete("timeoutmap_tag", [name for name, tag in changes.tags.items() if not tag])
-        db.put("timeoutmap_tag", self.name, [item for item in changes.tags.items() if item[1]])
-        self.time.run_on(pace, wait)
-        meta.peak = max(meta.peak, meta.size)
-        if changes.lines:
-            self._append(changes.lines)
-        if self.time.must_forget:
-            self._forget_removals()
-        db.put("timeoutmap_map", self.name, [[json.dumps(vars(meta))]])
-
-    def _delete(self, table: str, keys: list[str]) -> None:
-        if keys:
-            sql = f"DELETE FROM {table} WHERE {{among}}"
-            self.db.execute(Query(sql, (self.name, json.dumps(keys))))
-
-    def _append(self, lines: list[str]) -> None:
-        meta, previous, text = self.meta, self.meta.last, "\n".join(lines)
-        meta.last = max(previous, self.time.wall * 1000) + len(lines)
-        meta.total, meta.bytes = meta.total + len(lines), meta.bytes + len(text)
-        self.db.put("timeoutmap_log", self.name, [(previous, meta.last, meta.total, text)])
-        kept = max(protocols.LOG_EVENTS, 4 * meta.peak)
-        # The margin saves most writes the round trip that trimming takes.
-        if meta.total - meta.trimmed > kept + 2 * BATCH or meta.bytes > protocols.LOG_BYTES:
-            self._trim_log(kept)
-
-    def _trim_log(self, kept: int) -> None:
-        meta, trim_to = self.meta, 0
-        old_id = (self.time.wall - protocols.LOG_GRACE_MS) * 1000
-        for last, total, size in self._oldest_entries():
-            if meta.total - total < kept and (meta.bytes <= protocols.LOG_BYTES or last > old_id):
-                break
-            meta.trimmed, meta.bytes, trim_to = total, meta.bytes - size, last
-        if trim_to:
-            sql = "DELETE FROM timeoutmap_log WHERE map = ? AND last <= ?"
-            self.db.execute(Query(sql, (self.name, trim_to)))
-
-    def _oldest_entries(self) -> Iterator[Any]:
-        """Few are wanted as a rule, and SQLite has to read a whole text to tell its size."""
-        sql = "SELECT last, total, {size}(text) FROM timeoutmap_log WHERE map = ? AND last > ?"
-        after = 0
-        for limit in 4, 64, BATCH:
-            query = Query(f"{sql} ORDER BY last LIMIT {limit}", (self.name, after))
-            yield from (rows := list(self.db.fetch(query)[0]))
-            if len(rows) < limit:
-                return
-            after = rows[-1][0]
-
-    def _forget_removals(self) -> None:
-        meta, span_us = self.meta, protocols.REMEMBERED_MS * 1000
-        query = Query(f"{_REMOVALS} AND made >= 0 ORDER BY made LIMIT {BATCH + 1}", [self.name])
-        oldest = list(self.db.fetch(query)[0])
-        due = [row for row in oldest[:BATCH] if row[1] + span_us <= self.time.clock_us]
-        self._delete("timeoutmap_removal", [key for key, _ in due])
-        meta.forgotten = max(meta.forgotten, due[-1][1] if due else 0)
-        # A second later than need be, so that under steady churn they go in batches.
-        meta.forget_at = oldest[len(due)][1] + span_us + 1_000_000 if oldest[len(due) :] else 0
 
 
 class SqlKeys:
@@ -153,27 +56,26 @@ class SqlKeys:
     def _given_us(self) -> int | None:
         return wall_us_of(self._clock) if self._clock else None
 
-    def _step(self, action: Callable[[_OpenMap], R], access: Access, *queries: Query) -> R:
+    def _step(self, action: Callable[[OpenMap], R], access: Access, *queries: Query) -> R:
         name, terms = self._name, self._terms
         return self._database.transact(
-            lambda db: action(_OpenMap(db, name, terms, self._given_us(), *queries)), access, name
+            lambda db: action(OpenMap(db, name, terms, self._given_us(), *queries)), access, name
         )
+
+    def _glance(self, *queries: Query) -> OpenMap:
+        return self._step(lambda opened: opened, Access.READ, *queries)
 
     def _among(self, select: str, keys: Iterable[str]) -> Query:
         """Narrow one of the queries above, which end with the map, to some keys."""
         if len(listed := list(keys)) == 1:  # which is much less work for the database
-            return Query(select + "AND {key} = {given}", (self._name, listed[0]))
+            return Query(select + "AND key = {given}", (self._name, listed[0]))
         return Query(select.replace("map = ? ", "{among}"), (self._name, json.dumps(listed)))
 
     def probe(self) -> None:
         self._step(lambda opened: None, Access.WRITE)
 
     def summary(self) -> Summary | None:
-        # The least deadline that isn't overdue depends on the map's time, so that is read first.
-        def look(opened: _OpenMap) -> int | None:
-            return opened.time.now + 1 - opened.time.summary.rounding if opened.exists else None
-
-        def count(opened: _OpenMap) -> Summary | None:
+        def count(opened: OpenMap) -> Summary | None:
             m, time, ((found,),) = opened.meta, opened.time, opened.results[0]
             if found == most:
                 return None
@@ -192,40 +94,49 @@ class SqlKeys:
             )
             return Summary(Terms(m.kind, m.pauses), time.wall, time.now, m.last, m.total, *counts)
 
-        if (least := self._step(look, Access.READ)) is None:
+        # The least deadline that isn't overdue depends on the map's time, so that is read first.
+        if not (first := self._glance()).exists:
             return None
+        least, meta = first.time.now + 1 - first.time.summary.rounding, first.meta
+        ranges = {"<": (meta.first_look, least), ">=": (least - meta.slack, 2 * FAR)}
         # Counting reads each row. A map that is polled has few overdue keys, and one that isn't
         # soon has few others, so try whether either side is short.
         for side, most in ("<", BATCH), (">=", BATCH), ("<", sys.maxsize):
-            rows = f"SELECT 1 FROM timeoutmap_key WHERE map = ? AND deadline {side} ?"
-            sql = f"SELECT count(*) FROM ({rows} ORDER BY deadline LIMIT ?) AS found"
-            if summary := self._step(count, Access.READ, Query(sql, (self._name, least, most))):
+            rows = f"SELECT 1 {_FROM} AND look_at BETWEEN ? AND ? AND deadline {side} ?"
+            sql = f"SELECT count(*) FROM ({rows} ORDER BY look_at LIMIT ?) AS found"
+            query = Query(sql, (self._name, *ranges[side], least, most))
+            if summary := self._step(count, Access.READ, query):
                 break
         return summary
 
     def get(self, keys: Sequence[str]) -> tuple[int, int, list[Row]]:
-        def action(opened: _OpenMap) -> tuple[int, int, list[Row]]:
+        def action(opened: OpenMap) -> tuple[int, int, list[Row]]:
             return opened.time.now, opened.time.wall, list(map(Row._make, opened.results[0]))
 
         return self._step(action, Access.READ, self._among(_ROWS, keys))
 
     def scan(self, position: str, limit: int, values: bool = True) -> tuple[int, list[Row], str]:
-        def action(opened: _OpenMap) -> tuple[int, list[Row], str]:
+        def action(opened: OpenMap) -> tuple[int, list[Row], str]:
             rows = list(map(Row._make, opened.results[0]))
             return opened.time.now, rows, rows[-1].key if len(rows) == limit else ""
 
-        sql = (_ROWS if values else _BARE_ROWS) + "AND {key} > {given} ORDER BY {key} LIMIT ?"
+        sql = (_ROWS if values else _BARE_ROWS) + "AND key > {given} ORDER BY key LIMIT ?"
         return self._step(action, Access.READ, Query(sql, (self._name, position, limit)))
 
     def values(self, position: str) -> tuple[Iterable[tuple[str, str]], str]:
-        sql = "SELECT key, value FROM timeoutmap_key WHERE map = ? AND {key} > {given}"
-        query = Query(sql + " ORDER BY {key} LIMIT ?", (self._name, position, BATCH))
+        sql = "SELECT {key}, value FROM timeoutmap_value WHERE map = ? AND key > {given}"
+        query = Query(sql + " ORDER BY key LIMIT ?", (self._name, position, BATCH))
         rows = self._step(lambda opened: list(opened.results[0]), Access.READ, query)
         return rows, rows[-1][0] if len(rows) == BATCH else ""
 
     def by_deadline(self, start: int, end: int, skip: int, limit: int) -> list[Row]:
-        sql = _BARE_ROWS + "AND deadline >= ? AND deadline < ? ORDER BY deadline LIMIT ? OFFSET ?"
-        query = Query(sql, (self._name, start, end, limit, skip))
+        # Any rows that would fill the page show how late the right ones can be filed.
+        within = "AND look_at >= ? AND look_at < ? AND deadline >= ? AND deadline < ?"
+        some = f"SELECT deadline {_FROM} {within} ORDER BY look_at LIMIT ?"
+        sql = f"""{_BARE_ROWS} {within} AND look_at <= (SELECT max(deadline) FROM ({some}) AS few)
+            ORDER BY deadline, key LIMIT ? OFFSET ?"""
+        args = self._name, start - self._glance().meta.slack, end, start, end
+        query = Query(sql, (*args, *args, skip + limit, limit, skip))
         return self._step(lambda opened: [*map(Row._make, opened.results[0])], Access.READ, query)
 
     def log(self, after: int) -> tuple[int, list[Entry]]:
@@ -237,7 +148,7 @@ class SqlKeys:
         return self._entries(Query(sql, (self._name, last, count), BATCH_BYTES // 8))[1]
 
     def _entries(self, query: Query) -> tuple[int, list[Entry]]:
-        def action(opened: _OpenMap) -> tuple[int, list[Entry]]:
+        def action(opened: OpenMap) -> tuple[int, list[Entry]]:
             return opened.meta.last, list(map(Entry._make, opened.results[0]))
 
         return self._step(action, Access.READ, query)
@@ -245,11 +156,16 @@ class SqlKeys:
     def apply(
         self, operations: Sequence[Operation], sent_us: int, timeout: int, pace: Pace
     ) -> Applied:
-        def action(opened: _OpenMap) -> Applied:
+        def action(opened: OpenMap) -> Applied:
             time, answers = opened.time, []
             if time.clock_us - sent_us > LATE_MS * 1000:
                 return Applied(time.clock_us, time.now, None)
-            changes = opened.changes(*opened.results)
+            *fetched, removals = opened.results
+            rows = [row for result in fetched for row in result]
+            # A key that turns out to be overdue is timed out first, and its event has the value.
+            if overdue := [row[0] for row in rows if opened.is_due(row[2]) and row[0] in bare]:
+                rows += opened.db.fetch(self._among(_KEYS, overdue))[0]
+            changes = opened.changes(rows, removals)
             for kind, key, made_us, detail in operations:
                 found = changes.take(kind, key, made_us, detail, timeout)
                 if kind != BEAT:
@@ -257,52 +173,75 @@ class SqlKeys:
             opened.save(changes, pace)
             return Applied(time.clock_us, time.now, answers)
 
-        keys = {key: None for _, key, _, _ in operations}
+        valued = {
+            key: None
+            for kind, key, _, detail in operations
+            if kind in READS_VALUE or (detail and detail.if_value)
+        }
+        bare = {key: None for _, key, _, _ in operations if key not in valued}
+        queries = [self._among(*each) for each in [(_KEYS, valued), (_BARE_KEYS, bare)] if each[1]]
         is_edit = not _EDITS.isdisjoint(operation[0] for operation in operations)
         access = Access.DURABLE_WRITE if is_edit else Access.WRITE
-        return self._step(action, access, self._among(_KEYS, keys), self._among(_REMOVALS, keys))
+        return self._step(action, access, *queries, self._among(REMOVALS, [*valued, *bare]))
 
-    def sweep(self, pace: Pace) -> Swept:
-        def glance(opened: _OpenMap) -> Swept | None:
-            time, ((earliest,),) = opened.time, opened.results[0]
-            is_due = earliest is not None and time.due_at(earliest) <= time.now
-            if is_due or not opened.exists or time.needs_saving(pace):
-                return None
-            return opened.as_swept([], earliest)
+    def sweep(self, pace: Pace, claims: bool = False) -> Swept:
+        # Most polls find nothing to do, and so needn't queue for the one writer's place.
+        sql = f"SELECT {{key}}, look_at, deadline {_FILED} ORDER BY look_at LIMIT 1"
+        glance = self._glance(Query(sql, [self._name] * 3))
+        name, look_at, deadline = next(iter(glance.results[0]), ("", FAR, FAR))
+        time, claimed = glance.time, claims and glance.claim_left(name, deadline)
+        is_behind = glance.is_due(glance.meta.first_look + _FIRST_LOOK_LAG_MS)
+        has_work = (glance.is_due(look_at) or is_behind) and not claimed
+        if glance.exists and not has_work and not time.needs_saving(pace):
+            return glance.as_swept([], claimed or glance.wait(look_at if name else None))
+        # Keys that aren't due within a minute mustn't keep a map from being idle.
+        ahead = IDLE_AFTER_MS if deadline - time.now >= IDLE_AFTER_MS else 0
+        return self._sweep_filed(pace, claims, time.now, ahead)
 
-        def action(opened: _OpenMap) -> Swept:
-            changes, ((later,),) = opened.changes(opened.results[1]), opened.results[0]
-            found, time = changes.keys, opened.time
-            due = [name for name, key in found.items() if time.due_at(key.deadline) <= time.now]
-            earliest = min((key.deadline for key in [*found.values()][len(due) :]), default=later)
-            if due and (len(due) == BATCH or sum(map(_size, found.values())) >= BATCH_BYTES):
-                earliest = found[due[-1]].deadline  # there may be more where these came from
-            if opened.meta.kind == "map":
+    def _sweep_filed(self, pace: Pace, claims: bool, now: int, ahead: int) -> Swept:
+        """Deal with a batch of the keys that are filed up to `ahead` from the map's time `now`."""
+
+        def action(opened: OpenMap) -> Swept:
+            later, rows = map(list, opened.results)
+            changes = opened.changes(rows)
+            due = {row[0]: row for row in rows if row[2] <= now and opened.is_due(row[2])}
+            alive = [row for row in rows if row[0] not in due]
+            opened.file_anew(alive)
+            looks = [*(row[2] for row in alive), *(look_at for (look_at,) in later)]
+            if len(rows) == BATCH or sum(len(row[-1]) for row in rows) >= BATCH_BYTES:
+                looks.append(rows[-1][1])  # there may be more where these came from
+            claimed = 0
+            if is_plain:
                 for name in due:
                     changes.time_out(name)
-            opened.save(changes, pace, 0 if due else opened.wait(earliest))
-            return opened.as_swept(due, earliest)
+            elif due:  # they stay until they are decided
+                name, look_at, deadline, *_ = next(iter(due.values()))
+                looks.append(look_at)
+                claimed = claims and opened.claim(name, deadline, len(due))
+            opened.meta.first_look = min(looks, default=FAR)
+            wait = opened.wait(min(looks, default=None))
+            opened.save(changes, pace, 0 if due else wait)
+            return opened.as_swept([], claimed) if claimed else opened.as_swept([*due], wait)
 
-        # Most polls find nothing to do, and so needn't queue for the one writer's place.
-        if swept := self._step(glance, Access.READ, Query(_EARLIEST_AFTER % -1, [self._name])):
-            return swept
-        args = self._name, self._given_us(), self._name
-        overdue = f"{_KEYS} AND deadline <= {_NOW_AT_MOST} ORDER BY deadline LIMIT {BATCH}"
-        later = Query(_EARLIEST_AFTER % _NOW_AT_MOST, args)
-        return self._step(action, Access.WRITE, later, Query(overdue, args, BATCH_BYTES))
+        is_plain, args = self._terms and self._terms.kind == "map", [self._name] * 3 + [now + ahead]
+        later = Query(f"SELECT look_at {_FILED} AND look_at > ? ORDER BY look_at LIMIT 1", args)
+        value = f"CASE WHEN deadline <= ? THEN {_VALUE} ELSE '' END AS text"
+        sql = f"SELECT {_FIELDS}, {value} {_FILED} AND look_at <= ? ORDER BY look_at LIMIT {BATCH}"
+        rows = Query(sql, [now if is_plain else -1, *args], BATCH_BYTES)
+        return self._step(action, Access.WRITE, later, rows)
 
     def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found:
-        def action(opened: _OpenMap) -> Found:
+        def action(opened: OpenMap) -> Found:
             rows = {row[0]: Row(*row) for row in opened.results[0]}
             return Found(opened.time.summary, rows, dict(opened.results[1]))
 
-        queries = self._among(_ROWS, keys), self._among(_REMOVALS, removals)
+        queries = self._among(_ROWS, keys), self._among(REMOVALS, removals)
         return self._step(action, Access.READ, *queries)
 
     def refresh(
         self, refreshes: Sequence[Refresh], sent_us: int, pace: Pace
     ) -> tuple[int, set[str] | None]:
-        def action(opened: _OpenMap) -> tuple[int, set[str] | None]:
+        def action(opened: OpenMap) -> tuple[int, set[str] | None]:
             if (clock_us := opened.time.clock_us) - sent_us > LATE_MS * 1000:
                 return clock_us, None
             changes, missed = opened.changes(opened.results[0]), set[str]()
@@ -314,24 +253,20 @@ class SqlKeys:
             return clock_us, missed
 
         keys = {key: None for each in refreshes for key in each.keys}
-        return self._step(action, Access.WRITE, self._among(_KEYS, keys))
+        return self._step(action, Access.WRITE, self._among(_BARE_KEYS, keys))
 
     def revise(self, revisions: Sequence[Revision], pace: Pace) -> list[bool]:
-        def action(opened: _OpenMap) -> list[bool]:
+        def action(opened: OpenMap) -> list[bool]:
             changes = opened.changes(*opened.results)
             answers = list(map(changes.revise, revisions))
             opened.save(changes, pace)
             return answers
 
         keys = [*(r.key for r in revisions), *(part.key for r in revisions for part in r.parts)]
-        removals = self._among(_REMOVALS, (key for r in revisions for key, _ in r.removals))
+        removals = self._among(REMOVALS, (key for r in revisions for key, _ in r.removals))
         return self._step(action, Access.WRITE, self._among(_KEYS, keys), removals)
 
     def tagged(self, tag: str, after: str, limit: int) -> list[str]:
-        sql = "SELECT key FROM timeoutmap_tag WHERE map = ? AND tag = ? AND {key} > {given}"
-        query = Query(sql + " ORDER BY {key} LIMIT ?", (self._name, tag, after, limit))
+        sql = "SELECT {key} FROM timeoutmap_tag WHERE map = ? AND tag = ? AND key > {given}"
+        query = Query(sql + " ORDER BY key LIMIT ?", (self._name, tag, after, limit))
         return self._step(lambda opened: [key for (key,) in opened.results[0]], Access.READ, query)
-
-
-def _size(key: Key) -> int:
-    return len(key.value)

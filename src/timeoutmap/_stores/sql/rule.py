@@ -60,6 +60,10 @@ class Meta:
     longest: int = 0  # of the timeouts that it has been given since it was last empty
     long_pauses: int = 0  # this and the next are its `Debt`
     owed: int = 0
+    claimed: str = ""  # the deadline and the name of the first key in a batch that is being decided
+    claimed_until: int = 0
+    first_look: int = 0  # no key's `look_at` is earlier
+    slack: int = 0  # no key's `look_at` is further from its deadline
 
 
 class MapTime:
@@ -135,14 +139,14 @@ class MapTime:
 class Key:
     deadline: int
     seen: int
-    timeout: int  # its own, or zero
     beat: int  # the stamp of the last write that would have added it
+    timeout: int  # its own, or zero
     # A removal with an earlier stamp leaves the key in place. This is the stamp of the write that
     # added the key, or, once it has a value, of the last adding write up to that value.
     born: int
     valued: int  # a value with an earlier stamp has been replaced or removed
     timed: int  # the same for its own timeout
-    value: str
+    value: str  # also empty if it wasn't fetched, since the step can't read or remove it
 
     def take_value(self, value: str, valued_us: int, made_us: int, adds: bool) -> None:
         """Take a write's stamps, and its value if it has one. Only a `touch` never `adds` a key."""
@@ -270,7 +274,7 @@ class Changes:
             deadline = self._time.now - self._time.since(seen) + span
         self._meta.size += bool(value) - bool(old)
         if value:
-            self.keys[name] = Key(deadline, seen, span, 0, 0, 0, 0, value)
+            self.keys[name] = Key(deadline, seen, 0, span, 0, 0, 0, value)
 
     def time_out(self, name: str) -> None:
         key = self._leave(name, TIMED_OUT)
@@ -285,7 +289,7 @@ class Changes:
         if key is None:
             if made_us < (removed_us := self._removed_at(name)):
                 return
-            key = Key(0, 0, 0, made_us, made_us, removed_us, removed_us, "")
+            key = Key(0, 0, made_us, 0, made_us, removed_us, removed_us, "")
 
         timed_us = min(detail.timed_us, made_us)
         sets_timeout = bool(detail.timeout) and timed_us >= key.timed

@@ -16,10 +16,10 @@ from ..._core.clock import Clock
 from ..._core.errors import InvalidValue, StoreUnavailable
 from ..._runtime import process
 from ..protocols import BATCH, PATIENCE_SECONDS, NoSuchFile, Record, Swap, Terms
-from ..sql import COLUMNS, Access, Query, Transaction
+from ..sql import COLUMNS, RECORDS, Access, Query, Transaction
 from ..sql.keys import SqlKeys
 from ..urls import redact
-from .rows import replace, select, select_within
+from .rows import insert, select, select_within
 from .schema import not_ours, prepare_to_look, prepare_to_write
 
 R = TypeVar("R")
@@ -30,11 +30,14 @@ _DIALECT = {
     "key": "key",
     "given": "?",
     "among": "map = ? AND key IN (SELECT value FROM json_each(?))",
-    "lost": "json_extract(meta, '$.lost')",
+    "first_look": "json_extract(meta, '$.first_look')",
     "size": "length",
 }
 
-_RECORDS = "FROM timeoutmap_record WHERE space = ? AND"
+_RECORDS = f"FROM {RECORDS} WHERE space = ? AND"
+_PUT_OFF = """INSERT INTO timeoutmap_deadline (map, key, deadline, seen, beat) VALUES {}
+    ON CONFLICT (map, key) DO UPDATE
+    SET deadline = excluded.deadline, seen = excluded.seen, beat = excluded.beat"""
 
 _WAL_BYTES = 4_000_000  # about where SQLite would checkpoint by itself
 
@@ -73,7 +76,10 @@ class SQLiteTransaction:
         self._db.execute(_in_dialect(query.sql), query.args)
 
     def put(self, table: str, name: str, rows: Sequence[Sequence[object]]) -> None:
-        replace(self._db, f"{table} ({COLUMNS[table]})", name, rows)
+        insert(self._db, f"REPLACE INTO {table} ({COLUMNS[table]}) VALUES {{}}", name, rows)
+
+    def put_off(self, name: str, rows: Sequence[tuple[str, int, int, int]]) -> None:
+        insert(self._db, _PUT_OFF, name, rows)
 
 
 class SQLiteStore:
@@ -109,7 +115,7 @@ class SQLiteStore:
     def names(self) -> tuple[list[str], list[str]]:
         def step(db: sqlite3.Connection) -> tuple[list[str], list[str]]:
             spaces = [""]  # one seek for each, where DISTINCT would read every record
-            following = "SELECT min(space) FROM timeoutmap_record WHERE space > ?"
+            following = f"SELECT min(space) FROM {RECORDS} WHERE space > ?"
             while space := db.execute(following, spaces[-1:]).fetchone()[0]:
                 spaces.append(space)
             return [name for (name,) in db.execute("SELECT map FROM timeoutmap_map")], spaces[1:]
@@ -254,21 +260,20 @@ class SQLiteRecords:
     def earliest(self, limit: int, now: int | None) -> tuple[int, list[Record], int | None]:
         def step(db: sqlite3.Connection) -> tuple[int, list[Record], int | None]:
             moment = now or _read_clock(db)
-            later = "SELECT min(wake) FROM timeoutmap_record WHERE space = ? AND wake > ?"
+            later = f"SELECT min(wake) {_RECORDS} wake > ?"
             records = self._select(db, "wake <= ? ORDER BY wake LIMIT ?", moment, limit)
             return moment, records, db.execute(later, (self._space, moment)).fetchone()[0]
 
         return self._run(step, Access.READ)
 
     def by_wake(self, limit: int, now: int) -> list[tuple[str, str]]:
-        sql = """SELECT task, id FROM timeoutmap_record
-            WHERE space = ? AND wake <= ? ORDER BY wake LIMIT ?"""
+        sql = f"SELECT task, id {_RECORDS} wake <= ? ORDER BY wake LIMIT ?"
         return self._run(
             lambda db: [*map(tuple, select(db, sql, (self._space, now, limit)))], Access.READ
         )
 
     def by_task(self, tasks: Sequence[str], limit: int, now: int) -> list[tuple[int, str, str]]:
-        sql = """SELECT wake, task, id FROM timeoutmap_record INDEXED BY records_by_task
+        sql = f"""SELECT wake, task, id FROM {RECORDS} INDEXED BY records_by_task
             WHERE space = ? AND task = ? AND wake <= ? ORDER BY wake LIMIT ?"""
         each = [(self._space, task, now, limit) for task in tasks]
         return self._run(
@@ -290,7 +295,8 @@ class SQLiteRecords:
             if gone := [id for id, new in changed.items() if not new]:
                 among, ids = _among(gone)
                 db.execute(f"DELETE {_RECORDS} {among}", (self._space, ids))
-            replace(db, "timeoutmap_record", self._space, list(filter(None, changed.values())))
+            kept = list(filter(None, changed.values()))
+            insert(db, f"REPLACE INTO {RECORDS} VALUES {{}}", self._space, kept)
             return answers
 
         return self._run(step, self._access)

@@ -45,8 +45,8 @@ def select_within(
         done, count = done + count, 4 * count
 
 
-def replace(db: sqlite3.Connection, into: str, first: str, rows: Sequence[Sequence[Any]]) -> None:
-    """Insert or replace rows, each of which gets `first` as its first field."""
+def insert(db: sqlite3.Connection, sql: str, first: str, rows: Sequence[Sequence[Any]]) -> None:
+    """Run a statement that has `{}` for the rows, each of which gets `first` as its first field."""
     if not rows:
         return
     width, done = len(rows[0]), 0
@@ -55,5 +55,5 @@ def replace(db: sqlite3.Connection, into: str, first: str, rows: Sequence[Sequen
         count = 1 << left.bit_length() - 1  # a power of two, so that few statements are compiled
         values = ", ".join([f"(?1{', ?' * width})"] * count)
         fields = chain.from_iterable(rows[done : done + count])
-        db.execute(f"REPLACE INTO {into} VALUES {values}", [first, *fields])
+        db.execute(sql.format(values), [first, *fields])
         done += count

@@ -22,8 +22,8 @@ CREATE TABLE records (
 CREATE INDEX records_by_wake ON records (space, wake, task) WHERE wake IS NOT NULL
 """
 
-# A process of format 1 checks the format only on connecting, so the tables get new names, which
-# makes it fail. None of this reads a key, so it is quick however big the maps are.
+# A process checks the format only on connecting, so each upgrade gives new names to the tables that
+# an older one writes, which makes it fail.
 _FORMAT_2 = """
 ALTER TABLE maps RENAME TO timeoutmap_map;
 ALTER TABLE timeoutmap_map RENAME COLUMN name TO map;
@@ -43,6 +43,23 @@ CREATE TABLE timeoutmap_tag (
 CREATE INDEX keys_by_tag ON timeoutmap_tag (map, tag, key)
 """
 
+_FORMAT_3 = """
+ALTER TABLE timeoutmap_record RENAME TO timeoutmap_record_v3;
+CREATE TABLE timeoutmap_deadline (
+    map TEXT, key TEXT, look_at INTEGER, deadline INTEGER, seen INTEGER, beat INTEGER,
+    timeout INTEGER, born INTEGER, valued INTEGER, timed INTEGER,
+    PRIMARY KEY (map, key)) WITHOUT ROWID;
+CREATE TABLE timeoutmap_value (
+    map TEXT, key TEXT, value TEXT NOT NULL, PRIMARY KEY (map, key)) WITHOUT ROWID;
+INSERT INTO timeoutmap_deadline
+    SELECT map, key, deadline, deadline, seen, beat, timeout, born, valued, timed
+    FROM timeoutmap_key;
+INSERT INTO timeoutmap_value SELECT map, key, value FROM timeoutmap_key WHERE value != '';
+DROP TABLE timeoutmap_key;
+CREATE INDEX keys_by_look ON timeoutmap_deadline (map, look_at)
+"""
+
+# One who only looks sees an older format through views.
 _FORMAT_1_AS_2 = """
 CREATE TEMP VIEW timeoutmap_map AS SELECT name AS map, meta FROM maps;
 CREATE TEMP VIEW timeoutmap_key AS SELECT * FROM keys;
@@ -50,9 +67,15 @@ CREATE TEMP VIEW timeoutmap_tag AS SELECT '' AS map, '' AS key, '' AS tag WHERE 
 CREATE TEMP VIEW timeoutmap_log AS SELECT * FROM log;
 CREATE TEMP VIEW timeoutmap_record AS SELECT * FROM records
 """
+_FORMAT_2_AS_3 = """
+CREATE TEMP VIEW timeoutmap_deadline AS SELECT *, deadline AS look_at FROM timeoutmap_key;
+CREATE TEMP VIEW timeoutmap_value AS SELECT map, key, value FROM timeoutmap_key;
+CREATE TEMP VIEW timeoutmap_record_v3 AS SELECT * FROM timeoutmap_record
+"""
 
 # A file that was restored from a SQL dump has lost its header, so its format shows only in these.
 _SIGNS = {
+    3: {"timeoutmap_map", "timeoutmap_deadline", "timeoutmap_value"},
     2: {"timeoutmap_map", "timeoutmap_key", "timeoutmap_removal"},
     1: {"maps", "keys", "keys_by_deadline", "log", "records", "records_by_wake"},
 }
@@ -70,7 +93,7 @@ def prepare_to_write(db: Connection, label: str) -> None:
             db.execute("BEGIN IMMEDIATE")
             format, _ = _inspect(db, label)  # another process may have been quicker
             header = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT}"
-            _run(db, *[_FORMAT_1, _FORMAT_2][format:], header)
+            _run(db, *[_FORMAT_1, _FORMAT_2, _FORMAT_3][format:], header)
 
 
 def prepare_to_look(db: Connection, label: str) -> bool:
@@ -79,7 +102,7 @@ def prepare_to_look(db: Connection, label: str) -> bool:
     if not format:
         raise not_ours(label)
     if format < FORMAT:
-        _run(db, _FORMAT_1_AS_2)
+        _run(db, *[_FORMAT_1_AS_2, _FORMAT_2_AS_3][format - 1 :])
     return format < FORMAT
 
 
