@@ -31,13 +31,34 @@ def connect(url):
         )
 
 
-def bench_heartbeats(timed, engine, connect):
-    def run(m):
-        for key in KEYS:
-            m.insert_or_update(key)
-        m.flush()
+def beat(m, keys=KEYS):
+    for key in keys:
+        m.insert_or_update(key)
+    m.flush()
 
-    timed(f"Heartbeat on {engine}", US, run, len(KEYS), setup=connect, rounds=3)
+
+def bench_heartbeats(timed, engine, connect):
+    timed(f"Heartbeat on {engine}", US, beat, len(KEYS), setup=connect, rounds=3)
+
+
+@pytest.mark.parametrize("engine", ["SQLite", "PostgreSQL"])
+def bench_heartbeats_of_present_keys(timed, engine, connect):
+    beat(m := connect())
+    timed(f"Heartbeat of a present key on {engine}", US, lambda: beat(m), len(KEYS), rounds=5)
+
+
+@pytest.mark.parametrize("engine", ["PostgreSQL"])
+@pytest.mark.parametrize("size", [10, 20_000])
+def bench_write_ahead_log(record, url, connect, size):
+    m, keys, rounds = connect(), KEYS[:1000], 20
+    m.update({key: secrets.token_hex(size // 2) for key in keys})
+    with psycopg.connect(url, autocommit=True) as db:
+        ((before,),) = db.execute("SELECT pg_current_wal_insert_lsn()")
+        for _ in range(rounds):
+            beat(m, keys)
+        ((written,),) = db.execute("SELECT pg_current_wal_insert_lsn() - %s::pg_lsn", [before])
+    each = float(written) / len(keys) / rounds
+    record(f"PostgreSQL's WAL for a heartbeat, with a value of {size:,} B", US, each, "B")
 
 
 @pytest.mark.parametrize("who", ["SET PX", "SET PX, pipelined"])
@@ -54,7 +75,8 @@ def bench_heartbeats_by_hand_on_redis(timed, redis_url, who):
         timed("Heartbeat on Redis", who, run, len(KEYS), setup=client.flushall, rounds=rounds)
 
 
-def bench_heartbeats_by_hand_on_sqlite(timed, tmp_path):
+@pytest.mark.parametrize("which", ["", " of a present key"])
+def bench_heartbeats_by_hand_on_sqlite(timed, tmp_path, which):
     def run():
         for key in KEYS:
             db.execute("REPLACE INTO keys VALUES (?, ?)", (key, time.time() + TTL))
@@ -65,10 +87,13 @@ def bench_heartbeats_by_hand_on_sqlite(timed, tmp_path):
             "CREATE TABLE keys (key TEXT PRIMARY KEY, deadline REAL) WITHOUT ROWID;"
             "CREATE INDEX by_deadline ON keys (deadline)"
         )
-        timed("Heartbeat on SQLite", "a commit each", run, len(KEYS), rounds=1)
+        if which:
+            run()
+        timed(f"Heartbeat{which} on SQLite", "a commit each", run, len(KEYS), rounds=1)
 
 
-def bench_heartbeats_by_hand_on_postgres(timed, postgresql_url):
+@pytest.mark.parametrize("which", ["", " of a present key"])
+def bench_heartbeats_by_hand_on_postgres(timed, postgresql_url, which):
     upsert = """INSERT INTO keys VALUES (%s, now() + interval '600 s')
         ON CONFLICT (key) DO UPDATE SET deadline = excluded.deadline"""
     with psycopg.connect(postgresql_url, autocommit=True) as db:
@@ -80,7 +105,9 @@ def bench_heartbeats_by_hand_on_postgres(timed, postgresql_url):
             for key in keys:
                 cursor.execute(upsert, [key])
 
-        timed("Heartbeat on PostgreSQL", "an upsert each", run, len(keys), rounds=1)
+        if which:
+            run()
+        timed(f"Heartbeat{which} on PostgreSQL", "an upsert each", run, len(keys), rounds=1)
 
 
 def fifty_at_a_time(timed, measure, who, runner, ask):

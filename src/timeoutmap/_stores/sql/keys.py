@@ -163,7 +163,7 @@ class SqlKeys:
             *fetched, removals = opened.results
             rows = [row for result in fetched for row in result]
             # A key that turns out to be overdue is timed out first, and its event has the value.
-            if overdue := [row[0] for row in rows if opened.is_due(row[2]) and row[0] in bare]:
+            if overdue := [row[0] for row in rows if row[2] <= time.now and row[0] in bare]:
                 rows += opened.db.fetch(self._among(_KEYS, overdue))[0]
             changes = opened.changes(rows, removals)
             for kind, key, made_us, detail in operations:

@@ -93,10 +93,10 @@ class OpenMap:
                 continue
             deadline, marks = key.deadline, (key.timeout, key.born, key.valued, key.timed)
             # A key is filed anew halfway to `look_at`, so no sweep meets one that keeps beating.
-            is_filed = row and 0 <= deadline - row[1] <= row[1] - now
-            look_at = row[1] if row and is_filed else deadline
-            slack = max(slack, deadline - look_at)
-            if row and is_filed and marks == tuple(row[5:-1]):
+            look_at = row[1] if row and 0 <= deadline - row[1] <= row[1] - now else deadline
+            if deadline - look_at > slack:
+                slack = deadline - look_at
+            if row and look_at == row[1] and marks == tuple(row[5:-1]):
                 put_off.append((name, deadline, key.seen, key.beat))
             else:
                 whole.append((name, look_at, deadline, key.seen, key.beat, *marks))

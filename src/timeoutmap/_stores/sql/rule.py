@@ -1,6 +1,7 @@
 """A stored map's rule, as pure functions of the store's time. The Lua in `redis` is its twin."""
 
 from dataclasses import dataclass, field
+from functools import cache
 
 from ..._core.clock import Debt
 from ..log import CHANGED, JOINED, REMOVED, TIMED_OUT, as_text
@@ -101,10 +102,12 @@ class MapTime:
     def wall_of(self, stamp_us: int) -> int:
         return stamp_us // 1000 - self._meta.skew
 
-    def idled_since(self, wall: int) -> int:
-        """Return for how long time has run on since a wall time only because the map was idle."""
-        meta = self._meta
-        return max(min(self.wall, self.stops_at) - max(wall, meta.horizon), 0) if meta.idle else 0
+    def date(self, made: int, seen_at: int) -> tuple[int, int]:
+        """Return the wall time from which a write counts, and how much of its timeout is gone."""
+        meta, seen = self._meta, min(made, seen_at or made)
+        # If an outage has kept the write waiting, an idle map's time has run on regardless.
+        idled = min(self.wall, self.stops_at) - max(made + TRANSIT_MS, meta.horizon)
+        return seen, max(self.since(seen) - (max(idled, 0) if meta.idle else 0), 0)
 
     def needs_saving(self, pace: Pace) -> bool:
         """Return whether a poll that has found nothing due must write all the same."""
@@ -150,7 +153,7 @@ class Key:
 
     def take_value(self, value: str, valued_us: int, made_us: int, adds: bool) -> None:
         """Take a write's stamps, and its value if it has one. Only a `touch` never `adds` a key."""
-        if value and valued_us >= self.valued:
+        if value and (valued_us := min(valued_us, made_us)) >= self.valued:
             self.value, self.valued = value, valued_us
             if adds:
                 self.born = valued_us
@@ -158,8 +161,8 @@ class Key:
                 self.born = self.beat
         elif adds and (added_us := valued_us if value else made_us) <= self.valued:
             self.born = max(self.born, added_us)
-        if adds:
-            self.beat = max(self.beat, made_us)
+        if adds and made_us > self.beat:
+            self.beat = made_us
 
 
 class Changes:
@@ -180,6 +183,7 @@ class Changes:
         self.lines: list[str] = []
         self._meta, self._time = meta, time
         self._overtaken: set[str] = set()
+        self._dated = cache(time.date)  # most of a batch falls in a few milliseconds
 
     def take(
         self, kind: str, name: str, made_us: int, detail: Detail | None, timeout: int
@@ -291,25 +295,19 @@ class Changes:
                 return
             key = Key(0, 0, made_us, 0, made_us, removed_us, removed_us, "")
 
-        timed_us = min(detail.timed_us, made_us)
-        sets_timeout = bool(detail.timeout) and timed_us >= key.timed
-        span = (detail.timeout if sets_timeout else key.timeout) or timeout
-        seen = time.wall_of(made_us) if kind == BEAT else time.wall
-        # If an outage has kept the write waiting, an idle map's time has run on regardless.
-        excused = time.idled_since(seen + TRANSIT_MS)
-        if detail.seen_at:
-            seen = min(seen, detail.seen_at)
-        age = max(time.since(seen) - excused, 0)
+        value, valued_us, own_timeout, timed_us, seen_at, _ = detail
+        sets_timeout = own_timeout and (timed_us := min(timed_us, made_us)) >= key.timed
+        span = (own_timeout if sets_timeout else key.timeout) or timeout
+        seen, age = self._dated(time.wall_of(made_us) if kind == BEAT else time.wall, seen_at)
         is_latest = seen >= key.seen or key.seen > time.wall  # or the clock has been set back
-        if detail.seen_at and (age >= span or not is_latest):
+        if seen_at and (age >= span or not is_latest):
             return
-        if age > max(span, TRANSIT_MS):
+        if age > span and age > TRANSIT_MS:
             return
 
-        adds = kind not in (TOUCH, USE)
-        key.take_value(detail.value, min(detail.valued_us, made_us), made_us, adds)
+        key.take_value(value, valued_us, made_us, adds=kind not in (TOUCH, USE))
         if sets_timeout:
-            key.timeout, key.timed = detail.timeout, timed_us
+            key.timeout, key.timed = own_timeout, timed_us
         if is_latest:
             key.seen, key.deadline = seen, time.now - age + span
         elif sets_timeout:
