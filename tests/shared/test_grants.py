@@ -5,8 +5,9 @@ from importlib.resources import files
 
 import psycopg
 import pytest
+from older import code_of
 from servers import redis_cluster
-from support import wait_until
+from support import run_python, wait_until
 
 from timeoutmap import StoreUnavailable
 from timeoutmap._stores.redis import server as redis_scripts
@@ -171,3 +172,25 @@ def test_an_upgrade_needs_the_owner_and_then_new_grants(connect, postgres_url, a
     assert "the upgrade to format 3 made new tables" in why
     admin(grant)
     work(connect, role(postgres_url))
+
+
+@pytest.mark.parametrize("upgrader", ["other", "tests"], ids=["owner", "superuser"])
+@pytest.mark.parametrize("grantee", ["app", "PUBLIC"])
+def test_grants_on_format_2_outlast_the_upgrade(connect, postgres_url, admin, upgrader, grantee):
+    program = """
+    import sys
+    from timeoutmap.shared import SharedTimeoutMap
+    with SharedTimeoutMap(1000, store=sys.argv[1], name="m", pauses="count") as m:
+        m["a"] = 0
+    """
+    admin("GRANT CREATE ON SCHEMA public TO other")
+    run_python(program, role(postgres_url, "other"), **code_of(2))
+    admin(f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {grantee}")
+    assert re.search("upgrade.*must be owner of table", refusal(role(postgres_url)))
+
+    with connect(role(postgres_url, upgrader)) as m:
+        assert m["a"] == 0
+    work(connect, role(postgres_url))
+    look(role(postgres_url, "other"))
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        admin("SET ROLE app; TRUNCATE timeoutmap_value")
