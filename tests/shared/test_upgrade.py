@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from zoneinfo import ZoneInfo
 
+import psycopg
 import pytest
 from older import COMMITS, code_of, dump
 from relay import LOST, Relay
@@ -307,6 +308,32 @@ def test_a_store_that_was_upgraded_to_format_2_before(connect, store):
             check_map(m, facts)
 
 
+@pytest.mark.parametrize("formats", [[1], [2], [1, 2]], ids=str)
+def test_a_published_database_gets_the_tables_of_a_new_one(postgres_server, postgres_url, formats):
+    def describe():
+        with Scheduler(store=postgres_url) as jobs:
+            jobs.jobs()
+        sql = """SELECT relname, relreplident, reloptions,
+                ARRAY(SELECT (attname, atttypid, attcollation)::text FROM pg_attribute
+                    WHERE attrelid = pg_class.oid ORDER BY 1),
+                ARRAY(SELECT split_part(pg_get_indexdef(indexrelid), ' ON ', 2) || indisprimary
+                    FROM pg_index WHERE indrelid = pg_class.oid ORDER BY 1)
+            FROM pg_class WHERE relkind = 'r' AND relname ~ '^timeoutmap_(?!records)' ORDER BY 1"""
+        with psycopg.connect(postgres_url) as db:
+            return db.execute(sql).fetchall()
+
+    new = describe()
+    postgres_server.wipe()
+    for format in formats:
+        fill(postgres_url, format)
+    with psycopg.connect(postgres_url, autocommit=True) as db:
+        db.execute("CREATE PUBLICATION everything FOR ALL TABLES")
+        try:
+            assert describe() == new
+        finally:
+            db.execute("DROP PUBLICATION everything")
+
+
 @with_maps
 def test_keys_time_out_though_no_one_writes_to_them(connect, store, facts):
     clock, heard = ManualClock(datetime.now(UTC)), []
@@ -444,6 +471,8 @@ def test_a_watchdog_opens_whole_and_its_group_resumes(store):
     clock, paged = ManualClock(datetime.now(UTC)), []
     with Watchdog(store=store, clock=clock, **options) as fleet:
         assert ascii(sorted(fleet.watched().items())) == watched
+        with StoreView(store) as view:
+            assert {each.key for each in view.keys("fleet", status="down").keys} == {"paged", LONG}
         assert healths == look() == {key: each.health for key, each in fleet.watched().items()}
         fleet.on_alarm(lambda event: paged.append(event.key), group="pager")
         for seconds, key in (1, LONG), (1000, "expected"), (1100, "snoozed"), (1200, "learnt"):
@@ -454,3 +483,6 @@ def test_a_watchdog_opens_whole_and_its_group_resumes(store):
         fleet.heartbeat(LONG)
         fleet.flush()
         assert look()[LONG] == "up"
+        with StoreView(store) as view:  # this goes by the tags
+            down = {each.key for each in view.keys("fleet", status="down").keys}
+            assert down == {"paged", "expected", "snoozed", "learnt"}
