@@ -10,6 +10,8 @@ from support import START, python, wait_until
 from timeoutmap._stores import open_store
 from timeoutmap._stores.protocols import BATCH, CLAIM_MS, FAR, Pace, Revision, Terms
 from timeoutmap.testing import ManualClock
+from timeoutmap.watchdog import Watchdog
+from timeoutmap.watchdog._stored import FEED_KEY, StoredWatchdog
 
 # A frozen writer.
 
@@ -129,3 +131,22 @@ def test_a_claim_lapses(open_keys, clock, count):
     clock.advance(0.001)
     assert claim(other) == batch
     assert claim(one) == []
+
+
+def test_new_options_cost_one_run_of_the_rule_for_each_key(store, clock, stack, monkeypatch):
+    def open_watchdog(timeout):
+        return stack.enter_context(Watchdog(timeout, store=store, clock=clock))
+
+    first, second, count = open_watchdog(600), open_watchdog(600), 2 * BATCH + 1
+    for key in range(count):
+        first.heartbeat(key)
+    clock.advance(1)
+    runs, run = [], StoredWatchdog.run
+    monkeypatch.setattr(
+        StoredWatchdog, "run", lambda rule, case: runs.append(case.key) or run(rule, case)
+    )
+    open_watchdog(60)
+    clock.advance(1)
+    assert sorted(int(key) for key in runs if key != FEED_KEY) == [*range(count)]
+    clock.advance(60)
+    assert second.stats().timeouts == count

@@ -54,6 +54,7 @@ class Replica:
         self.announcer = Announcer(runtime, make_view())
         self.keys: dict[str, Known] = {}
         self.to_run: dict[str, None] = {}  # the keys that need a run, though no timer is due
+        self.affected: dict[str, None] = {}  # those for which any process's run will do
         self.is_moving = False  # then it may be halfway through an entry, and no run can rely on it
         self._runtime, self._stored, self._rule = runtime, stored, rule
         self._make_view, self._known_at = make_view, known_at
@@ -72,6 +73,7 @@ class Replica:
     def note_stored(self, key: str, line: str) -> None:
         """Hear that a run of the rule stands, and what it has logged, if anything."""
         self.to_run.pop(key, None)
+        self.affected.pop(key, None)
         if line:
             self._unread[key] = line
 
@@ -102,10 +104,11 @@ class Replica:
         return self.feed.groups.tend(min(end, self.cursor), eager)
 
     def has_work(self) -> bool:
-        return bool(self.to_run)
+        return bool(self.to_run or self.affected)
 
     def after_fork(self) -> None:
         self.to_run.clear()
+        self.affected.clear()
         self.is_moving = False
         self.feed.groups.after_fork()
         self._rule.after_fork()
@@ -191,10 +194,11 @@ class Replica:
             if len(news) < len(logged):
                 self._withhold(line.id or 0, [each for each in logged if each not in news])
             self.announcer.announce(news, timed_out)
+            self.affected.pop(key, None)  # if this run came too early, `has_inputs` says so
             if has_inputs:
                 self.to_run[key] = None
         if key == self._rule.shared_key:
-            self.to_run |= dict.fromkeys(self._rule.affected(self.keys))
+            self.affected |= dict.fromkeys(self._rule.affected(self.keys))
 
     def _withhold(self, id: int, news: News) -> None:
         """Keep news for the groups, which read the log after us. Ids follow the store's clock."""
@@ -230,7 +234,7 @@ class Replica:
                 self.to_run |= dict.fromkeys(self._rule.recover(self.keys, has_lost_data))
                 waiting = [*self._runtime.bus.announce_gap()]
             self.announcer.view, self.keys, self.feed.cursor = view, keys, cursor
-            self.to_run |= dict.fromkeys(self._rule.affected(keys))
+            self.affected |= dict.fromkeys(self._rule.affected(keys))
             self._early = []
             for listener in waiting:
                 self._admit(listener)

@@ -158,12 +158,26 @@ class Writer:
         pending = {key: Backlog() for key in (*due, *islice(self._replica.to_run, BATCH))}
         count = len(pending)
         self._settle(pending, due, meanwhile=self._stored.keep_up)
+        affected = self._some_affected()
+        count += len(affected)
+        # One of these that loses the race has most likely been seen to, as the log will tell.
+        self._settle(affected, {}, meanwhile=self._stored.keep_up, tries=1)
         if not count:
             return swept
-        if len(pending) == count:  # none was settled, so the caller mustn't come back at once
+        if (
+            len(pending) + len(affected) == count
+        ):  # none was settled, so the caller mustn't come back at once
             return swept._replace(due=[], wait=1 if swept.due else swept.wait)
         self._stored.keep_up()
         return self._steps.sweep()._replace(due=swept.due)  # the log and the next deadline moved
+
+    def _some_affected(self) -> dict[str, Backlog]:
+        """Every process finds the same keys affected, so each picks at random from what is left."""
+        replica = self._replica
+        while replica.affected and replica.follow(None, is_sending=True):
+            pass
+        start = BATCH * secrets.randbelow(len(replica.affected) // BATCH or 1)
+        return {key: Backlog() for key in islice(replica.affected, start, start + BATCH)}
 
     def _as_backlog(self, write: Unsent) -> Backlog:
         if isinstance(write, Backlog):
@@ -209,7 +223,11 @@ class Writer:
     # Settling.
 
     def _settle(
-        self, pending: dict[str, Backlog], due: dict[str, list[str]], meanwhile: Callable[[], None]
+        self,
+        pending: dict[str, Backlog],
+        due: dict[str, list[str]],
+        meanwhile: Callable[[], None],
+        tries: int = _TRIES,
     ) -> None:
         """Run the rule for some keys, and delete from `pending` those whose result is stored."""
         replica, shared = self._replica, self._rule.shared_key
@@ -218,7 +236,7 @@ class Writer:
             self._settle(alone, due, meanwhile)
             if not alone:
                 del pending[shared]
-        for _ in range(_TRIES):
+        for _ in range(tries):
             if not pending or replica.is_moving or not replica.exists:
                 return
             meanwhile()
