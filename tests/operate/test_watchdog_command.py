@@ -26,6 +26,21 @@ def listed(cli):
     return {each["key"]: each for each in json.loads(cli("watchdog", "list", "--json"))}
 
 
+def test_set_changes_only_what_it_is_given_and_prints_all(cli, sqlite_url):
+    cli.use(sqlite_url)
+    cli("watchdog", "set", "--timeout", "1h", "--remind-every", "4h", "--feed-timeout", "5m")
+    printed = cli("watchdog", "set", "--feed-timeout", " OFF", "--learn", "--pauses", "Forgive")
+    assert printed.splitlines() == [
+        "timeout: 1 hour",
+        "late-after: off",
+        "learn: on",
+        "remind-every: 4 hours",
+        "feed-timeout: off",
+        "pauses: forgive",
+    ]
+    assert cli("watchdog", "set") == printed
+
+
 def test_each_command_reaches_the_store(cli, store):
     cli.use(store)
     cli("watchdog", "expect", "a", "b", "c", "d", "--timeout", "1h")

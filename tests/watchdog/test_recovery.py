@@ -13,7 +13,7 @@ from timeoutmap._stores import protocols
 from timeoutmap.schedule import cron
 from timeoutmap.shared._groups.parked import ParkedEvents
 from timeoutmap.watchdog import Down, FeedLost, Health, Watchdog
-from timeoutmap.watchdog._watchdog import open_stored
+from timeoutmap.watchdog._settings import IfNew
 
 
 def ignore(error, event):
@@ -82,12 +82,12 @@ def test_a_monitor_puts_back_the_options_and_the_keys_of_others(stopped, lose, i
         writer.expect("snoozed", timeout=50)
         writer.snooze("snoozed", 1000)
         writer.fail("failed", "disk")
-    stopped.made.append(monitor := open_stored(stopped.url, "default", clock=stopped.clock))
+    stopped.made.append(monitor := Watchdog(store=stopped.url, clock=stopped.clock))
     stopped.advance(40)
     before = summary(monitor)
     lose()
     if is_made_anew:
-        with open_stored(stopped.url, "default", create_with=5, clock=stopped.clock) as command:
+        with Watchdog(IfNew(5), store=stopped.url, clock=stopped.clock) as command:
             command.fail("newcomer", "fan")
         before["newcomer"] = Health.DOWN, 100
     stopped.advance(49)

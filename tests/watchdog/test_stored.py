@@ -9,15 +9,23 @@ from operator import attrgetter
 
 import pytest
 from relay import Relay, eventually
-from support import at, wait_until
+from support import at, free_port, wait_until
 
-from timeoutmap import IncompatibleStore, InvalidType, InvalidValue, MapFull, Presence, Retry
+from timeoutmap import (
+    IncompatibleStore,
+    InvalidType,
+    InvalidValue,
+    MapFull,
+    Presence,
+    Retry,
+    StoreUnavailable,
+)
 from timeoutmap._engine.writer import Writer
 from timeoutmap.schedule import cron
 from timeoutmap.shared._groups import Group
 from timeoutmap.shared._steps import Steps
 from timeoutmap.watchdog import Down, FeedLost, FeedRestored, Health, Late, Recovered, Watchdog
-from timeoutmap.watchdog._watchdog import open_stored
+from timeoutmap.watchdog._settings import IfNew
 
 on_sqlite = pytest.mark.parametrize("stopped", ["sqlite"], indirect=True)
 on_redis = pytest.mark.parametrize("stopped", ["redis"], indirect=True)
@@ -26,7 +34,7 @@ on_servers = pytest.mark.parametrize("stopped", ["redis", "postgres"], indirect=
 
 def join(stopped, **options):
     """Return a watchdog that has no options of its own."""
-    stopped.made.append(open_stored(stopped.url, "default", clock=stopped.clock, **options))
+    stopped.made.append(Watchdog(store=stopped.url, clock=stopped.clock, **options))
     return stopped.made[-1]
 
 
@@ -63,14 +71,14 @@ def test_max_keys_limits_the_keys_of_all_processes(stopped):
     assert {*two.watched()} == {"a", "c"}
 
 
-def test_the_latest_constructors_options_stand_for_all(stopped):
+def test_options_that_are_given_change_for_all_and_the_others_stay(stopped):
     old = stopped.make(1000)
     news = stopped.listen(old)
     old.heartbeat("a")
     stopped.advance(50)
     stopped.make(100, feed_timeout=60).close()
     stopped.made.pop()
-    join(stopped, create_with=5)
+    stopped.make(IfNew(5))
     stopped.advance(5)
     old.heartbeat("b")
     stopped.advance(50)
@@ -78,6 +86,8 @@ def test_the_latest_constructors_options_stand_for_all(stopped):
     stopped.advance(100)
     assert news() == [FeedLost()]
     stopped.make(100)
+    assert news() == []
+    stopped.make(feed_timeout=None)
     assert news() == [FeedRestored()]
     stopped.advance(101)
     assert news() == [Down("b")]
@@ -93,8 +103,44 @@ def test_pauses_default_to_what_is_stored(stopped):
     stopped.advance(100)
     dogs = [stopped.make(60, name=name, pauses=None) for name in ("counts", "new")]
     assert [dog.get("a").health for dog in dogs] == [Health.DOWN, Health.UP]
-    with pytest.raises(IncompatibleStore):
-        stopped.make(60, name="counts", pauses="forgive")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "health"), [("count", "forgive", Health.UP), ("forgive", "count", Health.DOWN)]
+)
+def test_pauses_can_be_changed_and_a_running_process_goes_along(stopped, old, new, health):
+    running = stopped.make(60, pauses=old)
+    join(stopped, pauses=new)
+    running.heartbeat("a")
+    stopped.advance(61)
+    assert running.get("a").health is Health.DOWN
+    running.heartbeat("a")
+    stopped.close()
+    stopped.advance(100)
+    assert join(stopped).get("a").health is health
+
+
+def test_a_change_is_logged_and_joining_is_not(stopped, caplog):
+    stopped.make(60, late_after=40, remind_every=600, learn=True)
+    stopped.make(60)
+    join(stopped)
+    assert not caplog.messages
+    join(stopped, timeout=30, learn=False)
+    assert caplog.messages == [
+        "The watchdog 'default' has changed: timeout from 1 minute to 30 seconds, "
+        "late_after from 40 seconds to off, learn from on to off"
+    ]
+    with pytest.raises(InvalidValue, match="late_after must be less than the timeout of 30 s"):
+        join(stopped, late_after=40)
+
+
+def test_joining_needs_a_watchdog_and_a_store_that_answers(stopped):
+    with pytest.raises(InvalidValue, match=r"does not exist|has no watchdog"):
+        join(stopped)
+    with pytest.raises(StoreUnavailable):
+        Watchdog(store=f"redis://127.0.0.1:{free_port()}")
+    with pytest.raises(InvalidValue, match="needs a timeout"):
+        Watchdog()
 
 
 def test_the_feed_holds_whoever_polls_and_whoever_hears(stopped):
@@ -118,7 +164,7 @@ def test_a_heartbeat_before_the_stores_first_answer_counts_for_the_feed(stopped,
 
     async def ping():
         relay.latency = 0.01
-        dog = open_stored(relay.url, "default", driver="asyncio", clock=stopped.clock)
+        dog = Watchdog(store=relay.url, driver="asyncio", clock=stopped.clock)
         dog.heartbeat("a")
         await dog.aclose()
 
@@ -422,6 +468,6 @@ def test_what_a_store_requires(sqlite_url):
         with pytest.raises(InvalidType):
             dog.heartbeat(object())
     with pytest.raises(InvalidValue, match="it has 'default'"):
-        open_stored(sqlite_url, "other")
+        Watchdog(store=sqlite_url, name="other")
     with pytest.raises(IncompatibleStore):
         Presence(store=sqlite_url, name="default")

@@ -31,10 +31,22 @@ class _DurationOrZero(DurationType):
         return super().convert(value, param, ctx)
 
 
-def open_watchdog(name: str, create_with: timedelta | None = None) -> "Watchdog[Any]":
-    from ..watchdog._watchdog import open_stored
+class _DurationOrOff(DurationType):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        return False if value.strip().lower() == "off" else super().convert(value, param, ctx)
 
-    return open_stored(common.store_url(), name, create_with=create_with)
+
+def open_watchdog(
+    name: str, create_with: timedelta | None = None, **options: Any
+) -> "Watchdog[Any]":
+    """Join the watchdog of that name. If there is none, `create_with` is a new one's timeout."""
+    from ..watchdog import Watchdog
+    from ..watchdog._settings import IfNew
+
+    if create_with is not None:
+        # No process need be running when commands look after it, so its time mustn't stop.
+        options = {"timeout": IfNew(create_with), "pauses": IfNew("count"), **options}
+    return Watchdog(store=common.store_url(), name=name, **options)
 
 
 @contextmanager
@@ -73,6 +85,34 @@ def watchdog() -> None:
     Example:
       timeoutmap watchdog list --name jobs --store sqlite:///app.db
     """
+
+
+@watchdog.command("set")
+@click.option("--timeout", type=DurationType(), help="The silence after which a key is down.")
+@click.option("--late-after", type=_DurationOrOff(), help="The silence after which it is late.")
+@click.option("--remind-every", type=_DurationOrOff(), help="How often an alarm is repeated.")
+@click.option("--feed-timeout", type=_DurationOrOff(), help="The silence of all keys at once.")
+@click.option("--learn/--no-learn", default=None, help="Learn each key's timeout from its gaps.")
+@click.option("--pauses", type=click.Choice(["forgive", "count"], case_sensitive=False))
+@store_option
+@name_option
+def set_options(name: str, **given: Any) -> None:
+    """Change the options that are given, and print them all. `off` turns one off.
+
+    If there is no such watchdog, --timeout creates one that counts pauses.
+
+    \b
+    Example:
+      timeoutmap watchdog set --remind-every 4h --feed-timeout off --name fleet
+    """
+    from ..watchdog._settings import as_said
+    from ..watchdog._stored.finding import stored_options
+
+    if options := {option: value or None for option, value in given.items() if value is not None}:
+        with open_watchdog(name, given["timeout"], **options) as dog:
+            dog.flush()
+    for option, value in stored_options(common.store_url(), name)._asdict().items():
+        click.echo(f"{option.replace('_', '-')}: {as_said(value)}")
 
 
 @watchdog.command()
@@ -195,9 +235,9 @@ def list_watched(health: str | None, search: str, name: str, in_json: bool) -> N
     Example:
       timeoutmap watchdog list --name fleet --health down
     """
-    from ..watchdog._watchdog import find_stored
+    from ..watchdog._stored.finding import stored_options
 
-    find_stored(common.store_url(), name)  # this refuses a name that isn't a watchdog's
+    stored_options(common.store_url(), name)  # this refuses a name that isn't a watchdog's
     found = list_all(name, search, health)
     if in_json:
         fields = "since", "last_seen", "timeout", "deadline", "snoozed_until", "reason"

@@ -30,9 +30,10 @@ class StoredRunner(Generic[V]):
 
     Args:
         kind: The word by which the store tells this rule's maps from others.
+        may_change_pauses: Whether the rule itself sets `pauses`, so that processes may differ.
         timeout_ns: A heartbeat that waits this long in the outbox would cost a false alarm.
         shortest_ns: The rule's shortest timer, which sets the pace of the polls.
-        first: An input for the rule's shared key, which goes before all others.
+        first: An input for the rule's shared key, which the constructor sends if it can.
         restate: Returns a note with what stands for a key, if anything, for groups that catch up.
     """
 
@@ -46,6 +47,7 @@ class StoredRunner(Generic[V]):
         kind: str,
         timeout_ns: int,
         shortest_ns: int,
+        may_change_pauses: bool = False,
         first: Input | None = None,
         known_at: KnownAt | None = None,
         restate: Callable[[str, Known], str] = lambda key, known: "",
@@ -60,7 +62,7 @@ class StoredRunner(Generic[V]):
             runtime,
             setup.store,
             setup.name,
-            Terms(kind, setup.pauses),
+            Terms(kind, setup.pauses or "forgive", bool(setup.pauses) and not may_change_pauses),
             timeout_ns,
             shortest_ns,
             setup.max_keys,
@@ -69,9 +71,9 @@ class StoredRunner(Generic[V]):
         self._read_clock = stored.steps.clock.read
         self._replica = replica = Replica(runtime, stored, self._rule, make_view, setup, known_at)
         self._writer.attach(stored, replica)
-        self._source = StoreSource(runtime, stored, replica, setup.frequency, self._writer.finish)
         if first:  # unlike a caller's write, this starts nothing, so it needs no event loop
             stored.outbox.add(self._rule.shared_key, (self._read_clock(), first))
+        self._source = StoreSource(runtime, stored, replica, setup.frequency, self._writer.finish)
         stored.link.start()  # a process that only reads needs a current copy too
 
     @property

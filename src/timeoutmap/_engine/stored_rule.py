@@ -84,6 +84,7 @@ class Update(NamedTuple):
     removals: dict[str, int]
     note: str
     ids: int = 1  # how many of the log's ids it takes, for a rule that gives each event its own
+    pauses: str = ""  # as on `Revision`
 
 
 Timer: TypeAlias = tuple[str, int] | tuple[str, int, int]
@@ -232,4 +233,5 @@ def revision_for(
         new_tag,
         rule.counted(old_tag, new_tag, update.note) if old_tag != new_tag else (),
         further_lines,
+        update.pauses,
     )

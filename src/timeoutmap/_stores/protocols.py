@@ -61,10 +61,11 @@ class Terms(NamedTuple):
     """What all users of a map must agree on."""
 
     kind: str  # "map", or the name of a rule
-    pauses: str  # "" accepts what is stored, and a new map then forgives
+    pauses: str
+    insists: bool = True  # if not, `pauses` is only for a map that has yet to be created
 
     def accepts(self, stored: "Terms") -> bool:
-        return self.kind == stored.kind and self.pauses in ("", stored.pauses)
+        return self.kind == stored.kind and (self.pauses == stored.pauses or not self.insists)
 
 
 class Pace(NamedTuple):
@@ -136,6 +137,7 @@ class Revision(NamedTuple):
     new_tag: str = ""  # a word by which keys are counted and listed, such as a status
     counted: Sequence[str] = ()  # which of "joins", "timeouts" and "removals" go up by one
     further_lines: Sequence[str] = ()  # what to log straight after `line`
+    pauses: str = ""  # the map's, from now on
 
 
 class StoreTime(NamedTuple):

@@ -154,7 +154,7 @@ class StoreSource:
 
     def before_move(self, span_ns: int) -> None:
         def poll_throughout() -> None:
-            if self._stored.terms.pauses != "count":
+            if self._stored.terms.pauses != "count" or not self._stored.terms.insists:
                 self._stored.steps.run_on(span_ns)
             self._feed.groups.hold_through(span_ns)
 

@@ -110,13 +110,13 @@ class StoredKeys:
             raise InvalidCall("a finalizer or a signal handler can't wait for the store")
 
     def adopt_terms(self) -> None:
-        """If we have left the terms to the store, hold to those that it has.
+        """If we don't insist on our terms, take those that the store has.
 
         After a loss of data we then create the same map again. Another would refuse the processes
-        that did name the terms.
+        that did insist.
         """
-        if not self.terms.pauses and (summary := self.steps.summary()):
-            self.terms = summary.terms
+        if not self.terms.insists and (summary := self.steps.summary()):
+            self.terms = self.terms._replace(pauses=summary.terms.pauses)
             self.keys = self.link.store.keys(self.name, self.terms, self.given_clock)
             self.steps.keys = self.keys
 

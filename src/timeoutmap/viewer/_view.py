@@ -190,7 +190,8 @@ class StoreView:
         summary = reader.summary
         return MapInfo(
             name,
-            *summary.terms,
+            summary.terms.kind,
+            summary.terms.pauses,
             reader.size(),
             summary.joins,
             summary.timeouts,

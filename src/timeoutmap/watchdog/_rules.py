@@ -323,8 +323,8 @@ FEED = None
 HEARTBEAT = WatchChange.heartbeat, None
 
 
-# The inputs that only a stored feed takes. Each has one argument.
-DECLARE, DECLARE_IF_ABSENT = "declare", "declare if absent"
+DECLARE = "declare"
+"""An input that only a stored feed takes. Its argument has the options to change, as pairs."""
 
 
 def new_feed(now: int, wall: int) -> FeedWatch:

@@ -2,11 +2,12 @@
 
 from datetime import UTC, tzinfo
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._core.duration_text import in_words
 from .._core.durations import MICROSECOND_NS, SECOND_NS, Duration, nanoseconds
-from .._core.errors import InvalidType, InvalidValue, brief
+from .._core.errors import InvalidType, InvalidValue, brief, one_of
+from .._map.mapping import KEEP
 from ..schedule import Schedule
 from ..schedule._calendar import timetable_of
 from ..schedule._calendar.timetable import Timetable
@@ -23,6 +24,7 @@ class Options(NamedTuple):
     learn: bool = False
     remind_every: int = 0
     feed_timeout: int = 0
+    pauses: str = ""  # empty if no one has said, and then the store's map has it alone
 
     @property
     def shortest(self) -> int:
@@ -65,24 +67,46 @@ shared_settings = lru_cache(256)(Settings)
 """Keys with equal settings share one object."""
 
 
-def check_options(
-    timeout: Duration,
-    late_after: Duration | None,
-    learn: bool,
-    remind_every: Duration | None,
-    feed_timeout: Duration | None,
-) -> Options:
-    if not isinstance(learn, bool):
-        raise InvalidType(f"learn must be True or False, not {brief(learn)}")
-    options = Options(
-        nanoseconds("timeout", timeout),
-        _span("late_after", late_after),
-        learn,
-        _span("remind_every", remind_every),
-        _span("feed_timeout", feed_timeout),
-    )
+class IfNew(NamedTuple):
+    """An option that is only for a watchdog that has yet to be created. Commands need that."""
+
+    value: Any
+
+
+def check_changes(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that a caller hasn't left out, as `Options` has them."""
+    changes = {n: v.value if type(v) is IfNew else v for n, v in given.items() if v is not KEEP}
+    for name, value in changes.items():
+        if name == "learn":
+            if not isinstance(value, bool | None):
+                raise InvalidType(f"learn must be True or False, not {brief(value)}")
+            changes[name] = bool(value)
+        elif name == "pauses":
+            one_of(name, value, ("forgive", "count"))
+        else:
+            changes[name] = nanoseconds(name, value) if name == "timeout" else _span(name, value)
+    return changes
+
+
+def check_options(options: Options) -> Options:
     _check_order(options.late_after, options.timeout)
     return options
+
+
+def as_said(value: int | str) -> str:
+    """Return an option's value as a person would say it."""
+    if isinstance(value, bool) or not value:
+        return "on" if value else "off"
+    return in_words(value) if isinstance(value, int) else value
+
+
+def say_changes(old: Options, new: Options) -> str:
+    changes = []
+    for name, was in old._asdict().items():
+        if (now := getattr(new, name)) != was:
+            origin = "" if was == "" else f" from {as_said(was)}"
+            changes.append(f"{name}{origin} to {as_said(now)}")
+    return ", ".join(changes)
 
 
 def check_settings(

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
-from contextlib import closing
-from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
 from typing import Any, Generic, overload
@@ -13,36 +11,29 @@ from typing_extensions import TypeVar
 from .._core.clock import Clock
 from .._core.deadlines import IndexName
 from .._core.durations import Duration, nanoseconds, timestamp
-from .._core.errors import IncompatibleStore, InvalidType, InvalidValue, brief, one_of
+from .._core.errors import InvalidType, InvalidValue, brief, one_of
 from .._core.events import K, Stats
 from .._core.retry import DEFAULT_RETRY, Retry
 from .._engine import RuleRunner, Setup
 from .._engine.local import LocalRunner
-from .._map.mapping import in_chunks
+from .._map.mapping import KEEP, Unset, in_chunks
 from .._map.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
-from .._stores import StoreAddress, open_store
-from .._stores.codec import check_name
-from .._stores.protocols import Store, Summary
+from .._stores import StoreAddress
 from ..schedule import Schedule
 from ._board import ALARMS, ALL, GREETING, Board
 from ._events import Down, FeedLost, Health, WatchdogEvent, Watched
 from ._in_memory import WatchdogRule
-from ._rules import DECLARE, DECLARE_IF_ABSENT, FEED, HEARTBEAT, WatchChange
-from ._settings import Options, check_options, check_settings
+from ._rules import DECLARE, FEED, HEARTBEAT, WatchChange
+from ._settings import IfNew, Options, check_changes, check_options, check_settings
 
 T = TypeVar("T", default=Any)
 OnAlarm = Callable[[Down[K] | FeedLost], T]
 
-KIND = "watchdog"
 LONGEST_REASON = 4096
-_STAND_IN_SECONDS = 3600  # as the timeout, it counts only if the stored options are missing
-
-_is_joining = ContextVar("is_joining", default=False)
-"""While this is set, a new watchdog leaves the stored options as they are. Commands need that."""
 
 _NOT_GIVEN: Any = ...
 
@@ -59,28 +50,33 @@ class Watchdog(Service, Generic[K]):
     A key is any hashable value but `None`.
 
     Args:
-        timeout: A key is down after this much silence.
+        timeout: A key is down after this much silence. To join a stored watchdog, leave it out.
         late_after: A key is late after this much silence. For a key with another timeout, this
             scales in proportion.
         learn: Give each key without a timeout or schedule a shorter timeout, from its own gaps.
         remind_every: Repeat `Down` and `FeedLost` this often while they last.
         feed_timeout: If no key at all is heard for this long, blame the feed and not the keys.
-        pauses: As on `TimeoutMap`. By default it is what the store has, or else "forgive".
+        pauses: As on `TimeoutMap`. It is "forgive" for a new watchdog.
         store, name: Share it between processes, and let it outlive them. Writes are then
-            buffered, and the options of the watchdog that was made last stand for all.
+            buffered. The options above are stored too, and hold for all processes: one that is
+            left out stays as it is, and `None` turns one off.
         lease, retry: For groups, as on `SharedTimeoutMap`.
 
     The other options are those of `TimeoutMap`.
+
+    Raises:
+        InvalidValue: There is no `timeout`, and no stored watchdog to join.
+        StoreUnavailable: There is no `timeout`, and the store is down.
     """
 
     def __init__(
         self,
-        timeout: Duration,
+        timeout: Duration | Unset = KEEP,
         *,
-        late_after: Duration | None = None,
-        learn: bool = False,
-        remind_every: Duration | None = None,
-        feed_timeout: Duration | None = None,
+        late_after: Duration | Unset | None = KEEP,
+        learn: bool | Unset | None = KEEP,
+        remind_every: Duration | Unset | None = KEEP,
+        feed_timeout: Duration | Unset | None = KEEP,
         pauses: Pauses | None = None,
         store: StoreAddress | None = None,
         name: str = "default",
@@ -94,14 +90,26 @@ class Watchdog(Service, Generic[K]):
         on_error: ErrorHandler | None = None,
         clock: Clock | None = None,
     ) -> None:
-        options = check_options(timeout, late_after, learn, remind_every, feed_timeout)
-        unsaid = "forgive" if store is None else ""
-        chosen = unsaid if pauses is None else one_of("pauses", pauses, ("forgive", "count"))
+        said_pauses = KEEP if pauses is None else pauses
+        values = timeout, late_after, learn, remind_every, feed_timeout, said_pauses
+        given: dict[str, Any] = dict(zip(Options._fields, values, strict=True))
+        changes = check_changes(given)
+        if timeout is not KEEP:
+            options = check_options(Options(**changes))
+        elif store is None:
+            raise InvalidValue("a watchdog needs a timeout, unless it joins one in a store")
+        else:
+            from ._stored.finding import stored_options
+
+            options = stored_options(store, name)._replace(**changes)
+            if "late_after" in changes:
+                check_options(options)
+        chosen = options.pauses or ("forgive" if store is None else "")
         setup = Setup(store, name, chosen, lease, retry, frequency, index, max_keys)
         self._runtime = runtime = Runtime[Any](
             self, _lane_of, driver=driver, executor=executor, on_error=on_error, clock=clock
         )
-        self._is_stored, self._has_feed = store is not None, feed_timeout is not None
+        self._is_stored, self._has_feed = store is not None, bool(options.feed_timeout)
         self._options: Callable[[], Options] = lambda: options
         self._runner: RuleRunner[Board]
         if store is None:
@@ -113,12 +121,12 @@ class Watchdog(Service, Generic[K]):
         else:
             # A program that has no store shouldn't pay for importing these.
             from .._engine.stored import StoredRunner
-            from ._stored import StoredWatchdog
+            from ._stored import KIND, StoredWatchdog
             from ._stored.layout import restate_alarm
 
-            rule = StoredWatchdog(options)
-            if is_joining := _is_joining.get():
-                self._options = lambda: rule.options
+            rule = StoredWatchdog(options, name)
+            self._options = lambda: rule.options
+            declared = (pair for pair in changes.items() if type(given[pair[0]]) is not IfNew)
             self._runner = StoredRunner(
                 runtime,
                 lambda _: rule,
@@ -127,7 +135,8 @@ class Watchdog(Service, Generic[K]):
                 kind=KIND,
                 timeout_ns=options.shortest,  # a lost feed or a late key is an alarm too
                 shortest_ns=options.shortest,
-                first=(DECLARE_IF_ABSENT, None) if is_joining else (DECLARE, options),
+                may_change_pauses=True,
+                first=(DECLARE, tuple(declared)),
                 restate=restate_alarm,
             )
 
@@ -313,44 +322,3 @@ def _health(health: Health | str | None) -> Health | None:
 
 def _lane_of(event: object) -> Hashable:
     return getattr(event, "key", None)
-
-
-# Joining a stored watchdog without changing its options, as commands and the ping server do.
-
-
-def open_stored(
-    store: StoreAddress, name: str, *, create_with: Duration | None = None, **options: Any
-) -> Watchdog[Any]:
-    """Return the watchdog of that name. If there is none, `create_with` is a new one's timeout.
-
-    Raises:
-        InvalidValue: There is none, and nothing was created.
-        IncompatibleStore: The name belongs to something else.
-        StoreUnavailable: The store is down.
-    """
-    summary = find_stored(store, name, may_be_new=create_with is not None)
-    # No process of a watchdog that commands look after need be running, so its time mustn't stop.
-    pauses: Any = summary.terms.pauses if summary else "count"
-    token = _is_joining.set(True)
-    try:
-        timeout = _STAND_IN_SECONDS if create_with is None else create_with
-        return Watchdog(timeout, store=store, name=name, pauses=pauses, **options)
-    finally:
-        _is_joining.reset(token)
-
-
-def find_stored(store: StoreAddress, name: str, may_be_new: bool = False) -> Summary | None:
-    """Return a watchdog's summary, or raise as `open_stored` does."""
-    with closing(open_store(store, create=may_be_new)) as opened:
-        summary = opened.keys(check_name("name", name), None).summary()
-        if summary and summary.terms.kind != KIND:
-            raise IncompatibleStore(f"{name!r} is stored as a {summary.terms.kind}, not a {KIND}")
-        if not summary and not may_be_new:
-            others = ", ".join(map(repr, _names(opened)[:10])) or "none"
-            raise InvalidValue(f"{opened.label} has no watchdog {name!r}; it has {others}")
-    return summary
-
-
-def _names(store: Store) -> list[str]:
-    summaries = {name: store.keys(name, None).summary() for name in store.names()[0]}
-    return [name for name, each in summaries.items() if each and each.terms.kind == KIND]

@@ -20,7 +20,6 @@ from .._core.logger import log
 from .._stores import StoreAddress, open_store
 from .._stores.codec import check_name
 from ..watchdog import Watchdog
-from ..watchdog._watchdog import open_stored
 
 _LONGEST_KEY_BYTES = 500  # even if each is escaped, that fits in a stored key
 _LONGEST_BODY_BYTES = 10_000
@@ -120,13 +119,14 @@ class _Recorder:
 
     async def _open(self) -> Watchdog[Any]:
         try:
-            self._watchdog = await asyncio.to_thread(open_stored, self._store, self._name)
+            dog = await asyncio.to_thread(Watchdog[Any], store=self._store, name=self._name)
         except TimeoutMapError as error:
             if not self._has_warned:
                 log.warning("%s; pings get 503 until that is mended", error)
             self._has_warned = True
             raise
-        return self._watchdog
+        self._watchdog = dog
+        return dog
 
 
 def _digest(token: str) -> bytes:

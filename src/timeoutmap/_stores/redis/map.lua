@@ -19,7 +19,7 @@ local meta = {format = number(head[1]), kind = head[2], pauses = head[3], shape 
   wall = number(head[5]), horizon = number(head[6]), lost = number(head[7]), skew = number(head[8]),
   idle = number(head[9]) or 0}
 if meta.format and meta.format > FORMAT then return {'format', meta.format} end
-if pauses == '' then pauses = meta.pauses or 'forgive' end
+if match(pauses, '%?') then pauses = meta.pauses or match(pauses, '%a+') end  -- we don't insist
 if meta.format and kind ~= '' and (meta.kind ~= kind or meta.pauses ~= pauses) then
   return {'terms', meta.kind, meta.pauses}
 end

@@ -211,7 +211,7 @@ class Server:
         if status == "format":
             raise newer_format(f"{name!r} in {self.label}", rest[0])
         if status == "terms":
-            raise other_terms(name, Terms(*rest), Terms(*first_args[1:3]))
+            raise other_terms(name, Terms(*rest), Terms(first_args[1], first_args[2]))
         answer, born = rest
         # The list of names lies in another slot of a cluster, so it can't be part of the step.
         if flags != READS and born and self._births.get(keys[0]) != born:

@@ -41,7 +41,7 @@ function steps.revise(text)
   local revisions, answers, heads, names, parts = cjson.decode(text), {}, {}, {}, {}
   for i, revision in ipairs(revisions) do heads[i] = revision[1] end
   for i, found in ipairs(many('HMGET', VALUES, heads)) do
-    local name, old, new, deadline, line, own_parts, removed, old_tag, new_tag, counted, further_lines = unpack(revisions[i])
+    local name, old, new, deadline, line, own_parts, removed, old_tag, new_tag, counted, further_lines, new_pauses = unpack(revisions[i])
     local is_brief = not deadline  -- it has only a key, the value to expect, and parts
     if is_brief then new, own_parts = old, new end
     found = found or ''
@@ -57,6 +57,7 @@ function steps.revise(text)
         if old_tag ~= '' then call('ZREM', TAGS, old_tag .. ' ' .. name) end
         if new_tag ~= '' then call('ZADD', TAGS, 0, new_tag .. ' ' .. name) end
       end
+      if new_pauses ~= '' then meta.pauses = new_pauses end
       for _, count in ipairs(counted) do meta[count] = meta[count] + 1 end
       for _, removal in ipairs(removed) do
         removals[removal[1]] = number(call('ZMSCORE', REMOVALS, removal[1])[1])

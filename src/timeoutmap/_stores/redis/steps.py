@@ -81,7 +81,8 @@ def _in_parts(operations: Sequence[Operation]) -> Iterator[str]:
 class RedisKeys:
     def __init__(self, server: Server, name: str, terms: Terms | None, clock: Clock | None) -> None:
         self._clock = clock
-        self._server, self._name, self._terms = server, name, terms or ("", "")
+        kind, pauses, insists = terms or Terms("", "forgive", insists=False)
+        self._server, self._name, self._terms = server, name, (kind, pauses + "?" * (not insists))
         self._keys = key_names("keys", name, "meta", "due", "seen", "own", "values", "log")
         self._keys += key_names("keys", name, "marks", "removals", "tags")
         self._writer_pid = self._serial = 0

@@ -28,8 +28,8 @@ class OpenMap:
         self.db, self.name = db, name
         ((wall_us, text),), *self.results = db.fetch(Query(_HEAD, [given_us, name, name]), *queries)
         self.exists, wall = bool(text), wall_us // 1000
-        kind, pauses = terms or ("", "")
-        fresh = kind, pauses or "forgive", wall, wall, wall * 1000
+        kind, pauses, _ = terms or Terms("", "forgive")
+        fresh = kind, pauses, wall, wall, wall * 1000
         self.meta = Meta(**json.loads(text)) if text else Meta(*fresh)
         if terms and not terms.accepts(stored := Terms(self.meta.kind, self.meta.pauses)):
             raise other_terms(name, stored, terms)

@@ -262,6 +262,7 @@ class Changes:
             for tag, change in (revision.old_tag, -1), (revision.new_tag, 1):
                 if tag:
                     tags[tag] = tags.get(tag, 0) + change
+        self._meta.pauses = revision.pauses or self._meta.pauses
         for count in revision.counted:
             setattr(self._meta, count, getattr(self._meta, count) + 1)
         for line in (revision.line, *revision.further_lines) if revision.line else ():

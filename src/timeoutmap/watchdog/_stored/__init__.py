@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from ..._core.durations import MILLISECOND_NS, to_datetime
+from ..._core.logger import log
 from ..._engine import Input, News
 from ..._engine.stored_rule import Case, Change, Known, Stamped, Timer, Update
 from ..._stores.codec import UNREADABLE
@@ -14,12 +15,13 @@ from ..._stores.protocols import OWN_SPAN, Keys, Row, StoreTime
 from .._board import GREETING, as_news, standing_of
 from .._events import Health, Watched
 from .._rules import HEARTBEAT, SIGNS_OF_LIFE, WatchChange, new_feed
-from .._settings import Options
+from .._settings import Options, say_changes
 from .._state import PLAIN
 from . import layout
 from .layout import FEED_KEY, OF_PART, PART, Common, HeadText, StoreTimes
 from .run import EXPECTED, FORGOTTEN, overtakers, run_feed, run_key
 
+KIND = "watchdog"
 _PLAIN = str(PLAIN)  # as a state begins
 
 
@@ -33,8 +35,10 @@ class StoredWatchdog:
     signs_of_life, beginnings = SIGNS_OF_LIFE, frozenset({WatchChange.fail})
     commuting = frozenset({WatchChange.heartbeat})
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, name: str = "") -> None:
         self.options = options  # the store's, once we have seen them
+        self._name = name
+        self._ran_on: Common | None = None  # what the last run for the feed found
         self._has_own_feed = bool(options.feed_timeout)
         self._may_have_feed = True  # until the store says otherwise
         self._bases: set[str] = set()  # those that are current, as of the last change we have seen
@@ -73,6 +77,7 @@ class StoredWatchdog:
     def run(self, case: Case) -> Update:
         lost = self._lost[case.key].state if case.key in self._lost else ""
         if case.key == FEED_KEY:
+            self._ran_on = layout.decode_common(case.known.state)
             return run_feed(case, self.options, lost)
         for _, (call, *details) in case.inputs:
             if call is WatchChange.expect:
@@ -121,10 +126,14 @@ class StoredWatchdog:
         head, times = rows.get(FEED_KEY), StoreTimes(time)
         if common := head and layout.decode_common(Known(head.value).state):
             layout.add_part(common.feed.watch, rows.get(FEED_KEY + OF_PART), times.now)
-        return common or Common(self.options, 0, new_feed(times.now, times.wall_now)), times
+        return common or Common.undeclared(self.options, new_feed(times.now, times.wall_now)), times
 
     def note_stored(self, key: str, head: str) -> None:
         self._lost.pop(key, None)
+        if key == FEED_KEY and (common := layout.decode_common(Known(head).state)):
+            self.options, before = common.options, self._ran_on or common
+            if changes := say_changes(before.options, common.options):
+                log.warning("The watchdog %r has changed: %s", self._name, changes)
 
     def tag(self, state: str) -> str:
         return HeadText.split(state).tag
@@ -158,7 +167,7 @@ class StoredWatchdog:
         self.longest_ns = max(self.longest_ns, common.options.timeout)
         # Each process that starts changes the feed's head, and so does each reminder. Only new
         # options or the feed's return is worth a search of all keys.
-        cause = common.options, common.feed.restored_at
+        cause = common.options[:-1], common.feed.restored_at
         (searched, searched_for), self._searched = self._searched, (keys, cause)
         self._bases = common.current_bases
         if keys is searched and cause == searched_for:

@@ -67,8 +67,12 @@ class Common:
     """What the feed's head has beside the feed's watch."""
 
     options: Options
-    declared_us: int  # the stamp of the options
+    declared_us: list[int]  # each option's stamp, or zero if no one has given it
     feed: FeedWatch
+
+    @classmethod
+    def undeclared(cls, options: Options, feed: FeedWatch) -> "Common":
+        return cls(options, [0] * len(options), feed)
 
     def basis_of(self, watch: Watch) -> str:
         """Return what a key's state rests on: the options, and whether the feed is lost."""
@@ -82,7 +86,8 @@ class Common:
 
     @cached_property
     def _digest(self) -> str:
-        return f"{zlib.crc32(dumps(self.options).encode()):x}"
+        """`pauses`, which comes last, changes no key's state."""
+        return f"{zlib.crc32(dumps(self.options[:-1]).encode()):x}"
 
 
 class StoreTimes:
@@ -193,6 +198,8 @@ def decode_common(state: str) -> Common | None:
         data = json.loads(HeadText.split(state).data)
         options, declared_us, outages = data["shared"][:3]  # format 2 also lists groups
         feed = FeedWatch(_as_watch(data), [(lost, restored) for lost, restored in outages])
+        if isinstance(declared_us, int):  # format 2 has one stamp for all, and lacks `pauses`
+            declared_us = [*[declared_us] * len(options), 0]
         return Common(Options(*options), declared_us, feed)
     except UNREADABLE:
         return None

@@ -66,22 +66,24 @@ def run_feed(case: Case, own: Options, lost: str) -> Update:
     inputs = _load(case, common.feed.watch, times) if common else case.inputs
     events, heard = [], []
     if old := layout.decode_common(lost):
-        # The options go in again with the stamp that they had, so that any later ones stand.
-        declared_us = min(old.declared_us, case.time.clock_us)
-        inputs = [Stamped(declared_us, (DECLARE, old.options)), *inputs]
+        # Each option goes in again with the stamp that it had, so that a later change stands.
+        stamped = zip(old.declared_us, old.options._asdict().items(), strict=True)
+        again = [Stamped(min(us, case.time.clock_us), (DECLARE, [pair])) for us, pair in stamped]
+        inputs = [*again, *inputs]
         if not common:
-            common = Common(old.options, 0, FeedWatch(old.feed.watch))
+            common = Common.undeclared(old.options, FeedWatch(old.feed.watch))
             events = _resume(FEED, old.feed.watch, times)
-    common = common or Common(own, 0, new_feed(times.now, times.wall_now))
+    common = common or Common.undeclared(own, new_feed(times.now, times.wall_now))
     for made_us, (call, argument) in inputs:
         if call is WatchChange.heartbeat:
             heard.append(times.when(made_us))
-        elif call == DECLARE and made_us >= common.declared_us:
+        else:
             events += _declare(common, argument, made_us, times)
     events += step_feed(common.feed, common.options, times, times.now, heard)
     items = [layout.encode_event(event) for event in events]
     state = layout.encode_common(common)
-    return _update(case, state, common.feed.watch, common.options.feed_timeout, items, {})
+    update = _update(case, state, common.feed.watch, common.options.feed_timeout, items, {})
+    return update._replace(pauses=common.options.pauses)
 
 
 def _load(case: Case, watch: Watch | None, times: StoreTimes) -> list[Stamped]:
@@ -94,15 +96,20 @@ def _load(case: Case, watch: Watch | None, times: StoreTimes) -> list[Stamped]:
     return [Stamped(times.stamp(seen_ms), HEARTBEAT), *case.inputs] if seen_ms else case.inputs
 
 
-def _declare(common: Common, options: Options, made_us: int, times: StoreTimes) -> list[Any]:
-    events = []
+def _declare(common: Common, changes: Any, made_us: int, times: StoreTimes) -> list[Any]:
+    events, options = [], common.options
+    for name, value in changes:
+        if made_us >= common.declared_us[place := Options._fields.index(name)]:
+            options, common.declared_us[place] = options._replace(**{name: value}), made_us
     if bool(options.feed_timeout) != bool(common.options.feed_timeout):
         # A feed that is no longer watched can't stay lost, and one that newly is counts from now.
         if common.feed.watch.health is Health.DOWN:
             now = times.now, times.wall_now
             events = step_feed(common.feed, common.options, times, times.now, [now])
         common.feed.watch = Watch(times.wall_now, times.wall_now, times.now)
-    common.options, common.declared_us = options, made_us
+    if options.late_after >= options.timeout:  # a shorter timeout has left no room for it
+        options = options._replace(late_after=0)
+    common.options = options
     return events
 
 
