@@ -11,7 +11,7 @@ import pytest
 from gap_traces import SHIPS, replay
 
 from timeoutmap.watchdog import Health, Watchdog
-from timeoutmap.watchdog._state import Gaps
+from timeoutmap.watchdog._learning import Gaps
 
 TIMEOUT = 1800
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from .._core.durations import MICROSECOND_NS, NEVER, SECOND_NS, to_datetime
 from ._events import Down, FeedLost, FeedRestored, Health, Late, Recovered, Watched
+from ._learning import Gaps
 from ._settings import USUAL, Options, Settings
-from ._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, UNDATED, FeedWatch, Gaps, Times, Watch
+from ._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, UNDATED, FeedWatch, Times, Watch
 
 NEW, UP, LATE, DOWN = Health
 

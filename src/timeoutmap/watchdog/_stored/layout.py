@@ -28,9 +28,10 @@ from ...schedule._calendar.walltime import zone_from_json, zone_to_json
 from ...shared._steps import milliseconds
 from .._board import standing_of
 from .._events import Down, FeedLost, FeedRestored, Health, Late, Recovered
+from .._learning import Gaps
 from .._rules import FEED
 from .._settings import Options, Settings, Slots, shared_settings
-from .._state import CAREFUL, LONG_AGO, PLAIN, FeedWatch, Gaps, Watch
+from .._state import CAREFUL, LONG_AGO, PLAIN, FeedWatch, Watch
 
 FEED_KEY, PART = "null", "t"
 OF_PART = SEPARATOR + PART
