@@ -51,13 +51,13 @@ def ships(place):
     return Fleet([gaps_between(each) for each in times.values() if len(each) > 1], 1800)
 
 
-def radios(count=40):
+def radios(count=40, seed=1):
     """Make up devices with periods from 90 s to a day, under one timeout of two weeks.
 
     Half of the reports are lost, and three in ten of the others come again within seconds.
     Nothing is learnt in a tenth of the timeout, so the first two days would swamp the delay.
     """
-    dice, keys, warm_up = random.Random(1), [], 2 * DAY
+    dice, keys, warm_up = random.Random(seed), [], 2 * DAY
     for number in range(count):
         period, times = 90 * (DAY / 90) ** (number / (count - 1)), []
         for report in range(int(warm_up / period) + 300):

@@ -1,27 +1,30 @@
 """What a watchdog learns from a key's gaps."""
 
-import json
-from dataclasses import astuple
+import random
+import struct
 from itertools import accumulate, pairwise
 from operator import add
 from statistics import fmean, median
 
 import gap_traces
 import pytest
-from gap_traces import SHIPS, replay
+from gap_traces import DAY, SHIPS, replay
 
+from timeoutmap._stores.protocols import Row
 from timeoutmap.watchdog import Health, Watchdog
 from timeoutmap.watchdog._learning import Gaps
+from timeoutmap.watchdog._state import Watch
+from timeoutmap.watchdog._stored.layout import add_part, encode_part
 
-TIMEOUT = 1800
+TIMEOUT, HOUR, SECOND_NS = 1800, 3600, 10**9
 
 
 def alarms(gaps, timeout=TIMEOUT):
     return sum(replay(gaps, timeout)[0])
 
 
-def timeout_after(gaps):
-    return replay([*gaps, 0], TIMEOUT)[1][-1]
+def timeout_after(gaps, timeout=TIMEOUT):
+    return replay([*gaps, 0], timeout)[1][-1]
 
 
 def test_it_takes_five_heartbeats():
@@ -66,12 +69,59 @@ def test_a_burst_that_comes_first_causes_no_alarm(period, quick):
 
 
 def test_a_first_burst_that_lasts_a_tenth_of_the_timeout_passes_for_a_period():
-    assert alarms([5] * 48 + [600] * 20) == 1
+    assert alarms([5] * 48 + [600] * 20) == 2
 
 
-@pytest.mark.parametrize(("old", "new"), [(1, 300), (10, 60), (60, 300), (60, 1500)])
-def test_a_longer_period_is_learnt_at_the_cost_of_one_alarm(old, new):
-    assert alarms([old] * 300 + [new] * 30) == 1
+@pytest.mark.parametrize(
+    ("old", "new", "cost"), [(10, 60, 1), (60, 300, 1), (60, 900, 1), (60, 1500, 2), (1, 300, 2)]
+)
+def test_a_longer_period_is_learnt_at_the_cost_of_two_alarms_at_most(old, new, cost):
+    assert alarms([old] * 300 + [new] * 30) == cost
+
+
+def jittered(gaps):
+    dice = random.Random(1)
+    return [gap * dice.uniform(0.98, 1.02) for gap in gaps]
+
+
+def day_and_night(night_period):
+    return [60] * 16 * 60 + [night_period] * (8 * HOUR // night_period)
+
+
+@pytest.mark.parametrize("night_period", [200, 300, 900, 1200, HOUR, 8 * HOUR])
+def test_slower_nights_cost_two_alarms_at_most(night_period):
+    assert alarms(jittered(day_and_night(night_period) * 14), DAY) <= 2
+
+
+WEEK = [600] * 6 * (4 * 24 + 8) + [64 * HOUR]
+
+
+def test_silent_weekends_cost_two_alarms():
+    raised, timeouts = replay(jittered(WEEK * 8), 7 * DAY)
+    assert sum(raised) == 2
+    assert timeouts[-1] < 72 * HOUR
+
+
+def test_a_gap_that_comes_each_hour_costs_two_alarms():
+    assert alarms(jittered(([10] * 350 + [100]) * 24)) == 2
+
+
+def test_an_outage_doesnt_keep_the_nights_from_being_learnt():
+    assert alarms([60] * 300 + [6 * HOUR] + day_and_night(300) * 20, DAY) <= 1 + 2
+
+
+def test_a_long_gap_that_stops_coming_is_forgotten():
+    assert timeout_after(WEEK * 3 + [600] * 6 * 24 * 19, 7 * DAY) < 4 * 600
+
+
+@pytest.mark.parametrize("before", [10, 200, 2000])
+def test_an_outage_is_forgotten(before):
+    assert timeout_after([60] * before + [6 * HOUR] + [60] * 360, DAY) < 5 * 60
+
+
+def test_two_outages_in_a_day_are_forgotten_within_days():
+    gaps = ([60] * 360 + [6 * HOUR]) * 2
+    assert timeout_after(gaps + [60] * 60 * 24 * 3, DAY) < 5 * 60
 
 
 def test_a_period_that_creeps_up_causes_no_alarm():
@@ -103,14 +153,31 @@ def test_a_learnt_timeout_ends_on_time(manual_clock, gaps):
         assert watchdog.get("pump").health is Health.DOWN
 
 
-def test_what_was_learnt_survives_json():
+def gaps_in(value):
+    watch = Watch(0, 0, 0)
+    add_part(watch, Row._make(value if name == "value" else 0 for name in Row._fields), 0)
+    return watch.gaps
+
+
+def test_what_was_learnt_is_stored_whole():
     kept, stored = Gaps(), Gaps()
-    for gap in range(10**11, 10**12, 10**10 + 1):
-        stored = Gaps(*json.loads(json.dumps(astuple(stored))))
+    for gap in jittered(([60] * 50 + [900]) * 3):
+        stored = gaps_in(encode_part(Watch(0, 0, 0, gaps=stored), 0, None).value)
         for each in kept, stored:
-            each.learn(gap, TIMEOUT * 10**9)
+            each.learn(int(gap * SECOND_NS), TIMEOUT * SECOND_NS)
     assert stored == kept
-    assert type(stored.learnt) is int
+    assert stored.floor > 900 * SECOND_NS
+
+
+@pytest.mark.parametrize("first_gap", [60, 6 * HOUR])
+def test_what_format_2_has_learnt_carries_over(first_gap):
+    minute = 60 * SECOND_NS
+    old = struct.pack("<Bddddq", 4, 500 * minute, minute, minute, 2 * minute, 200 * SECOND_NS)
+    gaps = gaps_in(f"0,0,,{old.hex()}")
+    assert gaps.learnt == 200 * SECOND_NS
+    for gap in first_gap, *[60] * 60:
+        gaps.learn(gap * SECOND_NS, DAY * SECOND_NS)
+    assert 3 * minute < gaps.learnt < 4 * minute
 
 
 def test_radios_that_lose_half_of_their_reports():
@@ -118,6 +185,8 @@ def test_radios_that_lose_half_of_their_reports():
     ours = gap_traces.learnt(fleet)
     assert ours.false_alarms < 0.01
     assert ours.false_alarms < gap_traces.fixed(fleet, [ours.delay])[0].false_alarms / 10
+    phi = gap_traces.Phi(fleet, 100, 0).at_delay(ours.delay)
+    assert ours.false_alarms <= 1.3 * phi.false_alarms
 
 
 @pytest.mark.parametrize("number", range(4))

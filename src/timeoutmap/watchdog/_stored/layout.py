@@ -45,7 +45,9 @@ _DETAILS = {
     kind: [each.name for each in fields(kind) if each.name not in ("key", "id")]
     for kind in _EVENTS.values()
 }
-_GAPS = struct.Struct("<Bddddq")  # writing floats out in digits would cost more than learning does
+# Writing floats out in digits would cost more than learning does. Format 2 has only the first six
+# fields, and zeros are right for the others.
+_GAPS = struct.Struct("<Bddddqdddddd")
 _fields_of_gaps = attrgetter(*(each.name for each in fields(Gaps)))
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -167,7 +169,8 @@ def add_part(watch: Watch, row: Row | None, now: int) -> int:
     try:
         span, heard, seen, gaps = row.value.split(",")
         span_ms, watch.heard, watch.seen = int(span), int(heard), int(seen) if seen else None
-        watch.gaps = Gaps(*_GAPS.unpack(bytes.fromhex(gaps))) if gaps else None
+        packed = bytes.fromhex(gaps).ljust(_GAPS.size, b"\0")
+        watch.gaps = Gaps(*_GAPS.unpack(packed)) if gaps else None
     except (ValueError, struct.error):
         return row.seen
     if row.seen == _seen_ms(watch):
