@@ -66,7 +66,7 @@ class Gaps:
         quick, slow = self.quick, self.slow
         allowance = self.allowance or self.learnt  # format 2 stored only the timeout
         age = self.age = self.age + span
-        if age > self.floor_until:
+        if self.floor and age > self.floor_until:
             self.floor = self.floor_life = 0.0
         if span > allowance * _LONG > 0.0:
             self._note_long_gap(span)
