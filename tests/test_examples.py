@@ -69,6 +69,10 @@ def test_mqtt_fleet(sqlite_url, stack, tmp_path):
     stack.enter_context(running(example("mqtt_fleet.py", "ghost", *options.split()), stdout=output))
     expect_line("'ghost' is down; last heard: never", "pump", "fan", "boiler")
     expect_line("'fan' is down; last heard: lately", "pump", "boiler")
+    not_reports = [("state", "Offline"), ("state", ""), ("status", "lost"), ("set", "on")]
+    publish.multiple(
+        [(f"devices/ghost/{topic}", text) for topic, text in not_reports], "127.0.0.1", port
+    )
     expect_line("'fan' is back", "pump", "boiler", "fan")
     broker.kill()
     expect_line("no device is heard; check the broker")
