@@ -53,14 +53,22 @@ def serve(app: Any, host: str, port: int, greeting: str, root_path: str = "") ->
     with needs_extra("web"):
         import uvicorn
 
-    name = _in_url(host)
+    listener = open_listener(host, port)
+    print(f"{greeting} http://{_in_url(host)}:{listener.getsockname()[1]}", flush=True)
+    uvicorn.Server(uvicorn.Config(app, log_level="warning", root_path=root_path)).run([listener])
+
+
+def open_listener(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
-        raise click.ClickException(f"can't listen on {name}:{port}: {error.strerror}") from None
-    print(f"{greeting} http://{name}:{listener.getsockname()[1]}", flush=True)
-    uvicorn.Server(uvicorn.Config(app, log_level="warning", root_path=root_path)).run([listener])
+        address = f"{_in_url(host)}:{port}"
+        raise click.ClickException(f"can't listen on {address}: {error.strerror}") from None
+    # A reply's head and body are sent apart. Without this, which each connection inherits, the
+    # body would wait some 40 ms for the client to acknowledge the head.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def _in_url(host: str) -> str:
