@@ -17,6 +17,7 @@ from .._core.retry import Retry, check_retry
 from .._runtime.bus import Batch, Callback, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter
+from .._runtime.windows import Gathering
 from .._stores.codec import check_name
 
 R = TypeVar("R")
@@ -108,7 +109,12 @@ class RuleRunner(Protocol[V_co]):
         """Fire the timers that are due, and bring the view up to date."""
 
     def join_group(
-        self, name: str, callback: Callback, *, catches_up: bool = False
+        self,
+        name: str,
+        callback: Callback,
+        *,
+        catches_up: bool = False,
+        gathering: Gathering | None = None,
     ) -> Subscription:
         """A group that `catches_up` begins with what stands, when it is new and after a gap."""
 

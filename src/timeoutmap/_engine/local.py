@@ -13,6 +13,7 @@ from .._map.sweeper import Sweeper, check_backlog, check_room
 from .._runtime.bus import Batch, Callback, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter
+from .._runtime.windows import Gathering
 from . import Announcer, Input, News, Setup, V
 
 R = TypeVar("R")
@@ -274,7 +275,12 @@ class LocalRunner(Generic[S, V]):
         self._sweeper.catch_up_now()
 
     def join_group(
-        self, name: str, callback: Callback, *, catches_up: bool = False
+        self,
+        name: str,
+        callback: Callback,
+        *,
+        catches_up: bool = False,
+        gathering: Gathering | None = None,
     ) -> Subscription:
         raise InvalidValue("a group is for several processes, and so needs a store; pass store=")
 

@@ -12,6 +12,7 @@ from .._runtime import process
 from .._runtime.bus import Callback, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Blocking, Waiter, run_to_end
+from .._runtime.windows import Gathering
 from .._stores.codec import encode_key
 from .._stores.protocols import Terms
 from ..shared._source import StoreSource
@@ -139,10 +140,15 @@ class StoredRunner(Generic[V]):
         await self._source.catch_up(waiter)
 
     def join_group(
-        self, name: str, callback: Callback, *, catches_up: bool = False
+        self,
+        name: str,
+        callback: Callback,
+        *,
+        catches_up: bool = False,
+        gathering: Gathering | None = None,
     ) -> Subscription:
         standing = partial(self._replica.standing, self._restate) if catches_up else None
-        return self._replica.feed.join_group(name, callback, standing)
+        return self._replica.feed.join_group(name, callback, standing, gathering)
 
     def sweep(self) -> int:
         before = self._replica.announcer.timeouts

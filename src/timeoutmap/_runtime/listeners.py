@@ -32,19 +32,30 @@ class Callback:
 
 
 class Inbox(Generic[E]):
-    """The events that wait for a stream's reader. The bus writes here under the lock."""
+    """The events that wait for a stream's reader. The bus writes here under the lock.
 
-    def __init__(self, topics: Iterable[Hashable], initial: bool, limit: int) -> None:
+    An inbox that has no reader keeps nothing, and hands its events to `forward`.
+    """
+
+    def __init__(
+        self,
+        topics: Iterable[Hashable],
+        initial: bool,
+        limit: int,
+        forward: Callable[[list[E]], object] | None = None,
+    ) -> None:
         self.topics, self.initial, self.active = tuple(topics), initial, True
         self.snapshot: Iterator[E] = iter(())
         self.events: deque[E] = deque()
         self.overrun = False  # whether events are being dropped
         self.gap = False  # whether the reader has yet to be told so
         self.readers: list[Signal] = []
-        self._limit = limit
+        self._limit, self._forward = limit, forward
 
     def put(self, events: list[E]) -> object:
         """Add events. Return what had to be dropped, for the caller to release."""
+        if self._forward:
+            return self._forward(events)
         if len(self.events) + len(events) > self._limit and not self.overrun:
             return self.overflow()
         if not self.overrun:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar, get_args
 
 from .._core.clock import Clock, Follower
-from .._core.durations import Duration
+from .._core.durations import NEVER, SECOND_NS, Duration
 from .._core.errors import (
     Closed,
     InvalidCall,
@@ -29,6 +29,7 @@ from .listeners import E
 from .lock import StateLock
 from .threads import ThreadDriver
 from .waiting import Awaiting, Blocking, LoopWatch, Waiter, run_to_end, weakly
+from .windows import Gathering, Windows
 
 R = TypeVar("R")
 
@@ -114,6 +115,7 @@ class Runtime(Generic[E]):
         self.caller = Caller(self.lock, self.driver.calls, lane_of, on_error)
         self.delivery = Delivery(self.lock, self.caller, lane_of, self.driver.hire)
         self.bus = EventBus(self.lock, self.delivery)
+        self.windows = Windows(self.lock, self.delivery, clock, weakly(self._on_window))
         self.loop_watch = LoopWatch()
         self._owner, self._owner_name = weakref.ref(owner), type(owner).__name__
         self._source: Callable[[], Source | None] = lambda: None
@@ -134,6 +136,10 @@ class Runtime(Generic[E]):
         elif self.driver.polls or follower is None:
             self._keeper = process.kept_alive
         process.register(self)
+        self._finish_at_exit()
+
+    def _finish_at_exit(self) -> None:
+        process.finish_at_exit(self.windows)  # first, since the driver delivers what they issue
         process.finish_at_exit(self.driver)
 
     @property
@@ -196,6 +202,16 @@ class Runtime(Generic[E]):
         resume = partial(self._weak_resume, inbox)
         return Stream(inbox, self.canceller(inbox), resume, self._may_block)
 
+    def gather(self, callback: Callback, gathering: Gathering) -> None:
+        """Add a callback that gets each burst of its events as one."""
+        self._listen(self.windows.inbox_for(callback, gathering))
+        if self.clock:
+            self.clock.lead(self.windows)
+
+    def _on_window(self) -> None:
+        self.keep_alive()
+        self.driver.wake()
+
     def canceller(self, listener: Listener) -> Callable[[], None]:
         return partial(_cancel, listener, self._weak_unlisten)
 
@@ -210,7 +226,8 @@ class Runtime(Generic[E]):
         self._listened_elsewhere = self._listened_elsewhere if listened is None else listened
         if (keeper := self._keeper) is None:
             return
-        if self._owes and (self.bus.audiences or self._listened_elsewhere) and not self.closed:
+        owes = self._owes or self.windows.next_due() != NEVER
+        if owes and (self.bus.audiences or self._listened_elsewhere) and not self.closed:
             keeper[id(self)] = self._owner()
         else:
             self.lock.release_later(keeper.pop(id(self), None))
@@ -267,7 +284,9 @@ class Runtime(Generic[E]):
         if only_if_closed and not self.closed:
             return _IDLE_SECONDS
         try:
-            return source.poll()
+            delay = source.poll()
+            window_ns = self.windows.issue(early=delay is None)
+            return delay and min(delay, window_ns / SECOND_NS)
         except Exception:
             log.exception("a poll failed, and will be tried again")
             return _RETRY_SECONDS
@@ -282,6 +301,7 @@ class Runtime(Generic[E]):
     def sweep(self) -> int:
         process.notice_fork()
         count = run_to_end(self.source.catch_up(Blocking()))
+        self.windows.issue()
         self.lend_thread()
         return count
 
@@ -297,6 +317,7 @@ class Runtime(Generic[E]):
         if waiter.blocks:
             self.refuse_on_loop("flush()", "await aflush()")
         await self.source.before_flush(waiter)
+        self.windows.issue()
         await self.wait_for_callbacks(waiter)
         await self.source.after_callbacks(waiter)
 
@@ -304,6 +325,7 @@ class Runtime(Generic[E]):
         process.notice_fork()
         self.lock.run(self._shut)
         await self.source.catch_up(waiter)
+        self.windows.issue(early=True)
         if self.is_inside() or (waiter.blocks and self.driver.on_loop()):
             return
         await self.wait_for_callbacks(waiter)
@@ -346,6 +368,7 @@ class Runtime(Generic[E]):
     def _abandon(self) -> None:
         for step in self.delivery.abandon, self._shut, self.bus.end_streams:
             self.lock.run(step)
+        self.windows.issue(early=True)  # which logs their loss
 
     # Forking.
 
@@ -361,7 +384,8 @@ class Runtime(Generic[E]):
         self.driver.after_fork()
         self.delivery.after_fork()
         self.loop_watch.tie(None)
-        process.finish_at_exit(self.driver)
+        self.windows.after_fork()
+        self._finish_at_exit()
         if (source := self._source()) is not None:
             source.after_fork()
 

@@ -13,6 +13,7 @@ from .._core.retry import Retry
 from .._runtime.bus import Callback, Inbox, Listener, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import weakly
+from .._runtime.windows import Gathering
 from .._stores.codec import UNREADABLE, check_name, decode_key, decode_value
 from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, lines, read, take_snapshot
 from .._stores.protocols import BATCH, Entry
@@ -87,14 +88,19 @@ class Feed:
         stored.link.wake()
 
     def join_group(
-        self, name: str, callback: Callback, standing: ReadStanding | None = None
+        self,
+        name: str,
+        callback: Callback,
+        standing: ReadStanding | None = None,
+        gathering: Gathering | None = None,
     ) -> Subscription:
         runtime = self._runtime
         check_name("group", name)
         if (other := self._members.get(name)) and other.active:
             raise InvalidCall(f"the group {name!r} already has a callback in this process")
         if runtime.may_write():
-            self.let_in(callback, partial(weakly(self.groups.join), name, callback, standing))
+            join = partial(weakly(self.groups.join), name, callback, standing, gathering)
+            self.let_in(callback, join)
             self._members[name] = callback
             runtime.start_if_possible()
         return Subscription(runtime.canceller(callback))

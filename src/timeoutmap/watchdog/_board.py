@@ -13,6 +13,7 @@ from ._state import Watch
 
 # The topics. A log of format 2 may have alarms for one group alone, on `GREETING` and its name.
 ALL, ALARMS, GREETING = "all", "alarms", "greeting"
+ALL_CLEARS = "all-clears"
 
 
 class Standing(NamedTuple):
@@ -43,7 +44,12 @@ def as_news(events: list[Any]) -> tuple[News, bool]:
     went_down = False
     for event in events:
         kind = type(event)
-        news.append((event, (ALL, ALARMS) if kind is Down or kind is FeedLost else (ALL,)))
+        if kind is Down or kind is FeedLost:
+            news.append((event, (ALL, ALARMS)))
+        elif kind is FeedRestored or (kind is Recovered and event.previous is Health.DOWN):
+            news.append((event, (ALL, ALL_CLEARS)))
+        else:
+            news.append((event, (ALL,)))
         went_down |= kind is Down and not event.reminder
     return news, went_down
 

@@ -1,6 +1,6 @@
 """`Watchdog` as its users see it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor
 from datetime import datetime
 from functools import partial
@@ -8,9 +8,9 @@ from typing import Any, Generic, overload
 
 from typing_extensions import TypeVar
 
-from .._core.clock import Clock
+from .._core.clock import Clock, SystemClock
 from .._core.deadlines import IndexName
-from .._core.durations import Duration, nanoseconds, timestamp
+from .._core.durations import Duration, nanoseconds, timestamp, to_datetime
 from .._core.errors import InvalidType, InvalidValue, brief, one_of
 from .._core.events import K, Stats
 from .._core.retry import DEFAULT_RETRY, Retry
@@ -21,10 +21,12 @@ from .._map.pacer import Pauses
 from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.runtime import ErrorHandler, Runtime, Service
-from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
+from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end, weakly
+from .._runtime.windows import Gathering
 from .._stores import StoreAddress
 from ..schedule import Schedule
-from ._board import ALARMS, ALL, GREETING, Board
+from ._board import ALARMS, ALL, ALL_CLEARS, GREETING, Board
+from ._digest import Digest, lane_of
 from ._events import Down, FeedLost, Health, WatchdogEvent, Watched
 from ._in_memory import WatchdogRule
 from ._rules import DECLARE, FEED, HEARTBEAT, WatchChange
@@ -32,6 +34,7 @@ from ._settings import IfNew, Options, check_changes, check_options, check_setti
 
 T = TypeVar("T", default=Any)
 OnAlarm = Callable[[Down[K] | FeedLost], T]
+OnDigest = Callable[[Digest[K]], T]
 
 LONGEST_REASON = 4096
 
@@ -107,7 +110,7 @@ class Watchdog(Service, Generic[K]):
         chosen = options.pauses or ("forgive" if store is None else "")
         setup = Setup(store, name, chosen, lease, retry, frequency, index, max_keys)
         self._runtime = runtime = Runtime[Any](
-            self, _lane_of, driver=driver, executor=executor, on_error=on_error, clock=clock
+            self, lane_of, driver=driver, executor=executor, on_error=on_error, clock=clock
         )
         self._is_stored, self._has_feed = store is not None, bool(options.feed_timeout)
         self._options: Callable[[], Options] = lambda: options
@@ -257,6 +260,43 @@ class Watchdog(Service, Generic[K]):
             self._runner.join_group(group, member, catches_up=True)
         return callback
 
+    @overload
+    def on_digest(
+        self, callback: OnDigest[K, T], *, wait: Duration = ..., group: str | None = ...
+    ) -> OnDigest[K, T]: ...
+    @overload
+    def on_digest(
+        self, *, wait: Duration = ..., group: str | None = ...
+    ) -> Callable[[OnDigest[K, T]], OnDigest[K, T]]: ...
+    def on_digest(
+        self, callback: Any = _NOT_GIVEN, *, wait: Duration = 10, group: str | None = _NOT_GIVEN
+    ) -> Any:
+        """Add a callback that gets one `Digest` for a burst, and return it. It is a decorator too.
+
+        An alarm or an all-clear opens a window of `wait`, which only `close` cuts short. Calls
+        don't overlap. `group` is as for `on_alarm`, but a group's call is retried until it
+        succeeds, and later events join it meanwhile.
+        """
+        if callback is _NOT_GIVEN:
+            return partial(self.on_digest, wait=wait, group=group)
+        wait_ns, group = nanoseconds("wait", wait, zero=True), self._check_group(group)
+        function = partial(refuse_gaps, self._runtime.accept("callback", callback, ("digest",)))
+        member = Callback(function, (ALARMS, ALL_CLEARS))
+        lane = f"on_digest {group or hex(id(member))}"
+        gathering = Gathering(wait_ns, partial(weakly(self._make_digest), lane))
+        if group is None:
+            self._runtime.gather(member, gathering)
+            self._mind_the_feed()
+        else:
+            self._runner.join_group(group, member, catches_up=True, gathering=gathering)
+        return callback
+
+    def _make_digest(self, lane: str, events: Sequence[Any]) -> Digest[K]:
+        clock = self._runtime.clock or SystemClock()
+        down = self._runtime.lock.read(lambda: self._runner.view.counts()[Health.DOWN])
+        made = to_datetime(clock.origin() + clock.read())
+        return Digest(tuple(events), down, made=made, _lane=lane)
+
     def subscribe(
         self,
         callback: Callable[[WatchdogEvent[K]], object],
@@ -318,7 +358,3 @@ def _check(key: Hashable) -> Hashable:
 
 def _health(health: Health | str | None) -> Health | None:
     return None if health is None else Health(one_of("health", health, [h.value for h in Health]))
-
-
-def _lane_of(event: object) -> Hashable:
-    return getattr(event, "key", None)

@@ -11,7 +11,9 @@ from ..._core.errors import InvalidCall
 from ..._core.retry import Retry
 from ..._runtime.bus import Callback
 from ..._runtime.runtime import Runtime
+from ..._runtime.windows import Gathering
 from .._stored import StoredKeys
+from .bursts import BurstTenure
 from .lease import Lease, LeaseLost, Place, count_parked, group_space, read_place
 from .parked import parked_keys
 from .removal import remove_group
@@ -38,7 +40,13 @@ class Groups:
         # All joins share it, so one that is repeated recognises a claim whose reply was lost.
         self._holder = secrets.token_hex(8)
 
-    def join(self, name: str, callback: Callback, standing: ReadStanding | None) -> None:
+    def join(
+        self,
+        name: str,
+        callback: Callback,
+        standing: ReadStanding | None,
+        gathering: Gathering | None,
+    ) -> None:
         """Add this process to a group. After `StoreUnavailable`, this may be called again."""
         runtime, stored = self._runtime, self._stored
         if other := self._groups.get(name):
@@ -46,7 +54,8 @@ class Groups:
                 raise InvalidCall(f"the group {name!r} already has a callback in this process")
             other.release()
         lease = Lease(stored, name, self._holder, self._lease_seconds, Place(*stored.log_end()))
-        handler = Handler(callback, self._decode, self._retry, frozenset(callback.topics), standing)
+        topics = frozenset(callback.topics)
+        handler = Handler(callback, self._decode, self._retry, topics, standing, gathering)
         group = Group(runtime, stored, lease, handler)
         # This stores a new group's place, so that it misses nothing from now on.
         group.claim(eager=True)
@@ -98,7 +107,7 @@ class Group:
     ) -> None:
         self.callback = handler.callback
         self._runtime, self._stored, self._lease, self._handler = runtime, stored, lease, handler
-        self._tenure: Tenure | None = None
+        self._tenure: Tenure | BurstTenure | None = None
 
     @property
     def is_over(self) -> bool:
@@ -116,7 +125,8 @@ class Group:
     def claim(self, eager: bool) -> None:
         """Take the lease if it is free. Unless `eager`, look only now and then."""
         if not self._tenure and (eager or self._lease.is_due()) and self._lease.claim():
-            self._tenure = Tenure(self._runtime, self._stored, self._lease, self._handler)
+            kind = BurstTenure if self._handler.gathering else Tenure
+            self._tenure = kind(self._runtime, self._stored, self._lease, self._handler)
 
     def tend(self, end: int, eager: bool, closing: bool) -> bool:
         """Keep or claim the lease, and issue the next events. Return whether there are more."""

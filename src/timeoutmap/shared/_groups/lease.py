@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..._core.durations import MILLISECOND_NS, SECOND_NS
 from ..._core.logger import log
-from ..._stores.protocols import Record, Swap, wall_us_of
+from ..._stores.protocols import Entry, Record, Swap, wall_us_of
 from .._stored import StoredKeys
 
 
@@ -19,6 +19,11 @@ class Place(NamedTuple):
     cursor: int  # the last id of the last entry that has been passed in full
     total: int  # how many events the log had had by this place
     next_id: int = 0  # the lines before this id have been passed too
+
+    @classmethod
+    def before(cls, id: int, entry: Entry) -> "Place":
+        """Return the place just before one of an entry's lines."""
+        return cls(entry.previous, entry.total - (entry.last - id + 1), id)
 
 
 class Progress(NamedTuple):

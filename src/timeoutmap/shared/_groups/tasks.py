@@ -9,6 +9,7 @@ from ..._core.logger import log
 from ..._core.retry import Retry
 from ..._runtime.bus import Callback
 from ..._runtime.runtime import Runtime
+from ..._runtime.windows import Gathering
 from ..._stores.log import Line
 from .lease import Lease
 
@@ -34,6 +35,7 @@ class Handler(NamedTuple):
     retry: Retry
     topics: frozenset[Hashable]  # the callback's, which may be a great many users
     standing: ReadStanding | None  # what the group begins with, when it is new and after a gap
+    gathering: Gathering | None = None  # how a burst becomes one event, if the callback wants that
 
 
 @dataclass(eq=False, slots=True)

@@ -72,8 +72,9 @@ class Tenure:
                 self._retries.adopt(queue)
             if not self._parked.is_adopted:
                 return True
-        if self._is_new and self._handler.standing:
-            self._begin_with(self._handler.standing)
+        if self._is_new and (standing := self._handler.standing):
+            found = standing_before(self._read_to, self._stored, self._handler, standing)
+            self._park_standing(found)
         self._is_new = False
         if (progress := self._lease.progress).adopted_epoch != progress.epoch:
             self.save()
@@ -135,9 +136,7 @@ class Tenure:
         for task, entry in self._loose.items():
             if task.line.id is None:
                 return Place(entry.previous, entry.total)
-            return Place(
-                entry.previous, entry.total - (entry.last - task.line.id + 1), task.line.id
-            )
+            return Place.before(task.line.id, entry)
         return self._read_to
 
     # Reading the log.
@@ -183,31 +182,39 @@ class Tenure:
 
     # Beginning with what stands.
 
-    def _begin_with(self, standing: ReadStanding) -> None:
-        """A new group misses nothing after its place, so leave out the keys that it finds there."""
-        decode, topics = self._handler.decode, self._handler.topics
-        end, found = standing()
-        cursor, gap, ahead = self._read_to.cursor, False, set[str]()
-        while found and cursor < end and not gap:
-            gap, entries, cursor, _ = read(self._stored.keys, cursor)
-            for entry in entries:
-                ahead.update(line.key for line in lines(entry, ignore) if decode(line, topics))
-        self._park_standing([line for line in found if line.key not in ahead])
-
     def _skip_to(self, standing: ReadStanding) -> None:
-        """After a gap, what stands now replaces the rest of the log, most of which is stale."""
-        end, found = standing()
-        last = self._stored.keys.tail(1, end)
+        place, found = standing_at_end(self._stored, standing)
         # A queue takes only rising ids, and a rollback may have taken the log's ids back.
-        id = max(end, self._read_to.cursor + 1)
-        self._issue_gap(end)
-        self._read_to = Place(end, last[0].total if last else 0)
+        id = max(place.cursor, self._read_to.cursor + 1)
+        self._issue_gap(place.cursor)
+        self._read_to = place
         self._park_standing([line._replace(id=id) for line in found])
 
     def _park_standing(self, found: list[Line]) -> None:
         self._park({line.key for line in found})  # their keys' earlier events go first
         for line in found:
             self._retries.park(line, 0)
+
+
+def standing_before(
+    place: Place, stored: StoredKeys, handler: Handler, standing: ReadStanding
+) -> list[Line]:
+    """A new group misses nothing after its place, so leave out the keys that it finds there."""
+    decode, topics = handler.decode, handler.topics
+    end, found = standing()
+    cursor, gap, ahead = place.cursor, False, set[str]()
+    while found and cursor < end and not gap:
+        gap, entries, cursor, _ = read(stored.keys, cursor)
+        for entry in entries:
+            ahead.update(line.key for line in lines(entry, ignore) if decode(line, topics))
+    return [line for line in found if line.key not in ahead]
+
+
+def standing_at_end(stored: StoredKeys, standing: ReadStanding) -> tuple[Place, list[Line]]:
+    """After a gap, what stands now replaces the rest of the log, most of which is stale."""
+    end, found = standing()
+    last = stored.keys.tail(1, end)
+    return Place(end, last[0].total if last else 0), found
 
 
 _MOST_PER_KEY = 100
