@@ -234,13 +234,13 @@ def test_the_viewer_shows_a_groups_lag_and_a_retired_one_can_be_removed(
     dog.on_digest(chat, group="chat")
     dog.heartbeat("a")
     clock.advance(1)
-    assert [group[:2] for group in view.map("default").groups] == [("chat", 0)]
+    assert [group.lag for group in view.map("default").groups] == [0]
     dog.fail("a", "no disk")
     clock.advance(20)
-    assert [group[:2] for group in view.map("default").groups] == [("chat", 1)]
+    assert [group.lag for group in view.map("default").groups] == [1]
     chat.is_down = False
     clock.advance(100)
-    assert [group[:2] for group in view.map("default").groups] == [("chat", 0)]
+    assert [group.lag for group in view.map("default").groups] == [0]
     dog.close()
     stack.callback((opened := open_store(sqlite_url)).close)
     assert remove_group(opened, "default", "chat")
