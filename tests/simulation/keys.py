@@ -248,7 +248,16 @@ class WatchdogSubject(KeysSubject):
         return Watchdog(self.timeout, on_error=self.on_error, **self.options, **where)
 
     def add_pager(self, watcher, page):
-        watcher.on_alarm(page, group="pager")
+        def page_each(digest):
+            self.world.note(f"a digest has {len(digest.events)} event(s)")
+            for event in digest.events:
+                if isinstance(event, Down):
+                    page(event)
+
+        if self.world.seed % 3 == 2:
+            watcher.on_digest(page_each, wait=0.3, group="pager")
+        else:
+            watcher.on_alarm(page, group="pager")
 
     def beat(self, member, key):
         if self.world.chance(0.3):

@@ -20,6 +20,7 @@ def test_the_seeds_give_the_checks_something_to_check():
     for words in (
         "logs an alarm",
         "pages for",
+        "a digest has",
         "runs often",
         "is gone",
         "holds the lock",

@@ -30,7 +30,7 @@ class World:
     """An *actor* is a generator that yields the seconds for which it sleeps."""
 
     def __init__(self, seed, path):
-        self.random = random.Random(seed)
+        self.seed, self.random = seed, random.Random(seed)
         self.path, self.url = path, f"sqlite:///{path}"
         self.now = 0.0
         self.clock_error = 0.0  # the sum of the steps of the store's clock

@@ -45,7 +45,7 @@ class Groups:
         name: str,
         callback: Callback,
         standing: ReadStanding | None,
-        gathering: Gathering | None,
+        gathering: Gathering | None = None,
     ) -> None:
         """Add this process to a group. After `StoreUnavailable`, this may be called again."""
         runtime, stored = self._runtime, self._stored
