@@ -9,7 +9,7 @@ from relay import Relay, eventually, way_to
 from servers import RedisServer
 from support import wait_until
 
-from timeoutmap import IncompatibleStore
+from timeoutmap import IncompatibleStore, Presence
 from timeoutmap.watchdog import Down, FeedLost, FeedRestored, Health, Watchdog
 
 
@@ -43,13 +43,13 @@ def test_making_subscribing_and_closing_do_not_hold_the_loop(store, stack):
     assert alarms == [Down("a")]
 
 
-def test_async_with_is_where_other_pauses_are_refused(store):
+def test_async_with_is_where_another_kind_is_refused(store):
     async def main():
-        dog = Watchdog(1000, store=store, pauses="forgive", driver="asyncio")
-        with pytest.raises(IncompatibleStore, match="pauses='count'"):
+        dog = Watchdog(1000, store=store, driver="asyncio")
+        with pytest.raises(IncompatibleStore, match="stored as a presence"):
             await dog.__aenter__()
 
-    Watchdog(1000, store=store, pauses="count").close()
+    Presence(1000, store=store).close()
     asyncio.run(main())
 
 

@@ -17,17 +17,19 @@ from itertools import islice
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from .._core.errors import StoreUnavailable, needs_extra
+from .._core.errors import StoreUnavailable, needs_extra, one_of
 from .._core.events import Event, Gap, Joined, TimeOut
 from .._core.logger import log, masked_urls
 from .._core.masking import masked
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
-from .._runtime.bus import Stream
+from .._runtime.bus import Stream, refuse_gaps
 from . import common
 from .common import DurationType, feed_lines, json_option, pauses_option, store_option
 from .keys import find_map, open_map
+from .notify import Notifier, notify_option, once_store_is_up, wait_option
 from .watchdog import open_watchdog
 
 # By the class's name, so that only a command that needs the watchdog has to import it.
@@ -41,6 +43,8 @@ _WORDS = {
     "FeedLost": "feed_lost",
     "FeedRestored": "feed_restored",
 }
+_OF_A_MAP = {"joined", "timeout", "removed"}
+_ALARMS = {"down", "feed_lost"}
 _BACKLOG = 10_000_000
 
 _encode = json.JSONEncoder(default=as_json).encode
@@ -56,17 +60,28 @@ class _CommandFailed(Exception):
 @click.option(
     "--exec", "command", metavar="CMD", help="A shell command to run on each timeout or alarm."
 )
+@click.option(
+    "--on",
+    metavar="EVENT",
+    multiple=True,
+    help="Run CMD on this event instead, such as down or recovered. It can be repeated.",
+)
+@notify_option
+@wait_option
 @store_option
 @click.option("--name", help="Follow this shared map or watchdog.")
 @click.option(
     "--group",
-    help="Run CMD in one watcher of this group, retry it if it fails, and resume after a restart.",
+    help="Act in one watcher of this group, try again after a failure, and resume on a restart.",
 )
 @pauses_option
 def watch(
     timeout: timedelta | None,
     in_json: bool,
     command: str | None,
+    on: tuple[str, ...],
+    notify: str | None,
+    wait: timedelta,
     name: str | None,
     group: str | None,
     pauses: str | None,
@@ -80,21 +95,29 @@ def watch(
     With --group, a CMD that fails is tried 20 times in about an hour, even across restarts.
 
     On a watchdog it prints each event, beginning with those that stand. CMD runs on each alarm,
-    and also gets $TIMEOUTMAP_EVENT (down or feed_lost) and $TIMEOUTMAP_REASON.
+    and also gets $TIMEOUTMAP_EVENT (such as down or feed_lost) and $TIMEOUTMAP_REASON.
 
     \b
     Examples:
       tail -f app.log | stdbuf -oL cut -d' ' -f1 | timeoutmap watch --timeout 30s
       timeoutmap watch --name devices --exec 'logger -- "$TIMEOUTMAP_KEY is silent"'
     """
-    shared = name is not None or bool(click.get_current_context().meta.get("store"))
+    context = click.get_current_context()
+    shared = name is not None or bool(context.meta.get("store"))
     if not (shared or timeout):
         raise click.UsageError("pass --timeout, such as --timeout 30s, or --name for a shared map")
-    if group is not None and not (shared and command):
-        raise click.UsageError("--group needs --exec, and a shared map or a watchdog")
+    if group is not None and not (shared and (command or notify)):
+        raise click.UsageError("--group needs --exec or --notify, and a shared map or a watchdog")
+    if on and not command:
+        raise click.UsageError("--on needs --exec")
     name = "default" if name is None else name
-    stored = find_map(name, bool(timeout), "map or watchdog") if shared else None
+    notifier = Notifier(notify, name) if notify and shared and not timeout else None
+    find = partial(find_map, name, bool(timeout), "map or watchdog")
+    stored = once_store_is_up(find, notifier) if shared else None
     is_watchdog = stored is not None and stored.kind == "watchdog"
+    if not is_watchdog and context.get_parameter_source("notify") is ParameterSource.COMMANDLINE:
+        raise click.UsageError("--notify needs a watchdog")
+    words = _chosen_words(on, is_watchdog)
     keys: Any
     if is_watchdog:
         if timeout or pauses:
@@ -102,7 +125,7 @@ def watch(
                 f"{name!r} is a watchdog, which takes no --timeout or --pauses; "
                 "send its heartbeats with `timeoutmap watchdog beat`"
             )
-        keys = open_watchdog(name)
+        keys = once_store_is_up(partial(open_watchdog, name), notifier)
     elif shared:
         keys = open_map(name, stored, timeout, pauses)
     else:
@@ -114,18 +137,12 @@ def watch(
         if command:
             # Its output would break the table, or the lines of JSON.
             execute = partial(_execute, command, in_json or sys.stdout.isatty())
-            if group is not None:
-                log.addFilter(_is_news)
-                on_alarm = keys.on_alarm if is_watchdog else keys.on_timeout
-                on_alarm(partial(_insist, execute), group=group)
-            elif is_watchdog:
-                # Opening it polls, so an overdue key may be down before any callback is added.
-                keys.subscribe(partial(_if_alarm, execute), initial=True, group=None)
-            elif shared:
-                keys.on_timeout(execute, group=None)
-            else:
-                keys.on_timeout(execute)
-        events = keys.events(initial=True, max_backlog=_BACKLOG)
+            run = execute if group is None else partial(_insist, execute)
+            once_store_is_up(partial(_run_on, keys, words, run, group), notifier)
+            log.addFilter(_is_news)
+        if notifier and is_watchdog:  # a group has one place in the log, which is the command's
+            notifier.follow(keys, None if command else group, wait)
+        events = once_store_is_up(partial(keys.events, True, _BACKLOG), notifier)
         common.show_warnings()
         if timeout:
             threading.Thread(
@@ -176,9 +193,26 @@ def _insist(execute: Callable[[Any], bool], event: object) -> None:
         raise _CommandFailed
 
 
-def _if_alarm(execute: Callable[[Any], bool], event: object) -> None:
-    if not isinstance(event, Gap) and _word(event) in ("down", "feed_lost"):
-        execute(event)
+def _chosen_words(given: Iterable[str], is_watchdog: bool) -> set[str]:
+    known = [word for word in _WORDS.values() if (word in _OF_A_MAP) != is_watchdog]
+    words = {one_of("--on", word.replace("-", "_"), known) for word in given}
+    return words or (_ALARMS if is_watchdog else {"timeout"})
+
+
+def _run_on(keys: Any, words: set[str], run: Callable[[Any], object], group: str | None) -> None:
+    callback = partial(refuse_gaps, lambda event: _word(event) in words and run(event))
+    options = {} if isinstance(keys, TimeoutMap) else {"group": group}
+    if words == {"timeout"}:  # which spares the workers all the joins
+        keys.on_timeout(run, **options)
+    elif words <= _OF_A_MAP:
+        keys.subscribe(callback, **options)
+    elif group is None:
+        # Opening it polls, so an overdue key may be down before any callback is added.
+        keys.subscribe(lambda e: isinstance(e, Gap) or callback(e), initial=True, group=None)
+    else:
+        from ..watchdog._watchdog import subscribe_from_alarms
+
+        subscribe_from_alarms(keys, callback, group)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -190,10 +224,10 @@ def _execute(command: str, to_stderr: bool, event: Any) -> bool:
     """Run the command, and return whether it succeeded."""
     key = event.key if isinstance(event.key, str) else repr(event.key)
     word, reason = _word(event), _reason(event) or ""
-    subject = "the lost feed" if word == "feed_lost" else repr(masked_urls(key))
+    subject = "the feed" if event.key is None else repr(masked_urls(key))
     environment = {
         **os.environ,
-        "TIMEOUTMAP_KEY": "" if word == "feed_lost" else key,
+        "TIMEOUTMAP_KEY": "" if event.key is None else key,
         "TIMEOUTMAP_EVENT": word,
         # No variable can hold a NUL or half a surrogate pair, and the alarm must still go out.
         "TIMEOUTMAP_REASON": reason.replace("\0", "?").encode(errors="replace").decode(),

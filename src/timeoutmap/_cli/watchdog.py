@@ -1,21 +1,19 @@
 """`timeoutmap watchdog`: the keys that ought to be there, from a shell script."""
 
-import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from .._core.errors import StoreUnavailable
 from .._display import relative, roughly
 from .._stores.codec import encode_key
 from . import common
 from .common import DurationType, json_option, name_option, store_option
 from .keys import list_all, search_option
-from .web import host_option, serve
+from .listen import listen
 
 if TYPE_CHECKING:
     from ..viewer import KeyInfo
@@ -76,7 +74,7 @@ def _key_meant(dog: "Watchdog[Any]", text: str) -> object:
     return next((key for key in readings if dog.get(key) is not None), text)
 
 
-@click.group()
+@click.group(commands=[listen])
 @store_option
 def watchdog() -> None:
     """Expect keys, report for them, and list what is down. `watch` follows the alarms.
@@ -259,30 +257,3 @@ def _row(each: "KeyInfo") -> list[object]:
         relative(each.snoozed_until),
         each.reason or "",
     ]
-
-
-@watchdog.command()
-@click.option("--port", type=click.IntRange(0, 65_535), required=True)
-@host_option
-@store_option
-@name_option
-def listen(port: int, host: str, name: str) -> None:
-    """Take GET or POST on /ping/KEY and /fail/KEY, for hosts that have only curl.
-
-    Each request must carry $TIMEOUTMAP_TOKEN as `Authorization: Bearer`. The body of a failure
-    is its reason. A key is 500 bytes at most, and a body 10,000.
-
-    \b
-    Example:
-      timeoutmap watchdog listen --port 8081 --name jobs
-      curl -fsS -H "Authorization: Bearer $TIMEOUTMAP_TOKEN" http://localhost:8081/ping/backup
-    """
-    if not (token := os.environ.get("TIMEOUTMAP_TOKEN", "").strip()):
-        raise click.UsageError("set TIMEOUTMAP_TOKEN to the secret that each ping must carry")
-    from ..web import create_ping_app
-
-    app = create_ping_app(common.store_url(), name, token=token)
-    with suppress(StoreUnavailable):  # an outage will pass, but a wrong name won't
-        open_watchdog(name).close()
-    common.show_warnings()
-    serve(app, host, port, "Taking pings at")

@@ -82,7 +82,7 @@ def check_changes(given: dict[str, Any]) -> dict[str, Any]:
                 raise InvalidType(f"learn must be True or False, not {brief(value)}")
             changes[name] = bool(value)
         elif name == "pauses":
-            one_of(name, value, ("forgive", "count"))
+            changes[name] = one_of(name, value, ("forgive", "count"))
         else:
             changes[name] = nanoseconds(name, value) if name == "timeout" else _span(name, value)
     return changes
@@ -101,12 +101,11 @@ def as_said(value: int | str) -> str:
 
 
 def say_changes(old: Options, new: Options) -> str:
-    changes = []
-    for name, was in old._asdict().items():
-        if (now := getattr(new, name)) != was:
-            origin = "" if was == "" else f" from {as_said(was)}"
-            changes.append(f"{name}{origin} to {as_said(now)}")
-    return ", ".join(changes)
+    return ", ".join(
+        f"{name} from {as_said(was)} to {as_said(getattr(new, name))}"
+        for name, was in old._asdict().items()
+        if was != getattr(new, name)
+    )
 
 
 def check_settings(

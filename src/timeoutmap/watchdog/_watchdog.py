@@ -132,7 +132,7 @@ class Watchdog(Service, Generic[K]):
             declared = (pair for pair in changes.items() if type(given[pair[0]]) is not IfNew)
             self._runner = StoredRunner(
                 runtime,
-                lambda _: rule,
+                rule.attach,
                 Board,
                 setup,
                 kind=KIND,
@@ -348,6 +348,14 @@ def count_by_health(watchdog: Watchdog[Any]) -> dict[Health, int]:
     """Return what a scrape of metrics wants, without describing each key."""
     runner = watchdog._runner  # noqa: SLF001
     return runner.read(None, lambda: runner.view.counts())
+
+
+def subscribe_from_alarms(
+    watchdog: Watchdog[Any], callback: Callable[[Any], object], group: str
+) -> None:
+    """Give a group all events, but begin, as `on_alarm` does, with the alarms that stand."""
+    member = Callback(callback, (ALL, (GREETING, group)))
+    watchdog._runner.join_group(group, member, catches_up=True)  # noqa: SLF001
 
 
 def _check(key: Hashable) -> Hashable:

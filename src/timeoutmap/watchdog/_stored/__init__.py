@@ -12,6 +12,7 @@ from ..._engine import Input, News
 from ..._engine.stored_rule import Case, Change, Known, Stamped, Timer, Update
 from ..._stores.codec import UNREADABLE
 from ..._stores.protocols import OWN_SPAN, Keys, Row, StoreTime
+from ...shared._steps import Steps
 from .._board import GREETING, as_news, standing_of
 from .._events import Health, Watched
 from .._rules import HEARTBEAT, SIGNS_OF_LIFE, WatchChange, new_feed
@@ -38,6 +39,7 @@ class StoredWatchdog:
     def __init__(self, options: Options, name: str = "") -> None:
         self.options = options  # the store's, once we have seen them
         self._name = name
+        self._steps: Steps | None = None
         self._ran_on: Common | None = None  # what the last run for the feed found
         self._has_own_feed = bool(options.feed_timeout)
         self._may_have_feed = True  # until the store says otherwise
@@ -47,6 +49,10 @@ class StoredWatchdog:
         self._last_look: tuple[object, Any] = None, None  # its rows, and `shared_in` of them
         self._lost: dict[str, Known] = {}  # the keys that have yet to be restored
         self.longest_ns = 0  # our own options may only be standing in for the store's
+
+    def attach(self, steps: Steps) -> "StoredWatchdog":
+        self._steps = steps
+        return self
 
     def encode(self, input: Input) -> Input:
         return input
@@ -132,7 +138,11 @@ class StoredWatchdog:
         self._lost.pop(key, None)
         if key == FEED_KEY and (common := layout.decode_common(Known(head).state)):
             self.options, before = common.options, self._ran_on or common
-            if changes := say_changes(before.options, common.options):
+            stored = self._steps.pauses if self._steps else ""
+            old, new = before.options, common.options
+            if new.pauses:
+                old = old._replace(pauses=old.pauses or stored)
+            if changes := say_changes(old, new):
                 log.warning("The watchdog %r has changed: %s", self._name, changes)
 
     def tag(self, state: str) -> str:
