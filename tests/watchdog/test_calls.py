@@ -99,11 +99,11 @@ def test_a_failure_is_down_at_once_and_another_changes_only_the_reason(place):
     dog.fail("a", "disk")
     assert [(each, each.reason, each.last_seen) for each in news()] == [(Down("a"), "disk", at(0))]
     place.advance(5)
-    dog.fail("a", '"is_held":true, "told":9}\x1e\n' + "x" * 5000)
+    dog.fail("a", "x" * 5000 + '"is_held":true, "told":9}\x1e\n')
     assert (news(), dog.get("a").since) == ([], at(5))
     (standing,) = place.listen(dog, initial=True)()
     assert standing.reason == dog.get("a").reason
-    assert (standing.reason[:9], len(standing.reason)) == ('"is_held"', 4096)
+    assert (standing.reason[-5:], len(standing.reason)) == (":9}\x1e\n", 4096)
     dog.heartbeat("a")
     assert (news(), dog.get("a").reason) == ([Recovered("a")], None)
 

@@ -286,6 +286,8 @@ class WatchdogReader(_TaggedReader):
                 each.deadline,
                 each.snoozed_until,
                 each.reason and masked(each.reason),
+                each.started,
+                str(each.schedule) if each.schedule else None,
             )
             for text, key in wanted.items()
             if (each := watched.get(key))

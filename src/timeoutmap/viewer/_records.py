@@ -113,6 +113,9 @@ class KeyInfo:
     deadline: datetime | None = None
     snoozed_until: datetime | None = None
     reason: str | None = None
+    started: datetime | None = None
+    schedule: str | None = None
+    """The schedule, in words."""
 
 
 @dataclass(frozen=True, slots=True)

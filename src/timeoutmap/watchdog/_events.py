@@ -11,6 +11,7 @@ from types import GenericAlias
 from typing import TYPE_CHECKING, Generic, TypeAlias
 
 from .._core.events import Gap, K, K_co
+from ..schedule import Schedule
 
 
 class Health(StrEnum):
@@ -36,24 +37,30 @@ class Down(Generic[K_co]):
     """A key has been silent for its timeout, or has failed.
 
     `reason` is what `fail` was given, or `None` for silence. `reminder` is 0 for the alarm itself,
-    and then counts its repeats. With a store, `id` is the same in every process and on a retry.
+    and then counts its repeats. `started` is when a run that hasn't ended began, if there is one.
+    With a store, `id` is the same in every process and on a retry.
     """
 
     key: K_co
     last_seen: datetime | None = field(default=None, compare=False, kw_only=True)
     reason: str | None = field(default=None, compare=False, kw_only=True)
     reminder: int = field(default=0, compare=False, kw_only=True)
+    started: datetime | None = field(default=None, compare=False, kw_only=True)
     id: int | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
 class Recovered(Generic[K_co]):
-    """A key that was `previous`ly late or down was heard, at `last_seen`, after `silent_for`."""
+    """A key that was `previous`ly late or down was heard, at `last_seen`, after `silent_for`.
+
+    `down_for` is how long it was down, which is zero if it was only late.
+    """
 
     key: K_co
     last_seen: datetime | None = field(default=None, compare=False, kw_only=True)
     previous: Health = field(default=Health.DOWN, compare=False, kw_only=True)
     silent_for: timedelta = field(default=timedelta(0), compare=False, kw_only=True)
+    down_for: timedelta = field(default=timedelta(0), compare=False, kw_only=True)
     id: int | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
@@ -94,6 +101,9 @@ class Watched(Generic[K_co]):
     snoozed_until: datetime | None
     reason: str | None = field(default=None, compare=False, kw_only=True)
     """What `fail` was given, if no heartbeat has come since."""
+    started: datetime | None = field(default=None, compare=False, kw_only=True)
+    """When its run began, if no heartbeat or `fail` has come since `start`."""
+    schedule: Schedule | None = field(default=None, compare=False, kw_only=True)
 
 
 if TYPE_CHECKING:

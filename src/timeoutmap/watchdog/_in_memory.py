@@ -9,7 +9,7 @@ from .._engine import Input
 from .._engine.local import Outcome
 from ._board import as_news, standing_of
 from ._events import Watched
-from ._rules import FEED, SIGNS_OF_LIFE, WatchChange, new_feed, step_feed
+from ._rules import FEED, HEARTBEAT, SIGNS_OF_LIFE, WatchChange, new_feed, step_feed
 from ._settings import Options
 from ._state import CAREFUL, LEARNING, UNDATED, Watch
 
@@ -34,8 +34,8 @@ class WatchdogRule:
         self, key: Hashable, state: Watch | None, input: Input | None, now: int
     ) -> Outcome[Watch]:
         if key is FEED:
-            events = step_feed(self._feed, self._options, self._timeline, now, [])
-            return _outcome(FEED, self._feed.watch, events, now)
+            events = self._step_feed(input, now)
+            return _outcome(FEED, self._feed.watch, events, now, [*self._held] if input else ())
         change = self._transition(key, state, now)
         if input:
             change.take(input, now, self._timeline.wall(now))
@@ -50,15 +50,21 @@ class WatchdogRule:
             self._held.discard(key)
         # The feed comes second. Its return releases the alarms that it held, and the key that
         # has just been heard mustn't be among them.
-        if input and self._feed_timeout and input[0] is WatchChange.heartbeat:
-            heard = [(now, self._timeline.wall(now))]
-            if feed_events := step_feed(self._feed, self._options, self._timeline, now, heard):
-                events, affected = feed_events + events, [FEED, *self._held]
-            self._restored_at = self._feed.restored_at
+        is_heard = input and input[0] is WatchChange.heartbeat
+        if is_heard and self._feed_timeout and (feed_events := self._step_feed(HEARTBEAT, now)):
+            events, affected = feed_events + events, [FEED, *self._held]
         self.longest_ns = max(self.longest_ns, watch.settings.timeout)
         if change.span < self.shortest_ns:
             self.shortest_ns = min(self.shortest_ns, max(change.span, _SHORTEST_PACED_NS))
         return _outcome(key, watch, events, now, affected)
+
+    def _step_feed(self, input: Input | None, now: int) -> list[Any]:
+        feed, timeline = self._feed, self._timeline
+        calls = [(input, now, timeline.wall(now))] if input else []
+        events = step_feed(feed, self._options, timeline, now, calls)
+        # A gap teaches nothing if it spans a lost feed, or a snooze of all keys.
+        self._restored_at = max(feed.restored_at, feed.watch.snooze_ends(timeline, now))
+        return events
 
     def refresh(self, state: Watch, heartbeat: Input, now: int) -> bool:
         if not (kind := state.heartbeat_kind):

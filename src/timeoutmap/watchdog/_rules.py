@@ -4,10 +4,12 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from .._core.durations import MICROSECOND_NS, NEVER, SECOND_NS, to_datetime
+from .._engine import Input
+from ..schedule import Schedule
 from ._events import Down, FeedLost, FeedRestored, Health, Late, Recovered, Watched
 from ._learning import Gaps
-from ._settings import USUAL, Options, Settings
-from ._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, UNDATED, FeedWatch, Times, Watch
+from ._settings import USUAL, Options, Settings, Slots
+from ._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, UNDATED, FeedWatch, Instant, Times, Watch
 
 NEW, UP, LATE, DOWN = Health
 
@@ -40,9 +42,12 @@ class WatchChange:
             watch.seen = times.wall(watch.heard)
         # Slots count from `began`, so it has to follow a wall clock that has been set back.
         watch.began = self._corrected(watch.began, watch.heard if watch.seen is None else now)
+        if watch.rescheduled:
+            watch.rescheduled = self._corrected(watch.rescheduled, now)
         self._set_spans()
+        self._set_snoozed()
 
-    def take(self, input: tuple[Any, ...], at: int, at_wall: int) -> None:
+    def take(self, input: Input, at: int, at_wall: int) -> None:
         """Take one of the calls below, with its arguments."""
         self._at, self._at_wall = at, at_wall
         # On a store the feed's return is taken first, even if this very call has brought it about.
@@ -66,25 +71,40 @@ class WatchChange:
         watch, at, seen = self.watch, self._at, self._at_wall
         if seen_at is not None and seen_at < seen:
             at, seen = min(self._times.moment(seen_at, self._now), at), seen_at
-        # The wall times within a pause have one moment, and only they can tell which came first.
-        if at < watch.failed or (
-            watch.seen is not None and at <= watch.heard and seen < watch.seen
-        ):
+        if at < watch.failed or self._was_heard_after(at, seen):
             return
-        silence = self._now - self._silent_from(at, seen)
+        starts = tuple(start for start in watch.starts if start.is_after(at, seen))
+        may_be_early = self._may_be_early(seen, ends_run=starts != watch.starts)
+        silence = self._now - self._silent_from(at, seen, may_be_early)
         is_first_and_dated = watch.seen is None and seen_at is not None
         if silence >= self._timeout and (watch.shown is DOWN or is_first_and_dated):
             return
+        if watch.health is DOWN and starts and self._now >= starts[0].moment + self._allowed:
+            return  # it was made before the run that hangs
         self._learn(at)
         silent_since = watch.began if watch.seen is None else watch.seen
         watch.heard, watch.seen = at if watch.seen is None else max(at, watch.heard), seen
+        watch.may_be_early = may_be_early
+        self._set_starts(starts)
         if watch.health is LATE and 0 < self._late_after <= silence:
             watch.reason = None
         else:
             self._come_up(silent_since)
 
+    def start(self) -> None:
+        watch, start = self.watch, Instant(self._at, self._at_wall)
+        has_ended = self._was_heard_after(*start) or self._at < watch.failed
+        if not self.is_watched or watch.shown is DOWN or has_ended:
+            return
+        if watch.shown is LATE:
+            self._set_since(self._at)
+        starts = (*watch.starts, start)
+        self._set_starts((min(starts), max(starts)))
+
     def expect(self, settings: Settings) -> None:
         self._begin()
+        if settings.slots != self.watch.settings.slots:
+            self.watch.rescheduled = self._at_wall
         self.watch.settings = settings
         self._set_spans()
 
@@ -96,20 +116,27 @@ class WatchChange:
         if watch.shown is not DOWN:
             self._set_since(at)
         watch.reason, watch.failed = reason, at
-        if watch.health is not DOWN and watch.snoozed <= at:
+        starts = watch.starts
+        self._set_starts(())
+        if watch.health is not DOWN and self._snoozed <= at:
             self._go_down(at)
         if self._was_heard_since():
             self._come_up(watch.seen or 0)
+            self._set_starts(starts)  # they came after that heartbeat
 
     def snooze(self, span: int) -> None:
-        if span or self.watch.snoozed > self._at:
-            self.watch.snoozed = self._at + span
+        watch = self.watch
+        if span or watch.snooze_ends(self._times, self._now) > self._at:
+            watch.snoozed, watch.snoozed_until = self._at + span, self._at_wall + span
+            self._set_snoozed()
 
     def forget(self) -> None:
         watch = self.watch
         if self._was_heard_since() or self._at < watch.failed:  # that call began to watch it anew
-            watch.settings, watch.gaps, watch.snoozed = USUAL, None, LONG_AGO
+            watch.settings, watch.gaps = USUAL, None
+            watch.snoozed, watch.snoozed_until = LONG_AGO, None
             self._set_spans()
+            self._set_snoozed()
         else:
             self.is_watched = False
 
@@ -119,25 +146,41 @@ class WatchChange:
         """Return whether another process's heartbeat has overtaken the call on its way here."""
         return self._at < self.watch.heard and self._at_wall < (self.watch.seen or 0)
 
+    def _was_heard_after(self, moment: int, wall: int) -> bool:
+        watch = self.watch
+        return watch.seen is not None and Instant(watch.heard, watch.seen).is_after(moment, wall)
+
+    def _may_be_early(self, seen: int, ends_run: bool) -> bool:
+        """A report isn't early for the next slot if it may be the answer to an earlier one."""
+        watch = self.watch
+        if (slots := watch.settings.slots) is None or seen == watch.seen:
+            return watch.may_be_early
+        slot = self._awaited(slots, watch.heard, watch.seen, watch.may_be_early)
+        if slot is not None and slot <= seen - self._timeout and not ends_run:
+            slot = slots.after(seen - self._timeout, watch.rescheduled or watch.began)
+        return slot is None or slot > seen
+
     def describe(self) -> Watched[Any]:
-        watch, timeout = self.watch, self._timeout
+        watch, slots = self.watch, self.watch.settings.slots
         start = NEVER if watch.shown is DOWN else self._start()
         return Watched(
             self.key,
             watch.shown,
             to_datetime(watch.since),
             last_seen(watch),
-            timeout / SECOND_NS,
-            None if start == NEVER else self._date(start + timeout),
-            self._date(watch.snoozed) if watch.snoozed > self._now else None,
+            self._timeout / SECOND_NS,
+            None if start == NEVER else self._date(start + self._allowed),
+            self._date(self._snoozed) if self._snoozed > self._now else None,
             reason=watch.reason,
+            started=_started(watch),
+            schedule=Schedule(slots.timetable) if slots else None,
         )
 
     # Time passing.
 
     def _catch_up(self, until: int, feed_lost_at: int) -> None:
         watch = self.watch
-        if not self.is_watched or until < watch.snoozed:
+        if not self.is_watched or until < self._snoozed:
             return
         if watch.health is DOWN:
             if (every := self._options.remind_every) and (first := self._reminder_time()) <= until:
@@ -145,9 +188,9 @@ class WatchChange:
                 watch.reminder += 1
                 self.events.append(standing_event(self.key, watch))
         elif watch.reason is not None:
-            self._go_down(watch.snoozed)
-        elif until >= watch.heard + self.span or watch.settings.slots:  # no alarm comes sooner
-            late_at, down_at = self._alarm_times()
+            self._go_down(max(self._snoozed, watch.failed))
+        elif watch.starts or watch.settings.slots or until >= watch.heard + self.span:
+            late_at, down_at = self._alarm_times(self._snoozed)
             latest = min(until, feed_lost_at - 1)
             if late_at <= latest:
                 self._become(LATE, late_at)
@@ -157,61 +200,70 @@ class WatchChange:
     def _next_timer(self) -> int:
         watch, now = self.watch, self._now
         if watch.health is DOWN:
-            return self._reminder_time() if self._options.remind_every else NEVER
-        if watch.reason is not None:
-            return watch.snoozed
-        (late_at, down_at), span = self._alarm_times(), self.span
-        due = down_at if late_at == NEVER else late_at
+            every = self._options.remind_every
+            due = watch.alarmed + every if every else NEVER
+        elif watch.reason is not None:
+            due = now
+        else:
+            due = min(self._alarm_times(LONG_AGO))
         if due <= now:
-            # Whenever the feed comes back, its grace lasts at least this long. A key that has had
-            # its grace already is looked at again at that time.
+            # A snooze or a lost feed holds the alarm. Whenever the feed comes back, its grace lasts
+            # for a span at least. A key that has had its grace already is looked at again then.
             watch.is_held = True
-            return now + span
-        if watch.settings.slots and due < NEVER:
+            return min(now + self.span, self._snoozed) if self._snoozed > now else now + self.span
+        if watch.settings.slots and watch.shown is not DOWN and due < NEVER:
             # A pause or a step of the wall clock brings a slot nearer in our own time. If we look
             # once in each span, we can't sleep past the alarm.
-            return min(due, now + max(span, SECOND_NS))
+            return min(due, now + max(self.span, SECOND_NS))
         return due
 
-    def _alarm_times(self) -> tuple[int, int]:
+    def _alarm_times(self, snoozed: int) -> tuple[int, int]:
         """Return the moments at which silence is to make the key late, and down."""
-        watch = self.watch
         if (start := self._start()) == NEVER:
             return NEVER, NEVER
-        if (down_at := start + self._timeout) <= watch.snoozed:
-            return NEVER, watch.snoozed
-        if not self._late_after or watch.health is LATE:
+        if (down_at := start + self._allowed) <= snoozed:
+            return NEVER, snoozed
+        if not self._late_after or self.watch.health is LATE:
             return NEVER, down_at
-        return max(start + self._late_after, watch.snoozed), down_at
+        return max(start + self._late_after, snoozed), down_at
 
     def _reminder_time(self) -> int:
         """A key that was found down late is reminded of no sooner than the next regular time."""
-        return max(self.watch.alarmed + self._options.remind_every, self.watch.snoozed)
+        return max(self.watch.alarmed + self._options.remind_every, self._snoozed)
 
     def _start(self) -> int:
-        """Return the moment from which the present silence counts."""
+        """Return the moment from which the present silence, or the run, counts."""
         watch = self.watch
-        start = self._silent_from(watch.heard, watch.seen)
+        if watch.starts:
+            start = watch.starts[0].moment
+        else:
+            start = self._silent_from(watch.heard, watch.seen, watch.may_be_early)
         if not (self._feed and self._feed.outages):
             return start
         # Only the first outage gives grace, or a feed that keeps failing would hide a dead key.
         for lost, restored in self._feed.outages_after(start):
-            if max(start + self._timeout, watch.snoozed) < lost:
+            if max(start + self._allowed, self._snoozed) < lost:
                 break
-            if watch.seen is None or watch.heard <= lost:
+            if watch.starts or watch.seen is None or watch.heard <= lost:
                 return restored
             # The heartbeat is dated within the outage, as when a broker hands over its queue.
             # The key's later heartbeats may be just behind it.
             start = restored
         return start
 
-    def _silent_from(self, heard: int, seen: int | None) -> int:
+    def _silent_from(self, heard: int, seen: int | None, may_be_early: bool) -> int:
         if (slots := self.watch.settings.slots) is None:
             return heard
-        if (slot := slots.awaited(seen and self._corrected(seen, heard), self.watch.began)) is None:
+        if (slot := self._awaited(slots, heard, seen, may_be_early)) is None:
             return NEVER
         ahead = slot - self._times.wall(self._now)
         return self._now + ahead if ahead > 0 else max(self._times.moment(slot, self._now), heard)
+
+    def _awaited(
+        self, slots: Slots, heard: int, seen: int | None, may_be_early: bool
+    ) -> int | None:
+        origin = self.watch.rescheduled or self.watch.began
+        return slots.awaited(seen and self._corrected(seen, heard), may_be_early, origin)
 
     def _corrected(self, wall: int, moment: int) -> int:
         """Return the wall time that was noted for a moment, less any step back of the clock since.
@@ -227,22 +279,38 @@ class WatchChange:
         if not self.is_watched:
             self.watch, self.is_watched = Watch(self._at_wall, self._at_wall, self._at), True
             self._set_spans()
+            self._set_snoozed()
+
+    def _set_snoozed(self) -> None:
+        """Work out the moment until which alarms are held, by the key's snooze or that of all."""
+        self._snoozed = self.watch.snooze_ends(self._times, self._now)
+        if self._feed:
+            self._snoozed = max(self._snoozed, self._feed.watch.snooze_ends(self._times, self._now))
+
+    def _set_starts(self, starts: tuple[Instant, ...]) -> None:
+        if starts != self.watch.starts:
+            self.watch.starts = starts
+            self._set_spans()
 
     def _set_spans(self) -> None:
-        """Work out the timeout in force, any silence that makes the key late, and the shorter."""
-        options, gaps, (timeout, late_after, slots) = (
-            self._options,
-            self.watch.gaps,
-            self.watch.settings,
-        )
+        """Work out the timeout in force, and the silences that make the key down and late.
+
+        `span` is the shorter of the two.
+        """
+        options, gaps = self._options, self.watch.gaps
+        timeout, late_after, slots, max_duration = self.watch.settings
         self._learns = options.learn and not (timeout or slots)
         timeout = timeout or options.timeout
         if self._learns and gaps and 0 < gaps.learnt < timeout:
             timeout = gaps.learnt
         if options.late_after and not late_after:
             late_after = options.late_after * timeout // options.timeout
-        self._timeout, self._late_after = timeout, late_after if late_after < timeout else 0
-        self.span = self._late_after or timeout
+        self._timeout = timeout
+        if self.watch.starts:
+            self._allowed, self._late_after = max_duration or timeout, 0
+        else:
+            self._allowed, self._late_after = timeout, late_after if late_after < timeout else 0
+        self.span = self._late_after or self._allowed
 
     def _become(self, health: Health, at: int) -> None:
         watch = self.watch
@@ -264,15 +332,19 @@ class WatchChange:
 
     def _come_up(self, silent_since: int) -> None:
         watch, previous, seen = self.watch, self.watch.health, self.watch.seen or 0
-        if watch.shown is not UP:
-            watch.health, watch.since, watch.reason = UP, seen, None
         if previous is LATE or previous is DOWN:
-            silence = timedelta(microseconds=max(seen - silent_since, 0) // MICROSECOND_NS)
             self.events.append(
                 Recovered(
-                    self.key, last_seen=last_seen(watch), previous=previous, silent_for=silence
+                    self.key,
+                    last_seen=last_seen(watch),
+                    previous=previous,
+                    silent_for=_between(silent_since, seen),
+                    down_for=_between(watch.since if previous is DOWN else seen, seen),
                 )
             )
+        if watch.shown is not UP:
+            watch.since = seen
+        watch.health, watch.reason = UP, None
 
     # Learning.
 
@@ -281,7 +353,7 @@ class WatchChange:
         if self._learns:
             watch.gaps = watch.gaps or Gaps()
             is_undisturbed = (
-                self._times.paused_at < watch.heard >= watch.snoozed
+                self._times.paused_at < watch.heard >= self._snoozed
                 and at < self._feed_lost_at
                 and not (self._feed and self._feed.restored_at > watch.heard)
             )
@@ -291,11 +363,16 @@ class WatchChange:
 
     def _heartbeat_kind(self) -> int:
         watch = self.watch
-        if watch.health is not UP or watch.settings.slots or watch.reason is not None:
+        if (
+            watch.health is not UP
+            or watch.settings.slots
+            or watch.starts
+            or watch.reason is not None
+        ):
             return CAREFUL
         if not self._learns:
             return PLAIN
-        return LEARNING if watch.gaps and watch.snoozed <= watch.heard else CAREFUL
+        return LEARNING if watch.gaps and self._snoozed <= watch.heard else CAREFUL
 
     def _date(self, moment: int) -> datetime:
         return to_datetime(self._times.wall(self._now) + moment - self._now)
@@ -309,11 +386,26 @@ def last_seen(watch: Watch) -> datetime | None:
     return None if watch.seen is None else to_datetime(watch.seen)
 
 
+def _started(watch: Watch) -> datetime | None:
+    return to_datetime(watch.starts[0].wall) if watch.starts else None
+
+
+def _between(earlier: int, later: int) -> timedelta:
+    return timedelta(microseconds=max(later - earlier, 0) // MICROSECOND_NS)
+
+
 def standing_event(key: Any, watch: Watch) -> Late[Any] | Down[Any] | None:
     """Return the event that says what is wrong with a key, if anything is."""
     if watch.health is DOWN:
-        return Down(key, last_seen=last_seen(watch), reason=watch.reason, reminder=watch.reminder)
-    return Late(key, last_seen=last_seen(watch)) if watch.health is LATE else None
+        return Down(
+            key,
+            last_seen=last_seen(watch),
+            reason=watch.reason,
+            reminder=watch.reminder,
+            started=_started(watch),
+        )
+    is_late = watch.health is LATE and not watch.starts
+    return Late(key, last_seen=last_seen(watch)) if is_late else None
 
 
 # The rule for the feed is the rule for a key, told in other words.
@@ -333,20 +425,27 @@ def new_feed(now: int, wall: int) -> FeedWatch:
 
 
 def step_feed(
-    feed: FeedWatch, options: Options, times: Times, now: int, heard: list[tuple[int, int]]
+    feed: FeedWatch, options: Options, times: Times, now: int, calls: list[tuple[Input, int, int]]
 ) -> list[Any]:
-    """Take heartbeats, each as a moment and a wall time, and go on to `now`. Return the events."""
+    """Take heartbeats and snoozes, each with its moment and wall time, and go on to `now`.
+
+    Return the events. A feed that isn't watched only keeps the snooze of all keys.
+    """
+    own = Options(options.feed_timeout or NEVER, remind_every=options.remind_every)
+    change = WatchChange(FEED, feed.watch, own, None, times, now)
+    for input, at, wall in calls:
+        lost, was_down = feed.lost_at(options.feed_timeout), feed.watch.health is DOWN
+        if input != HEARTBEAT:
+            change.take(input, at, wall)
+        elif options.feed_timeout:
+            change.take(input, at, wall)
+            if (was_down or lost <= at) and feed.watch.health is UP:
+                feed.add_outage(lost, now)
+    change.finish()
     if not options.feed_timeout:
         feed.watch.due = NEVER
-        return []
-    own = Options(options.feed_timeout, remind_every=options.remind_every)
-    change = WatchChange(FEED, feed.watch, own, None, times, now)
-    for at, wall in heard:
-        lost, was_down = feed.lost_at(options.feed_timeout), feed.watch.health is Health.DOWN
-        change.take(HEARTBEAT, at, wall)
-        if (was_down or lost <= at) and feed.watch.health is Health.UP:
-            feed.add_outage(lost, now)
-    change.finish()
+    elif feed.watch.is_held:  # it is lost, though a snooze hides that, so its return must be noted
+        feed.watch.heartbeat_kind = CAREFUL
     return [of_feed(event) for event in change.events]
 
 

@@ -37,18 +37,21 @@ class Slots(NamedTuple):
     timetable: Timetable
     zone: tzinfo
 
-    def awaited(self, seen: int | None, began: int) -> int | None:
-        """Return the first slot that the heartbeat at `seen` doesn't count for."""
-        slot = self._next(began if seen is None else seen, began)
-        if seen is None or slot is None or slot - seen > _EARLY_NS:
+    def awaited(self, seen: int | None, may_be_early: bool, origin: int) -> int | None:
+        """Return the first slot that the heartbeat at `seen` doesn't count for.
+
+        `origin` is when the key got this schedule. No slot before that is awaited.
+        """
+        slot = self.after(origin if seen is None else max(seen, origin), origin)
+        if seen is None or slot is None or not may_be_early or slot - seen > _EARLY_NS:
             return slot
         # Two hosts' clocks differ a little, so a quick job may report just before its slot.
-        following = self._next(slot, began)
+        following = self.after(slot, origin)
         return following if following is None or (slot - seen) * 10 <= following - slot else slot
 
-    def _next(self, after: int, began: int) -> int | None:
+    def after(self, wall: int, origin: int) -> int | None:
         slot_us = self.timetable.next_us(
-            after // MICROSECOND_NS, self.zone, began // MICROSECOND_NS
+            wall // MICROSECOND_NS, self.zone, origin // MICROSECOND_NS
         )
         return None if slot_us is None else slot_us * MICROSECOND_NS
 
@@ -59,6 +62,7 @@ class Settings(NamedTuple):
     timeout: int = 0
     late_after: int = 0
     slots: Slots | None = None
+    max_duration: int = 0
 
 
 USUAL = Settings()
@@ -112,13 +116,14 @@ def check_settings(
     timeout: Duration | None,
     late_after: Duration | None,
     schedule: Schedule | None,
+    max_duration: Duration | None,
     options: Options,
     is_stored: bool,
 ) -> Settings:
     timeout_ns, late_ns = _span("timeout", timeout), _span("late_after", late_after)
     _check_order(late_ns, timeout_ns or options.timeout)
     slots = None if schedule is None else _slots(schedule, is_stored)
-    return shared_settings(timeout_ns, late_ns, slots)
+    return shared_settings(timeout_ns, late_ns, slots, _span("max_duration", max_duration))
 
 
 def _slots(schedule: Schedule, is_stored: bool) -> Slots:

@@ -7,7 +7,7 @@ that it has forgiven. Silence is measured in moments, and people are shown wall 
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from .._core.durations import NEVER
 from ._events import Health
@@ -23,6 +23,17 @@ UNDATED = -1
 CAREFUL, PLAIN, LEARNING = range(3)
 
 _OUTAGES_KEPT = 64
+
+
+class Instant(NamedTuple):
+    """When a call was made."""
+
+    moment: int
+    wall: int
+
+    def is_after(self, moment: int, wall: int) -> bool:
+        """The wall times within a pause have one moment, and only they can tell which is first."""
+        return self.moment >= moment and self.wall > wall
 
 
 class Times(Protocol):
@@ -50,22 +61,43 @@ class Watch:
     gaps: Gaps | None = None
     reason: str | None = None  # on a key that isn't down, a failure that waits for a snooze's end
     failed: int = LONG_AGO  # the moment of the last `fail`
-    snoozed: int = LONG_AGO  # the moment at which the last snooze ends
+    snoozed: int = LONG_AGO  # the moment at which the last snooze ends, if no pause comes first
+    snoozed_until: int | None = None  # its wall time, which format 2 didn't keep
+    # The first and the last `start` since the last report. The first sets the deadline. The last
+    # takes its place if a heartbeat from between the two arrives late.
+    starts: tuple[Instant, ...] = ()
+    rescheduled: int | None = None  # the wall time at which its schedule last changed
+    may_be_early: bool = True  # whether the last heartbeat may count for the slot after it
     alarmed: int = LONG_AGO  # the moment of the last `Down`
     reminder: int = 0
-    is_held: bool = False  # whether an alarm waits for the feed to come back
+    is_held: bool = False  # whether an alarm waits for the feed to come back, or for a snooze
     heartbeat_kind: int = CAREFUL
     due: int = 0  # the moment at which the runner is to look at it again
 
     @property
     def shown(self) -> Health:
         """The health that reads give. A failure counts at once, even if its alarm has to wait."""
-        return self.health if self.reason is None else Health.DOWN
+        if self.reason is not None:
+            return Health.DOWN
+        if self.starts and self.health is Health.LATE:  # a key that is running isn't late
+            return Health.NEW if self.seen is None else Health.UP
+        return self.health
+
+    def snooze_ends(self, times: Times, now: int) -> int:
+        """Return the moment at which the last snooze ends, or ended.
+
+        A pause brings that nearer, since it ends at a wall time. A wall clock that is set back
+        doesn't put it off.
+        """
+        if self.snoozed_until is None:
+            return self.snoozed
+        left = self.snoozed_until - times.wall(now)
+        return min(self.snoozed, now + left if left > 0 else times.moment(self.snoozed_until, now))
 
 
 @dataclass(slots=True)
 class FeedWatch:
-    """The feed is watched as a key that every heartbeat is for."""
+    """The feed is watched as a key that every heartbeat is for. Its snooze is every key's too."""
 
     watch: Watch
     outages: list[tuple[int, int]] = field(default_factory=list)  # each from a moment to a moment

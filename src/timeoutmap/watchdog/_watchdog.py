@@ -165,27 +165,37 @@ class Watchdog(Service, Generic[K]):
         timeout: Duration | None = None,
         late_after: Duration | None = None,
         schedule: Schedule | None = None,
+        max_duration: Duration | None = None,
     ) -> None:
         """Watch a key, so that an alarm comes even if it never reports.
 
-        With a `schedule`, silence counts from the first slot after the last heartbeat, so that
-        `timeout` is how long the job may take. Calling this again replaces the settings, and a key
-        that is down stays down.
+        With a `schedule`, silence counts from the first slot after the last heartbeat. After a
+        `start` the key has `max_duration` instead, which defaults to its timeout. Calling this
+        again replaces the settings, and a key that is down stays down.
 
         Raises:
             InvalidValue: `late_after` isn't below the timeout, or a stored schedule has no zone.
         """
-        settings = check_settings(timeout, late_after, schedule, self._options(), self._is_stored)
+        settings = check_settings(
+            timeout, late_after, schedule, max_duration, self._options(), self._is_stored
+        )
         self._runner.write(_check(key), (WatchChange.expect, settings))
+
+    def start(self, key: K) -> None:
+        """Note that a run has begun. A heartbeat or `fail` must end it within `max_duration`.
+
+        This is no heartbeat. It ignores a key that is unknown, down, or running already.
+        """
+        self._runner.write(_check(key), (WatchChange.start,))
 
     def fail(self, key: K, reason: str) -> None:
         """Take a key down at once, or if it is down, change its reason.
 
-        The first 4,096 characters of the reason are kept.
+        The last 4,096 characters of the reason are kept.
         """
         if not isinstance(reason, str):
             raise InvalidType(f"reason must be a str, not {brief(reason)}")
-        self._runner.write(_check(key), (WatchChange.fail, reason[:LONGEST_REASON]))
+        self._runner.write(_check(key), (WatchChange.fail, reason[-LONGEST_REASON:]))
 
     def snooze(self, key: K, duration: Duration) -> None:
         """Hold back a watched key's alarms for a while, after which any that is due comes.
@@ -194,6 +204,11 @@ class Watchdog(Service, Generic[K]):
         """
         span = nanoseconds("duration", duration, zero=True)
         self._runner.write(_check(key), (WatchChange.snooze, span))
+
+    def snooze_all(self, duration: Duration) -> None:
+        """Snooze every key, present and future, and the feed. A key's own snooze runs beside it."""
+        span = nanoseconds("duration", duration, zero=True)
+        self._runner.write(FEED, (WatchChange.snooze, span))
 
     def forget(self, key: K) -> None:
         """Stop watching a key, with no event. Its next heartbeat would begin anew."""

@@ -20,7 +20,7 @@ from .._settings import Options, say_changes
 from .._state import PLAIN
 from . import layout
 from .layout import FEED_KEY, OF_PART, PART, Common, HeadText, StoreTimes
-from .run import EXPECTED, FORGOTTEN, overtakers, run_feed, run_key
+from .run import EXPECTED, FORGOTTEN, SNOOZED, overtakers, run_feed, run_key
 
 KIND = "watchdog"
 _PLAIN = str(PLAIN)  # as a state begins
@@ -77,7 +77,7 @@ class StoredWatchdog:
     def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
         removals = {name for input in inputs for name in overtakers(input[0])}
         if self._lost:
-            removals |= {FORGOTTEN, EXPECTED}
+            removals |= {FORGOTTEN, EXPECTED, SNOOZED}
         return {PART}, removals if known.head else {FORGOTTEN, *removals}
 
     def run(self, case: Case) -> Update:
@@ -175,11 +175,10 @@ class StoredWatchdog:
             return ()
         self.options, self._may_have_feed = common.options, bool(common.options.feed_timeout)
         self.longest_ns = max(self.longest_ns, common.options.timeout)
-        # Each process that starts changes the feed's head, and so does each reminder. Only new
-        # options or the feed's return is worth a search of all keys.
-        cause = common.options[:-1], common.feed.restored_at
+        # Each process that starts changes the feed's head, and so does each reminder. Only a
+        # change of the bases is worth a search of all keys.
+        self._bases = cause = common.current_bases
         (searched, searched_for), self._searched = self._searched, (keys, cause)
-        self._bases = common.current_bases
         if keys is searched and cause == searched_for:
             return ()
         return [key for key, each in keys.items() if self._is_behind(key, each.head)]

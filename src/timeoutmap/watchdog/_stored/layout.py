@@ -12,9 +12,10 @@ import hashlib
 import json
 import struct
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -31,12 +32,15 @@ from .._events import Down, FeedLost, FeedRestored, Health, Late, Recovered
 from .._learning import Gaps
 from .._rules import FEED
 from .._settings import Options, Settings, Slots, shared_settings
-from .._state import CAREFUL, LONG_AGO, PLAIN, FeedWatch, Watch
+from .._state import CAREFUL, LONG_AGO, PLAIN, FeedWatch, Instant, Watch
 
 FEED_KEY, PART = "null", "t"
 OF_PART = SEPARATOR + PART
 
-_IN_HEAD = "began since health reason failed snoozed alarmed reminder".split()  # noqa: SIM905
+_IN_HEAD = (
+    *("began", "since", "health", "reason", "failed", "alarmed", "reminder"),
+    *("snoozed", "snoozed_until", "starts", "rescheduled", "may_be_early"),
+)
 _DEFAULTS = {each.name: each.default for each in fields(Watch) if each.default is not MISSING}
 _EVENTS: dict[str, Any] = {
     kind.__name__: kind for kind in (Late, Down, Recovered, FeedLost, FeedRestored)
@@ -50,6 +54,13 @@ _DETAILS = {
 _GAPS = struct.Struct("<Bddddqdddddd")
 _fields_of_gaps = attrgetter(*(each.name for each in fields(Gaps)))
 _MICROSECOND = timedelta(microseconds=1)
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "last_seen": to_datetime,
+    "started": to_datetime,
+    "silent_for": _MICROSECOND.__mul__,
+    "down_for": _MICROSECOND.__mul__,
+    "previous": Health,
+}
 
 
 class HeadText(NamedTuple):
@@ -78,14 +89,19 @@ class Common:
         return cls(options, [0] * len(options), feed)
 
     def basis_of(self, watch: Watch) -> str:
-        """Return what a key's state rests on: the options, and whether the feed is lost."""
-        return f"{self._digest}:held" if watch.is_held else self._digest
+        """Return what a key's state rests on: the options, and whatever may hold its alarm."""
+        return self._held_basis if watch.is_held else self._digest
 
     @property
     def current_bases(self) -> set[str]:
         """A key that has any other basis is behind, and any process that sees so runs the rule."""
-        held = [f"{self._digest}:held"] if self.feed.watch.health is Health.DOWN else []
-        return {self._digest, *held}
+        return {self._digest, self._held_basis}
+
+    @cached_property
+    def _held_basis(self) -> str:
+        """It changes when the feed comes back, and with each snooze of all keys."""
+        holds = self.feed.restored_at, self.feed.watch.snoozed
+        return f"{self._digest}:{zlib.crc32(dumps(holds).encode()):x}"
 
     @cached_property
     def _digest(self) -> str:
@@ -128,9 +144,9 @@ def encode(watch: Watch, tag: str, basis: str, **extras: Any) -> str:
     if watch.health in (Health.LATE, Health.DOWN) or watch.settings.slots:
         data["seen"] = watch.seen  # so that a copy knows the event that stands, and the slot
     if any(watch.settings):
-        timeout, late_after, slots = watch.settings
+        timeout, late_after, slots, max_duration = watch.settings
         schedule = slots and [slots.timetable.to_json(), zone_to_json(slots.zone)]
-        data["settings"] = timeout, late_after, schedule
+        data["settings"] = timeout, late_after, schedule, max_duration
     kind = PLAIN if watch.heartbeat_kind == PLAIN else CAREFUL  # a store can't learn by itself
     return f"{kind} {tag} {basis} {dumps(data | extras)}"
 
@@ -143,6 +159,7 @@ def decode(state: str) -> Watch:
 def _as_watch(data: dict[str, Any]) -> Watch:
     watch = Watch(heard=0, **{n: data[n] for n in (*_IN_HEAD, "seen") if n in data})
     watch.health = Health(watch.health)
+    watch.starts = tuple(Instant(*start) for start in watch.starts)
     if "settings" in data:
         watch.settings = _as_settings(*data["settings"])
     return watch
@@ -186,9 +203,11 @@ def _seen_ms(watch: Watch) -> int:
     return watch.seen // MILLISECOND_NS if watch.seen and watch.seen > 0 else 0
 
 
-def _as_settings(timeout: int, late_after: int, schedule: list[Any] | None) -> Settings:
+def _as_settings(
+    timeout: int, late_after: int, schedule: list[Any] | None, max_duration: int = 0
+) -> Settings:
     slots = schedule and Slots(Timetable.from_json(schedule[0]), zone_from_json(schedule[1]) or UTC)
-    return shared_settings(timeout, late_after, slots or None)
+    return shared_settings(timeout, late_after, slots or None, max_duration)
 
 
 def encode_common(common: Common) -> str:
@@ -211,10 +230,11 @@ def decode_common(state: str) -> Common | None:
 
 def encode_event(event: Any) -> dict[str, Any]:
     data = {name: getattr(event, name) for name in _DETAILS[type(event)]}
-    if event.last_seen:
-        data["last_seen"] = timestamp("last_seen", event.last_seen)
-    if "silent_for" in data:
-        data["silent_for"] //= _MICROSECOND
+    for name, value in data.items():
+        if isinstance(value, datetime):
+            data[name] = timestamp(name, value)
+        elif isinstance(value, timedelta):
+            data[name] = value // _MICROSECOND
     return data | {"event": type(event).__name__}
 
 
@@ -238,10 +258,7 @@ def restate_alarm(key: str, known: Known) -> str:
 def decode_event(key: Any, data: dict[str, Any], id: int | None) -> tuple[Any, str | None]:
     """Return an event, and the group for which alone format 2 may have logged it."""
     kind, group = _EVENTS[data.pop("event")], data.pop("group", None)
-    if data["last_seen"] is not None:
-        data["last_seen"] = to_datetime(data["last_seen"])
-    if "silent_for" in data:
-        data["silent_for"] *= _MICROSECOND
-    if "previous" in data:
-        data["previous"] = Health(data["previous"])
+    for name, value in data.items():
+        if name in _DECODERS and value is not None:
+            data[name] = _DECODERS[name](value)
     return kind(key, **{"id": id} | data), group

@@ -10,7 +10,7 @@ from .._board import standing_of
 from .._events import Health
 from .._rules import DECLARE, FEED, HEARTBEAT, WatchChange, new_feed, step_feed
 from .._settings import USUAL, Options
-from .._state import FeedWatch, Watch
+from .._state import LONG_AGO, FeedWatch, Instant, Watch
 from . import layout
 from .layout import PART, Common, StoreTimes
 
@@ -22,6 +22,7 @@ STAMPED: dict[Any, str] = {
     WatchChange.forget: "f",
 }
 FORGOTTEN, EXPECTED = STAMPED[WatchChange.forget], STAMPED[WatchChange.expect]
+SNOOZED = STAMPED[WatchChange.snooze]
 
 
 def overtakers(call: Any) -> tuple[str, ...]:
@@ -64,7 +65,7 @@ def run_feed(case: Case, own: Options, lost: str) -> Update:
     """`own` are the options to store if there are none, and neither `lost` nor an input has any."""
     times, common = StoreTimes(case.time), layout.decode_common(case.known.state)
     inputs = _load(case, common.feed.watch, times) if common else case.inputs
-    events, heard = [], []
+    events, calls, removals = [], [], {}
     if old := layout.decode_common(lost):
         # Each option goes in again with the stamp that it had, so that a later change stands.
         stamped = zip(old.declared_us, old.options._asdict().items(), strict=True)
@@ -73,16 +74,20 @@ def run_feed(case: Case, own: Options, lost: str) -> Update:
         if not common:
             common = Common.undeclared(old.options, FeedWatch(old.feed.watch))
             events = _resume(FEED, old.feed.watch, times)
-    common = common or Common.undeclared(own, new_feed(times.now, times.wall_now))
-    for made_us, (call, argument) in inputs:
-        if call is WatchChange.heartbeat:
-            heard.append(times.when(made_us))
         else:
-            events += _declare(common, argument, made_us, times)
-    events += step_feed(common.feed, common.options, times, times.now, heard)
+            _restore_snooze(case, common.feed.watch, old.feed.watch, times)
+    common = common or Common.undeclared(own, new_feed(times.now, times.wall_now))
+    for made_us, input in inputs:
+        if input[0] == DECLARE:
+            events += _declare(common, input[1], made_us, times)
+        elif not _is_overtaken(case, made_us, input[0]):
+            calls.append((input, *times.when(made_us)))
+            if name := STAMPED.get(input[0]):
+                removals[name] = made_us
+    events += step_feed(common.feed, common.options, times, times.now, calls)
     items = [layout.encode_event(event) for event in events]
     state = layout.encode_common(common)
-    update = _update(case, state, common.feed.watch, common.options.feed_timeout, items, {})
+    update = _update(case, state, common.feed.watch, common.options.feed_timeout, items, removals)
     return update._replace(pauses=common.options.pauses)
 
 
@@ -104,9 +109,10 @@ def _declare(common: Common, changes: Any, made_us: int, times: StoreTimes) -> l
     if bool(options.feed_timeout) != bool(common.options.feed_timeout):
         # A feed that is no longer watched can't stay lost, and one that newly is counts from now.
         if common.feed.watch.health is Health.DOWN:
-            now = times.now, times.wall_now
+            now = HEARTBEAT, times.now, times.wall_now
             events = step_feed(common.feed, common.options, times, times.now, [now])
-        common.feed.watch = Watch(times.wall_now, times.wall_now, times.now)
+        old, new = common.feed.watch, Watch(times.wall_now, times.wall_now, times.now)
+        new.snoozed, new.snoozed_until, common.feed.watch = old.snoozed, old.snoozed_until, new
     if options.late_after >= options.timeout:  # a shorter timeout has left no room for it
         options = options._replace(late_after=0)
     common.options = options
@@ -123,8 +129,22 @@ def _restore_key(
     if watch is None:
         return old, _resume(case.key, old, times)
     if watch.settings == USUAL and EXPECTED not in later:  # a heartbeat has brought it back first
-        watch.settings = old.settings
+        watch.settings, watch.rescheduled = old.settings, old.rescheduled
+    _restore_snooze(case, watch, old, times)
     return watch, []
+
+
+def _restore_snooze(case: Case, watch: Watch, old: Watch, times: StoreTimes) -> None:
+    """Give a watch that came back by another way its old snooze, unless it has had one since."""
+    if watch.snoozed == LONG_AGO and SNOOZED not in case.removals:
+        _carry_snooze(watch, old, times)
+
+
+def _carry_snooze(watch: Watch, old: Watch, times: StoreTimes) -> None:
+    """The old moments are of a time that was lost with the data, so the wall time decides."""
+    watch.snoozed, watch.snoozed_until = old.snoozed, old.snoozed_until
+    if old.snoozed_until is not None:
+        watch.snoozed = times.now + old.snoozed_until - times.wall_now
 
 
 def _resume(key: Any, watch: Watch, times: StoreTimes) -> list[Any]:
@@ -134,6 +154,8 @@ def _resume(key: Any, watch: Watch, times: StoreTimes) -> list[Any]:
     """
     now = watch.heard = times.now
     watch.failed, watch.alarmed = min(watch.failed, now), min(watch.alarmed, now)
+    watch.starts = tuple(Instant(now, start.wall) for start in watch.starts)
+    _carry_snooze(watch, watch, times)
     return [event] if (event := standing_of(key, watch).event) else []
 
 
