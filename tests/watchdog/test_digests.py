@@ -4,9 +4,10 @@ import asyncio
 import subprocess
 import sys
 import threading
+from datetime import timedelta
 
 import pytest
-from support import START, wait_until
+from support import START, at, wait_until
 
 from timeoutmap import DataLost, InvalidType, InvalidValue, Retry
 from timeoutmap._stores import open_store
@@ -248,6 +249,28 @@ def test_the_viewer_shows_a_groups_lag_and_a_retired_one_can_be_removed(
 
 
 # The message.
+
+
+def test_the_message_counts_and_gives_reasons_and_durations():
+    events = (
+        Down("hung", last_seen=START, started=at(DAY - 3 * 3600)),
+        Down("missed", last_seen=START),
+        Down("new"),
+        Down(("site", 7), reason="no disk\n", reminder=1),
+        Recovered("pump", down_for=timedelta(minutes=9)),
+        FeedLost(last_seen=at(DAY - 30)),
+        FeedRestored(silent_for=timedelta(seconds=45)),
+    )
+    assert str(Digest(events, 4, made=at(DAY))).splitlines() == [
+        "3 went down, 1 still down, 1 recovered, feed lost, feed restored; 4 down now",
+        "hung is down: it started 3 h ago, and has not finished",
+        "missed is down: nothing heard for 24 h",
+        "new is down: never heard from",
+        "('site', 7) is still down: no disk",
+        "pump recovered after 9 min down",
+        "The feed is lost: nothing heard for 30 s",
+        "The feed is back after 45 s of silence",
+    ]
 
 
 def test_the_message_is_short_and_harmless_and_has_no_secret():

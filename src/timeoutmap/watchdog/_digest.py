@@ -48,14 +48,13 @@ class Digest(Generic[K_co]):
         key = _harmless(event.key)
         key = key if len(key) <= _LONGEST_KEY else f"{key[:_LONGEST_KEY]}…"
         if isinstance(event, Recovered):
-            down_for = getattr(event, "down_for", event.silent_for)
-            return f"{key} recovered after {roughly(down_for.total_seconds())} down"
+            return f"{key} recovered after {roughly(event.down_for.total_seconds())} down"
         if event.reason is not None:
             why = _harmless(event.reason.strip()) or "it failed"
             # The end of a job's output is what has the error.
             why = why if len(why) <= _LONGEST_REASON else f"…{why[-_LONGEST_REASON:]}"
-        elif started := getattr(event, "started", None):
-            why = f"it started {self._since(started)} ago, and has not finished"
+        elif event.started:
+            why = f"it started {self._since(event.started)} ago, and has not finished"
         else:
             why = self._silence(event.last_seen)
         return f"{key} is {still}down: {why}"
