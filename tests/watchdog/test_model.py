@@ -32,6 +32,9 @@ class Key:
     snoozed: float = -inf
     reminder: int = 0
     remind_at: float = inf
+    snoozed_until: float = -inf
+    rescheduled: int = 0
+    may_be_early: bool = True
 
     @property
     def is_down(self):
@@ -52,14 +55,21 @@ class Model:
         for _ in range(1 + pause // TICK):
             self.wall += TICK
             self.now_at[self.wall] = self.now
+        for key in self.keys.values():  # a snooze ends at a wall time
+            if key.snoozed > self.now - TICK:
+                left = key.snoozed_until - self.wall
+                key.snoozed = self.now + max(left, min(left + pause, 0))
 
     def heartbeat(self, name, age):
         key, seen = self._watch(name), self.wall - age
         heard = self.now_at[seen]
-        silence = self.now - self._silent_from(key, heard, seen)
+        waiting = range(self._slot(key, key.seen, key.may_be_early), seen + 1, MINUTE)
+        may_be_early = not (key.is_minutely and any(seen - s < key.timeout for s in waiting))
+        may_be_early = key.may_be_early if seen == key.seen else may_be_early
+        silence = self.now - self._silent_from(key, heard, seen, may_be_early)
         is_stale = silence >= key.timeout and (key.is_down or key.seen is None)
         if heard >= key.failed and (key.seen is None or seen >= key.seen) and not is_stale:
-            key.heard, key.seen, key.reason = heard, seen, None
+            key.heard, key.seen, key.reason, key.may_be_early = heard, seen, None, may_be_early
             if not (key.health == "late" and silence >= key.late_after):
                 self._come_up(name, key)
         self.look()  # the key is judged before the feed's return
@@ -70,6 +80,8 @@ class Model:
 
     def expect(self, name, timeout, late_after, is_minutely):
         key = self._watch(name)
+        if is_minutely != key.is_minutely:
+            key.rescheduled = self.wall
         key.timeout, key.is_minutely = timeout or TIMEOUT, is_minutely
         key.late_after = late_after or key.timeout * LATE_AFTER // TIMEOUT
 
@@ -79,7 +91,7 @@ class Model:
 
     def snooze(self, name, span):
         if (key := self.keys.get(name)) and (span or key.snoozed > self.now):
-            key.snoozed = self.now + span
+            key.snoozed, key.snoozed_until = self.now + span, self.wall + span
 
     def forget(self, name):
         self.keys.pop(name, None)
@@ -109,7 +121,7 @@ class Model:
                     self._go_down(name, key, down)
 
     def start(self, key):
-        start = self._silent_from(key, key.heard, key.seen)
+        start = self._silent_from(key, key.heard, key.seen, key.may_be_early)
         for lost, restored in self.outages:
             if start < restored and lost <= max(start + key.timeout, key.snoozed):
                 start = restored
@@ -132,10 +144,14 @@ class Model:
     def _watch(self, name):
         return self.keys.setdefault(name, Key(self.wall, self.now))
 
-    def _silent_from(self, key, heard, seen):
+    def _slot(self, key, seen, may_be_early):
+        answered = 0 if seen is None else seen + may_be_early * MINUTE // 10
+        return (max(answered, key.rescheduled) // MINUTE + 1) * MINUTE
+
+    def _silent_from(self, key, heard, seen, may_be_early):
         if not key.is_minutely:
             return heard
-        slot = ((key.began if seen is None else seen + MINUTE // 10) // MINUTE + 1) * MINUTE
+        slot = self._slot(key, seen, may_be_early)
         return self.now_at.get(slot, self.now + slot - self.wall)
 
     def _come_up(self, name, key):
