@@ -119,6 +119,8 @@ class KeysSubject:
         # A write of a group's records leaves the map as it is.
         before, self._meta = self._meta, self._read_meta() if wrote else self._meta
         self.model.on_transaction(member, wrote=self._meta != before)
+        if _claim_in(self._meta) != _claim_in(before):
+            self.model.on_claim()
         if any(map(member.process.suffers, ("cut off", "losing replies", "frozen"))):
             self.model.on_harm()
         if wrote:
@@ -172,6 +174,10 @@ class KeysSubject:
 
     def _on_unreadable(self, id, error):
         self.world.require(False, f"line {id} of {self.name}'s log is unreadable: {error}")
+
+
+def _claim_in(meta):
+    return [json.loads(text)["claimed_until"] for (text,) in meta or ()]
 
 
 class MapSubject(KeysSubject):

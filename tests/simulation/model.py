@@ -6,6 +6,7 @@ from math import inf
 POLL = 0.11  # a process polls at least every 100 ms, so a longer wait may be a pause
 GATHER = 0.03  # a buffered write waits for 20 ms at most
 SLACK = 0.25  # an alarm may need a poll to find it, and another to decide it
+CLAIM = 0.21  # due keys are left for this long to the poll that found them, whose reply may be lost
 FREE_PAUSES = 3
 
 
@@ -93,7 +94,7 @@ class KeysModel:
     def __init__(self, world, name, keys, timeout, forgives, heals):
         self._world, self._name, self._timeout, self._heals = world, name, timeout, heals
         self.time, self.keys = MapTime(world, timeout, forgives), {key: Key(key) for key in keys}
-        self._lost_at = -inf
+        self._lost_at = self._claimed_at = -inf
         self._polls_since_loss, self._steps_known = {}, {}  # by member
         self._last_member, self._harmed_at = None, -inf
 
@@ -118,6 +119,9 @@ class KeysModel:
             self.on_harm()
         self._last_member = member
 
+    def on_claim(self):
+        self._claimed_at = self._world.now
+
     def on_harm(self):
         """Something worse than slowness has happened."""
         self._harmed_at = self._world.now
@@ -135,7 +139,8 @@ class KeysModel:
                 key.awaits_healing, key.is_owed_an_alarm = False, True
                 key.silent_since = self._world.now
             self._note_sent(key, member)
-            self._check_not_overdue(key)
+            if self._world.now - self._claimed_at > CLAIM:
+                self._check_not_overdue(key)
 
     def on_alarm(self, name):
         key = self.keys[name]
