@@ -1,6 +1,7 @@
 """A store in format 1 or 2, written by the code that had that format, opens whole."""
 
 import json
+import re
 import subprocess
 import textwrap
 from contextlib import closing, suppress
@@ -470,7 +471,8 @@ def test_a_watchdog_opens_whole_and_its_group_resumes(store):
     assert dump(store) == before
     clock, paged = ManualClock(datetime.now(UTC)), []
     with Watchdog(store=store, clock=clock, **options) as fleet:
-        assert ascii(sorted(fleet.watched().items())) == watched
+        now = ascii(sorted(fleet.watched().items()))
+        assert re.sub(r", started=None, schedule=(None|<.*?>)", "", now) == watched
         with StoreView(store) as view:
             assert {each.key for each in view.keys("fleet", status="down").keys} == {"paged", LONG}
         assert healths == look() == {key: each.health for key, each in fleet.watched().items()}

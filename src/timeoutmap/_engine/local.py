@@ -50,6 +50,9 @@ class Rule(Protocol[S]):
         No timer is due.
         """
 
+    def held(self) -> Iterable[Hashable]:
+        """Return the keys that may be waiting for a wall time, and so need a step after a pause."""
+
     def describe(self, key: Hashable, state: S) -> Any:
         """Return what a caller who looks the key up is told."""
 
@@ -160,6 +163,12 @@ class StateTable(Generic[S]):
     def describe(self, topics: tuple[Hashable, ...]) -> Batch[Any]:
         rule, states = self._rule, self.deadlines.values
         return self._view.describe(topics, lambda key: rule.seen_ns(states[key]))
+
+    def after_pause(self) -> None:
+        now = self.pacer.timeline.now()
+        for key in self._rule.held():
+            self.deadlines.set(key, now, now)
+            self.pacer.note_deadline(now)
 
     def repair(self) -> None:
         if self._changing:

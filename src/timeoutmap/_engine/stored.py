@@ -83,7 +83,9 @@ class StoredRunner(Generic[V]):
 
     def write(self, key: Hashable, input: Input) -> None:
         runtime, rule, outbox = self._runtime, self._rule, self._stored.outbox
-        text, input = encode_key(key, rule.key_name), rule.encode(input)
+        is_shared = key is None and rule.shared_key  # no caller's key can be `None` then
+        text = rule.shared_key if is_shared else encode_key(key, rule.key_name)
+        input = rule.encode(input)
         made_ns, view, max_keys = (
             self._read_clock(),
             self._replica.announcer.view,

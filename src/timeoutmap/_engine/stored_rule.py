@@ -169,6 +169,9 @@ class StoredRule(Protocol):
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
         """The shared key may have changed. Return the keys that need a run for that."""
 
+    def held(self, keys: dict[str, Known]) -> Iterable[str]:
+        """Return the keys that may be waiting for a wall time, and so need a run after a pause."""
+
     # Making a copy, at the start or after a gap.
 
     def recover(self, before: dict[str, Known], is_lost: bool) -> Iterable[str]:

@@ -97,6 +97,7 @@ class Writer:
     def __init__(self, steps: Steps, rule: StoredRule) -> None:
         self._is_behind = False  # whether a key has been left for a later try
         self._steps, self._rule = steps, rule
+        self._stalls = 0
 
     def attach(self, stored: StoredKeys, replica: Replica) -> None:
         """These two can be made only after the outbox, which needs the writer."""
@@ -149,6 +150,9 @@ class Writer:
     def sweep(self, claims: bool = False) -> Swept:
         self._steps.note_timeout(self._rule.longest_ns)
         swept = self._steps.sweep(claims)
+        if swept.stalls != self._stalls and self._replica.exists:
+            self._stalls = swept.stalls
+            self._replica.affected |= dict.fromkeys(self._rule.held(self._replica.keys))
         due: dict[str, list[str]] = {}  # the names of each key's parts that are due
         for row_key in swept.due:
             key, is_part, name = row_key.partition(SEPARATOR)
@@ -164,9 +168,7 @@ class Writer:
         self._settle(affected, {}, meanwhile=self._stored.keep_up, tries=1)
         if not count:
             return swept
-        if (
-            len(pending) + len(affected) == count
-        ):  # none was settled, so the caller mustn't come back at once
+        if len(pending) + len(affected) == count:  # then the caller mustn't come back at once
             return swept._replace(due=[], wait=1 if swept.due else swept.wait)
         self._stored.keep_up()
         return self._steps.sweep()._replace(due=swept.due)  # the log and the next deadline moved

@@ -35,6 +35,9 @@ class Table(Protocol):
     def describe(self, topics: tuple[Hashable, ...]) -> Batch[Any]:
         """Return the events that lead from nothing to the present state."""
 
+    def after_pause(self) -> None:
+        """Hear that a pause has been forgiven, which has brought each wall time nearer."""
+
     def repair(self) -> None: ...
 
 
@@ -68,6 +71,7 @@ class Sweeper:
     def __init__(self, runtime: Runtime[Any], table: Table) -> None:
         self._runtime, self._table = runtime, table
         self._lock, self._deadlines, self._pacer = runtime.lock, table.deadlines, table.pacer
+        self._stalls = 0
         runtime.attach(self, follower=self)
 
     def is_calm(self) -> bool:
@@ -87,6 +91,11 @@ class Sweeper:
         for key, stamp in deadlines.stamps.items():
             assert pacer.calm_until <= stamp + deadlines.timeout_of(key) + pacer.timeline.lost_ns
 
+    def _note_pauses(self) -> None:
+        if self._stalls != (stalls := self._pacer.timeline.stalls):
+            self._stalls = stalls
+            self._lock.run(self._table.after_pause)
+
     # The `Source` protocol.
 
     def poll(self) -> float | None:
@@ -94,12 +103,14 @@ class Sweeper:
             self._runtime.loop_watch.ping(weakly(self._extend))
         else:
             self._extend()
+        self._note_pauses()
         ends = perf_counter() + _POLL_SECONDS
         while (delay := self._lock.run(self._poll_some)) == YIELD_SECONDS and perf_counter() < ends:
             pass
         return delay
 
     async def catch_up(self, waiter: Waiter) -> int:
+        self._note_pauses()
         now, total, steps = self._pacer.timeline.now(), 0, 0
         while (count := self._lock.run(self._sweep_some, now)) is not None:
             total, steps = total + count, steps + 1

@@ -262,6 +262,9 @@ class KeyTable(Generic[K, V]):
         copy = self.deadlines.copy()
         return _as_joins(copy, self._timeline), len(copy.stamps)
 
+    def after_pause(self) -> None:
+        pass
+
     def repair(self) -> None:
         self.promised.clear()
 

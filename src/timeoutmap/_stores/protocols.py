@@ -213,6 +213,7 @@ class Swept(NamedTuple):
     wait: int | None  # until the next deadline, or less
     clock_us: int
     is_pausing: bool
+    stalls: int
 
 
 OVERTAKEN = Row("", 0, 0, "")

@@ -52,6 +52,9 @@ class PresenceRule:
     def seen_ns(self, state: Person) -> int:
         return self._wall_ns(state.seen or 0)
 
+    def held(self) -> tuple[()]:
+        return ()
+
     def mend(self, key: Hashable, state: Person, now: int) -> list[Any]:
         change = Transition(key, state, self._timing, self._wall_ns)
         change.now = now

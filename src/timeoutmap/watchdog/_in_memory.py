@@ -95,6 +95,9 @@ class WatchdogRule:
                 return False
         return True
 
+    def held(self) -> list[Hashable]:
+        return [FEED, *self._held] if self._feed.watch.is_held else [*self._held]
+
     def seen_ns(self, state: Watch) -> int:
         return self._timeline.wall(state.heard)
 

@@ -1,5 +1,6 @@
 """`Watchdog` as its users see it."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor
 from datetime import datetime
@@ -195,7 +196,9 @@ class Watchdog(Service, Generic[K]):
         """
         if not isinstance(reason, str):
             raise InvalidType(f"reason must be a str, not {brief(reason)}")
-        self._runner.write(_check(key), (WatchChange.fail, reason[-LONGEST_REASON:]))
+        if len(reason) > LONGEST_REASON:  # what the cut leaves of a password couldn't be masked
+            reason = re.sub(r"^[^\s/]*@", "@", reason[-LONGEST_REASON:])
+        self._runner.write(_check(key), (WatchChange.fail, reason))
 
     def snooze(self, key: K, duration: Duration) -> None:
         """Hold back a watched key's alarms for a while, after which any that is due comes.

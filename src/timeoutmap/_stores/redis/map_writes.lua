@@ -264,7 +264,7 @@ function steps.sweep(claims)
   if #due > 0 or not is_current or back > 0 or running_out or must_forget() then
     save(#due == 0 and (not wait or wait >= IDLE_AFTER_MS))
   end
-  return {concat(due, '\n'), meta.last, wait and int(wait) or '', clock_us, is_pausing}
+  return {concat(due, '\n'), meta.last, wait and int(wait) or '', clock_us, is_pausing, resumed.stalls or meta.stalls or 0}
 end
 
 return finish()

@@ -153,10 +153,10 @@ class RedisKeys:
         return Applied(clock_us, now, answers, set(map(int, rest[0].split())))
 
     def sweep(self, pace: Pace, claims: bool = False) -> Swept:
-        due, last, wait, clock_us, is_pausing = self._write("sweep", SHRINKS, pace, int(claims))
-        return Swept(
-            split_lines(due), last, int(wait) if wait else None, clock_us, bool(is_pausing)
-        )
+        reply = self._write("sweep", SHRINKS, pace, int(claims))
+        due, last, wait, clock_us, pausing, stalls = reply
+        wait_ms = int(wait) if wait else None
+        return Swept(split_lines(due), last, wait_ms, clock_us, bool(pausing), stalls)
 
     def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found:
         *time, text, stamps = self._read("look", "\n".join(keys), "\n".join(removals))

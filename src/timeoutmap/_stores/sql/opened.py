@@ -48,7 +48,8 @@ class OpenMap:
         return None if deadline is None else self.time.due_at(deadline) - self.time.now
 
     def as_swept(self, due: list[str], wait: int | None) -> Swept:
-        return Swept(due, self.meta.last, wait, self.time.clock_us, self.time.is_pausing)
+        time = self.time
+        return Swept(due, self.meta.last, wait, time.clock_us, time.is_pausing, time.stalls)
 
     def claim_left(self, name: str, deadline: int) -> int:
         """Return for how long the batch that begins with a key is still another's."""

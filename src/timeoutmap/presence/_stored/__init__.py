@@ -160,6 +160,9 @@ class StoredPresence:
             if not (isinstance(event, DeviceTimedOut) and encode_name(event.device) in wronged)
         ], True
 
+    def held(self, keys: dict[str, Known]) -> Iterable[str]:
+        return ()
+
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
         return ()
 

@@ -183,6 +183,10 @@ class StoredWatchdog:
             return ()
         return [key for key, each in keys.items() if self._is_behind(key, each.head)]
 
+    def held(self, keys: dict[str, Known]) -> Iterable[str]:
+        held = [key for key, each in keys.items() if layout.HELD in _basis_in(each.head)]
+        return [FEED_KEY, *held] if self.options.feed_timeout else held
+
     def recover(self, before: dict[str, Known], is_lost: bool) -> Iterable[str]:
         if is_lost:
             # The feed goes first, since the others are to be decided on its options.
@@ -205,6 +209,10 @@ class StoredWatchdog:
 
     def _is_behind(self, key: str, head: str) -> bool:
         """Return whether a key was decided on before the options, groups or feed were as now."""
-        words = head.split(" ", 4) if self._bases and key != FEED_KEY else []
-        # The tokens come before the `HeadText`, so the basis is the fourth word.
-        return len(words) > 3 and words[3] not in self._bases
+        basis = _basis_in(head) if self._bases and key != FEED_KEY else ""
+        return bool(basis) and basis not in self._bases
+
+
+def _basis_in(head: str) -> str:
+    """The tokens come before the `HeadText`, so the basis is the fourth word."""
+    return "".join(head.split(" ", 4)[3:4])

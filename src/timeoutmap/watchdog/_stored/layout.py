@@ -36,6 +36,7 @@ from .._state import CAREFUL, LONG_AGO, PLAIN, FeedWatch, Instant, Watch
 
 FEED_KEY, PART = "null", "t"
 OF_PART = SEPARATOR + PART
+HELD = ":"  # only the basis of a key whose alarm is held has this
 
 _IN_HEAD = (
     *("began", "since", "health", "reason", "failed", "alarmed", "reminder"),
@@ -101,7 +102,7 @@ class Common:
     def _held_basis(self) -> str:
         """It changes when the feed comes back, and with each snooze of all keys."""
         holds = self.feed.restored_at, self.feed.watch.snoozed
-        return f"{self._digest}:{zlib.crc32(dumps(holds).encode()):x}"
+        return f"{self._digest}{HELD}{zlib.crc32(dumps(holds).encode()):x}"
 
     @cached_property
     def _digest(self) -> str:
