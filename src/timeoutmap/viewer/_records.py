@@ -147,6 +147,17 @@ class EventPage:
 
 
 @dataclass(frozen=True, slots=True)
+class OutageInfo:
+    """A time for which a watched key was down."""
+
+    began: datetime
+    ended: datetime | None
+    """When the key was heard again, or forgotten. `None` if it is still down."""
+    reason: str | None
+    """The first that `fail` gave in that time, masked. `None` if there was only silence."""
+
+
+@dataclass(frozen=True, slots=True)
 class RunInfo(PastRun):
     """An entry of a job's history, with its error masked."""
 

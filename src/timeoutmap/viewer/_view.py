@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any, Self
 
 from .._core.errors import DataLost, InvalidValue, brief
 from .._core.logger import log
 from .._stores import StoreAddress, open_store
-from .._stores.codec import UNREADABLE, check_name, decode_key
+from .._stores.codec import UNREADABLE, check_name, decode_key, encode_key
 from .._stores.protocols import NoSuchFile, Records, Store, StoreMissing, Summary
 from ..schedule import Job
 from ..schedule._stored.records import SPACE
@@ -16,6 +17,7 @@ from ..shared._groups import count_parked, group_space, parked_keys, read_place
 from ._jobs import FoundJob, find_jobs, ids_by_state, job_page
 from ._keys import MapReader, Search, bad_position, key_page, reader_for
 from ._log import event_page
+from ._outages import find_outages
 from ._records import (
     JOB_STATES,
     TROUBLE_KINDS,
@@ -27,6 +29,7 @@ from ._records import (
     JobSetInfo,
     KeyPage,
     MapInfo,
+    OutageInfo,
     Overview,
     Trouble,
 )
@@ -116,6 +119,13 @@ class StoreView:
     def events(self, name: str, limit: int = 10) -> list[EventInfo]:
         """Return a map's latest events, newest first."""
         return self.log(name, limit=limit).events[:limit] if limit and self._find(name) else []
+
+    def outages(self, name: str, key: object, limit: int | None = None) -> list[OutageInfo]:
+        """Return the outages of a watchdog's key, newest first, as far back as the log goes."""
+        reader = self._reader(name)
+        if (kind := reader.summary.terms.kind) != "watchdog":
+            raise InvalidValue(f"{name!r} is a {kind}, and only a watchdog's keys have outages")
+        return list(islice(find_outages(reader, encode_key(key)), limit))
 
     # Jobs.
 

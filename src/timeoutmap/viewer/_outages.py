@@ -1,0 +1,79 @@
+"""A watched key's outages, pieced together from the log.
+
+Each of the key's lines says that it was down, or wasn't, at some time. A run of those that say
+"down" is one outage, however many reminders and further failures it holds.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from itertools import groupby
+from typing import NamedTuple
+
+from .._core.durations import MICROSECOND_NS, to_datetime
+from .._core.masking import masked
+from .._engine.stored_rule import Change, Known
+from .._stores.codec import UNREADABLE
+from .._stores.log import ignore, lines
+from .._stores.protocols import BATCH
+from ..watchdog import Down, Health, Recovered
+from ..watchdog._stored import layout
+from ._keys import MapReader
+from ._records import OutageInfo
+
+
+class _Sighting(NamedTuple):
+    is_down: bool
+    time: datetime
+    reason: str | None = None
+
+
+def find_outages(reader: MapReader, stored_key: str) -> Iterator[OutageInfo]:
+    """Yield the newest first, and read the log only as far back as the caller goes."""
+    ended = None
+    for is_down, run in groupby(_sightings(reader, stored_key), lambda each: each.is_down):
+        oldest_first = list(run)[::-1]
+        if is_down:
+            began = min(each.time for each in oldest_first)
+            reason = next((masked(each.reason) for each in oldest_first if each.reason), None)
+            yield OutageInfo(min(began, ended or began), ended, reason)
+        else:
+            ended = oldest_first[0].time
+
+
+def _sightings(reader: MapReader, stored_key: str) -> Iterator[_Sighting]:
+    """Yield the newest first."""
+    # The log lacks an outage that is older than it is, or that no process has announced yet.
+    for now in reader.describe([stored_key], "down"):
+        if now.since:
+            yield _Sighting(True, now.since, now.reason)
+    last = reader.summary.last
+    while entries := reader.keys.tail(BATCH, last):
+        for entry in entries:
+            if f"\t{stored_key}\t" not in entry.text:  # parsing costs far more than looking does
+                continue
+            logged = to_datetime(entry.last * MICROSECOND_NS)  # ids start from the clock
+            for line in reversed([each for each in lines(entry, ignore) if each.key == stored_key]):
+                with suppress(*UNREADABLE):
+                    yield from _sightings_in(Change.decode(line.value), logged)
+        last = entries[-1].previous
+
+
+def _sightings_in(change: Change, logged: datetime) -> Iterator[_Sighting]:
+    """Yield the state that a change left, and then its events, since one may undo another.
+
+    An alarm may be logged long after its deadline, so `logged` serves only for want of better.
+    """
+    if change.head:
+        watch = layout.decode(Known(change.head).state)
+        yield _Sighting(watch.shown is Health.DOWN, to_datetime(watch.since), watch.reason)
+    else:  # the key was forgotten
+        yield _Sighting(False, logged)
+    for item in reversed(json.loads(change.note or "[]")):
+        match layout.decode_event(None, item, None)[0]:
+            case Down(reason=reason):
+                yield _Sighting(True, logged, reason)
+            case Recovered(previous=Health.DOWN, last_seen=datetime() as seen, down_for=down_for):
+                yield _Sighting(False, seen)
+                yield _Sighting(True, seen - down_for)
