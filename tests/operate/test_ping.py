@@ -2,20 +2,24 @@
 
 import http.client
 import signal
+import socket
 import subprocess
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from urllib.parse import quote
 
 import pytest
 import uvicorn
+from healthchecks_decorator import healthcheck
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 from support import PATIENCE, ROOT, free_port, program, wait_until
 
 from timeoutmap import InvalidValue
+from timeoutmap._cli.web import open_listener
 from timeoutmap.watchdog import Health, Watchdog
 from timeoutmap.web import _ping, create_ping_app
 
@@ -32,6 +36,10 @@ def ask(url, path, body=None, method=None, authorization=f"Bearer {TOKEN}", **he
         )
         with connection.getresponse() as response:
             return response.status
+
+
+def own(key, name="default", token=TOKEN):
+    return _ping.own_path(name, key, token)
 
 
 def expecting(store, *keys):
@@ -78,6 +86,7 @@ def test_the_store_has_each_ping_that_got_200(cli, store):
             path = f"/fail/{quote(key, safe='')}"
             assert (ask(url, path, method="POST"), dog.get(key).health) == (200, Health.DOWN)
     assert ask(url, f"/ping/a?token={TOKEN}", authorization=f"Bearer {TOKEN}x") == 401
+    assert ask(url, own("a").replace("/a", "/b")) == 404
     server.send_signal(signal.SIGINT)
     assert [text.strip() for text in server.communicate()] == ["", ""]
 
@@ -88,6 +97,7 @@ def test_the_body_of_a_failure_is_its_reason(mount, sqlite_url):
         "\ufeffdisk <b>\r\nfüll\r\n".encode(): "disk <b>\r\nfüll",
         b"\xa9 cut": "\ufffd cut",
         b"\xff" * 10_000: "\ufffd" * 4096,
+        b"copied\n" * 5000 + "🔥".encode() * 4096 + b"\n": "🔥" * 4096,
     }
     with expecting(sqlite_url, "a") as dog:
         url, events = mount(sqlite_url), dog.events()
@@ -96,18 +106,103 @@ def test_the_body_of_a_failure_is_its_reason(mount, sqlite_url):
             assert (ask(url, "/ping/a", b"ignored"), next(events).previous) == (200, Health.DOWN)
 
 
+def test_a_client_for_healthchecks_works_as_it_is(cli, store, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with expecting(store, "backup") as dog:
+        url = listen(cli, store)[1] + cli("watchdog", "url", "backup").strip()
+
+        @healthcheck(url=f"{url}?create=1", send_start=True)
+        def job(divisor):
+            assert dog.get("backup").started
+            return 1 / divisor
+
+        job(1)
+        assert (dog.get("backup").health, dog.get("backup").started) == (Health.UP, None)
+        with pytest.raises(ZeroDivisionError):
+            job(0)
+        assert dog.get("backup").health is Health.DOWN
+
+
+def test_what_follows_the_key_in_its_own_url_says_what_happened(mount, sqlite_url):
+    steps = [
+        ("GET", "/log", Health.NEW, None, False),
+        ("HEAD", "", Health.UP, None, False),
+        ("POST", "/start?rid=1", Health.UP, None, True),
+        ("POST", "/log", Health.UP, None, True),
+        ("GET", "/255", Health.DOWN, "ended with status 255", False),
+        ("GET", "/0", Health.UP, None, False),
+        ("HEAD", "/fail", Health.DOWN, "reported a failure", False),
+        ("GET", "/", Health.UP, None, False),
+    ]
+    with expecting(sqlite_url, "a") as dog:
+        url = mount(sqlite_url)
+        for method, ending, *wanted in steps:
+            assert ask(url, own("a") + ending, method=method, authorization=None) == 200
+            now = dog.get("a")
+            assert [now.health, now.reason, bool(now.started)] == wanted, ending
+        assert (ask(url, "/start/a"), bool(dog.get("a").started)) == (200, True)
+
+
+def test_the_secret_decides_where_the_key_ends(mount, sqlite_url):
+    keys = ["a", "a/fail", "a/1", "a/", "ping", "../x", "two words", "a%2Fb", "zoë?#+"]
+    with expecting(sqlite_url, *keys) as dog:
+        url = mount(sqlite_url)
+        for count, key in enumerate(keys, 1):
+            assert ask(url, own(key), authorization=None) == 200
+            assert set(dog.watched(Health.UP)) == set(keys[:count])
+        assert ask(url, own("a/fail") + "/1", b"no disk") == 200
+        assert {k: v.reason for k, v in dog.watched(Health.DOWN).items()} == {"a/fail": "no disk"}
+
+
+def test_a_url_stays_the_same_in_each_version_and_survives_tidying():
+    assert own("site/7", "jobs") == "/32a09fa62e4e2acbcae27258a74cd403/site/7"
+    assert own("../x").endswith("/..%2Fx")
+
+
+def test_the_biggest_log_counts_and_takes_little_memory(mount, sqlite_url):
+    log = b"the disk is full".rjust(10_000_000, b".")
+    with expecting(sqlite_url, "a") as dog:
+        url = mount(sqlite_url)
+        assert ask(url, own("a"), log) == 200
+        tracemalloc.start()
+        try:
+            assert ask(url, own("a") + "/1", log) == 200
+            assert tracemalloc.get_traced_memory()[1] < 3_000_000
+        finally:
+            tracemalloc.stop()
+        assert dog.get("a").reason.endswith("...the disk is full")
+
+
+def test_a_kept_alive_connection_holds_no_reply_back():
+    with (
+        open_listener("127.0.0.1", 0) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        connection, _ = listener.accept()
+        with connection:
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
 def test_what_is_refused_changes_nothing(mount, sqlite_url):
     with expecting(sqlite_url, "a") as dog:
         url = mount(sqlite_url)
         for wrong in None, "Bearer", "Bearer hunter", "Bearer é", TOKEN, f"Basic {TOKEN}":
-            assert {ask(url, path, authorization=wrong) for path in ("/ping/a", "/fail/b")} == {401}
+            assert {ask(url, path, authorization=wrong) for path in ("/ping/a", "/start/a")} == {
+                401
+            }
         for path in "/ping/b", "/fail/b", "/ping/a%0A", "/ping/%FF", "/ping/", "/ping", "/metrics":
             assert ask(url, path) == 404, path
-        assert {ask(url, "/ping/a", method=method) for method in ("HEAD", "PUT")} == {405}
+        secret = own("a").removesuffix("/a")
+        wrong = [own("a", name="other"), own("a", token="x"), own("b").replace("/b", "/a")]
+        wrong += [secret, f"{secret[:-1]}/a", "/%C3%A9/a", own("b"), own("b") + "/log"]
+        wrong += [own("a") + end for end in ("/256", "/-1", "/ping", "/fail/0", "%0A", "/%C2%B2")]
+        for path in wrong:
+            assert ask(url, path) == 404, path
+        assert ask(url, "/ping/a", method="PUT") == 405
         assert ask(url, "/ping/" + "%C3%A9" * 251) == 414
         # Neither body ever ends, so an answer shows that the server didn't wait for all of it.
-        assert ask(url, "/fail/a", b"x", **{"Content-Length": "10001"}) == 413
-        chunk = b"2711\r\n" + b"x" * 10_001 + b"\r\n"
+        assert ask(url, "/fail/a", b"x", **{"Content-Length": "10000001"}) == 413
+        chunk = b"989681\r\n" + b"x" * 10_000_001 + b"\r\n"
         assert ask(url, "/fail/a", chunk, **{"Transfer-Encoding": "chunked"}) == 413
         assert {key: each.health for key, each in dog.watched().items()} == {"a": Health.NEW}
         assert ask(url, "/ping/a", authorization=f"bearer  {TOKEN}") == 200
@@ -164,7 +259,8 @@ def test_listen_needs_a_token_and_a_watchdog(cli, sqlite_url, token, named):
     assert (status > 0, output, errors.count("\n"), named in errors) == (True, "", 1, True)
 
 
-def test_the_nightly_job_example(cli, sqlite_url):
+@pytest.mark.parametrize("has_token", [True, False])
+def test_the_nightly_job_example(cli, sqlite_url, has_token):
     def run_job(key, *command):
         script = ROOT / "examples" / "nightly_job.sh"
         env = {**cli.env, "no_proxy": "*"}
@@ -175,8 +271,14 @@ def test_the_nightly_job_example(cli, sqlite_url):
     cli("watchdog", "expect", "backup", "--cron", "0 2 * * *", "--tz", "UTC", "--timeout", "1h")
     _, url = listen(cli, sqlite_url)
     watcher = cli.start("watch", "--name", "default")
+    if not has_token:
+        url += cli("watchdog", "url", "backup").removesuffix("/backup\n")
+        del cli.env["TIMEOUTMAP_TOKEN"]
     assert run_job("backup", "sh", "-c", "exit 3") == 3
     assert watcher.stdout.readline() == "down backup: sh ended with status 3\n"
     assert run_job("backup", "true") == 0
     assert watcher.stdout.readline() == "recovered backup\n"
+    run_job("backup", "sh", "-c", "kill $PPID")  # so that only the start is reported
+    with expecting(sqlite_url) as dog:
+        assert dog.get("backup").started
     assert run_job("typo", "true") != 0

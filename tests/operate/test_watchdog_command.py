@@ -1,7 +1,7 @@
 """The `watchdog` commands, and `watch` on a watchdog, as processes."""
 
 import json
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import pytest
 from support import free_port, wait_until
@@ -67,11 +67,55 @@ def test_a_snooze_begins_and_ends_and_a_number_finds_an_integer_key(cli, dog):
     dog.heartbeat(7)
     dog.flush()
     cli("watchdog", "snooze", "7", "--for", "3h")
-    [row] = cli("watchdog", "list").splitlines()
+    header, row = cli("watchdog", "list").splitlines()
+    assert header == "Key\tHealth\tLast seen\tTimeout\tDeadline\tSnooze ends\tReason"
+    assert cli("watchdog", "list", "--health", "down") == ""
     assert row.startswith("7\tup\t")
     assert row.endswith("\tin 3 h\t")
     cli("watchdog", "snooze", "7", "--for", "0")
     assert dog.get(7).snoozed_until is None
+
+
+def test_expect_reads_keys_from_its_input_and_skips_a_bad_line(cli, dog):
+    lines = b"\xef\xbb\xbfa\r\n\r\n b c \n\xff\n" + "é".encode() * 900 + b"\nd"
+    status, _, errors = cli.run("watchdog", "expect", "--timeout", "1h", input=lines)
+    assert (status, "line 4" in errors, "line 5" in errors) == (1, True, True)
+    assert list(listed(cli)) == ["a", "b c", "d"]
+
+
+def test_a_key_can_be_late_and_a_started_one_has_its_max_duration(cli, dog):
+    cli("watchdog", "expect", "a", "--timeout", "5m", "--max-duration", "3h")
+    cli("watchdog", "start", "a")
+    job = dog.get("a")
+    assert abs(job.deadline - job.started - timedelta(hours=3)) < timedelta(seconds=1)
+    cli("watchdog", "expect", "b", "--timeout", "1h", "--late-after", "1ms")
+    assert dog.get("b").health is Health.LATE
+
+
+def test_snooze_takes_several_keys_or_all(cli, dog):
+    def snoozed():
+        return [key for key, each in listed(cli).items() if each["snoozed_until"]]
+
+    cli("watchdog", "expect", "a", "b", "c", "--timeout", "1h")
+    cli("watchdog", "snooze", "a", "b", "--for", "1h")
+    assert snoozed() == ["a", "b"]
+    cli("watchdog", "snooze", "--all", "--for", "1h")
+    cli("watchdog", "beat", "d")
+    assert snoozed() == ["a", "b", "c", "d"]
+
+
+def test_history_lists_a_keys_outages(cli, dog):
+    dog.expect("fine")
+    for step in "copying\n50%\rno disk", None, "no \x1b[2Jpower":
+        dog.fail(7, step) if step else dog.heartbeat(7)
+        dog.flush()
+    newer, older = json.loads(cli("watchdog", "history", "7", "--json"))
+    assert (list(newer), newer["ended"]) == (["began", "ended", "reason"], None)
+    assert older["began"] <= older["ended"] <= newer["began"]
+    rows = [line.split("\t") for line in cli("watchdog", "history", "7").splitlines()]
+    assert [row[3] for row in rows] == ["Reason", r"no \x1b[2Jpower", "no disk"]
+    assert rows[1][1] == "still down"
+    assert cli("watchdog", "history", "fine", "--json") == "[]\n"
 
 
 def test_a_write_that_the_store_refuses_is_a_failure(cli, own_redis):
@@ -87,8 +131,8 @@ def test_watch_prints_what_stands_and_what_follows_as_text(cli, dog):
     dog.flush()
     watcher = cli.start("watch", "--name", "default")
     assert watcher.stdout.readline() == f"down {ESCAPED}: {ESCAPED}\n"
-    key, health, *_, reason = cli("watchdog", "list").split("\t")
-    assert (key, health, reason) == (ESCAPED, "down", f"{ESCAPED}\n")
+    key, health, *_, reason = cli("watchdog", "list").splitlines()[1].split("\t")
+    assert (key, health, reason) == (ESCAPED, "down", ESCAPED)
     dog.heartbeat(NASTY)
     assert watcher.stdout.readline() == f"recovered {ESCAPED}\n"
     dog.expect("b", timeout=0.2, late_after=0.05)
@@ -149,6 +193,20 @@ def test_exec_runs_on_a_standing_or_new_lost_feed_and_not_on_a_recovery(cli, sql
         ("watchdog expect a --timeout 1 --cron @daily --store {store}x", "--tz"),
         ("watchdog expect a --timeout 1 --tz UTC", "--cron"),
         ("watchdog expect {long} --timeout 1 --store {store}x", "4,096"),
+        ("watchdog expect a --timeout 1 --late-after 1 --store {store}x", "--late-after"),
+        ("watchdog expect --timeout 1 --store {store}x", "no keys"),
+        ("watchdog expect a --timeout 1 --cron 0|2|*|*|*|dump|-phunter2", "leave the command out"),
+        ("watchdog expect a --timeout 1 --cron 0|2|*|*|*|/bin/job", "give '0 2 * * *'"),
+        ("watchdog expect a --timeout 1 --cron @daily|A=1|job", "give '@daily'"),
+        ("watchdog expect a --timeout 1 --cron 0|2|*|*|*|Europe/Olso", "Europe/Olso"),
+        ("watchdog expect a --timeout 1 --cron 0|0|25|*|*|mon", "hour"),
+        ("schedule next 0|2|*|*|1-5|root|job", "leave the command out"),
+        ("watchdog start nope", "no key 'nope'"),
+        ("watchdog history nope", "no key 'nope'"),
+        ("watchdog history a --name m", "'m'"),
+        ("watchdog url a", "TIMEOUTMAP_TOKEN"),
+        ("watchdog snooze --for 1h", "--all"),
+        ("watchdog snooze a --all --for 1h", "--all"),
         ("watchdog beat |", "blank"),
         ("watchdog snooze nope --for 1h", "no key 'nope'"),
         ("watchdog forget a nope", "no key 'nope'"),
@@ -180,7 +238,7 @@ def test_listings_only_look_and_can_be_filtered(cli, sqlite_url):
     cli("keys", "beat", "old", "--timeout", "0.5", "--name", "m")
     overdue = wait_until(lambda: cli("keys", "list", "--name", "m", "--status", "overdue"))
     assert overdue.split("\t")[::2] == ["old", "overdue\n"]
-    [row] = cli("watchdog", "list", "--health", "down", "--search", "PU").splitlines()
+    _, row = cli("watchdog", "list", "--health", "down", "--search", "PU").splitlines()
     assert row.startswith("pump\tdown")
     with StoreView(sqlite_url) as view:
         assert "pump" not in [each.key for each in view.events("default")]

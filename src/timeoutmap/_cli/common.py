@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from .._core.duration_text import parse_duration
-from .._core.errors import needs_extra
+from .._core.errors import InvalidValue, needs_extra
 from .._display import as_json, printable
 from .._stores.urls import redact
 
 if TYPE_CHECKING:
     from rich.table import Table
 
+    from ..schedule import Schedule
     from ..viewer import StoreView
 
 
@@ -62,6 +63,34 @@ def store_url() -> str:
     if not url:
         raise click.UsageError("no store: pass --store URL, or set TIMEOUTMAP_STORE")
     return str(url)
+
+
+def ping_token() -> str:
+    if not (token := os.environ.get("TIMEOUTMAP_TOKEN", "").strip()):
+        raise click.UsageError("set TIMEOUTMAP_TOKEN to the secret that guards the pings")
+    return token
+
+
+_CRONTAB_LINE = r"""(?x) \s*
+    ( @(?!every)[a-z]+ | (?:[\d*]\S*\s+){3} \S+\s+\S+ ) \s+  # a shorthand, or five fields
+    (?! (?:mon|tue|wed|thu|fri|sat|sun)\b )  # this would be the last of six fields
+    (?: [a-z/.~$(\['"] | \w+=\S*\s )  # how commands begin, and zones don't
+"""
+
+
+def cron_schedule(expression: str) -> "Schedule":
+    """Read a cron expression, for which people often paste a whole line of their crontab."""
+    from ..schedule import cron
+
+    try:
+        return cron(expression)
+    except InvalidValue:
+        if not (line := re.match(_CRONTAB_LINE, expression)):
+            raise
+        # The command isn't quoted back, since it may hold a password.
+        raise InvalidValue(
+            f"this seems to be a whole crontab line; leave the command out, and give {line[1]!r}"
+        ) from None
 
 
 def open_view() -> "StoreView":
@@ -120,15 +149,23 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> "Table":
     return made
 
 
-def print_rows(headings: Iterable[str], rows: Iterator[Iterable[object]]) -> None:
-    """Print a table on a terminal, and lines of tab-separated fields in a pipe."""
+def print_rows(
+    headings: Iterable[str], rows: Iterator[Iterable[object]], *, header: bool = False
+) -> None:
+    """Print a table on a terminal, and lines of tab-separated fields in a pipe.
+
+    With `header`, the headings lead those lines. No rows still give no output, for `test -z`.
+    """
     if sys.stdout.isatty():
         made = table(headings, rows)
         from rich.console import Console
 
         Console().print(made)
     else:
-        sys.stdout.writelines("\t".join(map(printable, row)) + "\n" for row in rows)
+        for number, row in enumerate(rows):
+            if header and number == 0:
+                print("\t".join(headings))
+            print("\t".join(map(printable, row)))
 
 
 # Keys from standard input, one a line.

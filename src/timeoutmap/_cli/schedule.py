@@ -48,7 +48,7 @@ def _schedule(cron: str | None, every: timedelta | None) -> "Schedule | None":
         return schedule.every(every) if every else None
     if every:
         raise click.UsageError("pass --cron or --every, not both")
-    return schedule.cron(cron)
+    return common.cron_schedule(cron)
 
 
 def _params(pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -271,7 +271,7 @@ def next_times(expression: str, tz: str | None, count: int, in_json: bool) -> No
     Example:
       timeoutmap schedule next '0 9 * * MON-FRI' --tz America/New_York
     """
-    from ..schedule import cron, every
+    from ..schedule import every
     from ..schedule._calendar.walltime import local_zone
 
     try:
@@ -279,7 +279,7 @@ def next_times(expression: str, tz: str | None, count: int, in_json: bool) -> No
     except InvalidValue:
         if re.fullmatch(r"\s*\d\w*\s*", expression):  # one word can only be meant as a period
             raise
-        plan = cron(expression)
+        plan = common.cron_schedule(expression)
     plan = plan if tz is None else plan.in_zone(tz)
     now = datetime.now(UTC).astimezone(UTC if tz else local_zone())
     times = list(islice(plan.upcoming(now), count))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,7 +16,7 @@ from .keys import list_all, search_option
 from .listen import listen
 
 if TYPE_CHECKING:
-    from ..viewer import KeyInfo
+    from ..viewer import KeyInfo, OutageInfo
     from ..watchdog import Watchdog
 
 _keys_argument = click.argument("given", metavar="KEY...", nargs=-1, required=True)
@@ -114,21 +114,33 @@ def set_options(name: str, **given: Any) -> None:
 
 
 @watchdog.command()
-@_keys_argument
+@click.argument("given", metavar="[KEY]...", nargs=-1)
 @click.option(
     "--timeout",
     type=DurationType(),
     required=True,
     help="The silence after which a key is down; with --cron, the grace after a slot.",
 )
+@click.option("--late-after", type=DurationType(), help="The shorter silence that makes it late.")
+@click.option(
+    "--max-duration",
+    type=DurationType(),
+    help="How long a run may take after its start.  [default: the timeout]",
+)
 @click.option("--cron", metavar="EXPR", help="When it reports, such as '0 2 * * *' or @daily.")
 @click.option("--tz", metavar="ZONE", help="The zone of --cron, such as Europe/Berlin.")
 @store_option
 @name_option
 def expect(
-    given: tuple[str, ...], timeout: timedelta, cron: str | None, tz: str | None, name: str
-) -> None:
-    """Watch each KEY, so that an alarm comes even if it never reports.
+    given: tuple[str, ...],
+    timeout: timedelta,
+    late_after: timedelta | None,
+    max_duration: timedelta | None,
+    cron: str | None,
+    tz: str | None,
+    name: str,
+) -> int:
+    """Watch each KEY, or each line of standard input, so that an alarm comes if it never reports.
 
     For a key that is watched, this replaces its settings. If there is no such watchdog, this
     creates one that counts pauses, with --timeout as its default.
@@ -137,21 +149,60 @@ def expect(
     Example:
       timeoutmap watchdog expect backup --cron '0 2 * * *' --tz UTC --timeout 1h --name jobs
     """
-    from .. import schedule
     from ..schedule._calendar import timetable_of
 
-    plan = None if cron is None else schedule.cron(cron)
+    # Mistakes are found here, before anything is created.
+    if late_after and late_after >= timeout:
+        raise click.UsageError("--late-after must be less than --timeout")
+    plan = None if cron is None else common.cron_schedule(cron)
     if tz is not None:
         if plan is None:
             raise click.UsageError("--tz needs --cron")
         plan = plan.in_zone(tz)
-    if plan is not None and timetable_of(plan).needs_zone:  # found out before anything is created
+    if plan is not None and timetable_of(plan).needs_zone:
         raise click.UsageError(
             "--cron needs a zone, since hosts may differ: pass --tz, such as UTC"
         )
+    given, refused = (given, 0) if given else _keys_from_input()
     with _writing(name, given, create_with=timeout) as (dog, keys):
         for key in keys:
-            dog.expect(key, timeout=timeout, schedule=plan)
+            dog.expect(
+                key,
+                timeout=timeout,
+                late_after=late_after,
+                schedule=plan,
+                max_duration=max_duration,
+            )
+    return 1 if refused else 0
+
+
+def _keys_from_input() -> tuple[tuple[str, ...], int]:
+    """Return the keys, and how many lines were skipped."""
+    keys = []
+
+    def take(key: str) -> None:
+        encode_key(key)  # one that is too long is skipped, like any other bad line
+        keys.append(key)
+
+    refused = common.feed_lines(take).refused
+    if not keys:  # whatever should have listed them has failed, and nothing would be watched
+        raise click.UsageError("no keys: name them, or give one on each line of standard input")
+    return tuple(keys), refused
+
+
+@watchdog.command()
+@click.argument("given", metavar="KEY")
+@store_option
+@name_option
+def start(given: str, name: str) -> None:
+    """Report that a run of KEY has begun. It then has its --max-duration to `beat` or `fail`.
+
+    \b
+    Example:
+      timeoutmap watchdog start backup --name jobs
+    """
+    with _writing(name, (given,), must_exist=True) as (dog, [key]):
+        dog.start(key)
 
 
 @watchdog.command()
@@ -187,21 +238,27 @@ def fail(given: str, reason: str, name: str) -> None:
 
 
 @watchdog.command()
-@click.argument("given", metavar="KEY")
+@click.argument("given", metavar="[KEY]...", nargs=-1)
+@click.option("--all", "is_all", is_flag=True, help="Every key, present and future, and the feed.")
 @click.option(
     "--for", "duration", type=_DurationOrZero(), required=True, help="Such as 1h; 0 ends a snooze."
 )
 @store_option
 @name_option
-def snooze(given: str, duration: timedelta, name: str) -> None:
-    """Hold back the alarms for KEY. One that is still due at the end comes then.
+def snooze(given: tuple[str, ...], is_all: bool, duration: timedelta, name: str) -> None:
+    """Hold back the alarms for each KEY. One that is still due at the end comes then.
 
     \b
     Example:
       timeoutmap watchdog snooze pump --for 2h --name fleet
     """
-    with _writing(name, (given,), must_exist=True) as (dog, [key]):
-        dog.snooze(key, duration)
+    if bool(given) == is_all:
+        raise click.UsageError("either name the keys to snooze, or pass --all")
+    with _writing(name, given, must_exist=True) as (dog, keys):
+        if is_all:
+            dog.snooze_all(duration)
+        for key in keys:
+            dog.snooze(key, duration)
 
 
 @watchdog.command()
@@ -238,13 +295,14 @@ def list_watched(health: str | None, search: str, name: str, in_json: bool) -> N
     stored_options(common.store_url(), name)  # this refuses a name that isn't a watchdog's
     found = list_all(name, search, health)
     if in_json:
-        fields = "since", "last_seen", "timeout", "deadline", "snoozed_until", "reason"
+        times = "since", "last_seen", "timeout", "deadline", "snoozed_until", "started"
+        fields = *times, "reason", "schedule"
         common.print_json(
             [{"key": k.key, "health": k.status} | common.pick(k, fields) for k in found]
         )
     else:
         headings = ["Key", "Health", "Last seen", "Timeout", "Deadline", "Snooze ends", "Reason"]
-        common.print_rows(headings, map(_row, found))
+        common.print_rows(headings, map(_row, found), header=True)
 
 
 def _row(each: "KeyInfo") -> list[object]:
@@ -257,3 +315,65 @@ def _row(each: "KeyInfo") -> list[object]:
         relative(each.snoozed_until),
         each.reason or "",
     ]
+
+
+@watchdog.command()
+@click.argument("given", metavar="KEY")
+@store_option
+@name_option
+@json_option
+def history(given: str, name: str, in_json: bool) -> None:
+    """List the outages of KEY, newest first, as far back as the log goes. This only looks.
+
+    \b
+    Example:
+      timeoutmap watchdog history pump --name fleet
+    """
+    from ..watchdog._stored.finding import stored_options
+
+    stored_options(common.store_url(), name)  # this refuses a name that isn't a watchdog's
+    readings = common.readings(given)
+    with common.open_view() as view:
+        first_page = view.keys(name, given, limit=len(readings)).keys  # exact matches lead it
+        watched = [key for key in readings if any(each.key == key for each in first_page)]
+        outages = view.outages(name, watched[0] if watched else given)
+    if not (watched or outages):  # an empty list would say that a mistyped key has never been down
+        raise common.no_such_keys(name, [given])
+    if in_json:
+        common.print_json(outages)
+    else:
+        headings = ["Began", "Ended", "Lasted", "Reason"]
+        common.print_rows(headings, map(_outage_row, outages), header=True)
+
+
+def _outage_row(outage: "OutageInfo") -> list[object]:
+    began, ended = (
+        f"{time.astimezone():%Y-%m-%d %H:%M:%S %Z}" if time else "still down"
+        for time in (outage.began, outage.ended)
+    )
+    lasted = (outage.ended or datetime.now(UTC)) - outage.began
+    return [began, ended, roughly(lasted.total_seconds()), _last_line(outage.reason)]
+
+
+def _last_line(reason: str | None) -> str:
+    """A reason may be the end of a job's log, which would swamp a table. `--json` has it all."""
+    return re.split("[\r\n]", (reason or "").strip())[-1]
+
+
+@watchdog.command()
+@click.argument("key")
+@store_option
+@name_option
+def url(key: str, name: str) -> None:
+    """Print the path of KEY's own ping URL, for `listen` with this --name and $TIMEOUTMAP_TOKEN.
+
+    A request to it is a heartbeat. Add /start, /fail or an exit status such as /$? to say more.
+
+    \b
+    Example:
+      curl -fsS "http://localhost:8081$(timeoutmap watchdog url backup --name jobs)/start"
+    """
+    from ..web._ping import own_path
+
+    common.refuse_blank([key])
+    print(own_path(name, key, common.ping_token()))
