@@ -249,6 +249,9 @@ class WatchdogSubject(KeysSubject):
         super().__init__(*args)
         # The slots are a second apart, and a clock that is set back by less than that is believed.
         self.model.keys[self.JOB].wait_for_slot = 2
+        self._has_jobs = self.world.seed % 4 == 3
+        for key in self.model.keys.values() if self._has_jobs else ():
+            key.wait_for_slot += self.timeout / 2  # by which a snooze outlasts the timeout
 
     def open(self, **where):
         return Watchdog(self.timeout, on_error=self.on_error, **self.options, **where)
@@ -271,6 +274,20 @@ class WatchdogSubject(KeysSubject):
             schedule = every(seconds=1).in_zone("UTC") if key == self.JOB else None
             member.object.expect(key, timeout=timeout, schedule=schedule)
         member.object.heartbeat(key)
+        if self._has_jobs and self.world.chance(0.3):
+            self._start_or_snooze(member, key)
+
+    def _start_or_snooze(self, member, key):
+        [what] = self.world.random.choices(["starts", "snoozes", "snoozes all, after"], [10, 10, 1])
+        self.world.note(f"{member} {what} {key}")
+        if what == "starts":
+            member.object.start(key)
+        elif what == "snoozes":
+            member.object.snooze(key, self.timeout * 1.5)
+            self.model.keys[key].last.snooze = self.timeout * 1.5
+        else:
+            member.object.snooze_all(self.timeout / 2)
+            self.model.on_snooze_of_all(member)
 
     def remove(self, member, key):
         member.object.forget(key)

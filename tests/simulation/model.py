@@ -66,6 +66,7 @@ class Write:
     most: float  # this and the next are the `MapTime`'s, when it was made
     stepped: float
     has_raised: bool = False
+    snooze: float = 0.0  # the length of one that came with it
 
     @property
     def latest_stamp(self):
@@ -118,6 +119,10 @@ class KeysModel:
         if self._last_member not in (None, member):  # it may move the time on without the other
             self.on_harm()
         self._last_member = member
+
+    def on_snooze_of_all(self, member):
+        for key in self.keys.values():
+            key.silent_since = max(key.silent_since, self._world.now + member.longest_trip)
 
     def on_claim(self):
         self._claimed_at = self._world.now
@@ -195,6 +200,7 @@ class KeysModel:
             min(by_clock, self.time.most - stored.most) >= self._timeout - 0.002,
             f"{problem} too early, since it was heard at {stored.at:.3f}",
         )
+        world.require(by_clock >= stored.snooze - 0.002, f"{problem} during its snooze")
         # Slowness alone is no excuse: keys that beat four times in a timeout stay.
         if self.time.forgives and self._harmed_at < stored.at - self._timeout:
             beats = [stored.at, *later, world.now]

@@ -1,6 +1,5 @@
 """`timeoutmap watchdog listen`: take pings, raise the alarms, and send them on."""
 
-import os
 import signal
 import threading
 from contextlib import ExitStack, suppress
@@ -49,8 +48,7 @@ def listen(
     Example:
       timeoutmap watchdog listen --port 8081 --notify "$APPRISE_URL" --name jobs
     """
-    if not (token := os.environ.get("TIMEOUTMAP_TOKEN", "").strip()):
-        raise click.UsageError("set TIMEOUTMAP_TOKEN to the secret that each ping must carry")
+    token = common.ping_token()
     if group is not None and not notify:
         raise click.UsageError("--group needs --notify")
     from ..watchdog import Watchdog
