@@ -29,6 +29,7 @@ _GAUGES = {
     "users": "A presence's users, by status",
     "overdue_keys": "Keys that are past their deadline, and have yet to be timed out",
     "group_lag": "Events that a group has yet to finish",
+    "group_lost": "Events that a group has given up, until a day passes without a loss",
     "store_up": "Whether the store answered",
     "jobs": "Stored jobs",
     "trouble": "Whether something of this kind needs attention",
@@ -159,6 +160,7 @@ def _add_map(families: _Families, info: MapInfo) -> None:
         families.add("overdue_keys", info.counts["overdue"], name=info.name)
     for group in info.groups:
         families.add("group_lag", group.lag, name=info.name, group=group.name)
+        families.add("group_lost", group.lost, name=info.name, group=group.name)
 
 
 def _add_trouble(families: _Families, overview: Overview) -> None:

@@ -28,7 +28,7 @@ from timeoutmap._runtime.bus import Callback
 from timeoutmap._stores import open_store
 from timeoutmap._stores.log import Line
 from timeoutmap._stores.protocols import Record, Swap
-from timeoutmap.shared._groups import Groups, count_parked, parked, tenure
+from timeoutmap.shared._groups import Groups, parked, read_progress, tenure
 from timeoutmap.shared._groups.lease import Lease, LeaseLost, Place
 from timeoutmap.viewer import StoreView
 
@@ -86,7 +86,7 @@ class Stored:
         return self.groups.get(["g"])[1][0]
 
     def parked(self):
-        return count_parked(self.record())
+        return read_progress(self.record()).parked
 
     def lag(self):
         (group,) = self._view.map("m").groups
@@ -551,7 +551,7 @@ def test_a_holder_that_has_lost_its_lease_stops_retrying(join, stored, manual_cl
     manual_clock.advance(0.1)
     assert (stored.parked(), len(receiver.tried)) == (1, 6)
     old = stored.record()
-    long_lease = f"{old.body.rpartition(' ')[0]} {10**15}"
+    long_lease = " ".join([*old.body.split()[:6], str(10**15)])
     new = old._replace(version="theirs", task="rival", wake=10**15, body=long_lease)
     assert stored.groups.swap([Swap("g", old.version, new)]) == [True]
     manual_clock.advance(0.4)

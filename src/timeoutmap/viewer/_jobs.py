@@ -8,7 +8,7 @@ from .._stores.protocols import Record, Records
 from ..schedule import Job, PastRun
 from ..schedule._jobs.state import State
 from ..schedule._stored.records import JobRecords, decode
-from ._records import JOB_STATES, OVERDUE_SECONDS, JobInfo, JobPage, RunInfo
+from ._records import JOB_STATES, LONG_CALL_SECONDS, OVERDUE_SECONDS, JobInfo, JobPage, RunInfo
 
 
 class FoundJob(NamedTuple):
@@ -19,7 +19,7 @@ class FoundJob(NamedTuple):
 
     def states(self) -> tuple[str, ...]:
         try:
-            return _states_of(self._as_job(decode(self.record)))
+            return self._states_of(decode(self.record))
         except DataLost:
             return ("unreadable",)
 
@@ -43,7 +43,7 @@ class FoundJob(NamedTuple):
         return JobInfo(
             job.id,
             job.task,
-            _states_of(job),
+            self._states_of(state),
             str(job.schedule),
             str(state.spec.local_time(self.now_us).tzinfo),
             job.next_run,
@@ -57,6 +57,18 @@ class FoundJob(NamedTuple):
             job.missed,
             tuple(map(_run_info, job.history)),
         )
+
+    def _states_of(self, state: State) -> tuple[str, ...]:
+        job = self._as_job(state)
+        holds = {
+            "paused": job.paused,
+            "running": job.running,
+            "stuck": _is_stuck(state, self.now_us),
+            "failing": job.last_error is not None,
+            "retrying": job.retry_at is not None,
+            "overdue": job.overdue > OVERDUE_SECONDS,
+        }
+        return tuple(filter(holds.get, holds)) or ("scheduled" if job.next_run else "ended",)
 
     def _as_job(self, state: State) -> Job:
         # A view runs no jobs, so it has none to unschedule.
@@ -90,15 +102,15 @@ def job_page(found: list[FoundJob], state: str, position: str, limit: int) -> Jo
     return JobPage(jobs, jobs[-1].id if len(rest) > limit else "", len(matches))
 
 
-def _states_of(job: Job) -> tuple[str, ...]:
-    holds = {
-        "paused": job.paused,
-        "running": job.running,
-        "failing": job.last_error is not None,
-        "retrying": job.retry_at is not None,
-        "overdue": job.overdue > OVERDUE_SECONDS,
-    }
-    return tuple(filter(holds.get, holds)) or ("scheduled" if job.next_run else "ended",)
+def _is_stuck(state: State, now_us: int) -> bool:
+    """Return whether a live process has a run that has outlasted two slots, and is long."""
+    live = (each for each in state.attempts if each.token and (each.until_us or 0) > now_us)
+    began_us = min((each.claimed_us or each.slot_us for each in live), default=now_us)
+    if now_us - began_us <= LONG_CALL_SECONDS * 1_000_000:
+        return False
+    first_us = state.slot_after(began_us)
+    second_us = first_us and state.slot_after(first_us)
+    return second_us is not None and second_us <= now_us
 
 
 def _run_info(run: PastRun) -> RunInfo:

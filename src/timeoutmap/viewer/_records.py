@@ -10,9 +10,13 @@ from ..schedule import PastRun
 OVERDUE_SECONDS = 2
 """What is due for longer than this isn't merely waiting for the next poll."""
 
+LONG_CALL_SECONDS = 60
+"""No run counts as stuck, and no callback as slow, until it has taken longer than this."""
+
 JOB_STATES = (
     "scheduled",
     "running",
+    "stuck",
     "paused",
     "failing",
     "retrying",
@@ -24,12 +28,15 @@ JOB_STATES = (
 TROUBLE_KINDS = (
     "feed_lost",
     "down",
+    "lost",
     "stopped",
     "pausing",
     "unpolled",
     "overdue",
     "no_handler",
     "retrying",
+    "slow",
+    "jobs_stuck",
     "jobs_failing",
     "jobs_overdue",
     "jobs_unreadable",
@@ -43,8 +50,9 @@ class Trouble:
     """Something that needs attention in the map, or the set of jobs, called `name`."""
 
     kind: str
-    """One of "feed_lost", "down", "stopped", "pausing", "unpolled", "overdue", "no_handler",
-    "retrying", "jobs_failing", "jobs_overdue", "jobs_unreadable" and "late"."""
+    """One of "feed_lost", "down", "lost", "stopped", "pausing", "unpolled", "overdue", "late",
+    "no_handler", "retrying", "slow", and "jobs_" with "stuck", "failing", "overdue" or
+    "unreadable"."""
     name: str
     message: str
     """What is wrong, such as "3 keys are down"."""
@@ -66,6 +74,11 @@ class GroupInfo:
     """Whether a process holds its lease."""
     retrying: int = 0
     """How many events wait for a retry, or behind one that does."""
+    slow_since: datetime | None = None
+    """If its callback has kept events waiting for over a minute, when that began."""
+    lost: int = 0
+    """How many events it has given up. This goes back to 0 after a day without a loss."""
+    last_lost: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,7 +186,7 @@ class JobInfo:
     id: str
     task: str
     states: tuple[str, ...]
-    """Any of "paused", "running", "failing", "retrying" and "overdue"; or else one of
+    """Any of "paused", "running", "stuck", "failing", "retrying" and "overdue"; or else one of
     "scheduled", "ended" and "unreadable"."""
     schedule: str = ""
     zone: str = ""

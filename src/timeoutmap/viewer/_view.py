@@ -10,16 +10,17 @@ from .._core.errors import DataLost, InvalidValue, brief
 from .._core.logger import log
 from .._stores import StoreAddress, open_store
 from .._stores.codec import UNREADABLE, check_name, decode_key, encode_key
-from .._stores.protocols import NoSuchFile, Records, Store, StoreMissing, Summary
+from .._stores.protocols import NoSuchFile, Record, Records, Store, StoreMissing, Summary
 from ..schedule import Job
 from ..schedule._stored.records import SPACE
-from ..shared._groups import count_parked, group_space, parked_keys, read_place
+from ..shared._groups import group_space, read_progress, retrying_keys
 from ._jobs import FoundJob, find_jobs, ids_by_state, job_page
 from ._keys import MapReader, Search, bad_position, key_page, reader_for
 from ._log import event_page
 from ._outages import find_outages
 from ._records import (
     JOB_STATES,
+    LONG_CALL_SECONDS,
     TROUBLE_KINDS,
     EventInfo,
     EventPage,
@@ -220,15 +221,8 @@ class StoreView:
         while position:
             more, position = records.scan(position)
             groups += more
-        return tuple(
-            GroupInfo(
-                each.id,
-                max(summary.total - read_place(each).total, 0) + count_parked(each),
-                (each.wake or 0) > summary.wall,
-                count_parked(each),
-            )
-            for each in sorted({each.id: each for each in groups}.values())  # Redis may repeat one
-        )
+        by_name = {each.id: each for each in groups}  # Redis may repeat one
+        return tuple(_group_info(by_name[group], summary) for group in sorted(by_name))
 
 
 # The command and the page share the next three. They are no methods, since users would see those.
@@ -255,6 +249,21 @@ def jobs_with_params(view: StoreView, name: str) -> list[tuple[JobInfo, object]]
     return [(job.info(), job.masked_params()) for job in found]
 
 
+def _group_info(record: Record, summary: Summary) -> GroupInfo:
+    progress, now_ms = read_progress(record), summary.wall
+    active, lost = (record.wake or 0) > now_ms, progress.recently_lost(now_ms)
+    is_slow = active and 0 < progress.slow_since_ms < now_ms - LONG_CALL_SECONDS * 1000
+    return GroupInfo(
+        record.id,
+        max(summary.total - progress.place.total, 0) + progress.parked,
+        active,
+        progress.retrying,
+        datetime.fromtimestamp(progress.slow_since_ms / 1000, UTC) if is_slow else None,
+        lost,
+        datetime.fromtimestamp(progress.last_lost_ms / 1000, UTC) if lost else None,
+    )
+
+
 def _urgency(trouble: Trouble) -> int:
     return TROUBLE_KINDS.index(trouble.kind)
 
@@ -275,7 +284,12 @@ def _check_page(position: str, limit: int) -> None:
 # What needs attention, and the words for it.
 
 _EXAMPLES = 5
-_JOB_WORDS = {"failing": "failing", "overdue": "overdue, unclaimed", "unreadable": "unreadable"}
+_JOB_WORDS = {
+    "stuck": "stuck in a run",
+    "failing": "failing",
+    "overdue": "overdue, unclaimed",
+    "unreadable": "unreadable",
+}
 
 
 def _are(count: int, noun: str) -> str:
@@ -309,15 +323,28 @@ def _map_trouble(store: Store, info: MapInfo, reader: MapReader) -> Iterator[Tro
         message = f"The time of this {info.kind} keeps stopping, so its alarms come late"
         yield Trouble("pausing", name, message, info.keys)
     for group in info.groups:
-        if not group.active:
-            message = f"No process handles this group, and {_are(group.lag, 'event')} waiting"
-            yield Trouble("no_handler", name, message, group.lag, group=group.name)
-        if group.retrying:
-            message = f"{_are(group.retrying, 'event')} waiting for a retry"
-            examples: tuple[Any, ...] = ()
-            with suppress(*UNREADABLE):
-                examples = tuple(map(decode_key, parked_keys(store, name, group.name)[:_EXAMPLES]))
-            yield Trouble("retrying", name, message, group.retrying, examples, group=group.name)
+        yield from _group_trouble(store, name, group)
+
+
+def _group_trouble(store: Store, name: str, group: GroupInfo) -> Iterator[Trouble]:
+    if group.lost:
+        message = f"{_are(group.lost, 'event')} lost, and won't be tried again"
+        yield Trouble("lost", name, message, group.lost, (), group.last_lost, group.name)
+    if not group.active:
+        message = (
+            f"No process handles this group, and {_are(group.lag, 'event')} waiting. "
+            "If it is retired, delete it with `timeoutmap groups remove`"
+        )
+        yield Trouble("no_handler", name, message, group.lag, group=group.name)
+    if group.retrying:
+        message = f"{_are(group.retrying, 'event')} waiting for a retry"
+        examples: tuple[Any, ...] = ()
+        with suppress(*UNREADABLE):
+            examples = tuple(map(decode_key, retrying_keys(store, name, group.name)[:_EXAMPLES]))
+        yield Trouble("retrying", name, message, group.retrying, examples, group=group.name)
+    if group.slow_since:
+        message = f"The callback is slow or hangs, and {_are(group.lag, 'event')} waiting"
+        yield Trouble("slow", name, message, group.lag, (), group.slow_since, group.name)
 
 
 def _job_trouble(name: str, ids_by_state: dict[str, list[str]]) -> Iterator[Trouble]:

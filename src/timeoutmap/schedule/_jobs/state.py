@@ -256,8 +256,8 @@ class State:
         """Return the due slots that a new schedule has too: the first 1,000 or so, and the last."""
         if self.next_us is None or self.next_us > now_us:
             return []
-        due = first_slots(self._after, self.next_us, now_us)
-        due.append(last_slot(self._after, due[-1], now_us)[0])
+        due = first_slots(self.slot_after, self.next_us, now_us)
+        due.append(last_slot(self.slot_after, due[-1], now_us)[0])
         return [each for each in due if spec.timetable.next_us(each - 1, spec.zone, now_us) == each]
 
     def _pass_what_was_run(self, slot_us: int | None, now_us: int) -> int | None:
@@ -270,7 +270,7 @@ class State:
                 self.missed += 1
             else:
                 break
-            slot_us = self._after(slot_us)
+            slot_us = self.slot_after(slot_us)
         return slot_us
 
     def resume(self, now_us: int) -> None:
@@ -402,9 +402,9 @@ class State:
                 return None
             slot_us = self.next_us
         self.runs += 1
-        following = self._after(slot_us)
+        following = self.slot_after(slot_us)
         if spec.catch_up == "latest" and following is not None and following <= now_us:
-            following = self._after(slot_us := self._skip(slot_us, now_us))
+            following = self.slot_after(slot_us := self._skip(slot_us, now_us))
         self.planned_us, self.last_run_us = now_us, slot_us
         self.next_us = None if self.runs == spec.timetable.limit else following
         if self.owed_us and slot_us >= self.owed_us[-1]:
@@ -413,11 +413,11 @@ class State:
 
     def _skip(self, slot_us: int, bound_us: int) -> int:
         """Return the last slot up to `bound_us`. The others from `slot_us` on count as missed."""
-        slot_us, skipped = last_slot(self._after, slot_us, bound_us)
+        slot_us, skipped = last_slot(self.slot_after, slot_us, bound_us)
         self.missed += skipped
         return slot_us
 
-    def _after(self, moment_us: int) -> int | None:
+    def slot_after(self, moment_us: int) -> int | None:
         """Return the first slot after a moment. The owed slots come before the schedule's own."""
         if owed := self.owed_us:
             if moment_us < owed[-1]:
@@ -426,7 +426,7 @@ class State:
         return self.spec.timetable.next_us(moment_us, self.spec.zone, self.origin_us)
 
     def _plan(self, after_us: int, now_us: int) -> None:
-        self.planned_us, self.next_us = now_us, self._after(after_us)
+        self.planned_us, self.next_us = now_us, self.slot_after(after_us)
 
 
 fields_of = attrgetter(*[field.name for field in fields(State)])

@@ -14,13 +14,13 @@ from ..._runtime.runtime import Runtime
 from ..._runtime.windows import Gathering
 from .._stored import StoredKeys
 from .bursts import BurstTenure
-from .lease import Lease, LeaseLost, Place, count_parked, group_space, read_place
-from .parked import parked_keys
+from .lease import Lease, LeaseLost, Place, group_space, read_progress
+from .parked import retrying_keys
 from .removal import remove_group
 from .tasks import Decode, Handler, ReadStanding
 from .tenure import Tenure
 
-__all__ = ["Groups", "count_parked", "group_space", "parked_keys", "read_place", "remove_group"]
+__all__ = ["Groups", "group_space", "read_progress", "remove_group", "retrying_keys"]
 
 
 class Groups:

@@ -20,7 +20,7 @@ _BURST_LINE = Line(None, "", "burst", 0, "")  # a burst has no one line, and isn
 
 
 class BurstTenure:
-    """Invariant: progress is stored only while the window is empty.
+    """Invariant: the stored place moves only while the window is empty.
 
     So nothing needs parking. Whoever comes after a crash finds the same events in the log, and
     begins with what stands if we did. The log isn't read during a call, and a call that fails
@@ -56,6 +56,8 @@ class BurstTenure:
         if self._has_progress:
             epoch = saved.adopted_epoch or saved.epoch
             progress = saved._replace(place=self._done_to, adopted_epoch=epoch)
+        retrying = len(self._window.events) if self._failures else 0
+        progress = progress.with_delays(retrying, self._is_calling, self._lease.now_ms())
         if progress != saved or self._lease.is_due() or not hold:
             self._lease.save(progress, hold)
 

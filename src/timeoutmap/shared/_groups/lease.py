@@ -8,6 +8,8 @@ from ..._core.logger import log
 from ..._stores.protocols import Entry, Record, Swap, wall_us_of
 from .._stored import StoredKeys
 
+LOSS_SHOWN_MS = 24 * 3600 * 1000
+
 
 class LeaseLost(Exception):
     """Another process has written what only the lease's holder may."""
@@ -27,40 +29,50 @@ class Place(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """The record's body, before the lease's length. Format 1 has only two numbers."""
+    """The record's body, in which the lease's length follows `adopted_epoch`.
+
+    Format 1 has only the first two numbers, and format 2 ends before the length.
+    """
 
     place: Place
     parked: int = 0
     epoch: int = 0  # it rises with each claim
     adopted_epoch: int = 0  # the last epoch to have taken over all the parked events
+    # The rest are only for those who look into the store.
+    retrying: int = 0  # the events that wait for a retry, or behind one that does
+    slow_since_ms: int = 0  # since when any others have been held up, if some are
+    lost: int = 0  # the events that were given up since the last day without a loss
+    last_lost_ms: int = 0
+
+    def recently_lost(self, now_ms: int) -> int:
+        return self.lost if now_ms < self.last_lost_ms + LOSS_SHOWN_MS else 0
+
+    def with_loss(self, count: int, now_ms: int) -> "Progress":
+        return self._replace(lost=self.recently_lost(now_ms) + count, last_lost_ms=now_ms)
+
+    def with_delays(self, retrying: int, is_slow: bool, now_ms: int) -> "Progress":
+        slow_since_ms = (self.slow_since_ms or now_ms) if is_slow else 0
+        return self._replace(retrying=retrying, slow_since_ms=slow_since_ms)
 
 
 def group_space(name: str) -> str:
     return f"groups:{name}"
 
 
-def read_place(record: Record) -> Place:
-    return _read(record).place
-
-
-def count_parked(record: Record) -> int:
-    """Return how many events a group had parked when its record was last saved."""
-    return _read(record).parked
-
-
 def as_new(record: Record) -> Record:
     """Return a group's record as if no tenure had saved any progress, but at the same place."""
-    progress = _read(record)._replace(adopted_epoch=0)
+    progress = read_progress(record)._replace(adopted_epoch=0)
     return record._replace(body=_as_body(progress, length_ms=0))
 
 
 def _as_body(progress: Progress, length_ms: int) -> str:
-    return " ".join(map(str, (*progress.place, *progress[1:], length_ms)))
+    return " ".join(map(str, (*progress.place, *progress[1:4], length_ms, *progress[4:])))
 
 
-def _read(record: Record) -> Progress:
+def read_progress(record: Record) -> Progress:
     numbers = list(map(int, record.body.split()))
-    return Progress(Place(*numbers[:3]), *numbers[3:6])
+    # Format 2 doesn't say why events are parked, so they all count as waiting for a retry.
+    return Progress(Place(*numbers[:3]), *numbers[3:6], *(numbers[7:] or numbers[3:4]))
 
 
 class Lease:
@@ -101,12 +113,12 @@ class Lease:
         """Begin a new epoch, unless another process holds the lease. Return whether we did."""
         asked_ns, now_ms, found = self._look()
         if found:
-            self.progress = _read(found)
+            self.progress = read_progress(found)
             if found.task != self._holder and (found.wake or 0) > now_ms:
                 self._cut_to_length(found, now_ms)
                 return False
-        elif self.progress.parked:
-            lost, self.progress = self.progress.parked, self.progress._replace(parked=0)
+        elif lost := self.progress.parked:
+            self.progress = self.progress._replace(parked=0).with_loss(lost, now_ms)
             log.error("the group %r was removed or lost, with %d parked event(s)", self.group, lost)
         # Epochs follow the clock, so they go on rising even if the store loses this record.
         progress = self.progress._replace(epoch=max(self.progress.epoch + 1, now_ms))

@@ -54,6 +54,7 @@ class ParkedEvents:
     def __init__(self, stored: StoredKeys, lease: Lease) -> None:
         self.queues: dict[str, Queue] = {}
         self.count = 0
+        self.retrying = 0  # how many of those are in a queue whose first event has failed
         self._stored, self._lease, self._epoch = stored, lease, lease.progress.epoch
         spaces = parked_spaces(stored.name, lease.group)
         self._queue_records, self._event_records = map(stored.link.store.records, spaces)
@@ -89,12 +90,14 @@ class ParkedEvents:
             queue.last_id, queue.last_index = line.id, index
             queue.largest = max(queue.largest, len(body))
             self.count += 1
+            self.retrying += bool(queue.failures)
             self._changed_keys.add(line.key)
         return queue
 
     def finish_first(self, queue: Queue) -> None:
         self._new_bodies.pop(id := queue.event_id(queue.first), None)
         self._finished_ids.add(id)
+        self.retrying -= len(queue) if queue.failures else 0
         queue.first += 1
         queue.failures = queue.retry_at_ms = 0
         self.count -= 1
@@ -103,6 +106,7 @@ class ParkedEvents:
             del self.queues[queue.key]
 
     def postpone(self, queue: Queue, failures: int, retry_at_ms: int) -> None:
+        self.retrying += 0 if queue.failures else len(queue)
         queue.failures, queue.retry_at_ms = failures, retry_at_ms
         self._changed_keys.add(queue.key)
 
@@ -175,6 +179,7 @@ class ParkedEvents:
                 self._versions[queue.key] = record.version
                 if self.queues.setdefault(queue.key, queue) is queue:
                     self.count += len(queue)
+                    self.retrying += len(queue) if queue.failures else 0
                     adopted.append(queue)
         self._adopt_from = position or None
         return adopted
@@ -226,10 +231,11 @@ class ParkedEvents:
             return None
 
 
-def parked_keys(store: Store, name: str, group: str) -> list[str]:
-    """Return some of the keys that a group has parked events for, still encoded."""
+def retrying_keys(store: Store, name: str, group: str) -> list[str]:
+    """Return some of the keys that a group is to try again, still encoded."""
     records, _ = store.records(parked_spaces(name, group)[0]).scan("")
-    return sorted({Queue(*json.loads(record.body)).key for record in records})
+    queues = (Queue(*json.loads(record.body)) for record in records)
+    return sorted({queue.key for queue in queues if queue.failures})
 
 
 def parked_spaces(name: str, group: str) -> tuple[str, str]:

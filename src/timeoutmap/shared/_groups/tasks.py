@@ -49,6 +49,7 @@ class Task:
     serial: int = 0  # its place among the tasks that came straight from the log, from 1
     finished: bool = False  # it has succeeded, or has used up its attempts
     failed: bool = False  # it is to be tried again
+    lost: bool = False  # it has used up its attempts
     withdrawn: bool = False
 
 
@@ -122,7 +123,7 @@ class Runner:
             task.failed = True
             self._halted_keys.add(task.line.key)
         else:
-            task.finished = True
+            task.finished = task.lost = True
             log.error(
                 "the group %r has lost %s %s for the key %.80s: its callback failed %d time(s)",
                 self._lease.group,

@@ -52,11 +52,15 @@ class Tenure:
         self._slow_serial = 0  # the tasks up to this one are slow if they outlast the next check
         self._next_slow_check_ns = 0
         self._is_store_full = False
+        self._unsaved_losses = 0
         self._is_new = not lease.progress.adopted_epoch  # no tenure has saved any progress yet
 
     def save(self, hold: bool = True) -> None:
         """Store what the workers have done, and renew the lease or give it up."""
         self._collect()
+        if lost := self._unsaved_losses:  # first, so that no crash can drop an event unnoticed
+            self._lease.save(self._lease.progress.with_loss(lost, self._lease.now_ms()))
+            self._unsaved_losses = 0
         progress = self._progress() if self._save_parked() else self._lease.progress
         if progress != self._lease.progress or self._lease.is_due() or not hold:
             self._lease.save(progress, hold)
@@ -87,6 +91,7 @@ class Tenure:
     def _collect(self) -> None:
         failed = []
         for task in self.runner.collect():
+            self._unsaved_losses += task.lost
             if task.failed:
                 failed.append(task)
             elif task.finished and self._loose.pop(task, None) is None:
@@ -130,7 +135,9 @@ class Tenure:
         saved = self._lease.progress
         if self._is_new or not self._parked.is_adopted:
             return saved
-        return Progress(self._place(), self._parked.count, saved.epoch, saved.epoch)
+        parked, retrying = self._parked.count, self._parked.retrying
+        progress = saved._replace(place=self._place(), parked=parked, adopted_epoch=saved.epoch)
+        return progress.with_delays(retrying, parked > retrying, self._lease.now_ms())
 
     def _place(self) -> Place:
         for task, entry in self._loose.items():

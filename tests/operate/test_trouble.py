@@ -1,0 +1,137 @@
+"""Lost alerts, slow callbacks and hung jobs, in the view, the page, its JSON and the metrics."""
+
+import json
+import threading
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from urllib.request import urlopen
+
+import pytest
+from support import PATIENCE, wait_until
+
+from timeoutmap import Retry
+from timeoutmap._stores import open_store
+from timeoutmap._stores.protocols import Record, Swap
+from timeoutmap.schedule import Scheduler, every, once
+from timeoutmap.schedule._stored.records import SPACE
+from timeoutmap.shared import SharedTimeoutMap
+from timeoutmap.testing import ManualClock
+from timeoutmap.viewer import StoreView, _view
+from timeoutmap.viewer._jobs import find_jobs
+from timeoutmap.watchdog import Watchdog
+
+OPTIONS = {"name": "m", "pauses": "count", "on_error": lambda *_: None}
+
+
+def fail(event):
+    raise ConnectionError("the pager is down")
+
+
+def clock_at(**ago):
+    return ManualClock(datetime.now(UTC) - timedelta(**ago))
+
+
+def trouble(store):
+    with StoreView(store) as view:
+        return {each.kind: each for each in view.overview().trouble}
+
+
+def fetch(url):
+    with urlopen(url, timeout=PATIENCE) as response:
+        return response.read().decode()
+
+
+def lose(store, keys, hours_ago):
+    clock = clock_at(hours=hours_ago)
+    with SharedTimeoutMap(10**6, store=store, clock=clock, retry=Retry(2, 1), **OPTIONS) as m:
+        m.subscribe(fail, group="pager")
+        m.insert_or_update_many(list(keys))
+        clock.advance(5)
+
+
+def test_an_event_that_is_given_up_shows_for_a_day(store, serve):
+    lose(store, "a", hours_ago=60)
+    assert "lost" not in trouble(store)
+    lose(store, "bc", hours_ago=30)
+    lose(store, "d", hours_ago=23)
+    found = trouble(store)
+    assert (found["lost"].count, found["lost"].group, "retrying" in found) == (3, "pager", False)
+    assert timedelta(hours=22) < datetime.now(UTC) - found["lost"].since < timedelta(hours=24)
+    url = serve(store).rstrip("/")
+    assert "3 events are lost" in (page := fetch(url))
+    assert "timeoutmap groups remove" in page  # the group has no handler now
+    assert json.loads(fetch(f"{url}/api/overview"))["trouble"][0]["kind"] == "lost"
+    assert 'timeoutmap_trouble{kind="lost",name="m"} 1.0' in (text := fetch(f"{url}/metrics"))
+    assert 'timeoutmap_group_lost{group="pager",name="m"} 3.0' in text
+
+
+def test_a_retry_that_succeeds_leaves_no_trouble(sqlite_url):
+    clock, calls = clock_at(hours=0), [print, print, fail]
+    with SharedTimeoutMap(100, store=sqlite_url, clock=clock, retry=Retry(2, 9), **OPTIONS) as m:
+        m.subscribe(lambda event: calls.pop()(event), group="pager")
+        m["a"] = 1
+        clock.advance(1)
+        del m["a"]
+        clock.advance(1)
+        assert trouble(sqlite_url)["retrying"].count == 2
+        clock.advance(10)
+        assert (calls, trouble(sqlite_url)) == ([], {})
+
+
+def test_a_slow_callback_has_not_failed(sqlite_url, monkeypatch):
+    go_on = threading.Event()
+    with SharedTimeoutMap(1000, store=sqlite_url, **OPTIONS) as m:
+        m.subscribe(lambda event: go_on.wait(PATIENCE), group="pager")
+        m["a"] = 1
+        with closing(open_store(sqlite_url)) as opened:
+            groups = opened.records("groups:m")
+            wait_until(lambda: any(_view.read_progress(r).parked for r in groups.scan("")[0]))
+        assert trouble(sqlite_url) == {}
+        monkeypatch.setattr(_view, "LONG_CALL_SECONDS", -1)
+        assert [(kind, each.count) for kind, each in trouble(sqlite_url).items()] == [("slow", 1)]
+        go_on.set()
+        wait_until(lambda: not trouble(sqlite_url))
+
+
+def test_a_digest_that_fails_waits_for_a_retry(sqlite_url):
+    clock = clock_at(hours=0)
+    with Watchdog(1000, store=sqlite_url, clock=clock, **OPTIONS) as dog:
+        dog.on_digest(fail, group="chat", wait=1)
+        dog.fail("pump", "stuck")
+        clock.advance(3)
+        assert trouble(sqlite_url)["retrying"].count == 1
+
+
+@pytest.mark.parametrize(("body", "retrying"), [("0 0", 0), ("0 0 0 4 9 9", 4)])
+def test_a_group_of_an_older_format(sqlite_url, body, retrying):
+    SharedTimeoutMap(1000, store=sqlite_url, **OPTIONS).close()
+    with closing(open_store(sqlite_url)) as opened:
+        opened.records("groups:m").swap([Swap("g", "", Record("g", "1", None, "", body))])
+    with StoreView(sqlite_url) as view:
+        [group] = view.map("m").groups
+    assert (group.lag, group.retrying, group.lost) == (retrying, retrying, 0)
+
+
+def test_a_run_is_stuck_after_two_later_slots_and_a_minute(sqlite_url, serve, monkeypatch):
+    def stuck_after(seconds):
+        later = [job._replace(now_us=job.now_us + seconds * 1_000_000) for job in found]
+        return [job.record.id for job in later if "stuck" in job.states()]
+
+    go_on = threading.Event()
+    schedules = {"often": every(0.1), "hourly": every(3600).starting(0), "once": once(0)}
+    with Scheduler(store=sqlite_url, lease=9000) as jobs, StoreView(sqlite_url) as view:
+        for id, schedule in schedules.items():
+            jobs.add(id, schedule, lambda: go_on.wait(PATIENCE))
+        wait_until(lambda: view.job_page(state="running").total == 3)
+        with closing(open_store(sqlite_url)) as opened:
+            found = find_jobs(opened.records(SPACE + "default"))
+        assert stuck_after(30) == []
+        assert stuck_after(61) == stuck_after(7000) == ["often"]
+        assert stuck_after(7201) == ["hourly", "often"]
+        assert stuck_after(10_000) == []  # their process would have died
+        monkeypatch.setattr("timeoutmap.viewer._jobs.LONG_CALL_SECONDS", 0)
+        assert wait_until(lambda: trouble(sqlite_url).get("jobs_stuck")).examples == ("often",)
+        url = serve(sqlite_url).rstrip("/")
+        assert "1 job is stuck" in fetch(url)
+        assert 'timeoutmap_trouble{kind="jobs_stuck",name="default"} 1.0' in fetch(f"{url}/metrics")
+        go_on.set()
