@@ -6,13 +6,19 @@ import re
 log = logging.getLogger("timeoutmap")
 
 MASK = "***"
-SECRET_NAMES = "password|passwd|pwd|secret|token|api_?key"
+SECRET_NAMES = (
+    "password|passwd|pwd|secret|token|authorization|(?:api|access|secret|private)[_-]?key"
+)
 # A password, after one of two groups that hold what leads up to it.
 PASSWORDS = re.compile(
     rf"""(://[^\s:/]*:)(?:
         (?:(?!://)\S)*(?=@)  # up to the last @, since a password may have one that isn't escaped
         | (?!\d+\b)[^\s/@\]]+\Z  # or what is left of it in a text that was cut short
-    ) | ((?:{SECRET_NAMES})=)(?:'[^']*'|"[^"]*"|[^\s&'"]+)""",
+    ) | ((?:{SECRET_NAMES}) \\*["']? [^\S\r\n]* [=:]>? [^\S\r\n]*)(?:  # in a URL, a dict or YAML
+        b?'(?:\\.|[^'])*'? | b?"(?:\\.|[^"])*"?  # a cut may have taken the closing quote
+        | \\+"[^"]*"?  # JSON within JSON
+        | (?:Bearer\ |Basic\ )?[^\s&'"]+
+    )""",
     re.VERBOSE | re.IGNORECASE,
 )
 

@@ -8,6 +8,8 @@ from urllib.parse import quote, quote_plus
 from .logger import MASK, PASSWORDS, SECRET_NAMES, masked_urls
 
 _SHORT_SECRET = 4
+_LONG_STRING = 8
+_SECRET_PARAM = re.compile(rf"(?i)({SECRET_NAMES}|(\b|_)key)\Z")
 
 
 def masked_json(value: object, name: str = "") -> object:
@@ -22,18 +24,18 @@ def masked_json(value: object, name: str = "") -> object:
 
 
 def masked(text: str, params: object = None) -> str:
-    """Return an error or a reason without the passwords of URLs, or the values in `params`."""
+    """Return an error or a reason without the passwords of URLs, or the secrets in `params`."""
     patterns = []
     for secret in sorted(set(_spellings(params)), key=len, reverse=True):
-        if secret[: 2 * _SHORT_SECRET] not in text:
+        if secret[:_LONG_STRING] not in text:
             continue
         # Masking every "1" or "a" inside other words would leave nothing to read.
         is_short = len(secret) < _SHORT_SECRET
         patterns.append(rf"(?<!\w){re.escape(secret)}(?!\w)" if is_short else re.escape(secret))
         # A long error is cut short when it is stored, which may be in the middle of a value.
-        start = -1 if is_short else text.find(secret[: 2 * _SHORT_SECRET])
+        start = -1 if is_short else text.find(secret[:_LONG_STRING], -len(secret))
         while start >= 0 and not secret.startswith(text[start:]):
-            start = text.find(secret[: 2 * _SHORT_SECRET], start + 1)
+            start = text.find(secret[:_LONG_STRING], start + 1)
         if start >= 0:
             patterns.insert(0, re.escape(text[start:]) + r"\Z")
     # Both are found in the text as it was, since masking either could hide the other's shape.
@@ -47,12 +49,21 @@ def masked(text: str, params: object = None) -> str:
     return "".join(shown) + text[done:]
 
 
-def _spellings(value: object) -> Iterator[str]:
-    """Yield each string and number in some JSON, in the ways that an error might quote it."""
-    if isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _spellings(each)
+def _spellings(value: object, is_secret: bool = False) -> Iterator[str]:
+    """Yield the secrets in some JSON, in the ways that an error might quote them.
+
+    Those are all that is under a secret's name, and any long string. Masking every short value
+    too would turn "HTTP 500 from ops.example.org" into nonsense.
+    """
+    if isinstance(value, dict):
+        for name, each in value.items():
+            yield from _spellings(each, is_secret or bool(_SECRET_PARAM.search(str(name))))
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _spellings(each, is_secret)
     elif value is not None and not isinstance(value, bool) and (text := str(value).strip()):
+        if not (is_secret or (isinstance(value, str) and len(value) >= _LONG_STRING)):
+            return
         raw = text.encode(errors="replace")
         yield masked_urls(text)  # a job's error is noted without the passwords of URLs
         yield from (text, repr(text)[1:-1], json.dumps(text)[1:-1], quote(raw, ""), quote_plus(raw))
