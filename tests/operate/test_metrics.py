@@ -1,8 +1,10 @@
 """The collectors, and the guide's alert rules, as Prometheus's own tool sees them."""
 
+import json
 import re
 import subprocess
 
+import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from support import ROOT, free_port, program
 
@@ -75,6 +77,26 @@ def test_a_store_that_is_not_there(sqlite_url):
 def test_the_alert_rules(tmp_path):
     (path := tmp_path / "rules.yml").write_text(RULES)
     promtool("check", "rules", path)
+
+
+@pytest.mark.parametrize(
+    ("series", "fires"),
+    [
+        ({'up{job="timeoutmap"}': 0}, True),
+        ({'up{job="another name"}': 0}, True),
+        ({'up{job="timeoutmap"}': 1, "timeoutmap_store_up": 1}, False),
+    ],
+)
+def test_a_rule_fires_if_the_page_is_not_scraped(tmp_path, series, fires):
+    (tmp_path / "rules.yml").write_text(RULES)
+    firing = 'group(ALERTS{alertname="TimeoutmapNotScraped", alertstate="firing"})'
+    check = {"expr": firing, "eval_time": "3m", "exp_samples": [{"value": 1}] if fires else []}
+    inputs = [{"series": name, "values": f"{value}+0x5"} for name, value in series.items()]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
+    (path := tmp_path / "test.yml").write_text(
+        json.dumps({"rule_files": ["rules.yml"], "tests": [test]})
+    )
+    promtool("test", "rules", path)
 
 
 def test_the_stats_of_each_source_and_one_that_is_down(manual_clock):
