@@ -118,8 +118,9 @@ class StoredRunner(Generic[V]):
                 with suppress(StoreUnavailable):
                     run_to_end(self._source.catch_up(Blocking()))
         if not self._replica.exists:
-            is_async = runtime.driver_name == "asyncio"
-            advice = "; enter `async with` before reading" if is_async else ""
+            # `async with` waits for the first copy, which is no help if the store is down.
+            is_too_early = runtime.driver_name == "asyncio" and not link.outage.is_logged
+            advice = "; enter `async with` before reading" if is_too_early else ""
             raise StoreUnavailable(f"{link.store.label} has not answered yet{advice}")
         return runtime.lock.read(answer)
 
