@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import re
 import time
@@ -52,11 +53,13 @@ LONGEST_NAME, LONGEST_MOOD, LONGEST_MESSAGE = 30, 60, 1000
 BAD_NAME, BAD_ROOM = 4000, 4001  # close codes, after which the page doesn't try again
 
 silences = {}  # for each device on this worker, an event that is set when it times out
+store_is_up = asyncio.Event()
 
 
 @contextlib.asynccontextmanager
 async def lifespan(app):
     store = os.environ.get("CHAT_STORE")
+    logging.getLogger("timeoutmap").addFilter(NoRepeats())
 
     def new_map(name, timeout):
         if not store:
@@ -73,6 +76,7 @@ async def lifespan(app):
             if silence := silences.get(event.device):  # otherwise it is another worker's
                 silence.set()
 
+        stack.callback(asyncio.create_task(watch_store(chat)).cancel)
         yield {
             "chat": chat,
             "visitors": await enter(new_map("visitors", REMEMBER)),
@@ -81,13 +85,44 @@ async def lifespan(app):
         }
 
 
+async def watch_store(chat):
+    """Writes are buffered and reads use a copy, so an outage shows only to a call that waits."""
+    while True:
+        try:
+            await chat.acontacts(["anyone"])
+            store_is_up.set()
+        except StoreUnavailable:
+            store_is_up.clear()
+        await asyncio.sleep(1)
+
+
+async def patiently(call, *args):
+    """Repeat a call until the store is there for it."""
+    while True:
+        with contextlib.suppress(StoreUnavailable):
+            return await call(*args)
+        await asyncio.sleep(1)
+
+
+class NoRepeats(logging.Filter):
+    """Each of our five objects reports the same outage of their store, and once is enough."""
+
+    text, until = "", 0
+
+    def filter(self, record):
+        if record.getMessage() == self.text and record.created < self.until:
+            return False
+        self.text, self.until = record.getMessage(), record.created + 30
+        return True
+
+
 class Connection:
     """One page's socket. Each is a device of its own, so one tab can't evict another."""
 
     def __init__(self, socket, user, room):
         self.socket, self.user, self.room, self.device = socket, user, room, uuid.uuid4().hex
         self.chat, self.visitors = socket.state.chat, socket.state.visitors
-        self.messages = socket.state.messages[room]
+        self.messages, self.to_post = socket.state.messages[room], asyncio.Queue()
 
     async def serve(self):
         linger = LINGER
@@ -97,12 +132,11 @@ class Connection:
             self.chat.join(self.room, self.user, device=self.device)
             if replaced := self.socket.query_params.get("replaces"):
                 # The page is back, so its last connection need hold its place no longer.
-                self.chat.leave(self.room, self.user, device=replaced[:32])
-            await self.send(
-                "Hello", user=self.user, device=self.device, rooms=ROOMS, timeout=TIMEOUT
-            )
+                self.chat.disconnect(self.user, device=replaced[:32], linger=0)
+            timers = {"timeout": TIMEOUT, "awayAfter": AWAY_AFTER}
+            await self.send("Hello", user=self.user, device=self.device, rooms=ROOMS, **timers)
             async with asyncio.TaskGroup() as tasks:
-                for job in self.listen, self.ping, self.relay_room, self.relay_messages:
+                for job in self.listen, self.ping, self.post, self.relay_room, self.relay_messages:
                     tasks.create_task(job())
                 tasks.create_task(self.watch_visitors(tasks))
                 await silence.wait()
@@ -135,19 +169,31 @@ class Connection:
                     chat.typing(room, user, device=device)
                 case {"type": "stop_typing"}:
                     chat.stop_typing(room, user)
-                case {"type": "mood", "text": str(text)}:
-                    chat.set_info(user, {"mood": clip(text, LONGEST_MOOD)})
+                case {"type": "mood", "mood": str(mood), "at": int(at)} if 0 < at < 2**53:
+                    chat.set_info(user, {"mood": clip(mood, LONGEST_MOOD), "at": at})
                 case {"type": "say", "id": str(id), "text": str(text)}:
                     chat.stop_typing(room, user)
                     said = {"text": clip(text, LONGEST_MESSAGE), "at": time.time() * 1000}
-                    self.messages.insert_or_update((user, clip(id, 32)), said)
+                    self.to_post.put_nowait(((user, clip(id, 32)), said))
         raise WebSocketDisconnect(frame["code"])
 
     async def ping(self):
         """Ask for each heartbeat: a hidden tab's timers may run just once a minute."""
         while True:
-            await self.send("Ping")
+            await self.send("Ping", storeIsUp=store_is_up.is_set())
             await asyncio.sleep(TIMEOUT / 3)
+
+    async def post(self):
+        """Store messages in order. One that is sent again keeps its first time, and so its place.
+
+        This waits for the store, so it is a task of its own, which holds up no heartbeat.
+        """
+        while True:
+            key, said = await self.to_post.get()
+            if isinstance(self.messages, SharedTimeoutMap):
+                await patiently(self.messages.asetdefault, key, said)
+            else:
+                self.messages.setdefault(key, said)
 
     async def relay_messages(self):
         # The snapshot is what the page missed while it was cut off, or fell behind.
@@ -165,7 +211,7 @@ class Connection:
             await self.send("Room", members=[*members], typists=[*typists])
 
         async with self.chat.events(room=self.room) as events:
-            await send_all()
+            await patiently(send_all)  # a worker that starts in an outage has no copy to read
             async for event in events:
                 match event:
                     case MemberJoined() | MemberLeft() | TypingStarted() | TypingStopped():
@@ -179,7 +225,7 @@ class Connection:
         async def send_all():
             contacts = [
                 {"user": user, "status": each.status, "seen": each.last_seen, "info": each.info}
-                for user, each in (await self.look_up(users)).items()
+                for user, each in (await patiently(self.chat.acontacts, users)).items()
             ]
             await self.send("Contacts", contacts=contacts)
 
@@ -193,13 +239,6 @@ class Connection:
                         await self.send("Contact", user=user, info=info)
                     case Gap():
                         await send_all()
-
-    async def look_up(self, users):
-        """Only this needs the store to be up. Every write is buffered through an outage."""
-        while True:
-            with contextlib.suppress(StoreUnavailable):
-                return await self.chat.acontacts(users)
-            await asyncio.sleep(1)
 
     async def watch_visitors(self, tasks):
         """Relay the contacts anew whenever the list changes, as after a friend request."""

@@ -40,7 +40,8 @@ class Visitor:
     def __init__(self, page):
         self.page, self.heard, self.sockets = page, [], []
         self.messages, self.unsent = page.locator("#messages p"), page.locator("#unsent li")
-        self.banner = page.locator("#cut-off")
+        self.banner, self.store_banner = page.locator("#cut-off"), page.locator("#store-down")
+        self.mood, self.mood_note = page.get_by_label("Your mood"), page.locator("#mood-note")
         page.on("websocket", self._record)
 
     def _record(self, socket):

@@ -155,6 +155,22 @@ def test_long_and_right_to_left_text_fits_a_phone(serve, enter):
     assert name.bounding_box()["x"] < time.bounding_box()["x"]
 
 
+def test_a_phone_that_is_turned_shows_the_latest_message(serve, enter):
+    server = serve()
+    ann, bob = enter(server, "ann", **PHONE), enter(server, "bob")
+    for number in range(12):
+        bob.say(f"{number} is a message that takes more lines on a narrow screen")
+    for width, height in (568, 260), (320, 600), (667, 320), (320, 480):
+        expect(ann.messages.nth(11)).to_be_attached()
+        ann.page.set_viewport_size({"width": width, "height": height})
+        expect(ann.messages.last).to_be_in_viewport(ratio=0.9)
+        bob.say(text := f"at {width} by {height}")
+        expect(ann.messages.filter(has_text=text)).to_be_in_viewport(ratio=0.9)
+        for part in ann.page.get_by_role("button", name="Send"), ann.mood, ann.sees("ann"):
+            expect(part).to_be_in_viewport(ratio=0.9)
+        assert ann.page.evaluate("document.documentElement.scrollWidth") == width
+
+
 def test_another_site_and_a_broken_client_are_turned_away(serve):
     server = serve()
     with pytest.raises(InvalidStatus, match="403"), socket_to(server, "a", origin="http://a.test"):

@@ -2,6 +2,7 @@
 // element with a direction of its own, so right-to-left text can't reorder what stands beside it.
 
 import { openLink } from "./link.js";
+import { keepMood } from "./mood.js";
 
 const $ = (id) => document.getElementById(id);
 const query = new URLSearchParams(location.search);
@@ -12,9 +13,9 @@ let contacts = new Map(); // name -> {user, status, seen, info}
 let members = new Set(), typists = new Set();
 const shown = new Set(); // each connection repeats the recent messages
 const unsent = new Map(); // id -> {text, item}, until the server sends it back
-let unsentMood = null;
 let hasArrived = false;
-let send;
+let activeAt = Date.now(), awayAfter = Infinity;
+let send, myMood;
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -37,25 +38,51 @@ const clockTime = new Intl.DateTimeFormat([], { timeStyle: "short" });
 const dateAndTime = new Intl.DateTimeFormat([], {
   month: "short", day: "numeric", hour: "numeric", minute: "2-digit",
 });
-const heartbeat = () => send("heartbeat", { away: document.hidden });
+
+// After a long cut the server takes us for a new arrival, so only the page knows that we are idle.
+function heartbeat() {
+  send("heartbeat", { away: document.hidden || Date.now() - activeAt > awayAfter * 1000 });
+}
+
+function activity() {
+  activeAt = Date.now();
+  send("activity");
+}
+
+const isAtEnd = (log) => log.scrollHeight - log.scrollTop - log.clientHeight < 20;
+const scrollToEnd = (log) => (log.scrollTop = log.scrollHeight);
+
+// Turning a phone changes the log's size, and may scroll it, though the reader hasn't moved.
+function stayAtEndOnResize(log) {
+  const measure = () => `${log.clientWidth} ${log.clientHeight}`;
+  let size, wasAtEnd = true;
+  log.onscroll = () => {
+    if (measure() === size) wasAtEnd = isAtEnd(log);
+  };
+  new ResizeObserver(() => {
+    size = measure();
+    if (wasAtEnd) scrollToEnd(log);
+  }).observe(log);
+}
 
 const handlers = {
-  Hello({ user, rooms }) {
+  Hello({ user, rooms, ...timers }) {
     me = user;
+    awayAfter = timers.awayAfter;
     $("chat").classList.remove("cut-off");
     $("me").replaceChildren("Signed in as ", bdi(me));
     if (hasArrived) return; // opening the page is something a person did; reconnecting is not
     hasArrived = true;
-    if (!document.hidden) send("activity");
+    if (!document.hidden) activity();
     $("rooms").replaceChildren(...rooms.map((name) => element("a", {
       href: `?${new URLSearchParams({ name: me, room: name })}`,
       ariaCurrent: name === room ? "page" : null,
     }, `# ${name}`)));
   },
-  Ping() {
+  Ping({ storeIsUp }) {
     heartbeat();
+    $("chat").classList.toggle("store-down", !storeIsUp);
     for (const [id, { text }] of unsent) send("say", { id, text }); // a repeat does no harm
-    if (unsentMood !== null) send("mood", { text: unsentMood });
   },
   Room(news) {
     members = new Set(news.members);
@@ -65,19 +92,25 @@ const handlers = {
   MemberLeft: ({ user }) => members.delete(user),
   TypingStarted: ({ user }) => typists.add(user),
   TypingStopped: ({ user }) => typists.delete(user),
-  Contacts: (news) => (contacts = new Map(news.contacts.map((each) => [each.user, each]))),
-  Contact: (news) => contacts.set(news.user, { ...contacts.get(news.user), ...news }),
+  Contacts(news) {
+    contacts = new Map(news.contacts.map((each) => [each.user, each]));
+    if (contacts.has(me)) myMood.compare(contacts.get(me).info);
+  },
+  Contact(news) {
+    contacts.set(news.user, { ...contacts.get(news.user), ...news });
+    if (news.user === me && "info" in news) myMood.compare(news.info);
+  },
   Message({ user, id, text, at }) {
     if (shown.has(`${user}\n${id}`)) return;
     shown.add(`${user}\n${id}`);
-    const log = $("log"), wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 20;
+    const log = $("log"), wasAtEnd = isAtEnd(log);
     unsent.get(id)?.item.remove();
     unsent.delete(id);
     let next = null, previous = $("messages").lastChild; // a snapshot comes in any order
     while (previous?.at > at) [next, previous] = [previous, previous.previousSibling];
     const item = Object.assign(messageItem(user, clockTime.format(at), text), { at });
     $("messages").insertBefore(item, next);
-    if (wasAtEnd) log.scrollTop = log.scrollHeight;
+    if (wasAtEnd) scrollToEnd(log);
   },
 };
 
@@ -105,17 +138,13 @@ function render() {
   const names = new Intl.ListFormat("en").formatToParts(others).map(({ value }) => bdi(value));
   const verb = others.length > 1 ? " are typing…" : " is typing…";
   $("typing").replaceChildren(...names, others.length ? verb : "");
-
-  const mood = contacts.get(me)?.info?.mood ?? "";
-  if (mood === unsentMood) unsentMood = null;
-  if (document.activeElement !== $("mood")) $("mood").value = unsentMood ?? mood;
 }
 
 function say(text) {
   const id = crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
   unsent.set(id, { text, item: $("unsent").appendChild(messageItem(me, "not sent yet", text)) });
-  $("log").scrollTop = $("log").scrollHeight;
-  send("activity");
+  scrollToEnd($("log"));
+  activity();
   send("say", { id, text });
 }
 
@@ -138,6 +167,8 @@ function start() {
     onCutOff: () => $("chat").classList.add("cut-off"),
     onRefused: showDoor,
   });
+  myMood = keepMood(me, $("mood"), (info) => send("mood", info));
+  stayAtEndOnResize($("log"));
 
   const typing = atMostEvery(2000, () => send("typing"));
   $("text").oninput = () => {
@@ -151,18 +182,13 @@ function start() {
     $("text").value = "";
     typing.reset();
   };
-  $("mood").onchange = () => {
-    unsentMood = $("mood").value.trim().toWellFormed();
-    send("mood", { text: unsentMood });
-    render(); // a mood that is no change gets no answer
-  };
 
-  const activity = atMostEvery(5000, () => send("activity"));
+  const onInput = atMostEvery(5000, activity);
   for (const type of ["pointerdown", "pointermove", "wheel", "keydown"]) {
-    addEventListener(type, activity, { passive: true });
+    addEventListener(type, onInput, { passive: true });
   }
   // A tab that is closing is hidden first. The delay spares everyone that moment of "away".
-  document.onvisibilitychange = () => document.hidden ? setTimeout(heartbeat, 500) : send("activity");
+  document.onvisibilitychange = () => document.hidden ? setTimeout(heartbeat, 500) : activity();
   onbeforeunload = (event) => {
     if (unsent.size) event.preventDefault();
   };
