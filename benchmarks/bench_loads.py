@@ -3,7 +3,6 @@
 import asyncio
 import csv
 import os
-import random
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,10 +20,8 @@ CALLS = {
     "`m[key] = value`": "m[key] = 1",
     "Heartbeat with its own timeout": "m.insert_or_update(key, timeout=60)",
     "`touch`": "m.touch(key)",
-    "`in`": "key in m",
+    "`get(touch=True)`": "m.get(key, touch=True)",
     "`get`": "m.get(key)",
-    "`remaining`": "m.remaining(key)",
-    "`len`": "len(m)",
 }
 
 
@@ -43,7 +40,7 @@ def compare(record, measure, run, order, peer):
     record(measure, PEER, cost(peer, order), "ns")
 
 
-@pytest.mark.parametrize("size", [1000, 100_000, MILLION])
+@pytest.mark.parametrize("size", [1000, MILLION])
 def bench_calls(record, size):
     keys, peer = names(size), locked_cachetools()
     order = shuffled(keys)[:SAMPLE]
@@ -55,7 +52,7 @@ def bench_calls(record, size):
 
 
 @pytest.mark.parametrize(
-    "options", [{"driver": "manual"}, {"driver": "asyncio"}, {"index": "scan"}, {"pauses": "count"}]
+    "options", [{"driver": "manual"}, {"driver": "asyncio"}, {"index": "scan"}]
 )
 def bench_options(record, options):
     async def main():
@@ -66,12 +63,6 @@ def bench_options(record, options):
         )
 
     asyncio.run(main())
-
-
-def bench_skewed_keys(record):
-    dice = random.Random(1)
-    order = [f"user-{int(dice.paretovariate(0.3)) % MILLION}" for _ in range(SAMPLE)]
-    compare(record, "Heartbeat, skewed keys", ours(), order, locked_cachetools())
 
 
 def bench_traces(record):
@@ -108,10 +99,10 @@ def bench_steady_run(record, who):
     with TimeoutMap(2, on_timeout=ignore) as m:
         beat = loop_of("m.insert_or_update(key)", m) if who == US else locked_cachetools()
         began, cpu = time.monotonic(), time.process_time()
-        for tick in range(1000):
+        for tick in range(500):
             beat(keys[tick % 50 * 2000 : (tick % 50 + 1) * 2000])
             time.sleep(max(began + tick / 100 - time.monotonic(), 0))
         record(
-            "A steady run, CPU per heartbeat", who, (time.process_time() - cpu) / 2e6 * 1e9, "ns"
+            "A steady run, CPU per heartbeat", who, (time.process_time() - cpu) / 1e6 * 1e9, "ns"
         )
         assert m.stats().timeouts == 0

@@ -3,7 +3,6 @@
 import random
 import threading
 import time
-import uuid
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -199,28 +198,9 @@ def loop_of(statement, m):
     return scope["run"]
 
 
-@pytest.mark.parametrize("who", [US, "cachetools"])
-@pytest.mark.parametrize("kind", ["tuple", "UUID"])
-def bench_other_keys(timed, who, kind):
-    keys = [("10.0.0.1", n) if kind == "tuple" else uuid.uuid4() for n in range(1000)]
-    beat, order = CONTENDERS[who](), shuffled(keys)
-    beat(keys)
-    timed(f"Refresh, 1k {kind} keys", who, lambda: beat(order), len(order))
-
-
-@pytest.mark.parametrize("size", [1000, MILLION])
-@pytest.mark.parametrize("call", ["m.sweep()", "len(m)"])
-def bench_nothing_due(timed, call, size):
-    with TimeoutMap(TTL) as m:
-        m.insert_or_update_many(names(size))
-        run, who = loop_of(call, m), US if size == MILLION else "at 1k keys"
-        timed(f"`{call}` with nothing due, 1M keys", who, lambda: run(range(10_000)), 10_000)
-
-
 @pytest.mark.parametrize("threads", [4, 1])
-@pytest.mark.parametrize("kind", ["str", "UUID"])
-def bench_threads(timed, threads, kind):
-    keys, beat = names(1000) if kind == "str" else [uuid.uuid4() for _ in range(1000)], ours()
+def bench_threads(timed, threads):
+    keys, beat = names(1000), ours()
     share = shuffled(keys, 400_000 // threads)
 
     def run():
@@ -228,7 +208,7 @@ def bench_threads(timed, threads, kind):
             list(pool.map(beat, [share] * threads))
 
     who = US if threads == 4 else "one thread"
-    timed(f"Refresh from four threads, {kind} keys", who, run, 400_000, rounds=5)
+    timed("Refresh from four threads", who, run, 400_000, rounds=5)
 
 
 def bench_lateness(record):

@@ -62,15 +62,6 @@ def bench_heartbeat(timed, keep, loop, who):
         timed(measure, who, lambda: runner.run(beat(keys)), len(keys), rounds=31)
 
 
-@pytest.mark.parametrize("who", CONTENDERS)
-@pytest.mark.parametrize("loop", LOOPS)
-def bench_memory(record, keep, loop, who):
-    keys, beat = names(USERS), CONTENDERS[who](keep)
-    with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
-        held = bytes_held(lambda: runner.run(beat(keys)))
-    record(f"Memory per key on {loop}", who, held / USERS, "B")
-
-
 def record_in_turns(record, measure, runs, count, rounds=9):
     """Time the contenders in turns, so that a busy moment of the machine costs them all alike."""
     costs = defaultdict(list)
@@ -110,21 +101,6 @@ def populate(chat, users):
     return chat
 
 
-@pytest.mark.parametrize("size", [USERS, 1000])
-def bench_typing(timed, keep, size):
-    chat = populate(keep(Presence(TTL, driver="manual")), names(size))
-    chat.flush()
-
-    def run():
-        for _ in range(2000):
-            chat.typing(0, "user-0")
-            chat.stop_typing(0, "user-0")
-        chat.flush()
-
-    who = US if size == USERS else f"among {label(size)} users"
-    timed("Typing starts and stops, delivered, a room of 10 among 100k users", who, run, 2000)
-
-
 def bench_memory_per_user(record, keep):
     users, measure = names(USERS), "Memory per user, with a device and a room"
 
@@ -145,27 +121,6 @@ def bench_memory_per_user(record, keep):
     record(measure, "cachetools and sets", bytes_held(theirs) / USERS, "B")
 
 
-def bench_load(record):
-    async def main():
-        users, holds = names(USERS), []
-        async with Presence(driver="asyncio") as chat:
-            populate(chat, users)
-            await chat.aflush()
-            began, cpu = time.monotonic(), time.process_time()
-            for tick in range(4000):
-                due = max(began + tick / 100, time.monotonic())
-                await asyncio.sleep(due - time.monotonic())
-                for user in users[tick % 1000 * 100 : tick % 1000 * 100 + 100]:
-                    chat.heartbeat(user, device="phone")
-                holds.append(time.monotonic() - due)
-            assert chat.stats().keys == USERS
-            return (time.process_time() - cpu) / (time.monotonic() - began), holds
-
-    share, holds = asyncio.run(main())
-    record("Under load: share of one core", US, share * 100, "%")
-    record("Under load: the loop is held, p99", US, percentile(holds, 99) * 1e3, "ms")
-
-
 # On a store.
 
 
@@ -173,23 +128,19 @@ def bench_heartbeats_on_redis(record, redis_url):
     users = names(BEATING)
     with contextlib.ExitStack() as stack:
 
-        def start(work, processes, database):
+        def start(work, database):
             url = f"{redis_url.removesuffix('/0')}/{database}"
-            shares = [(url, users[first::processes]) for first in range(processes)]
-            return stack.enter_context(workers.in_processes(work, shares))
+            return stack.enter_context(workers.in_processes(work, [(url, users)]))
 
-        one, four = start(workers.heartbeats, 1, 0), start(workers.heartbeats, 4, 1)
-        peer = "ZADD, pipelined"
-        runs = {US: one, peer: start(workers.zadds, 1, 2)}
+        runs = {US: start(workers.heartbeats, 0), "ZADD, pipelined": start(workers.zadds, 1)}
         measure = f"Heartbeat on Redis, {label(BEATING)} users in five rooms each"
         record_in_turns(record, measure, runs, BEATING, rounds=15)
-        runs = {US: four, "one process": one, peer: start(workers.zadds, 4, 3)}
-        record_in_turns(record, "The same from four processes, in total", runs, BEATING, rounds=15)
 
 
+@pytest.mark.parametrize("engine", ["Redis"])
 def bench_joining(record, engine, url, keep):
     """One process brings the users in. Then a new one starts, and has to learn of them all."""
-    users, peer = names(USERS), keep(by_hand.connect(url))
+    users, peer = names(USERS), keep(by_hand.Redis(url))
     with Presence(TTL, store=url) as chat:
         began = time.perf_counter()
         for number, user in enumerate(users):
@@ -242,7 +193,7 @@ async def lists_by_hand(url, lists, note):
             queue.put_nowait(info)
 
     watchers, ready = defaultdict(list), asyncio.Event()
-    with contextlib.closing(by_hand.connect(url)) as store:
+    with contextlib.closing(by_hand.Redis(url)) as store:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(store.listen(hear, ready))]
             for friends in lists:
@@ -255,6 +206,7 @@ async def lists_by_hand(url, lists, note):
                 task.cancel()
 
 
+@pytest.mark.parametrize("engine", ["Redis"])
 def bench_contact_lists(record, engine, url, keep):
     users, dice = names(LISTS), random.Random(1)
     lists, changed = [dice.sample(users, FRIENDS) for _ in users], set(users[: workers.CHANGES])
@@ -270,7 +222,7 @@ def bench_contact_lists(record, engine, url, keep):
         assert len(delays) == expected
         return delays
 
-    peer = keep(by_hand.connect(url)).spreading
+    peer = keep(by_hand.Redis(url)).spreading
     contenders = {US: (our_lists, workers.changes), peer: (lists_by_hand, workers.changes_by_hand)}
     measure = f"A change reaches another process's lists on {engine}"
     for who, parts in contenders.items():

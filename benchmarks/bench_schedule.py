@@ -20,7 +20,7 @@ from report import US
 from timeoutmap.schedule import Scheduler, cron, every, once
 
 SIZES = {"memory": 10_000, "SQLite": 2000, "Redis": 2000, "PostgreSQL": 2000}
-LEAD = {place: timedelta(seconds=3 if place == "memory" else 12) for place in SIZES}
+LEAD = timedelta(seconds=3)
 FRESH = map(str, itertools.count())
 HOUR = timedelta(hours=1)
 runs, left = threading.Event(), []
@@ -114,7 +114,7 @@ def close(contender):
 def bench_add(timed, make, place, who):
     count, first = SIZES[place], datetime.now(UTC) + HOUR
     measure = f"Add a job, {label(count)} in {place}"
-    timed(measure, who, lambda s: s.add(count, first), count, lambda: make(who), close, rounds=9)
+    timed(measure, who, lambda s: s.add(count, first), count, lambda: make(who), close, rounds=5)
 
 
 @pytest.mark.parametrize("who", CONTENDERS)
@@ -122,7 +122,7 @@ def bench_fire(timed, make, place, who):
     count = SIZES[place]
 
     def fill():
-        contender, first = make(who), datetime.now(UTC) + LEAD[place]
+        contender, first = make(who), datetime.now(UTC) + LEAD
         contender.add(count, first)
         assert datetime.now(UTC) < first, "adding took so long that the last jobs missed their slot"
         if who == US:
@@ -155,17 +155,6 @@ def bench_memory(record, who):
     held = bytes_held(lambda: contender.add(10_000, datetime.now(UTC) + HOUR))
     record("Memory per job", who, held / 10_000, "B")
     contender.close()
-
-
-@pytest.mark.parametrize("count", [100_000, 100])
-@pytest.mark.parametrize("where", ["memory", "SQLite"])
-def bench_idle_poll(timed, sqlite_url, where, count):
-    ours = Ours(sqlite_url if where == "SQLite" else None)
-    ours.add(count, datetime.now(UTC) + HOUR)
-    who = US if count > 100 else "with 100 jobs"
-    poll = ours.jobs.run_pending
-    timed(f"Idle poll, 100k jobs in {where}", who, lambda: [poll() for _ in range(500)], 500)
-    ours.close()
 
 
 @pytest.mark.parametrize("who", [US, "croniter"])

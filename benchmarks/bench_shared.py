@@ -12,11 +12,9 @@ import psycopg
 import pytest
 import redis
 import redis.asyncio
-from bench_map import TTL, ignore, names
+from bench_map import TTL, names
 from report import US
 
-from timeoutmap._stores import protocols
-from timeoutmap._stores.sql import rule
 from timeoutmap.shared import SharedTimeoutMap
 
 KEYS = names(100_000)
@@ -44,7 +42,7 @@ def bench_heartbeats(timed, engine, connect):
 @pytest.mark.parametrize("engine", ["SQLite", "PostgreSQL"])
 def bench_heartbeats_of_present_keys(timed, engine, connect):
     beat(m := connect())
-    timed(f"Heartbeat of a present key on {engine}", US, lambda: beat(m), len(KEYS), rounds=5)
+    timed(f"Heartbeat of a present key on {engine}", US, lambda: beat(m), len(KEYS), rounds=3)
 
 
 @pytest.mark.parametrize("engine", ["PostgreSQL"])
@@ -61,18 +59,16 @@ def bench_write_ahead_log(record, url, connect, size):
     record(f"PostgreSQL's WAL for a heartbeat, with a value of {size:,} B", US, each, "B")
 
 
-@pytest.mark.parametrize("who", ["SET PX", "SET PX, pipelined"])
-def bench_heartbeats_by_hand_on_redis(timed, redis_url, who):
+def bench_heartbeats_by_hand_on_redis(timed, redis_url):
     def run(_):
-        target = client if who == "SET PX" else client.pipeline(transaction=False)
+        pipeline = client.pipeline(transaction=False)
         for count, key in enumerate(KEYS, 1):
-            target.set(key, 1, px=TTL * 1000)
-            if count % 500 == 0 and target is not client:
-                target.execute()
+            pipeline.set(key, 1, px=TTL * 1000)
+            if count % 500 == 0:
+                pipeline.execute()
 
     with redis.Redis.from_url(redis_url) as client:
-        rounds = 1 if who == "SET PX" else 3
-        timed("Heartbeat on Redis", who, run, len(KEYS), setup=client.flushall, rounds=rounds)
+        timed("Heartbeat on Redis", "SET PX, pipelined", run, len(KEYS), client.flushall, rounds=3)
 
 
 @pytest.mark.parametrize("which", ["", " of a present key"])
@@ -137,42 +133,6 @@ def bench_awaited_sessions_by_hand(timed, redis_url):
         runner.run(client.aclose())
 
 
-@pytest.mark.parametrize("rate", [100, 1000])
-def bench_remembered_removals(record, engine, url, monkeypatch, rate):
-    """Sessions come and go for three times as long as removals are remembered, here 3 s."""
-    for module in protocols, rule:
-        monkeypatch.setattr(module, "REMEMBERED_MS", 3000)
-    with SharedTimeoutMap(TTL, store=url, name="churn", pauses="count") as m:
-
-        async def churn():
-            began = time.monotonic()
-            for tick in range(90):
-                tokens = [secrets.token_urlsafe() for _ in range(rate // 10)]
-                m.insert_or_update_many(tokens)
-                await asyncio.gather(*map(m.aremove, tokens))
-                await asyncio.sleep(began + tick / 10 - time.monotonic())
-
-        asyncio.run(churn())
-    count, size = removals_kept(url)
-    measure = f"Removals kept on {engine} at {rate:,} a second"
-    record(f"{measure}, as a multiple of those that must be", US, count / rate / 3, "")
-    record(f"{measure}, each", US, size / count, "B")
-
-
-def removals_kept(url):
-    """Return how many there are, and their size with that of their indexes."""
-    if url.startswith("redis"):
-        with redis.Redis.from_url(url) as client:
-            key = "timeoutmap:keys:{churn}:removals"
-            return client.zcard(key), client.memory_usage(key, samples=0)
-    count = "SELECT (SELECT count(*) FROM timeoutmap_removal), "
-    if url.startswith("postgres"):
-        with psycopg.connect(url) as db:
-            return db.execute(count + "pg_total_relation_size('timeoutmap_removal')").fetchone()
-    with contextlib.closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as db:
-        return db.execute(count + "sum(pgsize) FROM dbstat WHERE name LIKE '%removal%'").fetchone()
-
-
 @pytest.mark.parametrize("call", ["get", "touch"])
 def bench_round_trip(timed, engine, connect, call):
     m = connect()
@@ -191,20 +151,19 @@ def bench_round_trip_by_hand(timed, redis_url, call):
         timed(f"`{call}` on Redis", who, lambda: list(map(ask, KEYS[::100])), 1000)
 
 
-@pytest.mark.parametrize("group", [None, "g"])
-def bench_mass_expiry(record, engine, connect, group):
+def bench_mass_expiry(record, engine, connect):
     m, times, done = connect(3), [], threading.Event()
-    m.on_timeout(lambda _: (times.append(0), len(times) == len(KEYS) and done.set()), group=group)
+    m.on_timeout(lambda _: (times.append(0), len(times) == len(KEYS) and done.set()), group="g")
     m.insert_or_update_many(KEYS)
     m.flush()
     m._stored.link.submit(lambda: time.sleep(3.1)).result()  # so that all are due at once
     began = time.perf_counter()
     done.wait()
-    to = "a group" if group else "a callback"
     cost = (time.perf_counter() - began) / len(KEYS) * 1e9
-    record(f"100k timeouts to {to} on {engine}, per key", US, cost, "ns")
+    record(f"100k timeouts to a group on {engine}, per key", US, cost, "ns")
 
 
+@pytest.mark.parametrize("engine", ["Redis"])
 def bench_lateness(record, engine, connect):
     m, late = connect(), []
     m.on_timeout(
@@ -237,14 +196,3 @@ def bench_keyspace_notifications(record, redis_url):
         heard = sum(message["type"] == "message" for message in iter(listener.get_message, None))
     measure = "Of 200 timeouts among 100k keys on Redis, missing 2 s later"
     record(measure, "keyspace notifications", 200 - heard, "")
-
-
-def bench_idle(record, engine, connect):
-    m = connect(pauses="forgive")
-    m.on_timeout(ignore, group="g")
-    m.insert_or_update_many(KEYS)
-    m.flush()
-    time.sleep(0.5)
-    cpu = time.process_time()
-    time.sleep(5)
-    record(f"Idle on {engine}: share of one core", US, (time.process_time() - cpu) / 5 * 100, "%")

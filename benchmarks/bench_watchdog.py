@@ -1,14 +1,12 @@
 """`Watchdog`: what its learnt timeouts are worth, and what its calls cost."""
 
-import gc
 import time
-from datetime import UTC, datetime
 
 import gap_traces
 import pytest
 import redis
 import report
-from bench_map import MILLION, TTL, ignore, locked_cachetools, loop_of, names, shuffled
+from bench_map import TTL, ignore, locked_cachetools, loop_of, names, shuffled
 from bench_presence import record_in_turns
 from matplotlib.figure import Figure as Canvas
 from measuring import bytes_held
@@ -21,9 +19,7 @@ from timeoutmap.watchdog import Health, Watchdog
 PEER = "a cachetools write"
 OPTIONS = {
     "": {},
-    " with `feed_timeout`": {"feed_timeout": TTL},
     " with `learn`": {"learn": True},
-    " with both": {"learn": True, "feed_timeout": TTL},
 }
 
 
@@ -100,24 +96,15 @@ def bench_heartbeat(record, variant):
         record_in_turns(record, f"Heartbeat{variant}, 1k keys", runs, len(order), rounds=15)
 
 
-@pytest.mark.parametrize("variant", ["", " with `feed_timeout`", " with `seen_at`"])
-def bench_heartbeat_on_redis(record, redis_url, variant):
+def bench_heartbeat_on_redis(record, redis_url):
     """A round has one heartbeat for each key and a flush, so that none is merged."""
-    keys, dated = names(5000), "seen_at" in variant
-    with (
-        Watchdog(TTL, store=redis_url, **OPTIONS.get(variant, {})) as watchdog,
-        redis.Redis.from_url(redis_url) as client,
-    ):
+    keys = names(5000)
+    with Watchdog(TTL, store=redis_url) as watchdog, redis.Redis.from_url(redis_url) as client:
 
         def ours():
-            seen_at = datetime.now(UTC) if dated else None
             for key in keys:
-                watchdog.heartbeat(key, seen_at)
+                watchdog.heartbeat(key)
             watchdog.flush()
-
-        def each():
-            for key in keys:
-                client.set(key, 1, px=TTL * 1000)
 
         def pipelined():
             pipeline = client.pipeline(transaction=False)
@@ -128,19 +115,8 @@ def bench_heartbeat_on_redis(record, redis_url, variant):
 
         ours()
         assert len(watchdog.watched(Health.UP)) == len(keys)
-        runs = {US: ours, "SET PX": each, "SET PX, pipelined": pipelined}
-        record_in_turns(record, f"Heartbeat on Redis{variant}, 5k keys", runs, len(keys), rounds=5)
-
-
-@pytest.mark.parametrize("call", ["expect", "get"])
-def bench_call(record, call):
-    keys, peer = names(5000), locked_cachetools()
-    with Watchdog(TTL) as watchdog:
-        loop_of("m.heartbeat(key)", watchdog)(keys)
-        peer(keys)
-        ours = loop_of(f"m.{call}(key)", watchdog)
-        runs = {US: lambda: ours(keys), PEER: lambda: peer(keys)}
-        record_in_turns(record, f"`{call}`, 5k keys", runs, len(keys))
+        runs = {US: ours, "SET PX, pipelined": pipelined}
+        record_in_turns(record, "Heartbeat on Redis, 5k keys", runs, len(keys), rounds=5)
 
 
 def bench_mass_alarm(record):
@@ -178,26 +154,3 @@ def bench_memory(record, keep, variant):
 
     record(measure, US, bytes_held(ours) / len(keys), "B")
     record(measure, "cachetools", bytes_held(theirs) / len(keys), "B")
-
-
-def bench_listing(record, keep):
-    def with_ten_down(count):
-        watchdog = keep(Watchdog(TTL, clock=ManualClock()))
-        loop_of("m.heartbeat(key)", watchdog)(range(count))
-        loop_of("m.fail(key, 'broken')", watchdog)(range(10))
-        return watchdog
-
-    def listing(watchdog):
-        assert len(watchdog.watched(Health.DOWN)) == 10
-        return lambda: [watchdog.watched(Health.DOWN) for _ in range(100)]
-
-    gc.disable()  # only to shorten the filling
-    few, many = with_ten_down(1000), with_ten_down(MILLION)
-    gc.enable()
-    gc.collect()
-    runs = {US: listing(many), "among 1k": listing(few)}
-    record_in_turns(record, "Listing 10 down keys among 1M", runs, 100)
-    for statement in "m.fail(key, 'broken')", "m.heartbeat(key)":
-        loop_of(statement, many)(range(10, 100_000))
-    runs[US] = listing(many)
-    record_in_turns(record, "The same, after 100k were down and recovered", runs, 100)

@@ -78,15 +78,15 @@ def publish(section, figures):
     """Replace the table that follows the section's plot."""
     page, image = DOCS / "performance.md", f"images/speed-{section}.png"
     plot(figures, DOCS / image)
-    place = re.compile(rf"({re.escape(image)}\)\n\n)(?:\|.*\n)*")
-    text = place.sub(lambda found: f"{found[1]}{table(figures)}\n", page.read_text("utf-8"))
-    page.write_text(with_headlines(text), "utf-8")
+    place = re.compile(rf"({re.escape(image)}\))\n+(?:(?:\|.*\n)+\n?)?")
+    text = place.sub(lambda found: f"{found[1]}\n\n{table(figures)}\n\n", page.read_text("utf-8"))
+    page.write_text(with_headlines(text).rstrip() + "\n", "utf-8")
 
 
 def with_headlines(text):
     """Fill the page's first table from the rows of the others."""
     opening, _, rest = text.partition("\n## The map\n")
     rows = {line.split(" | ")[0].removeprefix("| "): line for line in rest.splitlines()}
-    lines = [table([]), *(rows[measure] for measure in HEADLINES)]
+    lines = [table([]), *(rows[measure] for measure in HEADLINES if measure in rows)]
     opening = re.sub(r"(?m)(?:^\|.*\n)+", lambda _: "\n".join(lines) + "\n", opening)
     return f"{opening}\n## The map\n{rest}"

@@ -99,7 +99,7 @@ def changes(url, users):
 
 
 def changes_by_hand(url, users):
-    with contextlib.closing(by_hand.connect(url)) as store:
+    with contextlib.closing(by_hand.Redis(url)) as store:
         yield
         _change(users, store.publish)
         yield
