@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, run_python
 
 from timeoutmap import DeviceTimedOut, Gap, Joined, PresenceEvent, Removed, Status, TimeOut
-from timeoutmap.watchdog import Health, WatchdogEvent
+from timeoutmap.watchdog import Digest, Health, WatchdogEvent
 
 MODULES = [
     "",
@@ -46,7 +46,7 @@ def test_every_public_name_has_a_docstring_and_a_place_in_the_docs(name):
 def test_errors_and_events_have_public_names_and_other_classes_show_their_source(name):
     module = importlib.import_module(f"timeoutmap{name}")
     unions = PresenceEvent, WatchdogEvent
-    events = Joined, TimeOut, Removed, Gap, DeviceTimedOut, Status, Health
+    events = Joined, TimeOut, Removed, Gap, DeviceTimedOut, Digest, Status, Health
     for thing in filter(inspect.isclass, (getattr(module, each) for each in module.__all__)):
         if thing not in unions and issubclass(thing, (Exception, *events, *unions)):
             assert b"._" not in pickle.dumps(thing)

@@ -262,7 +262,7 @@ def test_each_command_has_an_example():
     for command in commands:
         assert "Example" in command.help
         commands += getattr(command, "commands", {}).values()
-    assert len(commands) == 25
+    assert len(commands) == 31
 
 
 def test_without_the_extra_it_says_what_to_install():

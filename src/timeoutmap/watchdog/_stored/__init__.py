@@ -185,7 +185,9 @@ class StoredWatchdog:
 
     def held(self, keys: dict[str, Known]) -> Iterable[str]:
         held = [key for key, each in keys.items() if layout.HELD in _basis_in(each.head)]
-        return [FEED_KEY, *held] if self.options.feed_timeout else held
+        common = layout.decode_common(keys.get(FEED_KEY, Known()).state)
+        is_snoozed = common and common.options.feed_timeout and common.feed.watch.snoozed_until
+        return [FEED_KEY, *held] if is_snoozed else held
 
     def recover(self, before: dict[str, Known], is_lost: bool) -> Iterable[str]:
         if is_lost:
