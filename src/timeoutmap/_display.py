@@ -30,7 +30,12 @@ def printable(key: object) -> str:
 
 def key_text(key: object) -> str:
     """Return what `printable` does, with a mark for each space that a reader would miss."""
-    return re.sub(r"^ +| +$| {2,}", lambda spaces: "␣" * len(spaces[0]), printable(key))
+    return re.sub(r"^ +| +$| {2,}", lambda spaces: "␣" * len(spaces[0]), printable(key)) or "''"
+
+
+def last_line(reason: str | None) -> str:
+    """A reason may be the end of a job's log, which would swamp a table."""
+    return re.split("[\r\n]", (reason or "").strip())[-1]
 
 
 def roughly(seconds: float | None) -> str:
@@ -40,6 +45,18 @@ def roughly(seconds: float | None) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {name}"
     return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def exactly(seconds: float) -> str:
+    """Return a length such as "2 h 30 min", where `roughly` would round a setting or an outage."""
+    if seconds < 120:
+        return f"{round(seconds, 3 if seconds < 10 else 1):g} s"
+    left, parts = round(seconds), []
+    for name, length in *_UNITS, ("s", 1):
+        if seconds >= 2 * length and left >= length:
+            parts.append(f"{left // length} {name}")
+            left %= length
+    return " ".join(parts)
 
 
 def relative(moment: datetime | None) -> str:

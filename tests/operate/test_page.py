@@ -73,7 +73,7 @@ def test_all_that_timed_out_are_listed_with_their_last_heartbeat(sqlite_url, ser
         m.insert_or_update_many(range(20))
     page.goto(serve(sqlite_url) + "/?map=m")
     expect(page.locator("aside .timeouts .name")).to_have_count(10)
-    expect(page.locator(".timeouts td").nth(1)).to_have_text("10 min ago")
+    expect(page.locator(".timeouts td").nth(2)).to_contain_text("10 min ago")
     follow(page, "Show more")
     assert sorted(texts_on_all_pages(page, ".timeouts .name")) == silent
     search(page, "T-07")
@@ -91,7 +91,7 @@ def test_what_nobody_polls_says_so(sqlite_url, serve, page):
     expect(page.locator(".trouble")).to_contain_text("1 key is overdue")
     expect(page.locator(".overdue-keys .name")).to_have_text(["boiler"])
     page.goto(url + "/?map=chat")
-    expect(page.locator(".trouble")).to_contain_text(re.compile(r"time has stopped\s+since 2\d+-"))
+    expect(page.locator(".trouble")).to_contain_text(re.compile(r"time has stopped\s+since \d+:"))
 
 
 def test_a_presence_is_counted_and_filtered_by_status(sqlite_url, serve, page):

@@ -59,7 +59,7 @@ def test_a_job_shows_its_zone_its_retry_and_its_history_but_no_secret(job_store,
             wait_until(lambda count=count: len(jobs.history("report")) == count)
     page.goto(url := serve(job_store))
     follow(page, "report")
-    expect(page.locator(".next")).to_contain_text("retry in 10 min")
+    expect(page.locator(".next")).to_contain_text(re.compile(r"retry .*\d in 10 min"))
     expect(page.locator(".next")).to_contain_text(re.compile(r"-\d\d-\d\d 02:00:00 Asia/Tokyo"))
     outcomes = page.locator(".history .badge:not(.manual)")
     expect(outcomes).to_have_text(["failed", "succeeded", "succeeded"])

@@ -71,7 +71,7 @@ def test_an_outage_shows_under_a_selection_far_down_the_page(stoppable, serve, p
 
 
 def test_rows_move_around_a_selection_and_one_that_is_kept_looks_old(sqlite_url, serve, page):
-    names = page.locator(".keys .name > bdi")
+    names = page.locator(".keys .name > a > bdi")
     with Watchdog(1000, store=sqlite_url, pauses="count") as dog:
         for key in "abc":
             dog.heartbeat(key)

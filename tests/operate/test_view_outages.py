@@ -7,7 +7,7 @@ import pytest
 from timeoutmap import InvalidValue
 from timeoutmap.shared import SharedTimeoutMap
 from timeoutmap.testing import ManualClock
-from timeoutmap.viewer import StoreView, _outages
+from timeoutmap.viewer import StoreView, _log
 from timeoutmap.watchdog import Watchdog
 
 
@@ -39,7 +39,7 @@ def outages(store, clock, stack):
 
 
 def test_warnings_reminders_and_other_keys_add_no_outage(open_dog, clock, outages, monkeypatch):
-    monkeypatch.setattr(_outages, "BATCH", 2)
+    monkeypatch.setattr(_log, "BATCH", 2)
     with open_dog(late_after=30, remind_every=100) as dog:
         dog.fail("dev-10", '\t"dev-1"\t')
         for silence in 40, 460, 10:

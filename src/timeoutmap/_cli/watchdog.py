@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .._display import relative, roughly
+from .._display import exactly, last_line, relative
 from .._stores.codec import encode_key
 from . import common
 from .common import DurationType, json_option, name_option, store_option
@@ -310,7 +310,7 @@ def _row(each: "KeyInfo") -> list[object]:
         each.key,
         each.status,
         relative(each.last_seen),
-        roughly(each.timeout),
+        exactly(each.timeout or 0),
         relative(each.deadline),
         relative(each.snoozed_until),
         each.reason or "",
@@ -352,12 +352,7 @@ def _outage_row(outage: "OutageInfo") -> list[object]:
         for time in (outage.began, outage.ended)
     )
     lasted = (outage.ended or datetime.now(UTC)) - outage.began
-    return [began, ended, roughly(lasted.total_seconds()), _last_line(outage.reason)]
-
-
-def _last_line(reason: str | None) -> str:
-    """A reason may be the end of a job's log, which would swamp a table. `--json` has it all."""
-    return re.split("[\r\n]", (reason or "").strip())[-1]
+    return [began, ended, exactly(lasted.total_seconds()), last_line(outage.reason)]
 
 
 @watchdog.command()

@@ -41,15 +41,18 @@ class Search:
         return False
 
 
-def _stored_forms(text: str) -> list[str]:
-    readings: list[object] = [text, text := text.strip()]
-    # An integer, bytes or a tuple is shown as Python writes it.
-    if len(text) <= LONGEST_KEY and re.match(r"""[(]|b['"]|-?[0-9]+$""", text):
+def readings_of(text: str) -> list[object]:
+    """Return the keys that a text may stand for: itself, and what Python writes in that way."""
+    if len(text) <= 4 * LONGEST_KEY and re.match(r"""[(]|b?['"]|-?[0-9]+$""", text):
         with suppress(*UNREADABLE, SyntaxError, MemoryError):
-            if repr(key := ast.literal_eval(text)) == text and not isinstance(key, str):
-                readings.append(key)
+            if repr(key := ast.literal_eval(text)) == text:
+                return [text, key]
+    return [text]
+
+
+def _stored_forms(text: str) -> list[str]:
     forms: dict[str, None] = {}
-    for reading in readings:
+    for reading in text, *readings_of(text.strip()):
         with suppress(*UNREADABLE):  # no key can be a float, say
             forms[encode_key(reading)] = None
     return list(forms)
@@ -80,6 +83,7 @@ class MapReader:
     """Reads a plain map, as it stood at about the time of its summary. It serves one call."""
 
     statuses: tuple[str, ...] = ("present", "overdue")
+    uncounted: tuple[str, ...] = ()  # further values of `status`, which only a scan can tell
 
     def __init__(self, keys: Keys, summary: Summary) -> None:
         self.keys, self.summary = keys, summary
@@ -161,7 +165,7 @@ class _TaggedReader(MapReader):
         return stored, next((each for each in tags[tags.index(tag) + 1 :] if counts[each]), "")
 
     def _tags_for(self, status: str) -> tuple[str, ...]:
-        return (status,) if status else self.statuses
+        return (status,) if status in self.statuses else self.statuses
 
     def _tagged(self, tag: str, after: str, size: int) -> tuple[list[str], str]:
         """Return a tag's next keys, and the one to go on from if there are more."""
@@ -213,6 +217,7 @@ class WatchdogReader(_TaggedReader):
     """
 
     statuses = "down", "late", "new", "up"
+    uncounted = ("snoozed",)
 
     def __init__(self, keys: Keys, summary: Summary) -> None:
         super().__init__(keys, summary)
@@ -234,7 +239,10 @@ class WatchdogReader(_TaggedReader):
         return None
 
     def describe(self, stored: list[str], status: str) -> list[KeyInfo]:
-        return [each for each in self._judge(stored).values() if status in ("", each.status)]
+        judged = self._judge(stored).values()
+        if status == "snoozed":
+            return [each for each in judged if each.snoozed_until]
+        return [each for each in judged if status in ("", each.status)]
 
     def _tags_for(self, status: str) -> tuple[str, ...]:
         if status in ("down", "late") and self.summary.overdue > _MOST_JUDGED:
@@ -315,6 +323,9 @@ def key_page(reader: MapReader, search: Search, status: str, position: str, limi
         stored, following = reader.step(status, position, size)
         matches = [key for key in stored if search.matches(key) and key not in given]
         described = reader.describe(matches, status) if matches else []
+        if described and len(found) >= limit and looked:
+            # Only a further key shows that there is a next page, and that it won't be empty.
+            return KeyPage(found, position)
         if len(described) > room and size > room:
             # Redis can't resume in the middle of a step, so take a shorter one from the same place.
             size = max(size * room // len(described), room)
@@ -322,5 +333,5 @@ def key_page(reader: MapReader, search: Search, status: str, position: str, limi
         found += described
         given.update(matches)
         looked, position, size = looked + size, following, min(2 * size, BATCH)
-        if not position or len(found) >= limit or looked >= _MOST_SEARCHED:
+        if not position or looked >= _MOST_SEARCHED:
             return KeyPage(found, position)

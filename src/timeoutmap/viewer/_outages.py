@@ -5,21 +5,20 @@ Each of the key's lines says that it was down, or wasn't, at some time. A run of
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from itertools import groupby
 from typing import NamedTuple
 
-from .._core.durations import MICROSECOND_NS, to_datetime
+from .._core.durations import to_datetime
 from .._core.masking import masked
 from .._engine.stored_rule import Change, Known
 from .._stores.codec import UNREADABLE
-from .._stores.log import ignore, lines
-from .._stores.protocols import BATCH
 from ..watchdog import Down, Health, Recovered
 from ..watchdog._stored import layout
 from ._keys import MapReader
+from ._log import Logged
 from ._records import OutageInfo
 
 
@@ -29,10 +28,10 @@ class _Sighting(NamedTuple):
     reason: str | None = None
 
 
-def find_outages(reader: MapReader, stored_key: str) -> Iterator[OutageInfo]:
-    """Yield the newest first, and read the log only as far back as the caller goes."""
+def find_outages(reader: MapReader, stored_key: str, own: Iterable[Logged]) -> Iterator[OutageInfo]:
+    """Yield the newest first, and read the key's `own` lines only as far as the caller goes."""
     ended = None
-    for is_down, run in groupby(_sightings(reader, stored_key), lambda each: each.is_down):
+    for is_down, run in groupby(_sightings(reader, stored_key, own), lambda each: each.is_down):
         oldest_first = list(run)[::-1]
         if is_down:
             began = min(each.time for each in oldest_first)
@@ -42,22 +41,15 @@ def find_outages(reader: MapReader, stored_key: str) -> Iterator[OutageInfo]:
             ended = oldest_first[0].time
 
 
-def _sightings(reader: MapReader, stored_key: str) -> Iterator[_Sighting]:
+def _sightings(reader: MapReader, stored_key: str, own: Iterable[Logged]) -> Iterator[_Sighting]:
     """Yield the newest first."""
     # The log lacks an outage that is older than it is, or that no process has announced yet.
     for now in reader.describe([stored_key], "down"):
         if now.since:
             yield _Sighting(True, now.since, now.reason)
-    last = reader.summary.last
-    while entries := reader.keys.tail(BATCH, last):
-        for entry in entries:
-            if f"\t{stored_key}\t" not in entry.text:  # parsing costs far more than looking does
-                continue
-            logged = to_datetime(entry.last * MICROSECOND_NS)  # ids start from the clock
-            for line in reversed([each for each in lines(entry, ignore) if each.key == stored_key]):
-                with suppress(*UNREADABLE):
-                    yield from _sightings_in(Change.decode(line.value), logged)
-        last = entries[-1].previous
+    for logged in own:
+        with suppress(*UNREADABLE):
+            yield from _sightings_in(Change.decode(logged.line.value), logged.time)
 
 
 def _sightings_in(change: Change, logged: datetime) -> Iterator[_Sighting]:

@@ -149,6 +149,10 @@ class EventInfo:
     """When it was logged, which for a timeout may be long after the key fell silent."""
     last_seen: datetime | None = None
     reason: str | None = None
+    reminder: int = 0
+    """As on `Down`: 0 for an alarm itself, and then the number of its repeat."""
+    back: bool = False
+    """For a map's timeout, whether the key is in the map again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +172,18 @@ class OutageInfo:
     """When the key was heard again, or forgotten. `None` if it is still down."""
     reason: str | None
     """The first that `fail` gave in that time, masked. `None` if there was only silence."""
+
+
+@dataclass(frozen=True, slots=True)
+class KeyStory:
+    """One key: how it stands, a page of its own events, and a watched key's latest 100 outages."""
+
+    key: Any
+    state: KeyInfo | None
+    """`None` if the map doesn't have the key now."""
+    events: list[EventInfo]
+    next: str
+    outages: list[OutageInfo]
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ from ..schedule._stored.records import SPACE
 from ..shared._groups import group_space, read_progress, retrying_keys
 from ._jobs import FoundJob, find_jobs, ids_by_state, job_page
 from ._keys import MapReader, Search, bad_position, key_page, reader_for
-from ._log import event_page
+from ._log import KeyLines, entries_from, event_page, lines_about, mark_returns, own_page
 from ._outages import find_outages
 from ._records import (
     JOB_STATES,
@@ -29,6 +29,7 @@ from ._records import (
     JobPage,
     JobSetInfo,
     KeyPage,
+    KeyStory,
     MapInfo,
     OutageInfo,
     Overview,
@@ -46,6 +47,7 @@ class StoreView:
 
     def __init__(self, store: StoreAddress) -> None:
         self._opened: Store | None = None
+        self._key_lines = KeyLines()
         self.label: str
         """Names the store, without any password."""
         try:
@@ -101,7 +103,7 @@ class StoreView:
         short and still not the last. A key that equals `search` leads the first.
         """
         reader = self._reader(name)
-        _check_choice("status", status, reader.statuses)
+        _check_choice("status", status, reader.statuses + reader.uncounted)
         _check_page(position, limit)
         return key_page(reader, Search(search), status, position, limit)
 
@@ -115,7 +117,8 @@ class StoreView:
         """
         reader = self._reader(name)
         _check_page(position, limit)
-        return event_page(reader.keys, reader.summary, Search(search), event, position, limit)
+        page = event_page(reader.keys, reader.summary, Search(search), event, position, limit)
+        return EventPage(mark_returns(reader.keys, page.events), page.next)
 
     def events(self, name: str, limit: int = 10) -> list[EventInfo]:
         """Return a map's latest events, newest first."""
@@ -126,7 +129,21 @@ class StoreView:
         reader = self._reader(name)
         if (kind := reader.summary.terms.kind) != "watchdog":
             raise InvalidValue(f"{name!r} is a {kind}, and only a watchdog's keys have outages")
-        return list(islice(find_outages(reader, encode_key(key)), limit))
+        stored, entries = encode_key(key), entries_from(reader.keys, reader.summary.last)
+        own = (logged for entry in entries for logged in lines_about(entry, stored))
+        return list(islice(find_outages(reader, stored, own), limit))
+
+    def story(self, name: str, key: object, position: str = "", limit: int = 50) -> KeyStory:
+        """Return how one key stands, about `limit` of its events, and its latest outages."""
+        reader, stored = self._reader(name), encode_key(key)
+        _check_page(position, limit)
+        states = reader.describe([stored], "") or reader.describe([stored], "overdue")
+        own = self._key_lines.read(name, reader.keys, reader.summary.last, stored)
+        page = own_page(own, reader.summary, position, limit)
+        is_watched = reader.summary.terms.kind == "watchdog"
+        outages = list(islice(find_outages(reader, stored, own), 100)) if is_watched else []
+        events = mark_returns(reader.keys, page.events)
+        return KeyStory(key, states[0] if states else None, events, page.next, outages)
 
     # Jobs.
 

@@ -21,7 +21,7 @@ from .._core.errors import IncompatibleStore, InvalidValue, TimeoutMapError
 from .._display import as_json
 from .._stores import StoreAddress
 from ..metrics import StoreCollector
-from ..viewer import EventPage, KeyPage, MapInfo, StoreView
+from ..viewer import EventPage, KeyPage, KeyStory, MapInfo, StoreView
 from . import _pages
 from ._pages import Content, UrlParams, render
 
@@ -70,8 +70,9 @@ def _serve_page(
         page, status = fetch(view, query), 200
     except TimeoutMapError as error:
         status = _status_of(error)
-        heading = "Not found." if status == 404 else "The store is down or unavailable."
-        page = Content("problem.html", {"heading": heading, "problem": f"{heading} {error}"})
+        # Only an outage makes the page stale. That something isn't there is fresh news.
+        words = {"missing" if status == 404 else "problem": str(error)}
+        page = Content("problem.html", words)
     html = render(page, query, request.scope.get("root_path", ""), view.label)
     return HTMLResponse(html, status, _HEADERS)
 
@@ -114,9 +115,11 @@ def _api_maps(view: StoreView, query: UrlParams) -> list[dict[str, Any]]:
     ]
 
 
-def _api_events(view: StoreView, query: UrlParams) -> EventPage:
+def _api_events(view: StoreView, query: UrlParams) -> EventPage | KeyStory:
     if not query.map:
         raise InvalidValue("name a map, as in /api/events?map=devices")
+    if query.key is not None:
+        return query.find_story(view)
     return view.log(query.map, query.q, query.position, event=query.event_filter)
 
 

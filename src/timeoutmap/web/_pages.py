@@ -1,16 +1,19 @@
 """What each page asks of the `StoreView`, and the filters with which the templates lay it out."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlencode
 
 import jinja2
 
-from .._core.errors import InvalidValue, brief
-from .._display import key_text, printable, relative, roughly
-from ..viewer import EventInfo, JobInfo, JobPage, KeyInfo, MapInfo, StoreView
+from .._core.errors import InvalidType, InvalidValue, brief
+from .._display import exactly, key_text, last_line, printable, relative, roughly
+from ..viewer import EventInfo, JobInfo, JobPage, KeyInfo, KeyStory, MapInfo, StoreView
+from ..viewer._keys import readings_of
 from ..viewer._records import JOB_STATES
 from ..viewer._view import check_job_set, no_such_map
 
@@ -27,10 +30,12 @@ class UrlParams:
     set: str = ""
     state: str = ""
     job: str = ""
+    key: str | None = None  # since a key may be empty
+    literal: str = ""  # if given, `key` is as Python writes it, which tells 7 from "7"
 
     @classmethod
     def parse(cls, params: Mapping[str, str]) -> Self:
-        return cls(*(params.get(each.name, "") for each in fields(cls)))
+        return cls(**{each.name: params[each.name] for each in fields(cls) if each.name in params})
 
     @property
     def event_filter(self) -> str:
@@ -41,6 +46,16 @@ class UrlParams:
         if info := view.map(self.map):
             return info
         raise no_such_map(view, self.map)
+
+    def find_story(self, view: StoreView, limit: int = 50) -> KeyStory:
+        """`key=7` means the string if the map knows of that, and otherwise the integer."""
+        readings = readings_of(self.key or "")
+        for key in readings[-1:] if self.literal else readings:
+            with suppress(InvalidType):  # no key can hold a float, say
+                story = view.story(self.map, key, self.position, limit)
+                if story.state or story.events or story.outages:
+                    return story
+        raise InvalidValue(f"{brief(self.map)} has no key {brief(self.key)}, nor an event of it")
 
     def find_job(self, view: StoreView) -> tuple[str, JobInfo]:
         """Return the name of the set, and the job."""
@@ -60,7 +75,10 @@ class UrlParams:
 
 
 _FULL = 50
+_OWN_EVENTS = 200
 _PREVIEW = 10
+_MOST_TIMEOUTS = 5000
+_MOST_FOLDED = 1000
 
 
 class Content(NamedTuple):
@@ -79,6 +97,9 @@ class Excerpt:
 
 
 def home(view: StoreView, query: UrlParams) -> Content:
+    if query.map and query.key is not None:
+        story = query.find_story(view, _OWN_EVENTS)
+        return Content("key.html", {"info": query.find_map(view), "story": story})
     if query.map:
         return _map(view, query)
     if query.q.strip():
@@ -133,8 +154,40 @@ def _keys(view: StoreView, info: MapInfo, query: UrlParams, limit: int) -> Excer
 
 
 def _events(view: StoreView, info: MapInfo, query: UrlParams, limit: int) -> Excerpt:
-    page = view.log(info.name, query.q, query.position, limit, event=query.event_filter)
-    return Excerpt(page.events, page.next, event=query.event)
+    read = partial(view.log, info.name, query.q, query.position, event=query.event_filter)
+    page = read(limit)
+    rows = page.events
+    if query.event == "timeout" and not query.position and any(each.back for each in rows):
+        # Keys that drop out and return would bury those that are still gone.
+        gone: dict[object, EventInfo] = {}
+        for each in read(_MOST_TIMEOUTS).events:
+            if not each.back and len(gone) < limit:
+                gone.setdefault(each.key, each)
+        rows = [*gone.values(), *(each for each in rows if gone.get(each.key) != each)]
+    elif any(each.reminder for each in rows):
+        # Reminders take up no rows, so read on until the rows are enough, or the alarms are found.
+        while page.next and len(_folded(page.events)) < limit and len(page.events) < _MOST_FOLDED:
+            page = read(2 * max(len(page.events), limit))
+        rows = page.events
+    return Excerpt(rows, page.next, event=query.event)
+
+
+def _folded(events: list[EventInfo]) -> list[tuple[EventInfo, int]]:
+    """Return a row for each event but the reminders, with the number of reminders that it had.
+
+    If their alarm isn't among the events, the oldest reminder stands in for it.
+    """
+    rows: list[tuple[EventInfo, int]] = []
+    alarms: dict[object, int] = {}  # the row of each key's latest event, if that is an alarm
+    for each in reversed(events):
+        if each.reminder and each.key in alarms:
+            rows[alarms[each.key]] = rows[alarms[each.key]][0], each.reminder
+        else:
+            alarms.pop(each.key, None)
+            if each.event in ("down", "feed_lost"):
+                alarms[each.key] = len(rows)
+            rows.append((each, each.reminder))
+    return rows[::-1]
 
 
 def render(page: Content, query: UrlParams, root: str, store_label: str) -> str:
@@ -147,6 +200,13 @@ def _url(context: jinja2.runtime.Context, path: str, **params: str) -> str:
     """Return a link that holds under the path at which the page is mounted or proxied."""
     query = urlencode({name: text for name, text in params.items() if text})
     return f"{context['root']}{path}{'?' if query else ''}{query}"
+
+
+@jinja2.pass_context
+def _key_url(context: jinja2.runtime.Context, name: str, key: object, position: str = "") -> str:
+    if isinstance(key, str) and key and key.isprintable():
+        return _url(context, "/", map=name, key=key, position=position)
+    return _url(context, "/", map=name, key=repr(key), literal="1", position=position)
 
 
 def _age(moment: datetime) -> str:
@@ -169,12 +229,15 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(url=_url, job_states=JOB_STATES)
+_templates.globals.update(url=_url, key_url=_key_url, job_states=JOB_STATES)
 _templates.filters.update(
     age=_age,
     counted=_counted,
     duration=_duration,
+    exactly=exactly,
+    folded=_folded,
     key_text=key_text,
+    last_line=last_line,
     number="{:,}".format,
     printable=printable,
     relative=relative,

@@ -3,7 +3,8 @@
 
 /** Bring the children of `live` up to date with those of `fresh`, which is used up. */
 export function patch(live, fresh) {
-  const spare = Map.groupBy(live.childNodes, identity);
+  const spare = new Map([...live.childNodes].map((node) => [identity(node), []]));
+  for (const node of live.childNodes) spare.get(identity(node)).push(node);
   const pairs = [...fresh.childNodes].map((node) => [spare.get(identity(node))?.shift(), node]);
   let holds = false;
 

@@ -5,6 +5,9 @@ const PERIOD_MS = 2000;
 const STALE_AFTER_MS = 10_000;
 const PATIENCE_MS = 20_000;
 const CLICK_MS = 1500;
+const TIME = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
+const CLOCK = new Intl.DateTimeFormat([], TIME);
+const DAY_AND_CLOCK = new Intl.DateTimeFormat([], { month: "short", day: "numeric", ...TIME });
 
 const main = document.querySelector("main");
 const age = document.getElementById("age");
@@ -32,6 +35,7 @@ async function refresh() {
     // A row that moved between the press and the release would swallow the click.
     const isClicking = pressedAt !== null && Date.now() - pressedAt < CLICK_MS;
     if (!problem && !isClicking) {
+      showLocalTimes(page);
       patch(main, page.querySelector("main"));
       [title, freshAt] = [page.title, askedAt];
     }
@@ -42,6 +46,17 @@ async function refresh() {
     // The wait begins only now, so that a slow search doesn't keep the store busy without a break.
     timer = setTimeout(refresh, PERIOD_MS);
     showFreshness();
+  }
+}
+
+// The server doesn't know the reader's zone. A time of today needs no date.
+function showLocalTimes(page) {
+  const now = new Date();
+  for (const element of page.querySelectorAll("time")) {
+    const time = new Date(element.dateTime);
+    const format = time.toDateString() === now.toDateString() ? CLOCK : DAY_AND_CLOCK;
+    element.textContent = format.format(time);
+    element.title = time.toString();
   }
 }
 
@@ -75,5 +90,7 @@ document.addEventListener("visibilitychange", () => {
   showFreshness();
   refresh();
 });
+setText(document.getElementById("zone"), ` · times in ${CLOCK.resolvedOptions().timeZone}`);
+showLocalTimes(document);
 setInterval(showFreshness, 1000);
 showFreshness();
