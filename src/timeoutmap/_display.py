@@ -5,6 +5,8 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
+from ._core.logger import masked_urls
+
 _UNITS = ("d", 86_400), ("h", 3600), ("min", 60)
 
 # Persian, the Indic scripts and emoji are spelt with joiners, and some flags with tags. Beside
@@ -31,6 +33,15 @@ def printable(key: object) -> str:
 def key_text(key: object) -> str:
     """Return what `printable` does, with a mark for each space that a reader would miss."""
     return re.sub(r"^ +| +$| {2,}", lambda spaces: "␣" * len(spaces[0]), printable(key)) or "''"
+
+
+def masked_key(key: object) -> object:
+    """Return a key without the secrets of any URLs in it."""
+    if isinstance(key, tuple):
+        return tuple(map(masked_key, key))
+    if isinstance(key, bytes):
+        return masked_urls(key.decode("latin-1")).encode("latin-1")
+    return masked_urls(key) if isinstance(key, str) and "://" in key else key
 
 
 def last_line(reason: str | None) -> str:

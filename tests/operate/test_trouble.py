@@ -1,9 +1,13 @@
 """Lost alerts, slow callbacks and hung jobs, in the view, the page, its JSON and the metrics."""
 
+import html
 import json
+import re
 import threading
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from urllib.error import HTTPError
+from urllib.parse import urlencode
 from urllib.request import urlopen
 
 import pytest
@@ -135,3 +139,40 @@ def test_a_run_is_stuck_after_two_later_slots_and_a_minute(sqlite_url, serve, mo
         assert "1 job is stuck" in fetch(url)
         assert 'timeoutmap_trouble{kind="jobs_stuck",name="default"} 1.0' in fetch(f"{url}/metrics")
         go_on.set()
+
+
+def test_keys_that_are_urls_show_no_password_and_still_lead_on(store, serve):
+    def read(path):
+        text = fetch(url + path)
+        assert "hunter2" not in text
+        return text
+
+    def link(text, id):
+        found = re.search(f'<a data-id="{re.escape(id)}" href="(.*?)"', html.unescape(text))
+        return found and found[1]
+
+    keys = [f"rtsp://admin:hunter2@cam-{n:03}" for n in range(120)]
+    with Watchdog(1000, store=store, **OPTIONS) as dog:
+        for key in *keys, ("db://me:hunter2@h", b"db://me:hunter2@h"):
+            dog.fail(key, "dark")
+        for key in "https://h/?token=hunter2a", "https://h/?token=hunter2b":
+            dog.heartbeat(key)
+    url = serve(store).rstrip("/")
+    for path in "/", "/?q=cam", "/api/overview", "/api/maps", "/api/events?map=m":
+        assert ":***@cam-" in read(path)
+    path, cameras = "/?map=m&status=down", []
+    while path:
+        page = read(path)
+        cameras += re.findall(r"<bdi>rtsp://admin:\*+@cam-(\d+)", page.partition("<table")[2])
+        path = link(page, "next")
+    assert sorted(cameras) == [f"{n:03}" for n in range(120)]
+    for search, shown in (
+        ("cam-007", "rtsp://admin:***@cam-007"),
+        ("db:", ("db://me:***@h", b"db://me:***@h")),
+    ):
+        assert "dark" in read(link(read(f"/?map=m&q={search}"), repr(shown)))
+    assert json.loads(read("/api/maps?map=m&q=admin:hu"))[0]["page"]["keys"] == []
+    with pytest.raises(HTTPError) as refused:
+        read("/api/events?" + urlencode({"map": "m", "key": "https://h/?token=***"}))
+    with refused.value:
+        assert b"several keys" in refused.value.read()

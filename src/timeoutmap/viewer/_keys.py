@@ -10,7 +10,7 @@ from typing import Any
 from .._core.durations import MILLISECOND_NS, to_datetime
 from .._core.errors import InvalidValue, brief
 from .._core.masking import masked
-from .._display import key_text
+from .._display import key_text, masked_key
 from .._engine.stored_rule import SEPARATOR, Known
 from .._stores.codec import LONGEST_KEY, UNREADABLE, decode_key, encode_key
 from .._stores.protocols import BATCH, Keys, Row, Summary
@@ -33,10 +33,10 @@ class Search:
         if not self.wanted:
             return True
         # Most keys are plain strings. Not decoding those makes a search several times as quick.
-        if stored[:1] == '"' and "\\" not in stored and " " not in stored:
+        if stored[:1] == '"' and "\\" not in stored and " " not in stored and "://" not in stored:
             return self.wanted in stored[1:-1].lower()
         with suppress(*UNREADABLE):
-            key = decode_key(stored)
+            key = masked_key(decode_key(stored))  # or searches could spell a password out
             return self.wanted in str(key).casefold() or self.wanted in key_text(key).casefold()
         return False
 

@@ -23,6 +23,7 @@ from .._stores import StoreAddress
 from ..metrics import StoreCollector
 from ..viewer import EventPage, KeyPage, KeyStory, MapInfo, StoreView
 from . import _pages
+from ._conceal import concealed
 from ._pages import Content, UrlParams, render
 
 LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
@@ -84,7 +85,8 @@ def _serve_json(
         data, status = fetch(view, UrlParams.parse(request.query_params)), 200
     except TimeoutMapError as error:
         data, status = {"error": str(error)}, _status_of(error)
-    return Response(json.dumps(data, default=as_json), status, _HEADERS, "application/json")
+    body = json.dumps(concealed(data), default=as_json)
+    return Response(body, status, _HEADERS, "application/json")
 
 
 def _serve_metrics(view: StoreView, request: Request) -> Response:

@@ -16,6 +16,7 @@ from ..viewer import EventInfo, JobInfo, JobPage, KeyInfo, KeyStory, MapInfo, St
 from ..viewer._keys import readings_of
 from ..viewer._records import JOB_STATES
 from ..viewer._view import check_job_set, no_such_map
+from ._conceal import concealed, real_key, real_position
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,8 @@ class UrlParams:
 
     @classmethod
     def parse(cls, params: Mapping[str, str]) -> Self:
-        return cls(**{each.name: params[each.name] for each in fields(cls) if each.name in params})
+        given = {each.name: params[each.name] for each in fields(cls) if each.name in params}
+        return cls(**given | {"position": real_position(params.get("position", ""))})
 
     @property
     def event_filter(self) -> str:
@@ -52,7 +54,7 @@ class UrlParams:
         readings = readings_of(self.key or "")
         for key in readings[-1:] if self.literal else readings:
             with suppress(InvalidType):  # no key can hold a float, say
-                story = view.story(self.map, key, self.position, limit)
+                story = view.story(self.map, real_key(view, self.map, key), self.position, limit)
                 if story.state or story.events or story.outages:
                     return story
         raise InvalidValue(f"{brief(self.map)} has no key {brief(self.key)}, nor an event of it")
@@ -192,7 +194,7 @@ def _folded(events: list[EventInfo]) -> list[tuple[EventInfo, int]]:
 
 def render(page: Content, query: UrlParams, root: str, store_label: str) -> str:
     context = {"query": query, "root": root, "store": store_label, "now": datetime.now(UTC)}
-    return _templates.get_template(page.template).render(context, **page.data)
+    return _templates.get_template(page.template).render(context, **concealed(page.data))
 
 
 @jinja2.pass_context
