@@ -32,6 +32,7 @@ def test_outages_have_clock_times_and_lengths_on_a_phone(
 ):
     began = clock.now().astimezone(ZoneInfo("Asia/Kathmandu"))
     with open_dog() as dog:
+        dog.expect("pump", max_duration=300)
         for minutes in 38, 1:
             dog.fail("pump", "dry")
             clock.advance(60 * minutes)
@@ -48,7 +49,7 @@ def test_outages_have_clock_times_and_lengths_on_a_phone(
             hurry(page)
         expect(first).to_contain_text(f"{began:%H:%M:%S}")
         expect(page.get_by_role("img")).to_have_accessible_name("2 outages")
-        expect(page.locator(".facts")).to_contain_text("2 h 30 min")
+        expect(page.locator(".facts dd")).to_contain_text(["up", "2 h 30 min", "5 min"])
         assert page.evaluate("document.documentElement.scrollWidth") == 320
     outages = get_json(url, "/api/events?map=default&key=pump")["outages"]
     assert datetime.fromisoformat(outages[1]["began"]) == began
@@ -113,7 +114,7 @@ def test_the_keys_that_are_still_gone_come_first(sqlite_url, clock, serve, page)
 
 def test_a_schedule_a_snooze_and_a_lost_feed_are_told(sqlite_url, serve, page):
     with Watchdog(32, feed_timeout=0.05, store=sqlite_url, pauses="count") as dog:
-        dog.expect("backup", schedule=cron("0 2 * * *", tz="UTC"), timeout=9000)
+        dog.expect("backup", schedule=cron("0 2 * * *").in_zone("UTC"), timeout=9000)
         dog.heartbeat("pump")
         dog.snooze("pump", 3600)
     page.goto(serve(sqlite_url) + "/?map=default")
@@ -131,7 +132,7 @@ def test_a_long_reason_is_whole_only_on_the_page_of_its_key(open_dog, sqlite_url
     page.goto(serve(sqlite_url) + "/?map=default")
     expect(page.locator(".error")).to_have_text(["disk full"] * 2)
     follow(page, "backup")
-    assert page.locator("pre").first.inner_text().count("copying a file\n") == 60
+    assert page.locator("main").inner_text().count("copying a file\n") == 60
 
 
 def test_the_edges_of_a_list_get_true_words(store, serve, page, monkeypatch):

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from .._core.durations import MILLISECOND_NS, to_datetime
+from .._core.durations import MILLISECOND_NS, SECOND_NS, to_datetime
 from .._core.errors import InvalidValue, brief
 from .._core.masking import masked
 from .._display import key_text, masked_key
@@ -17,7 +17,7 @@ from .._stores.protocols import BATCH, Keys, Row, Summary
 from ..presence._stored.layout import IDLE, device_names, head_in
 from ..watchdog._settings import Options
 from ..watchdog._stored import StoredWatchdog
-from ..watchdog._stored.layout import FEED_KEY
+from ..watchdog._stored.layout import FEED_KEY, decode
 from ._records import OVERDUE_SECONDS, KeyInfo, KeyPage
 
 
@@ -111,6 +111,9 @@ class MapReader:
 
     def feed_lost_since(self) -> datetime | None:
         return None
+
+    def settings(self, stored: str) -> dict[str, float]:
+        return {}
 
     def step(self, status: str, position: str, size: int) -> tuple[list[str], str]:
         """Return about `size` stored keys that may have a status, and where to go on."""
@@ -237,6 +240,14 @@ class WatchdogReader(_TaggedReader):
         with suppress(*UNREADABLE):
             return self._rule.feed_lost_since(self.keys)
         return None
+
+    def settings(self, stored: str) -> dict[str, float]:
+        for row in self.keys.get([stored])[2]:
+            with suppress(*UNREADABLE):
+                own = decode(Known(row.value).state).settings
+                spans = {"late_after": own.late_after, "max_duration": own.max_duration}
+                return {name: span / SECOND_NS for name, span in spans.items() if span}
+        return {}
 
     def describe(self, stored: list[str], status: str) -> list[KeyInfo]:
         judged = self._judge(stored).values()

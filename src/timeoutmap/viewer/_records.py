@@ -184,6 +184,8 @@ class KeyStory:
     events: list[EventInfo]
     next: str
     outages: list[OutageInfo]
+    settings: dict[str, float] = field(hash=False)
+    """The seconds of `late_after` and `max_duration`, if a watched key has its own."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -142,8 +142,8 @@ class StoreView:
         page = own_page(own, reader.summary, position, limit)
         is_watched = reader.summary.terms.kind == "watchdog"
         outages = list(islice(find_outages(reader, stored, own), 100)) if is_watched else []
-        events = mark_returns(reader.keys, page.events)
-        return KeyStory(key, states[0] if states else None, events, page.next, outages)
+        state, events = next(iter(states), None), mark_returns(reader.keys, page.events)
+        return KeyStory(key, state, events, page.next, outages, reader.settings(stored))
 
     # Jobs.
 
