@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
-from pages import expect, follow, get_json, hurry, search, shared
+from pages import expect, follow, get_json, hurry, search, shared, texts_on_all_pages
 
 from timeoutmap.schedule import cron
 from timeoutmap.testing import ManualClock
@@ -143,7 +143,8 @@ def test_the_edges_of_a_list_get_true_words(store, serve, page, monkeypatch):
         expect(page.locator(".keys .name")).to_have_count(50)
         expect(page.get_by_text("Next page")).to_have_count(0)
         m[50] = None
-        expect(page.get_by_text("Next page")).to_have_count(1)
+        expect(page.locator(".tabs")).to_contain_text("Present 51")
+        assert len(texts_on_all_pages(page, ".keys .name")) == 51
         m.insert_or_update("brief", None, timeout=0.01)
         expect(page.locator(".tabs")).to_contain_text("Timed out 1")
     monkeypatch.setattr(_log, "_MOST_STEPS", 1)
