@@ -22,7 +22,7 @@ from ._log import Logged
 from ._records import OutageInfo
 
 
-class _Sighting(NamedTuple):
+class _Glimpse(NamedTuple):
     is_down: bool
     time: datetime
     reason: str | None = None
@@ -31,7 +31,7 @@ class _Sighting(NamedTuple):
 def find_outages(reader: MapReader, stored_key: str, own: Iterable[Logged]) -> Iterator[OutageInfo]:
     """Yield the newest first, and read the key's `own` lines only as far as the caller goes."""
     ended = None
-    for is_down, run in groupby(_sightings(reader, stored_key, own), lambda each: each.is_down):
+    for is_down, run in groupby(_glimpses(reader, stored_key, own), lambda each: each.is_down):
         oldest_first = list(run)[::-1]
         if is_down:
             began = min(each.time for each in oldest_first)
@@ -41,31 +41,31 @@ def find_outages(reader: MapReader, stored_key: str, own: Iterable[Logged]) -> I
             ended = oldest_first[0].time
 
 
-def _sightings(reader: MapReader, stored_key: str, own: Iterable[Logged]) -> Iterator[_Sighting]:
+def _glimpses(reader: MapReader, stored_key: str, own: Iterable[Logged]) -> Iterator[_Glimpse]:
     """Yield the newest first."""
     # The log lacks an outage that is older than it is, or that no process has announced yet.
     for now in reader.describe([stored_key], "down"):
         if now.since:
-            yield _Sighting(True, now.since, now.reason)
+            yield _Glimpse(True, now.since, now.reason)
     for logged in own:
         with suppress(*UNREADABLE):
-            yield from _sightings_in(Change.decode(logged.line.value), logged.time)
+            yield from _glimpses_in(Change.decode(logged.line.value), logged.time)
 
 
-def _sightings_in(change: Change, logged: datetime) -> Iterator[_Sighting]:
+def _glimpses_in(change: Change, logged: datetime) -> Iterator[_Glimpse]:
     """Yield the state that a change left, and then its events, since one may undo another.
 
     An alarm may be logged long after its deadline, so `logged` serves only for want of better.
     """
     if change.head:
         watch = layout.decode(Known(change.head).state)
-        yield _Sighting(watch.shown is Health.DOWN, to_datetime(watch.since), watch.reason)
+        yield _Glimpse(watch.shown is Health.DOWN, to_datetime(watch.since), watch.reason)
     else:  # the key was forgotten
-        yield _Sighting(False, logged)
+        yield _Glimpse(False, logged)
     for item in reversed(json.loads(change.note or "[]")):
         match layout.decode_event(None, item, None)[0]:
             case Down(reason=reason):
-                yield _Sighting(True, logged, reason)
+                yield _Glimpse(True, logged, reason)
             case Recovered(previous=Health.DOWN, last_seen=datetime() as seen, down_for=down_for):
-                yield _Sighting(False, seen)
-                yield _Sighting(True, seen - down_for)
+                yield _Glimpse(False, seen)
+                yield _Glimpse(True, seen - down_for)
