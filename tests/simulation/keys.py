@@ -283,8 +283,9 @@ class WatchdogSubject(KeysSubject):
         if what == "starts":
             member.object.start(key)
         elif what == "snoozes":
-            member.object.snooze(key, self.timeout * 1.5)
-            self.model.keys[key].last.snooze = self.timeout * 1.5
+            span = self.timeout + min(self.timeout / 2, 2)  # which ends before the run does
+            member.object.snooze(key, span)
+            self.model.keys[key].last.snooze = span
         else:
             member.object.snooze_all(self.timeout / 2)
             self.model.on_snooze_of_all(member)

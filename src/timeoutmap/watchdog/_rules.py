@@ -43,7 +43,8 @@ class WatchChange:
         # Slots count from `began`, so it has to follow a wall clock that has been set back.
         watch.began = self._corrected(watch.began, watch.heard if watch.seen is None else now)
         if watch.rescheduled:
-            watch.rescheduled = self._corrected(watch.rescheduled, now)
+            by = watch.heard if watch.rescheduled <= (watch.seen or 0) else now
+            watch.rescheduled = self._corrected(watch.rescheduled, by)
         self._set_spans()
         self._set_snoozed()
 
