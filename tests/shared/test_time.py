@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from support import START, at, our_threads, outlast, wait_until
 
-from timeoutmap import Joined, Presence, Retry, TimeOut
+from timeoutmap import Gap, Joined, Presence, Retry, TimeOut
 from timeoutmap._stores import open_store
 from timeoutmap._stores.protocols import BEAT, PAUSES_KEPT, Pace, Terms
 from timeoutmap._stores.redis.server import Server
@@ -346,6 +346,56 @@ def test_a_retry_comes_after_its_wait_at_the_latest(connect, store):
     connect(store, 1, clock=earlier, retry=Retry(delay=5)).on_timeout(heard.append, group="g")
     earlier.advance(5)
     assert heard == [TimeOut("a", 1)]
+
+
+def test_the_logs_ids_go_on_telling_the_time(worker, clock):
+    m, heard = worker(1000), []
+    m.subscribe(heard.append, group=None)
+    clock._origin -= 1800 * 10**9
+    for key in "abc":
+        m[key] = 1
+        clock.advance(1)
+    assert heard[2].id - heard[1].id == 1_000_000
+
+
+def test_an_alarm_after_a_rollback_is_not_taken_for_the_one_that_was_undone(
+    connect, sqlite_url, clock, stack
+):
+    db, backup = (
+        stack.enter_context(contextlib.closing(sqlite3.connect(path)))
+        for path in (sqlite_url.removeprefix("sqlite:///"), ":memory:")
+    )
+    m, heard = connect(sqlite_url, 10, clock=clock), []
+    m.subscribe(heard.append, group="g")
+    clock._origin -= 1800 * 10**9
+    m["a"] = 1
+    clock.advance(1)
+    db.backup(backup)
+    m.remove("a")
+    clock.advance(10)
+    backup.backup(db)
+    clock.advance(0)
+    assert heard[-2:] == [Gap(), TimeOut("a", 1)]
+
+
+def test_a_key_that_waits_for_a_retry_gets_its_events_from_a_log_with_lower_ids(
+    worker, store, clock, lose_data
+):
+    def page(event):
+        heard.append(event.value)
+        if len(heard) == 1:
+            raise OSError("the pager is down")
+
+    m, heard = worker(1, retry=Retry(delay=60), on_error=lambda *_: None), []
+    m.on_timeout(page, group="g")
+    m["a"] = "before"
+    clock.advance(1)
+    clock._origin -= 1800 * 10**9
+    lose_data(store)
+    clock.advance(1)
+    m["a"] = "after"
+    clock.advance(120)
+    assert heard[-1] == "after"
 
 
 def test_a_slow_worker_does_not_undo_a_later_heartbeat_of_a_device(

@@ -179,8 +179,10 @@ class Refresh(NamedTuple):
 class Entry(NamedTuple):
     """One step's events, a line each: kind, key, seen and value, separated by tabs.
 
-    The events have consecutive ids, up to `last`. Ids start from the clock, so they don't repeat
-    after a loss. A reader whose cursor is not the next entry's `previous` has missed something.
+    The events have consecutive ids, up to `last`. They start from the step's stamp, since the map's
+    clock runs on even while the wall clock is behind. So a step after a loss of data doesn't repeat
+    the ids of a lost one, and a reader whose cursor is not the next entry's `previous` can tell
+    that it has missed something.
     """
 
     previous: int

@@ -48,12 +48,12 @@ end
 
 local function append()
   local previous, text = meta.last, concat(lines, '\n')
-  meta.last, meta.total = math.max(previous, wall * 1000) + #lines, meta.total + #lines
+  meta.last, meta.total = math.max(previous, clock_us) + #lines, meta.total + #lines
   meta.bytes = meta.bytes + #text
   call('XADD', LOG, int(meta.last) .. '-0', 'previous', int(previous), 'total', int(meta.total), 'text', text)
   while true do
     local long = meta.total - meta.trimmed > math.max(LOG_EVENTS, 4 * meta.peak) + 2 * BATCH
-    local before = long and '+' or meta.bytes > LOG_BYTES and int((wall - LOG_GRACE_MS) * 1000)
+    local before = long and '+' or meta.bytes > LOG_BYTES and int(clock_us - LOG_GRACE_MS * 1000)
     local oldest = before and call('XRANGE', LOG, '-', before, 'COUNT', 1)[1]
     if not oldest then break end
     meta.trimmed, meta.bytes = number(oldest[2][4]), meta.bytes - #oldest[2][6]

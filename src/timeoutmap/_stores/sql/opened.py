@@ -119,7 +119,7 @@ class OpenMap:
 
     def _append(self, lines: list[str]) -> None:
         meta, previous, text = self.meta, self.meta.last, "\n".join(lines)
-        meta.last = max(previous, self.time.wall * 1000) + len(lines)
+        meta.last = max(previous, self.time.clock_us) + len(lines)
         meta.total, meta.bytes = meta.total + len(lines), meta.bytes + len(text)
         self.db.put("timeoutmap_log", self.name, [(previous, meta.last, meta.total, text)])
         kept = max(protocols.LOG_EVENTS, 4 * meta.peak)
@@ -129,7 +129,7 @@ class OpenMap:
 
     def _trim_log(self, kept: int) -> None:
         meta, trim_to = self.meta, 0
-        old_id = (self.time.wall - protocols.LOG_GRACE_MS) * 1000
+        old_id = self.time.clock_us - protocols.LOG_GRACE_MS * 1000
         for last, total, size in self._oldest_entries():
             if meta.total - total < kept and (meta.bytes <= protocols.LOG_BYTES or last > old_id):
                 break

@@ -55,6 +55,7 @@ class ParkedEvents:
         self.queues: dict[str, Queue] = {}
         self.count = 0
         self.retrying = 0  # how many of those are in a queue whose first event has failed
+        self.log_end = 0  # the log's last id, as of the last poll
         self._stored, self._lease, self._epoch = stored, lease, lease.progress.epoch
         spaces = parked_spaces(stored.name, lease.group)
         self._queue_records, self._event_records = map(stored.link.store.records, spaces)
@@ -83,7 +84,8 @@ class ParkedEvents:
         if (queue := self.queues.get(line.key)) is None:
             queue = self.queues[line.key] = Queue(line.key)
         # After a crash, the log is read again from a place that may be before some parked events.
-        if (line.id, index) > (queue.last_id, queue.last_index):
+        # But an id beyond the log's end is from before a loss of data, and can't be compared.
+        if (line.id, index) > (queue.last_id, queue.last_index) or queue.last_id > self.log_end:
             body = "\t".join(map(str, (index, *line)))
             self._new_bodies[queue.event_id(queue.end)] = body
             queue.end += 1

@@ -71,6 +71,7 @@ class Tenure:
 
     def advance(self, end: int, eager: bool, closing: bool) -> bool:
         """Issue some parked events and a stretch of the log. Return whether there is more."""
+        self._parked.log_end = end
         if not self._parked.is_adopted:
             for queue in self._parked.adopt_some():
                 self._retries.adopt(queue)
