@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from ._core.errors import StoreUnavailable, TimeoutMapError, needs_extra
 from ._core.events import Stats
+from ._core.logger import masked_urls
 from .presence import Presence, Status
 from .viewer import MapInfo, Overview, StoreView
 from .viewer._records import TROUBLE_KINDS
@@ -60,12 +61,13 @@ class _Families:
         self._series: set[tuple[str, ...]] = set()
 
     def add(self, field: str, value: float, prefix: str = "timeoutmap_", **labels: str) -> None:
+        values = list(map(masked_urls, labels.values()))
         if (name := prefix + field) not in self.by_name:
             kind = GaugeMetricFamily if field in _GAUGES else CounterMetricFamily
             self.by_name[name] = kind(name, (_GAUGES | _COUNTERS)[field], labels=list(labels))
-        if (series := (name, *labels.values())) not in self._series:
+        if (series := (name, *values)) not in self._series:
             self._series.add(series)
-            self.by_name[name].add_metric(list(labels.values()), float(value))
+            self.by_name[name].add_metric(values, float(value))
 
     def add_stats(self, name: str, stats: Any) -> None:
         self.add("up", 1, name=name)

@@ -176,3 +176,26 @@ def test_keys_that_are_urls_show_no_password_and_still_lead_on(store, serve):
         read("/api/events?" + urlencode({"map": "m", "key": "https://h/?token=***"}))
     with refused.value:
         assert b"several keys" in refused.value.read()
+
+
+def test_names_and_ids_that_are_urls_show_no_password_and_still_lead_on(sqlite_url, serve, cli):
+    name, jobs_name, id = (f"db://me:hunter2@{host}" for host in ("map", "set", "job"))
+    with Watchdog(1000, store=sqlite_url, name=name) as dog:
+        dog.on_alarm(print, group="db://me:hunter2@group")
+        dog.expect("pump")
+    with Scheduler(store=sqlite_url, name=jobs_name, on_error=lambda *_: None) as jobs:
+        jobs.add(id, once(0), lambda: 1 / 0)
+        wait_until(lambda: jobs.history(id))
+    url = serve(sqlite_url)
+    paths = ["/", "/?q=me", "/metrics", "/api/overview", "/api/maps", "/api/schedules"]
+    pages = ""
+    for path in paths:  # which grows, until each link has been followed
+        pages += (page := html.unescape(fetch(url + path)))
+        paths += set(re.findall('<a [^>]*href="(.*?)"', page)) - set(paths)
+    assert "hunter2" not in pages
+    assert "<title>db://me:***@job · job" in pages
+    assert "<title>pump · db://me:***@map" in pages
+    assert fetch(f"{url}/api/schedules?q=me:hu") == "[]"
+    for command in ("keys", "list"), ("watchdog", "list"), ("schedule", "list"):
+        errors = cli.run(*command, "--name", "typo", "--store", sqlite_url)[2]
+        assert ("db://me:***@" in errors, "hunter2" in errors) == (True, False)

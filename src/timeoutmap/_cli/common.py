@@ -14,6 +14,7 @@ import click
 
 from .._core.duration_text import parse_duration
 from .._core.errors import InvalidValue, needs_extra
+from .._core.logger import masked_urls
 from .._display import as_json, printable
 from .._stores.urls import redact
 
@@ -118,7 +119,8 @@ def complain(message: str) -> None:
         if re.search(r":.*@|password=", given, re.DOTALL):
             safe = redact(given)
             message = message.replace(given, safe).replace(repr(given), repr(safe))
-    print(f"timeoutmap: {printable(message)}\n", end="", file=sys.stderr, flush=True)  # one write
+    line = f"timeoutmap: {printable(masked_urls(message))}\n"
+    print(line, end="", file=sys.stderr, flush=True)  # in one write, since threads complain too
 
 
 def show_warnings() -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from .._core.errors import Closed, StoreUnavailable, needs_extra
+from .._core.logger import masked_urls
 from . import common
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class Notifier:
 
     def _send(self, message: object) -> None:
         # As plain text, which Apprise escapes for a service that takes markup.
-        title = f"Watchdog {self._name}"
+        title = f"Watchdog {masked_urls(self._name)}"
         if not self._services.notify(str(message), title, body_format="text"):
             raise NotSent("the service that --notify names did not take a message")
 

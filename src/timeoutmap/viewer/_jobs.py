@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .._core.errors import DataLost
+from .._core.logger import masked_urls
 from .._core.masking import masked_json
 from .._stores.protocols import Record, Records
 from ..schedule import Job, PastRun
@@ -81,7 +82,7 @@ def find_jobs(records: Records, search: str = "") -> list[FoundJob]:
     found = {  # by id, since a scan may give a record twice
         record.id: FoundJob(record, now_us)
         for now_us, record in JobRecords(records, None).scan()
-        if wanted in f"{record.id}\0{record.task}".casefold()
+        if wanted in masked_urls(f"{record.id}\n{record.task}").casefold()  # as they are shown
     }
     return [found[id] for id in sorted(found)]
 

@@ -68,7 +68,7 @@ def _serve_page(
 ) -> Response:
     query = UrlParams.parse(request.query_params)
     try:
-        page, status = fetch(view, query), 200
+        page, status = fetch(view, query.unmasked(view)), 200
     except TimeoutMapError as error:
         status = _status_of(error)
         # Only an outage makes the page stale. That something isn't there is fresh news.
@@ -82,7 +82,7 @@ def _serve_json(
     view: StoreView, fetch: Callable[[StoreView, UrlParams], object], request: Request
 ) -> Response:
     try:
-        data, status = fetch(view, UrlParams.parse(request.query_params)), 200
+        data, status = fetch(view, UrlParams.parse(request.query_params).unmasked(view)), 200
     except TimeoutMapError as error:
         data, status = {"error": str(error)}, _status_of(error)
     body = json.dumps(concealed(data), default=as_json)

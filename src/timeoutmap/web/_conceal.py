@@ -1,14 +1,18 @@
-"""Keeping the passwords of keys that are URLs out of the page, its links and its JSON."""
+"""Keeping the passwords of URLs out of the page, its links and its JSON.
+
+Any key, name or id may be a URL. So all text is masked on its way out, and what a link then names
+by its masked form is looked up on its way back in.
+"""
 
 import hmac
 import secrets
+from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from .._core.errors import InvalidValue
 from .._core.logger import MASK, masked_urls
 from .._display import key_text, masked_key
-from ..viewer import EventInfo, KeyInfo, StoreView, Trouble
 
 _POSITIONS_KEPT = 1000
 _salt = secrets.token_bytes()
@@ -17,28 +21,23 @@ _positions: dict[str, str] = {}  # by their stand-ins, the latest last
 
 def concealed(data: Any, field: str = "") -> Any:
     """Return a copy of a view's records, or of lists and dicts of them, that is fit to be sent."""
-    if isinstance(data, Trouble) and data.kind.startswith("jobs_"):
-        return data  # its examples are jobs' ids, by which the jobs are looked up
-    if field in ("key", "examples"):
-        return masked_key(data)
     if field == "next":
         return _stand_in(data)
     if is_dataclass(data) and not isinstance(data, type):
         names = [each.name for each in fields(data)]
         return replace(data, **{name: concealed(getattr(data, name), name) for name in names})
     if isinstance(data, dict):
-        return {name: concealed(each) for name, each in data.items()}
-    return type(data)(map(concealed, data)) if type(data) in (list, tuple) else data
+        return {concealed(name): concealed(each) for name, each in data.items()}
+    return type(data)(map(concealed, data)) if type(data) in (list, tuple) else masked_key(data)
 
 
-def real_key(view: StoreView, name: str, shown: object) -> object:
-    """Return the key that a link means. A search finds a key by its masked form."""
+def revealed(shown: Any, candidates: Callable[[], Iterable[Any]]) -> Any:
+    """Return the key, name or id that a link means. Only a masked one needs the `candidates`."""
     if MASK not in (text := key_text(shown)):
         return shown
-    rows: list[KeyInfo | EventInfo] = [*view.keys(name, text).keys, *view.log(name, text).events]
-    found = {each.key for each in rows if masked_key(each.key) == shown}
+    found = {each for each in candidates() if masked_key(each) == shown}
     if len(found) > 1:
-        raise InvalidValue(f"several keys are shown as {text}; put the whole key in the address")
+        raise InvalidValue(f"several keys or names are shown as {text}; give the whole one")
     return found.pop() if found else shown
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -16,7 +16,7 @@ from ..viewer import EventInfo, JobInfo, JobPage, KeyInfo, KeyStory, MapInfo, St
 from ..viewer._keys import readings_of
 from ..viewer._records import JOB_STATES
 from ..viewer._view import check_job_set, no_such_map
-from ._conceal import concealed, real_key, real_position
+from ._conceal import concealed, real_position, revealed
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +36,19 @@ class UrlParams:
 
     @classmethod
     def parse(cls, params: Mapping[str, str]) -> Self:
-        given = {each.name: params[each.name] for each in fields(cls) if each.name in params}
-        return cls(**given | {"position": real_position(params.get("position", ""))})
+        return cls(**{each.name: params[each.name] for each in fields(cls) if each.name in params})
+
+    def unmasked(self, view: StoreView) -> Self:
+        """Return what the parameters stand for, since a link holds no password."""
+        name = revealed(self.set, view.job_sets)
+        matches = partial(view.job_page, name or "default", self.job)
+        return replace(
+            self,
+            position=real_position(self.position),
+            map=revealed(self.map, view.map_names),
+            set=name,
+            job=revealed(self.job, lambda: [job.id for job in matches().jobs]),
+        )
 
     @property
     def event_filter(self) -> str:
@@ -54,7 +65,8 @@ class UrlParams:
         readings = readings_of(self.key or "")
         for key in readings[-1:] if self.literal else readings:
             with suppress(InvalidType):  # no key can hold a float, say
-                story = view.story(self.map, real_key(view, self.map, key), self.position, limit)
+                meant = revealed(key, partial(_keys_shown_as, view, self.map, key_text(key)))
+                story = view.story(self.map, meant, self.position, limit)
                 if story.state or story.events or story.outages:
                     return story
         raise InvalidValue(f"{brief(self.map)} has no key {brief(self.key)}, nor an event of it")
@@ -74,6 +86,12 @@ class UrlParams:
         return {
             name: view.job_page(name, self.q, position, limit, state=self.state) for name in names
         }
+
+
+def _keys_shown_as(view: StoreView, name: str, text: str) -> list[object]:
+    """A search finds a key by its masked form. One that has left is still in the log."""
+    present = [each.key for each in view.keys(name, text).keys]
+    return present + [each.key for each in view.log(name, text).events]
 
 
 _FULL = 50
@@ -193,8 +211,9 @@ def _folded(events: list[EventInfo]) -> list[tuple[EventInfo, int]]:
 
 
 def render(page: Content, query: UrlParams, root: str, store_label: str) -> str:
-    context = {"query": query, "root": root, "store": store_label, "now": datetime.now(UTC)}
-    return _templates.get_template(page.template).render(context, **concealed(page.data))
+    context = {"root": root, "store": store_label, "now": datetime.now(UTC)}
+    data = concealed({"query": query, **page.data})
+    return _templates.get_template(page.template).render(context | data)
 
 
 @jinja2.pass_context
