@@ -134,6 +134,14 @@ def test_a_change_is_logged_and_joining_is_not(stopped, caplog):
         join(stopped, late_after=40)
 
 
+def test_a_change_of_pauses_is_logged_and_naming_the_default_is_not(stopped, caplog):
+    stopped.make(60, pauses=None)
+    join(stopped, pauses="forgive")
+    assert not caplog.messages
+    join(stopped, pauses="count")
+    assert caplog.messages == ["The watchdog 'default' has changed: pauses from forgive to count"]
+
+
 def test_joining_needs_a_watchdog_and_a_store_that_answers(stopped):
     with pytest.raises(InvalidValue, match=r"does not exist|has no watchdog"):
         join(stopped)

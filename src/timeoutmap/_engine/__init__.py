@@ -61,7 +61,7 @@ class Setup:
 
     store: object
     name: str
-    pauses: Any  # "forgive" or "count", or "" for what the store has
+    pauses: Any  # for a store, only if it doesn't have the map yet
     lease: Duration
     retry: Retry
     frequency: Duration | None

@@ -31,7 +31,6 @@ class StoredRunner(Generic[V]):
 
     Args:
         kind: The word by which the store tells this rule's maps from others.
-        may_change_pauses: Whether the rule itself sets `pauses`, so that processes may differ.
         timeout_ns: A heartbeat that waits this long in the outbox would cost a false alarm.
         shortest_ns: The rule's shortest timer, which sets the pace of the polls.
         first: An input for the rule's shared key, which the constructor sends if it can.
@@ -41,39 +40,37 @@ class StoredRunner(Generic[V]):
     def __init__(
         self,
         runtime: Runtime[Any],
-        make_rule: Callable[[Steps], StoredRule],
+        rule: StoredRule,
         make_view: Callable[[], V],
         setup: Setup,
         *,
         kind: str,
         timeout_ns: int,
         shortest_ns: int,
-        may_change_pauses: bool = False,
         first: Input | None = None,
         known_at: KnownAt | None = None,
         restate: Callable[[str, Known], str] = lambda key, known: "",
     ) -> None:
         def make_writer(steps: Steps) -> Writer:
-            self._rule = make_rule(steps)
-            self._writer = Writer(steps, self._rule)
+            self._writer = Writer(steps, rule)
             return self._writer
 
-        self._runtime, self._restate = runtime, restate
+        self._runtime, self._rule, self._restate = runtime, rule, restate
         self._stored = stored = StoredKeys(
             runtime,
             setup.store,
             setup.name,
-            Terms(kind, setup.pauses or "forgive", bool(setup.pauses) and not may_change_pauses),
+            Terms(kind, setup.pauses, insists=False),  # only a run of the rule changes `pauses`
             timeout_ns,
             shortest_ns,
             setup.max_keys,
             make_writer,
         )
         self._read_clock = stored.steps.clock.read
-        self._replica = replica = Replica(runtime, stored, self._rule, make_view, setup, known_at)
+        self._replica = replica = Replica(runtime, stored, rule, make_view, setup, known_at)
         self._writer.attach(stored, replica)
         if first:  # unlike a caller's write, this starts nothing, so it needs no event loop
-            stored.outbox.add(self._rule.shared_key, (self._read_clock(), first))
+            stored.outbox.add(rule.shared_key, (self._read_clock(), first))
         self._source = StoreSource(runtime, stored, replica, setup.frequency, self._writer.finish)
         stored.link.start()  # a process that only reads needs a current copy too
 
@@ -86,11 +83,8 @@ class StoredRunner(Generic[V]):
         is_shared = key is None and rule.shared_key  # no caller's key can be `None` then
         text = rule.shared_key if is_shared else encode_key(key, rule.key_name)
         input = rule.encode(input)
-        made_ns, view, max_keys = (
-            self._read_clock(),
-            self._replica.announcer.view,
-            self._stored.max_keys,
-        )
+        made_ns = self._read_clock()
+        view, max_keys = self._replica.announcer.view, self._stored.max_keys
         if not runtime.prepare_write():
             return
         # Only the copy can tell at once whether there is room, so the limit is a rough one.

@@ -9,7 +9,7 @@ from typing import Any, Generic, overload
 
 from typing_extensions import TypeVar
 
-from .._core.clock import Clock
+from .._core.clock import Clock, SystemClock
 from .._core.deadlines import IndexName
 from .._core.durations import Duration, nanoseconds
 from .._core.errors import InvalidType, InvalidValue, brief, one_of
@@ -112,7 +112,7 @@ class Presence(Service, Generic[U, R]):
 
             self._runner = StoredRunner(
                 runtime,
-                partial(StoredPresence, timing),
+                StoredPresence(timing, (runtime.clock or SystemClock()).read),
                 Roster,
                 setup,
                 kind="presence",

@@ -205,7 +205,6 @@ class Steps:
         self._by_clock, self._loop_watch = runtime.by_clock, runtime.loop_watch
         self._timeout_ms, self._shortest_ms = milliseconds(timeout_ns), milliseconds(shortest_ns)
         self._longest_ms = 0
-        self.pauses = terms.pauses  # as of the last `summary`
 
     def note_timeout(self, timeout_ns: int) -> None:
         self._longest_ms = max(self._longest_ms, milliseconds(timeout_ns))
@@ -231,7 +230,6 @@ class Steps:
         asked_ns = self.clock.read()
         if summary := self.keys.summary():
             self.clock.note(asked_ns, summary.clock_us)
-            self.pauses = summary.terms.pauses
         return summary
 
     def sweep(self, claims: bool = False) -> Swept:

@@ -24,7 +24,7 @@ class Options(NamedTuple):
     learn: bool = False
     remind_every: int = 0
     feed_timeout: int = 0
-    pauses: str = ""  # empty if no one has said, and then the store's map has it alone
+    pauses: str = "forgive"  # empty in format 2, where only the store's map had it
 
     @property
     def shortest(self) -> int:
@@ -99,9 +99,11 @@ def check_options(options: Options) -> Options:
 
 def as_said(value: int | str) -> str:
     """Return an option's value as a person would say it."""
+    if isinstance(value, str):
+        return value or "unset"
     if isinstance(value, bool) or not value:
         return "on" if value else "off"
-    return in_words(value) if isinstance(value, int) else value
+    return in_words(value)
 
 
 def say_changes(old: Options, new: Options) -> str:

@@ -108,19 +108,18 @@ class Watchdog(Service, Generic[K]):
             options = stored_options(store, name)._replace(**changes)
             if "late_after" in changes:
                 check_options(options)
-        chosen = options.pauses or ("forgive" if store is None else "")
-        setup = Setup(store, name, chosen, lease, retry, frequency, index, max_keys)
+        setup = Setup(store, name, options.pauses, lease, retry, frequency, index, max_keys)
         self._runtime = runtime = Runtime[Any](
             self, lane_of, driver=driver, executor=executor, on_error=on_error, clock=clock
         )
-        self._is_stored, self._has_feed = store is not None, bool(options.feed_timeout)
+        self._is_stored = store is not None
         self._options: Callable[[], Options] = lambda: options
         self._runner: RuleRunner[Board]
         if store is None:
             self._runner = local = LocalRunner(
                 runtime, partial(WatchdogRule, options), Board(), setup
             )
-            if self._has_feed:
+            if options.feed_timeout:
                 local.begin_with(FEED)
         else:
             # A program that has no store shouldn't pay for importing these.
@@ -133,13 +132,12 @@ class Watchdog(Service, Generic[K]):
             declared = (pair for pair in changes.items() if type(given[pair[0]]) is not IfNew)
             self._runner = StoredRunner(
                 runtime,
-                rule.attach,
+                rule,
                 Board,
                 setup,
                 kind=KIND,
                 timeout_ns=options.shortest,  # a lost feed or a late key is an alarm too
                 shortest_ns=options.shortest,
-                may_change_pauses=True,
                 first=(DECLARE, tuple(declared)),
                 restate=restate_alarm,
             )
@@ -350,7 +348,7 @@ class Watchdog(Service, Generic[K]):
         return subscription
 
     def _mind_the_feed(self) -> None:
-        if self._has_feed:  # it may never come up, and then no write would start us
+        if self._options().feed_timeout:  # it may never come up, and then no write would start us
             self._runtime.start_if_possible()
 
     def _check_group(self, group: str | None) -> str | None:

@@ -1,7 +1,7 @@
 """The rules of presence, as a runner on a store wants them."""
 
 import json
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import astuple, replace
 from itertools import islice
 from typing import Any
@@ -11,7 +11,7 @@ from ..._engine import Input, News
 from ..._engine.stored_rule import SEPARATOR, Case, Change, Known, Stamped, Update
 from ..._stores.codec import decode_key, dumps, encode_key
 from ..._stores.protocols import FAR, Keys
-from ...shared._steps import Steps, milliseconds
+from ...shared._steps import milliseconds
 from .._events import Contact, DeviceTimedOut, RoomEvent, Status, of_user, rooms_among
 from .._rules import SIGNS_OF_LIFE, Person, Timing, Transition
 from . import layout
@@ -36,9 +36,9 @@ class StoredPresence:
     beginnings = frozenset({*SIGNS_OF_LIFE, Transition.set_info} - {Transition.heartbeat})
     commuting = frozenset({Transition.heartbeat, Transition.activity, Transition.typing})
 
-    def __init__(self, timing_ns: Timing, steps: Steps) -> None:
+    def __init__(self, timing_ns: Timing, read_clock: Callable[[], int]) -> None:
         self._timing = Timing(*(span and milliseconds(span) for span in astuple(timing_ns)))
-        self._clock, self.longest_ns = steps.clock, timing_ns.timeout
+        self._read_clock, self.longest_ns = read_clock, timing_ns.timeout
         self._healer = Healer(timing_ns.timeout)
         self.accept, self.after_fork = self._healer.note_call, self._healer.after_fork
         self.recover, self.history = self._healer.note_gap, layout.history
@@ -78,7 +78,7 @@ class StoredPresence:
         self._healer.note_refreshed(key, device_in(input))
 
     def further_inputs(self, key: str, known: Known) -> list[tuple[int, Input]]:
-        return self._healer.replay(key, self._clock.read())
+        return self._healer.replay(key, self._read_clock())
 
     def wants(self, known: Known, inputs: list[Input], due: list[str]) -> tuple[set[str], set[str]]:
         parts, removals = {IDLE}, set[str]()
@@ -108,7 +108,7 @@ class StoredPresence:
         intake = Intake(case, person, self._timing)
         intake.run()
         update = Edits(case, intake.change, intake.ledger, self._timing).as_update()
-        self._healer.note_run(case, intake.change, intake.ledger, self._clock.read())
+        self._healer.note_run(case, intake.change, intake.ledger, self._read_clock())
         if len(case.known.parts) > _BIG:
             if len(self._kept) >= _MOST_KEPT:
                 self._kept.clear()
@@ -151,7 +151,7 @@ class StoredPresence:
     def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
         if not self._healer.knows(key):
             return news, False
-        note, now_ns = Note.decode(change.note), self._clock.read()
+        note, now_ns = Note.decode(change.note), self._read_clock()
         if not (wronged := self._healer.note_line(key, change.parts, note, now_ns)):
             return news, False
         return [

@@ -12,7 +12,6 @@ from ..._engine import Input, News
 from ..._engine.stored_rule import Case, Change, Known, Stamped, Timer, Update
 from ..._stores.codec import UNREADABLE
 from ..._stores.protocols import OWN_SPAN, Keys, Row, StoreTime
-from ...shared._steps import Steps
 from .._board import GREETING, as_news, standing_of
 from .._events import Health, Watched
 from .._rules import HEARTBEAT, SIGNS_OF_LIFE, WatchChange, new_feed
@@ -39,28 +38,20 @@ class StoredWatchdog:
     def __init__(self, options: Options, name: str = "") -> None:
         self.options = options  # the store's, once we have seen them
         self._name = name
-        self._steps: Steps | None = None
         self._ran_on: Common | None = None  # what the last run for the feed found
         self._has_own_feed = bool(options.feed_timeout)
         self._may_have_feed = True  # until the store says otherwise
         self._bases: set[str] = set()  # those that are current, as of the last change we have seen
-        # The copy that `affected` last searched, and what it searched for.
-        self._searched: tuple[object, object] = None, None
         self._last_look: tuple[object, Any] = None, None  # its rows, and `shared_in` of them
         self._lost: dict[str, Known] = {}  # the keys that have yet to be restored
         self.longest_ns = 0  # our own options may only be standing in for the store's
-
-    def attach(self, steps: Steps) -> "StoredWatchdog":
-        self._steps = steps
-        return self
 
     def encode(self, input: Input) -> Input:
         return input
 
     def accept(self, key: str, input: Input, made_ns: int) -> Input | None:
-        if input[0] is WatchChange.heartbeat:
-            return HEARTBEAT if self._has_own_feed or self._may_have_feed else None
-        return None
+        has_feed = self._has_own_feed or self._may_have_feed
+        return HEARTBEAT if has_feed and input[0] is WatchChange.heartbeat else None
 
     def timers(self, key: str, known: Known | None, input: Input) -> list[Timer] | None:
         if known and input[0] is WatchChange.heartbeat and known.state.startswith(_PLAIN):
@@ -138,11 +129,7 @@ class StoredWatchdog:
         self._lost.pop(key, None)
         if key == FEED_KEY and (common := layout.decode_common(Known(head).state)):
             self.options, before = common.options, self._ran_on or common
-            stored = self._steps.pauses if self._steps else ""
-            old, new = before.options, common.options
-            if new.pauses:
-                old = old._replace(pauses=old.pauses or stored)
-            if changes := say_changes(old, new):
+            if changes := say_changes(before.options, common.options):
                 log.warning("The watchdog %r has changed: %s", self._name, changes)
 
     def tag(self, state: str) -> str:
@@ -177,10 +164,9 @@ class StoredWatchdog:
         self.longest_ns = max(self.longest_ns, common.options.timeout)
         # Each process that starts changes the feed's head, and so does each reminder. Only a
         # change of the bases is worth a search of all keys.
-        self._bases = cause = common.current_bases
-        (searched, searched_for), self._searched = self._searched, (keys, cause)
-        if keys is searched and cause == searched_for:
+        if self._bases == common.current_bases:
             return ()
+        self._bases = common.current_bases
         return [key for key, each in keys.items() if self._is_behind(key, each.head)]
 
     def held(self, keys: dict[str, Known]) -> Iterable[str]:
@@ -190,6 +176,7 @@ class StoredWatchdog:
         return [FEED_KEY, *held] if is_snoozed else held
 
     def recover(self, before: dict[str, Known], is_lost: bool) -> Iterable[str]:
+        self._bases = set()  # so that `affected` searches the new copy
         if is_lost:
             # The feed goes first, since the others are to be decided on its options.
             self._lost = {FEED_KEY: Known()} | self._lost | before

@@ -223,7 +223,7 @@ def decode_common(state: str) -> Common | None:
         options, declared_us, outages = data["shared"][:3]  # format 2 also lists groups
         feed = FeedWatch(_as_watch(data), [(lost, restored) for lost, restored in outages])
         if isinstance(declared_us, int):  # format 2 has one stamp for all, and lacks `pauses`
-            declared_us = [*[declared_us] * len(options), 0]
+            options, declared_us = [*options, ""], [*[declared_us] * len(options), 0]
         return Common(Options(*options), declared_us, feed)
     except UNREADABLE:
         return None
