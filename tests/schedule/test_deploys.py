@@ -9,6 +9,7 @@ from servers import RedisServer
 from support import START, at
 
 from timeoutmap import DataLost
+from timeoutmap._stores.sqlite import SQLiteRecords
 from timeoutmap.schedule import Retry, Scheduler, UnknownJob, current_run, every, once
 from timeoutmap.testing import ManualClock
 from timeoutmap.viewer import StoreView
@@ -225,6 +226,18 @@ def test_remove_ends_all_holds(fleet):
     new.close()
     fleet.advance(LEASE)
     assert old.get("a").schedule == every(7)
+
+
+@pytest.mark.parametrize("how", ["unschedule", "add"])
+def test_ending_one_hold_reads_none_of_our_other_jobs(make, sqlite_url, clock, monkeypatch, how):
+    jobs, read, get = make(sqlite_url).start(), set(), SQLiteRecords.get
+    for id in "abc":
+        jobs.add(id, every(1000), int)
+    clock.advance(1)
+    monkeypatch.setattr(SQLiteRecords, "get", lambda self, ids: read.update(ids) or get(self, ids))
+    jobs.unschedule("a") if how == "unschedule" else jobs.add("a", once(1000), int)
+    clock.advance(1)
+    assert read & set("abc") == {"a"}
 
 
 def test_a_time_when_no_one_reached_the_store_undoes_no_edit(make, sqlite_url, clock):

@@ -72,6 +72,7 @@ class Registry:
         self.has_lost_data = False  # until the caller resets it
         self.intact_us = 0  # when we last looked, and found nothing lost
         self._body = _RegistryBody()
+        self._own_departures = 0
         self.forget()
 
     def forget(self) -> None:
@@ -83,7 +84,8 @@ class Registry:
 
     @property
     def departures(self) -> int:
-        return self._body.departures
+        """Count those of the others. The end of our hold on one job changes no other job."""
+        return self._body.departures - self._own_departures
 
     @property
     def needs_refresh(self) -> bool:
@@ -157,6 +159,7 @@ class Registry:
         body.entries[self.me], body.latest_us = entry, max(body.latest_us, now_us)
         self._write(version, body)
         self._entry = entry
+        self._own_departures += self.has_ended_holds
         if not had_joined:
             self.joined = body.serial if digest else 0
 
