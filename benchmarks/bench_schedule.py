@@ -20,7 +20,7 @@ from report import US
 from timeoutmap.schedule import Scheduler, cron, every, once
 
 SIZES = {"memory": 10_000, "SQLite": 2000, "Redis": 2000, "PostgreSQL": 2000}
-LEAD = timedelta(seconds=3)
+LEAD = timedelta(seconds=5)
 FRESH = map(str, itertools.count())
 HOUR = timedelta(hours=1)
 runs, left = threading.Event(), []
@@ -124,12 +124,15 @@ def bench_fire(timed, make, place, who):
     def fill():
         contender, first = make(who), datetime.now(UTC) + LEAD
         contender.add(count, first)
-        assert datetime.now(UTC) < first, "adding took so long that the last jobs missed their slot"
         if who == US:
             contender.fill_history(count)
+            contender.start()  # as APScheduler has been, if only paused
         runs.clear()
         left[:] = range(count)
-        time.sleep(max((first - datetime.now(UTC)).total_seconds(), 0))
+        # The timing begins just before the slot, so that no run comes before it.
+        wait_seconds = (first - datetime.now(UTC)).total_seconds() - 0.005
+        assert wait_seconds > 0, "adding took so long that the jobs missed their slot"
+        time.sleep(wait_seconds)
         return contender
 
     timed(f"Fire a job, {label(count)} in {place}", who, fire, count, fill, rounds=2)
