@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
-from pages import expect, follow, get_json, hurry, search, shared, texts_on_all_pages
+from pages import expect, follow, get, get_json, hurry, search, shared, texts_on_all_pages
 
 from timeoutmap.schedule import cron
 from timeoutmap.testing import ManualClock
@@ -112,6 +112,34 @@ def test_the_keys_that_are_still_gone_come_first(sqlite_url, clock, serve, page)
         assert page.locator(".timeouts .badge").all_inner_texts()[:4] == [*["gone"] * 3, "back"]
 
 
+def test_no_number_of_timeouts_buries_a_key_that_is_gone(sqlite_url, clock, serve):
+    def listed(query=""):
+        table = get(url, f"/?map=m{query}")[1].partition('class="timeouts"')[2]
+        return re.findall(r'(?s)<bdi>(.*?)</bdi>.*?class="badge (\w+)', table)
+
+    url, flapping = serve(sqlite_url), [f"flap-{n}" for n in range(1200)]
+    with shared(sqlite_url, 10, clock=clock) as m:
+        for key in "xyz":
+            m[key] = None
+            clock.advance(11)
+        for _ in range(5):
+            m.insert_or_update_many(flapping)
+            clock.advance(11)
+        assert {key[:4] for key, _ in listed()} == {"flap"}
+        m.insert_or_update_many(flapping)
+        m.flush()
+        assert [key for key, now in listed() if now == "gone"] == ["z", "y", "x"]
+        m["y"] = None
+        m.flush()
+        assert [key for key, now in listed() if now == "gone"] == ["z", "x"]
+        assert listed("&q=X") == [("x", "gone")]
+        m.clear()
+        for _ in range(12):  # this one is gone just now, and so fills the latest timeouts
+            m["loose"] = None
+            clock.advance(11)
+        assert [key for key, _ in listed()[:3]] == ["loose", "z", "x"]
+
+
 def test_a_schedule_a_snooze_and_a_lost_feed_are_told(sqlite_url, serve, page):
     with Watchdog(32, feed_timeout=0.05, store=sqlite_url, pauses="count") as dog:
         dog.expect("backup", schedule=cron("0 2 * * *").in_zone("UTC"), timeout=9000)
@@ -147,7 +175,7 @@ def test_the_edges_of_a_list_get_true_words(store, serve, page, monkeypatch):
         assert len(texts_on_all_pages(page, ".keys .name")) == 51
         m.insert_or_update("brief", None, timeout=0.01)
         expect(page.locator(".tabs")).to_contain_text("Timed out 1")
-    monkeypatch.setattr(_log, "_MOST_STEPS", 1)
+    monkeypatch.setattr(_log, "_MOST_ENTRIES", 1)
     page.goto(url)
     search(page, "haystack")
     expect(page.locator("h1")).to_have_text("No match so far for haystack")

@@ -32,7 +32,9 @@ class Search:
     def matches(self, stored: str) -> bool:
         if not self.wanted:
             return True
-        # Most keys are plain strings. Not decoding those makes a search several times as quick.
+        # Most keys are numbers or plain strings. Not decoding those is several times as quick.
+        if stored.isdigit():
+            return self.wanted in stored
         if stored[:1] == '"' and "\\" not in stored and " " not in stored and "://" not in stored:
             return self.wanted in stored[1:-1].lower()
         with suppress(*UNREADABLE):

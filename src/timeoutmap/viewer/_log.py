@@ -1,10 +1,11 @@
 """A map's log, read from its end."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from itertools import islice
 from math import inf
 from typing import NamedTuple
 
@@ -15,15 +16,15 @@ from .._stores.codec import UNREADABLE, decode_key, encode_key
 from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, ignore, lines
 from .._stores.protocols import BATCH, Entry, Keys, Summary
 from ..presence._stored.layout import Note, head_in
-from ._keys import Search, as_time, read_numbers
+from ._keys import MapReader, Search, as_time, read_numbers
 from ._records import EventInfo, EventPage
 
 _WORDS = {JOINED: "joined", TIMED_OUT: "timeout", REMOVED: "removed"}
 _KINDS = {word: kind for kind, word in _WORDS.items()}
 _FEED_WORDS = {"FeedLost": "feed_lost", "FeedRestored": "feed_restored"}
-_MOST_STEPS = 100
-_KEYS_KEPT = 16
-_LINES = 64  # how many of an entry's lines are parsed at a time
+_MOST_ENTRIES = 100_000
+_ANSWERS_KEPT = 16
+_MOST_GONE = 1000
 
 
 class Logged(NamedTuple):
@@ -53,21 +54,19 @@ def event_page(
     # rest of the log needn't be read.
     most = counts.get(event, 0) if is_plain and event else inf
     found: list[EventInfo] = []
-    count = 1  # of entries; on a busy map, the last one alone fills a page
-    for _ in range(_MOST_STEPS):
-        if len(found) >= most or not (entries := keys.tail(count, last)):
-            return EventPage(found, "")
-        for entry in entries:
-            for line in _lines_of(entry, _KINDS.get(event) if is_plain else None):
-                if (line.id or 0) >= before or not search.matches(line.key):
-                    continue
-                logged = Logged(entry.last, line)
-                if new := [e for e in _event_infos(logged, summary) if event in ("", e.event)]:
-                    if len(found) >= limit:
-                        return EventPage(found, logged.position)
-                    found += new
-        last, count = entries[-1].previous, min(max(4 * count, limit), BATCH)
-    return EventPage(found, f"{last}.{last + 1}")
+    for number, entry in enumerate(_entries_from(keys, last)):
+        if len(found) >= most:
+            break
+        if number == _MOST_ENTRIES:
+            return EventPage(found, f"{entry.last}.{entry.last + 1}")
+        for logged in _lines_of(entry, _KINDS.get(event, "") if is_plain else ""):
+            if (logged.line.id or 0) >= before or not search.matches(logged.line.key):
+                continue
+            if new := [e for e in _event_infos(logged, summary) if event in ("", e.event)]:
+                if len(found) >= limit:
+                    return EventPage(found, logged.position)
+                found += new
+    return EventPage(found, "")
 
 
 def mark_returns(keys: Keys, events: list[EventInfo]) -> list[EventInfo]:
@@ -79,7 +78,7 @@ def mark_returns(keys: Keys, events: list[EventInfo]) -> list[EventInfo]:
 
 
 def own_page(own: list[Logged], summary: Summary, position: str, limit: int) -> EventPage:
-    """Return a page of the events in one key's lines."""
+    """Return a page of the events in some lines that a `LogSifter` has found."""
     before = read_numbers(position)[1] if position else inf
     found: list[EventInfo] = []
     for logged in own:
@@ -90,34 +89,61 @@ def own_page(own: list[Logged], summary: Summary, position: str, limit: int) -> 
     return EventPage(found, "")
 
 
-class KeyLines:
-    """Finds one key's lines. That reads the whole log, and a page asks again every few seconds.
+class LogSifter:
+    """Answers the questions that may take the whole log, which a page asks every few seconds.
 
-    So it keeps what it found for the last few keys, and reads back only to where it began then.
-    No id is ever used twice, so a log that has been lost since is simply read to its start.
+    So it keeps the lines that it found for the last few, and reads back only to where it began
+    then. No id is ever used twice, so a log that has been lost since is simply read to its start.
     """
 
     def __init__(self) -> None:
-        self._found: dict[tuple[str, str], tuple[int, list[Logged]]] = {}
+        self._kept: dict[Hashable, tuple[int, list[Logged]]] = {}
 
-    def read(self, name: str, keys: Keys, last: int, stored_key: str) -> list[Logged]:
-        """Return the newest first."""
-        read_to, earlier = self._found.get((name, stored_key), (None, []))
-        own: list[Logged] = []
-        for entry in entries_from(keys, last):
-            if entry.last == read_to:
-                own += earlier
-                while own and not keys.tail(1, own[-1].entry_id):  # it has been trimmed since
-                    own.pop()
-                break
-            own += lines_about(entry, stored_key)
-        # Requests come on many threads, so the dict is replaced, and never changed.
-        others = [item for item in self._found.items() if item[0] != (name, stored_key)]
-        self._found = dict([*others[-_KEYS_KEPT:], ((name, stored_key), (last, own))])
+    def of_key(self, name: str, reader: MapReader, stored_key: str) -> list[Logged]:
+        """Return one key's lines, newest first."""
+        question = "key", name, stored_key
+        own = list(self._read(question, reader, lambda entry: lines_about(entry, stored_key)))
+        self._keep(question, reader, own)
         return own
 
+    def still_gone(self, name: str, reader: MapReader, search: Search) -> list[Logged]:
+        """Return the latest timeouts of the keys that have had no event since, newest first."""
+        question = "gone", name, search.wanted
+        latest = _first_of_each_key(self._read(question, reader, _lines_of))
+        matches = (e for e in latest if e.line.kind == TIMED_OUT and search.matches(e.line.key))
+        gone = list(islice(matches, _MOST_GONE))
+        if len(gone) < _MOST_GONE:  # if we stopped short, these can't stand in for the log
+            self._keep(question, reader, gone)
+        return gone
 
-def entries_from(keys: Keys, last: int) -> Iterator[Entry]:
+    def _read(
+        self, question: Hashable, reader: MapReader, lines_in: Callable[[Entry], Iterable[Logged]]
+    ) -> Iterator[Logged]:
+        """Yield the lines that are new, and then those that were kept, if the log has them yet."""
+        read_to, kept = self._kept.get(question, (None, []))
+        for entry in _entries_from(reader.keys, reader.summary.last):
+            if entry.last == read_to:
+                while kept and not reader.keys.tail(1, kept[-1].entry_id):  # it has been trimmed
+                    kept = kept[:-1]
+                yield from kept
+                return
+            yield from lines_in(entry)
+
+    def _keep(self, question: Hashable, reader: MapReader, found: list[Logged]) -> None:
+        # Requests come on many threads, so the dict is replaced, and never changed.
+        others = [item for item in self._kept.items() if item[0] != question]
+        self._kept = dict([*others[-_ANSWERS_KEPT:], (question, (reader.summary.last, found))])
+
+
+def _first_of_each_key(newest_first: Iterable[Logged]) -> Iterator[Logged]:
+    seen = set()
+    for logged in newest_first:
+        if logged.line.key not in seen:
+            seen.add(logged.line.key)
+            yield logged
+
+
+def _entries_from(keys: Keys, last: int) -> Iterator[Entry]:
     """Yield the entries back from an id, in steps that grow, since few may be wanted."""
     count = 1
     while entries := keys.tail(count, last):
@@ -129,17 +155,15 @@ def lines_about(entry: Entry, stored_key: str) -> list[Logged]:
     """Return an entry's lines that have a key, newest first."""
     if f"\t{stored_key}\t" not in entry.text:  # parsing costs far more than looking does
         return []
-    return [Logged(entry.last, line) for line in _lines_of(entry, None) if line.key == stored_key]
+    return [logged for logged in _lines_of(entry) if logged.line.key == stored_key]
 
 
-def _lines_of(entry: Entry, kind: str | None) -> Iterator[Line]:
-    """Yield the newest first. An entry may have 1,000 lines, so parse only as far as is read."""
-    if kind is None or entry.text.startswith(kind) or f"\n{kind}" in entry.text:
-        texts = entry.text.split("\n")
-        for end in range(len(texts), 0, -_LINES):
-            text = "\n".join(texts[max(end - _LINES, 0) : end])
-            part = entry._replace(last=entry.last - len(texts) + end, text=text)
-            yield from reversed([line for line in lines(part, ignore) if kind in (None, line.kind)])
+def _lines_of(entry: Entry, kind: str = "") -> Iterator[Logged]:
+    """Yield an entry's lines, or those of one kind, newest first."""
+    if entry.text.startswith(kind) or f"\n{kind}" in entry.text:
+        for line in reversed(list(lines(entry, ignore))):
+            if kind in ("", line.kind):
+                yield Logged(entry.last, line)
 
 
 def _event_infos(logged: Logged, summary: Summary) -> list[EventInfo]:

@@ -29,7 +29,7 @@ class _Glimpse(NamedTuple):
 
 
 def find_outages(reader: MapReader, stored_key: str, own: Iterable[Logged]) -> Iterator[OutageInfo]:
-    """Yield the newest first, and read the key's `own` lines only as far as the caller goes."""
+    """Yield the newest first, from the key's `own` lines."""
     ended = None
     for is_down, run in groupby(_glimpses(reader, stored_key, own), lambda each: each.is_down):
         oldest_first = list(run)[::-1]

@@ -1,12 +1,12 @@
 """The view itself: it checks what is asked, and finds the map or the jobs that are meant."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, Self
 
-from .._core.errors import DataLost, InvalidValue, brief
+from .._core.errors import DataLost, InvalidValue, brief, one_of
 from .._core.logger import log, masked_urls
 from .._stores import StoreAddress, open_store
 from .._stores.codec import UNREADABLE, check_name, decode_key, encode_key
@@ -15,8 +15,8 @@ from ..schedule import Job
 from ..schedule._stored.records import SPACE
 from ..shared._groups import group_space, read_progress, retrying_keys
 from ._jobs import FoundJob, find_jobs, ids_by_state, job_page
-from ._keys import MapReader, Search, bad_position, key_page, reader_for
-from ._log import KeyLines, entries_from, event_page, lines_about, mark_returns, own_page
+from ._keys import MapReader, Search, as_time, bad_position, key_page, reader_for
+from ._log import LogSifter, event_page, mark_returns, own_page
 from ._outages import find_outages
 from ._records import (
     JOB_STATES,
@@ -47,7 +47,7 @@ class StoreView:
 
     def __init__(self, store: StoreAddress) -> None:
         self._opened: Store | None = None
-        self._key_lines = KeyLines()
+        self._sifter = LogSifter()
         self.label: str
         """Names the store, without any password."""
         try:
@@ -103,7 +103,7 @@ class StoreView:
         short and still not the last. A key that equals `search` leads the first.
         """
         reader = self._reader(name)
-        _check_choice("status", status, reader.statuses + reader.uncounted)
+        status = status and one_of("status", status, reader.statuses + reader.uncounted)
         _check_page(position, limit)
         return key_page(reader, Search(search), status, position, limit)
 
@@ -129,8 +129,7 @@ class StoreView:
         reader = self._reader(name)
         if (kind := reader.summary.terms.kind) != "watchdog":
             raise InvalidValue(f"{name!r} is a {kind}, and only a watchdog's keys have outages")
-        stored, entries = encode_key(key), entries_from(reader.keys, reader.summary.last)
-        own = (logged for entry in entries for logged in lines_about(entry, stored))
+        own = self._sifter.of_key(name, reader, stored := encode_key(key))
         return list(islice(find_outages(reader, stored, own), limit))
 
     def story(self, name: str, key: object, position: str = "", limit: int = 50) -> KeyStory:
@@ -138,7 +137,7 @@ class StoreView:
         reader, stored = self._reader(name), encode_key(key)
         _check_page(position, limit)
         states = reader.describe([stored], "") or reader.describe([stored], "overdue")
-        own = self._key_lines.read(name, reader.keys, reader.summary.last, stored)
+        own = self._sifter.of_key(name, reader, stored)
         page = own_page(own, reader.summary, position, limit)
         is_watched = reader.summary.terms.kind == "watchdog"
         outages = list(islice(find_outages(reader, stored, own), 100)) if is_watched else []
@@ -162,7 +161,7 @@ class StoreView:
         state: str = "",
     ) -> JobPage:
         """Return a set's jobs whose id or task contains `search`, and that are in `state`."""
-        _check_choice("state", state, JOB_STATES)
+        state = state and one_of("state", state, JOB_STATES)
         _check_page(position, limit)
         return job_page(find_jobs(self._job_records(name), search), state, position, limit)
 
@@ -234,15 +233,15 @@ class StoreView:
 
     def _groups(self, name: str, summary: Summary) -> tuple[GroupInfo, ...]:
         records = self._store.records(group_space(name))
-        groups, position = records.scan("")
-        while position:
-            more, position = records.scan(position)
-            groups += more
-        by_name = {each.id: each for each in groups}  # Redis may repeat one
+        by_name: dict[str, Record] = {}
+        position = None
+        while position != "":
+            groups, position = records.scan(position or "")
+            by_name |= {each.id: each for each in groups}  # Redis may repeat one
         return tuple(_group_info(by_name[group], summary) for group in sorted(by_name))
 
 
-# The command and the page share the next three. They are no methods, since users would see those.
+# The command and the page share the next four. They are no methods, since users would see those.
 
 
 def no_such_map(view: StoreView, name: str, wanted: str = "map") -> InvalidValue:
@@ -266,6 +265,13 @@ def jobs_with_params(view: StoreView, name: str) -> list[tuple[JobInfo, object]]
     return [(job.info(), job.masked_params()) for job in found]
 
 
+def still_gone(view: StoreView, name: str, search: str, limit: int) -> list[EventInfo]:
+    """Return the latest timeouts of a map's keys that haven't been back since."""
+    reader = view._reader(name)  # noqa: SLF001
+    gone = view._sifter.still_gone(name, reader, Search(search))  # noqa: SLF001
+    return own_page(gone, reader.summary, "", limit).events
+
+
 def _group_info(record: Record, summary: Summary) -> GroupInfo:
     progress, now_ms = read_progress(record), summary.wall
     active, lost = (record.wake or 0) > now_ms, progress.recently_lost(now_ms)
@@ -275,19 +281,14 @@ def _group_info(record: Record, summary: Summary) -> GroupInfo:
         max(summary.total - progress.place.total, 0) + progress.parked,
         active,
         progress.retrying,
-        datetime.fromtimestamp(progress.slow_since_ms / 1000, UTC) if is_slow else None,
+        as_time(progress.slow_since_ms) if is_slow else None,
         lost,
-        datetime.fromtimestamp(progress.last_lost_ms / 1000, UTC) if lost else None,
+        as_time(progress.last_lost_ms) if lost else None,
     )
 
 
 def _urgency(trouble: Trouble) -> int:
     return TROUBLE_KINDS.index(trouble.kind)
-
-
-def _check_choice(what: str, given: str, choices: Collection[str]) -> None:
-    if given and given not in choices:
-        raise InvalidValue(f"{what} must be one of {', '.join(choices)}, not {brief(given)}")
 
 
 def _check_page(position: str, limit: int) -> None:

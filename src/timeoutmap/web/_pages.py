@@ -15,7 +15,7 @@ from .._display import exactly, key_text, last_line, printable, relative, roughl
 from ..viewer import EventInfo, JobInfo, JobPage, KeyInfo, KeyStory, MapInfo, StoreView
 from ..viewer._keys import readings_of
 from ..viewer._records import JOB_STATES
-from ..viewer._view import check_job_set, no_such_map
+from ..viewer._view import check_job_set, no_such_map, still_gone
 from ._conceal import concealed, real_position, revealed
 
 
@@ -97,7 +97,6 @@ def _keys_shown_as(view: StoreView, name: str, text: str) -> list[object]:
 _FULL = 50
 _OWN_EVENTS = 200
 _PREVIEW = 10
-_MOST_TIMEOUTS = 5000
 _MOST_FOLDED = 1000
 
 
@@ -177,13 +176,11 @@ def _events(view: StoreView, info: MapInfo, query: UrlParams, limit: int) -> Exc
     read = partial(view.log, info.name, query.q, query.position, event=query.event_filter)
     page = read(limit)
     rows = page.events
-    if query.event == "timeout" and not query.position and any(each.back for each in rows):
+    if query.event == "timeout" and not query.position:
         # Keys that drop out and return would bury those that are still gone.
-        gone: dict[object, EventInfo] = {}
-        for each in read(_MOST_TIMEOUTS).events:
-            if not each.back and len(gone) < limit:
-                gone.setdefault(each.key, each)
-        rows = [*gone.values(), *(each for each in rows if gone.get(each.key) != each)]
+        if len({each.key for each in rows if not each.back}) < len(rows):
+            gone = still_gone(view, info.name, query.q, limit)
+            rows = gone + [each for each in rows if each not in gone]
     elif any(each.reminder for each in rows):
         # Reminders take up no rows, so read on until the rows are enough, or the alarms are found.
         while page.next and len(_folded(page.events)) < limit and len(page.events) < _MOST_FOLDED:
