@@ -193,8 +193,10 @@ class Timeline:
 
     def moment(self, wall: int, now: int) -> int:
         """Invert `wall`. A time within a pause gives the pause, and a future one gives `now`."""
-        self._align(now)
         eras, era, end = self._eras, -1, now
+        # A time that isn't about now may mean that the wall clock was set since the last poll.
+        if abs(wall - eras[-1][1] - now) > _WALL_STEP_NS:
+            self._align(now)
         while (moment := wall - eras[era][1]) < eras[era][0]:
             era, end = era - 1, eras[era][0]
         return moment if moment < end else end

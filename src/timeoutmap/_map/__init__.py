@@ -188,21 +188,11 @@ class TimeoutMap(ExpiringMapping[K, V]):
         """
         if if_value is not KEEP:
             return self._if_equal(key, if_value, partial(self._touch, key, value))
-        # The usual case skips `_touch`, to save a call. Running the step twice does no harm.
-        read = self._pacer.read
-        if read() < self._pacer.calm_until:
-            found = self._lock.run(self._table.touch, key, value, KEEP)
-            if found:
-                return True
-        return self._touch(key, value, KEEP) != ()
+        found = self._lock.run(self._table.touch_if_calm, key, value)
+        return (self._touch(key, value) if found is None else found) != ()
 
-    def _touch(self, key: K, value: V | Unset, held: object) -> tuple[Any, ...]:
-        # A calm map is open, and a `close` that slips in does no harm, since no key can join here.
-        read = self._pacer.read
-        if read() < self._pacer.calm_until:
-            found = self._lock.run(self._table.touch, key, value, held)
-        else:
-            found = self._write(self._table.touch, key, value, held)
+    def _touch(self, key: K, value: V | Unset, held: object = KEEP) -> tuple[Any, ...]:
+        found = self._write(self._table.touch, key, value, held)
         if found is None:  # the step was deferred, or ignored
             return () if self._runtime.closed else self._table.peek(key, held)
         return found
@@ -289,7 +279,13 @@ class TimeoutMap(ExpiringMapping[K, V]):
         return key in self._deadlines.stamps if self._sweeper.is_calm() else bool(self._find(key))
 
     def _get(self, key: K, default: Any, touch: bool) -> Any:
-        if not touch and self._sweeper.is_calm():
+        found: tuple[Any, ...] | None
+        if touch:
+            found = self._lock.run(self._table.touch_if_calm, key, KEEP)
+            if found is None:  # once the map is closed, its last callbacks may still read
+                found = self._touch(key, KEEP) or (self._find(key) if self._runtime.closed else ())
+            return found[-1] if found else default  # each of these gives the value last
+        if self._sweeper.is_calm():
             deadlines = self._deadlines
             departures = deadlines.departures
             if key not in deadlines.stamps:
@@ -297,10 +293,7 @@ class TimeoutMap(ExpiringMapping[K, V]):
             value = deadlines.values.get(key)
             if deadlines.departures == departures:  # a departure is counted before its value goes
                 return value
-        found = self._touch(key, KEEP, KEEP) if touch else ()
-        if not touch or (not found and self._runtime.closed):  # the last callbacks may still read
-            found = self._find(key)
-        return found[-1] if found else default  # both steps give the value last
+        return found[1] if (found := self._find(key)) else default
 
     def remaining(self, key: K) -> float:
         """Return the seconds until a key times out. Raises KeyError if it is absent."""

@@ -162,13 +162,22 @@ class KeyTable(Generic[K, V]):
     def touch(self, key: K, value: V | Unset, held: object) -> tuple[Any] | tuple[()]:
         """Refresh a key if it is present, and return its value."""
         deadlines, now = self.deadlines, self._timeline.now()
-        if deadlines.index.earliest <= now:
-            self._left_ns(key, now)  # which times it out if it is overdue
-        if key not in deadlines.stamps or (held is not KEEP and not self._has(key, held)):
+        if not (self._left_ns(key, now) and self._has(key, held)):
             return ()
         deadlines.stamps[key] = now
-        if deadlines.inherited:
-            deadlines.inherited.discard(key)
+        deadlines.inherited.discard(key)
+        if value is not KEEP:
+            self._set_value(key, value)
+        return (deadlines.values.get(key),)
+
+    def touch_if_calm(self, key: K, value: V | Unset) -> tuple[Any] | tuple[()] | None:
+        """Do what `touch` does, with no need to start the map. Return `None` unless all is calm."""
+        deadlines, read = self.deadlines, self.pacer.read
+        if (reading := read()) >= self.pacer.calm_until:
+            return None
+        if key not in deadlines.stamps:
+            return ()
+        deadlines.stamps[key] = reading - self._timeline.lost_ns
         if value is not KEEP:
             self._set_value(key, value)
         return (deadlines.values.get(key),)
