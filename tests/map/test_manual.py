@@ -163,6 +163,16 @@ def test_setting_the_wall_clock_changes_no_deadline_and_no_earlier_last_seen(mon
         assert abs(m.last_seen("after") - seen - timedelta(days=1)) < timedelta(minutes=1)
 
 
+@pytest.mark.parametrize(("step", "age"), [(3600, 0), (-3600, 0), (-3600, 1), (-3600, 4)])
+def test_seen_at_goes_by_a_wall_clock_that_was_set_since_the_last_poll(manual_clock, step, age):
+    m = TimeoutMap(10, clock=manual_clock)
+    m.insert_or_update("before")
+    manual_clock.jump(5)
+    manual_clock._origin += step * 10**9
+    m.insert_or_update("a", seen_at=manual_clock.now() - timedelta(seconds=age))
+    assert m.remaining("a") == 10 - age
+
+
 def come_and_go(m, clock):
     m.insert_or_update_many(range(100_000))
     m.clear()

@@ -4,8 +4,9 @@ import sys
 import time
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from .durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
@@ -115,6 +116,15 @@ _WALL_STEP_NS = 50 * MILLISECOND_NS
 _ERAS_KEPT = 1024
 
 
+@dataclass(frozen=True, slots=True)
+class Era:
+    """From `start` on, wall time is a timeline's own time plus `offset`."""
+
+    start: int
+    offset: int
+    earliest_start: int  # a step of the wall clock came some time before it was noticed
+
+
 class Timeline:
     """A map's own time: its clock, less the pauses that it has forgiven.
 
@@ -124,6 +134,7 @@ class Timeline:
     """
 
     __slots__ = (
+        "_aligned_at",
         "_clock",
         "_eras",
         "_longest_ns",
@@ -148,9 +159,10 @@ class Timeline:
         self.debt = Debt()
         self._longest_ns = 0  # of the timeouts in use
         self._resumed_at = self.read()  # the reading at the end of the last pause
-        # (start, offset): from `start` on, wall time is this time plus `offset`. A pause or a
-        # step of the wall clock begins a new era, so that it changes no earlier `last_seen`.
-        self._eras = [(-NEVER, clock.origin())]
+        # A pause or a step of the wall clock begins a new era, so that it changes no earlier
+        # `last_seen`.
+        self._eras = [Era(-NEVER, clock.origin(), -NEVER)]
+        self._aligned_at = self._resumed_at  # when the two clocks were last compared
 
     def now(self) -> int:
         read = self.read  # Python is slow to call an attribute that isn't a method
@@ -186,24 +198,27 @@ class Timeline:
 
     def wall(self, moment: int) -> int:
         """Return the wall time, counted from the Unix epoch, of a moment that has passed."""
-        start, offset = self._eras[-1]
-        if moment < start:
-            _, offset = self._eras[bisect_right(self._eras, moment, key=itemgetter(0)) - 1]
-        return moment + offset
+        era = self._eras[-1]
+        if moment < era.start:
+            era = self._eras[bisect_right(self._eras, moment, key=attrgetter("start")) - 1]
+        return moment + era.offset
 
     def moment(self, wall: int, now: int) -> int:
         """Invert `wall`. A time within a pause gives the pause, and a future one gives `now`."""
-        eras, era, end = self._eras, -1, now
+        eras, place, end = self._eras, -1, now
         # A time that isn't about now may mean that the wall clock was set since the last poll.
-        if abs(wall - eras[-1][1] - now) > _WALL_STEP_NS:
+        if abs(wall - eras[-1].offset - now) > _WALL_STEP_NS:
             self._align(now)
-        while (moment := wall - eras[era][1]) < eras[era][0]:
-            era, end = era - 1, eras[era][0]
+        while (moment := wall - eras[place].offset) < eras[place].earliest_start:
+            place, end = place - 1, eras[place].start
         return moment if moment < end else end
 
     def _align(self, now: int, stalled: bool = False) -> None:
         offset = self._clock.origin() + self.lost_ns
-        if stalled or abs(offset - self._eras[-1][1]) > _WALL_STEP_NS:
-            self._eras.append((now, offset))
+        step = offset - self._eras[-1].offset
+        if stalled or abs(step) > _WALL_STEP_NS:
+            # A heartbeat that was dated by a clock just set back mustn't pass for an old one.
+            self._eras.append(Era(now, offset, self._aligned_at if step < 0 else now))
             if len(self._eras) > _ERAS_KEPT:
                 del self._eras[1]
+        self._aligned_at = now
