@@ -16,7 +16,7 @@ from healthchecks_decorator import healthcheck
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Mount, Route
-from support import PATIENCE, ROOT, free_port, program, wait_until
+from support import PATIENCE, ROOT, free_port, program, python, running, wait_until
 
 from timeoutmap import InvalidValue
 from timeoutmap._cli.web import open_listener
@@ -89,6 +89,25 @@ def test_the_store_has_each_ping_that_got_200(cli, store):
     assert ask(url, own("a").replace("/a", "/b")) == 404
     server.send_signal(signal.SIGINT)
     assert [text.strip() for text in server.communicate()] == ["", ""]
+
+
+def test_listen_opens_one_watchdog_for_the_pings_and_the_alarms(cli, sqlite_url, stack):
+    counting = """
+    import sys
+    from timeoutmap._cli import run
+    from timeoutmap.watchdog import Watchdog
+    plain = Watchdog.__init__
+    Watchdog.__init__ = lambda *args, **options: print("opened") or plain(*args, **options)
+    sys.exit(run())
+    """
+    expecting(sqlite_url, "a").close()
+    command = python(counting, "watchdog", "listen", "--port", "0", "--store", sqlite_url)
+    env = cli.env | {"TIMEOUTMAP_TOKEN": TOKEN}
+    server = stack.enter_context(running(command, env=env, stdout=subprocess.PIPE))
+    assert server.stdout.readline() == "opened\n"
+    assert ask(server.stdout.readline().split()[-1], "/ping/a") == 200
+    server.terminate()
+    assert (server.stdout.read(), server.wait(PATIENCE)) == ("", 143)
 
 
 def test_the_body_of_a_failure_is_its_reason(mount, sqlite_url):

@@ -171,6 +171,13 @@ def test_exec_and_its_complaint_pass_on_no_password(cli, sqlite_url, group):
     assert watcher.stderr.readline().endswith("status 1 for 'amqp://app:***@queue'\n")
 
 
+def test_exec_runs_for_a_key_that_no_variable_can_hold(cli, dog):
+    dog.fail("a\0b\ud800", "dry")
+    dog.flush()
+    watcher = cli.start("watch", "--name", "default", "--exec", 'echo "$TIMEOUTMAP_KEY" >&2')
+    assert watcher.stderr.readline() == "a?b?\n"
+
+
 def test_exec_runs_on_a_standing_or_new_lost_feed_and_not_on_a_recovery(cli, sqlite_url):
     cli.use(sqlite_url)
     with Watchdog(1000, feed_timeout=0.3, store=sqlite_url, name="w") as dog:

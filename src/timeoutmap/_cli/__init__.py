@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+"""The command line. What needs a further extra, or a terminal, is imported where it is used."""
 
 import io
 import logging

@@ -17,12 +17,11 @@ from .._core.errors import InvalidValue, needs_extra
 from .._core.logger import masked_urls
 from .._display import as_json, printable
 from .._stores.urls import redact
+from ..schedule import Schedule, cron
+from ..viewer import StoreView
 
 if TYPE_CHECKING:
     from rich.table import Table
-
-    from ..schedule import Schedule
-    from ..viewer import StoreView
 
 
 class DurationType(click.ParamType):  # type: ignore[type-arg]  # generic only in newer versions
@@ -52,11 +51,11 @@ name_option = click.option(
     help="Which of the store's maps, watchdogs or sets of jobs.",
 )
 json_option = click.option("--json", "in_json", is_flag=True, help="Print JSON.")
-pauses_option = click.option(
-    "--pauses",
-    type=click.Choice(["count", "forgive"], case_sensitive=False),
-    help="For a shared map that is new.  [default: count]",
-)
+
+
+def pauses_option(help: str, default: str | None = None) -> Callable[[Any], Any]:
+    choices = click.Choice(["count", "forgive"], case_sensitive=False)
+    return click.option("--pauses", type=choices, default=default, show_default=True, help=help)
 
 
 def store_url() -> str:
@@ -79,10 +78,8 @@ _CRONTAB_LINE = r"""(?x) \s*
 """
 
 
-def cron_schedule(expression: str) -> "Schedule":
+def cron_schedule(expression: str) -> Schedule:
     """Read a cron expression, for which people often paste a whole line of their crontab."""
-    from ..schedule import cron
-
     try:
         return cron(expression)
     except InvalidValue:
@@ -94,9 +91,7 @@ def cron_schedule(expression: str) -> "Schedule":
         ) from None
 
 
-def open_view() -> "StoreView":
-    from ..viewer import StoreView
-
+def open_view() -> StoreView:
     return StoreView(store_url())
 
 

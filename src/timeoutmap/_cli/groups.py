@@ -4,6 +4,8 @@ from contextlib import closing
 
 import click
 
+from .._stores import open_store
+from ..shared._groups import remove_group
 from . import common
 from .common import name_option, store_option
 from .keys import find_map
@@ -31,9 +33,6 @@ def remove(group: str, name: str) -> None:
     Example:
       timeoutmap groups remove pager --name devices
     """
-    from .._stores import open_store
-    from ..shared._groups import remove_group
-
     # Look first, since a store that is opened for writing is also upgraded.
     info = find_map(name, may_be_new=False)
     found = {each.name: each for each in info.groups} if info else {}

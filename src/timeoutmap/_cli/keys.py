@@ -2,19 +2,18 @@
 
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from .._core.errors import InvalidValue
 from .._display import relative, roughly
 from .._stores.protocols import StoreMissing
+from ..shared import SharedTimeoutMap
+from ..viewer import KeyInfo, MapInfo
+from ..viewer._view import no_such_map
 from . import common
 from .common import DurationType, feed_lines, json_option, name_option, pauses_option, store_option
-
-if TYPE_CHECKING:
-    from ..shared import SharedTimeoutMap
-    from ..viewer import KeyInfo, MapInfo
 
 search_option = click.option(
     "--search", metavar="TEXT", default="", help="List only the keys that contain this."
@@ -26,10 +25,8 @@ _ADVICE = {
 }
 
 
-def find_map(name: str, may_be_new: bool, wanted: str = "map") -> "MapInfo | None":
+def find_map(name: str, may_be_new: bool, wanted: str = "map") -> MapInfo | None:
     """Return what is stored under a name. Unless it `may_be_new`, there must be something."""
-    from ..viewer._view import no_such_map
-
     try:
         with common.open_view() as view:
             stored = view.map(name)
@@ -42,18 +39,16 @@ def find_map(name: str, may_be_new: bool, wanted: str = "map") -> "MapInfo | Non
         raise
 
 
-def _check_kind(stored: "MapInfo | None", *kinds: str) -> None:
+def _check_kind(stored: MapInfo | None, *kinds: str) -> None:
     if stored and stored.kind not in kinds:
         advice = _ADVICE.get(stored.kind, "a newer version may have made it")
         raise click.ClickException(f"{stored.name!r} is a {stored.kind}, not a map; {advice}")
 
 
 def open_map(
-    name: str, stored: "MapInfo | None", timeout: timedelta | None = None, pauses: str | None = None
-) -> "SharedTimeoutMap[Any]":
+    name: str, stored: MapInfo | None, timeout: timedelta | None = None, pauses: str | None = None
+) -> SharedTimeoutMap[Any]:
     """Join a map on its own terms, or create it. `stored` is what `find_map` has returned."""
-    from ..shared import SharedTimeoutMap
-
     _check_kind(stored, "map")
     terms: Any = pauses or (stored.pauses if stored else "count")
     # A command that has no timeout sends no heartbeats, so any will do.
@@ -76,7 +71,7 @@ def keys() -> None:
 @click.option("--timeout", type=DurationType(), required=True, help="Such as 30s, 5m or 1h30m.")
 @store_option
 @name_option
-@pauses_option
+@pauses_option("For a map that is new.  [default: count]")
 def beat(given: tuple[str, ...], timeout: timedelta, name: str, pauses: str | None) -> int:
     """Send a heartbeat for each KEY, or without any, for each line of standard input.
 
@@ -94,7 +89,7 @@ def beat(given: tuple[str, ...], timeout: timedelta, name: str, pauses: str | No
     return 1 if refused else 0
 
 
-def list_all(name: str, search: str, status: str | None) -> list["KeyInfo"]:
+def list_all(name: str, search: str, status: str | None) -> list[KeyInfo]:
     """Return the keys on all of a view's pages, in the order of their text."""
     found: dict[object, KeyInfo] = {}  # a key whose status changes meanwhile may come twice
     position = None

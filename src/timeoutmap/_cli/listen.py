@@ -4,13 +4,15 @@ import signal
 import threading
 from contextlib import ExitStack, suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import click
 
 from .._core.errors import StoreUnavailable, TimeoutMapError
+from ..watchdog import Watchdog
 from . import common
-from .common import name_option, store_option
+from .common import name_option, pauses_option, store_option
 from .notify import Notifier, notify_option, once_store_is_up, wait_option
 from .web import host_option, serve
 
@@ -21,13 +23,7 @@ from .web import host_option, serve
 @notify_option
 @wait_option
 @click.option("--group", help="The digests' group.  [default: named by a hash of the URL]")
-@click.option(
-    "--pauses",
-    type=click.Choice(["forgive", "count"], case_sensitive=False),
-    default="forgive",
-    show_default=True,
-    help="Whether the time in which no process can take pings counts as silence.",
-)
+@pauses_option("Whether the time in which no process can take pings counts as silence.", "forgive")
 @store_option
 @name_option
 def listen(
@@ -51,19 +47,21 @@ def listen(
     token = common.ping_token()
     if group is not None and not notify:
         raise click.UsageError("--group needs --notify")
-    from ..watchdog import Watchdog
-    from ..web import create_ping_app
+    from ..web._ping import ping_app
 
     store, notifier = common.store_url(), Notifier(notify, name) if notify else None
-    app, failures = create_ping_app(store, name, token=token), list[TimeoutMapError]()
+    stack, opening, failures = ExitStack(), threading.Lock(), list[TimeoutMapError]()
+    open_once = cache(lambda: stack.enter_context(Watchdog(store=store, name=name, pauses=pauses)))
 
     def open_watchdog() -> Watchdog[Any]:
-        return stack.enter_context(Watchdog[Any](store=store, name=name, pauses=pauses))
+        """The pings and the alarms share one, since each would hold a copy of every key."""
+        with opening:
+            return open_once()
 
-    def keep_watch(dog: Watchdog[Any] | None) -> None:
+    def keep_watch() -> None:
         """This may have to wait for the store. Meanwhile pings get 503, and clients try again."""
         try:
-            dog = dog or once_store_is_up(open_watchdog, notifier)
+            dog = once_store_is_up(open_watchdog, notifier)
             if notifier:
                 notifier.follow(dog, group, wait)
         except TimeoutMapError as error:  # an outage will pass, but a wrong name won't
@@ -74,11 +72,11 @@ def listen(
         """The server passes the signal on once it has stopped. The watchdog has yet to close."""
         raise failures[0] if failures else SystemExit(143)
 
+    app = ping_app(open_watchdog, name, token)
     signal.signal(signal.SIGTERM, stop)
     common.show_warnings()
-    with ExitStack() as stack:
-        dog = None
-        with suppress(StoreUnavailable):
-            dog = open_watchdog()
-        threading.Thread(target=keep_watch, args=[dog], daemon=True).start()
+    with stack:
+        with suppress(StoreUnavailable):  # so that a mistake ends the command before it serves
+            open_watchdog()
+        threading.Thread(target=keep_watch, daemon=True).start()
         serve(app, host, port, "Taking pings at")

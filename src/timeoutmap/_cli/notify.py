@@ -6,16 +6,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from .._core.errors import Closed, StoreUnavailable, needs_extra
 from .._core.logger import masked_urls
+from ..watchdog import Watchdog
 from . import common
-
-if TYPE_CHECKING:
-    from ..watchdog import Watchdog
 
 R = TypeVar("R")
 
@@ -57,7 +55,7 @@ class Notifier:
         self._down_since: float | None = None
         self._has_said_down = False
 
-    def follow(self, dog: "Watchdog[Any]", group: str | None, wait: timedelta) -> None:
+    def follow(self, dog: Watchdog[Any], group: str | None, wait: timedelta) -> None:
         group = self._group if group is None else group
         once_store_is_up(lambda: dog.on_digest(self._send, wait=wait, group=group), self)
         threading.Thread(target=self._mind_store, args=[dog], daemon=True).start()
@@ -66,16 +64,15 @@ class Notifier:
         """No alarm can come while the store is down, so that is an alarm of its own."""
         now = time.monotonic()
         self._down_since = (self._down_since or now) if error else None
-        with suppress(NotSent):  # the next check tries again
-            if self._down_since and now - self._down_since >= DOWN_SECONDS:
-                if not self._has_said_down:
-                    self._send(f"The store is down, so no alarm can be raised. {error}")
-                    self._has_said_down = True
-            elif self._has_said_down and not error:
-                self._send("The store is back.")
-                self._has_said_down = False
+        is_long = now - (self._down_since or now) >= DOWN_SECONDS
+        is_down = error is not None and (is_long or self._has_said_down)
+        if is_down != self._has_said_down:
+            down = f"The store is down, so no alarm can be raised. {error}"
+            with suppress(NotSent):  # the next check tries again
+                self._send(down if is_down else "The store is back.")
+                self._has_said_down = is_down
 
-    def _mind_store(self, dog: "Watchdog[Any]") -> None:
+    def _mind_store(self, dog: Watchdog[Any]) -> None:
         with suppress(Closed):
             while True:
                 try:

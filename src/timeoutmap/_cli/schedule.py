@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from .._core.duration_text import parse_duration
 from .._core.errors import InvalidValue, UnknownJob
 from .._display import printable, relative
+from ..schedule import Job, Schedule, Scheduler, every
+from ..schedule._calendar.walltime import local_zone
+from ..viewer import JobInfo, RunInfo, StoreView
+from ..viewer._view import check_job_set, jobs_with_params
 from . import common
 from .common import DurationType, json_option, name_option, store_option
-
-if TYPE_CHECKING:
-    from ..schedule import Job, Schedule, Scheduler
-    from ..viewer import JobInfo, RunInfo, StoreView
 
 _LISTED = (
     "id task schedule states next_run retry_at last_run last_error "
@@ -30,7 +30,7 @@ _LISTED = (
 def _job_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option("--cron", metavar="EXPR", help="Such as '0 2 * * MON-FRI' or @daily."),
-        click.option("--every", type=DurationType(), help="Such as 30s, 5m or 1h30m."),
+        click.option("--every", "period", type=DurationType(), help="Such as 30s, 5m or 1h30m."),
         click.option("--tz", metavar="ZONE", help="Such as Europe/Berlin."),
         click.option("--param", multiple=True, metavar="K=V", help="V is JSON, or else text."),
         store_option,
@@ -41,12 +41,10 @@ def _job_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _schedule(cron: str | None, every: timedelta | None) -> "Schedule | None":
-    from .. import schedule
-
+def _schedule(cron: str | None, period: timedelta | None) -> Schedule | None:
     if cron is None:
-        return schedule.every(every) if every else None
-    if every:
+        return every(period) if period else None
+    if period:
         raise click.UsageError("pass --cron or --every, not both")
     return common.cron_schedule(cron)
 
@@ -64,20 +62,16 @@ def _params(pairs: tuple[str, ...]) -> dict[str, Any]:
 
 
 @contextmanager
-def _view(name: str) -> Iterator["StoreView"]:
+def _view(name: str) -> Iterator[StoreView]:
     """Open the store, which must have a set of jobs of that name."""
-    from ..viewer._view import check_job_set
-
     with common.open_view() as view:
         check_job_set(view, name)
         yield view
 
 
 @contextmanager
-def _scheduler(name: str, create: bool = False) -> Iterator["Scheduler"]:
+def _scheduler(name: str, create: bool = False) -> Iterator[Scheduler]:
     """It is never started, so it runs nothing."""
-    from ..schedule import Scheduler
-
     with (
         nullcontext() if create else _view(name),
         closing(Scheduler(store=common.store_url(), name=name, driver="manual")) as jobs,
@@ -85,7 +79,7 @@ def _scheduler(name: str, create: bool = False) -> Iterator["Scheduler"]:
         yield jobs
 
 
-def _say(verb: str, job: "Job") -> None:
+def _say(verb: str, job: Job) -> None:
     line = f"{verb} {printable(job.id)}: {job.schedule}"
     if job.next_run and not job.paused:
         line += f"; next at {job.next_run:%Y-%m-%d %H:%M:%S %Z}"
@@ -206,7 +200,7 @@ def history(id: str, name: str, limit: int, in_json: bool) -> None:
         common.print_rows(["Slot", "Attempt", "Started", "Took", "Cause", "Result"], rows)
 
 
-def _attempt_row(past: "RunInfo") -> list[str]:
+def _attempt_row(past: RunInfo) -> list[str]:
     return [
         f"{past.slot:%Y-%m-%d %H:%M:%S %Z}",
         str(past.attempt),
@@ -242,8 +236,6 @@ def list_jobs(name: str, in_json: bool) -> None:
     Example:
       timeoutmap schedule list --json
     """
-    from ..viewer._view import jobs_with_params
-
     with _view(name) as view:
         if in_json:
             jobs, fields = jobs_with_params(view, name), _LISTED.split()
@@ -253,7 +245,7 @@ def list_jobs(name: str, in_json: bool) -> None:
             common.print_rows(headings, map(_row, view.job_page(name, limit=sys.maxsize).jobs))
 
 
-def _row(job: "JobInfo") -> list[str]:
+def _row(job: JobInfo) -> list[str]:
     states = ", ".join(job.states).replace("overdue", "overdue, unclaimed")
     times = relative(None if job.paused else job.retry_at or job.next_run), relative(job.last_run)
     return [job.id, job.task, job.schedule, states, *times, job.last_error or ""]
@@ -271,9 +263,6 @@ def next_times(expression: str, tz: str | None, count: int, in_json: bool) -> No
     Example:
       timeoutmap schedule next '0 9 * * MON-FRI' --tz America/New_York
     """
-    from ..schedule import every
-    from ..schedule._calendar.walltime import local_zone
-
     try:
         plan = every(parse_duration("a period", expression))
     except InvalidValue:

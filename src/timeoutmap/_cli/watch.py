@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -20,32 +21,34 @@ import click
 from click.core import ParameterSource
 
 from .._core.errors import StoreUnavailable, needs_extra, one_of
-from .._core.events import Event, Gap, Joined, TimeOut
+from .._core.events import Event, Gap, Joined, Removed, TimeOut
 from .._core.logger import log, masked_urls
 from .._core.masking import masked
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
 from .._runtime.bus import Stream, refuse_gaps
+from ..watchdog import Down, FeedLost, FeedRestored, Late, Recovered, Watchdog
+from ..watchdog._watchdog import subscribe_from_alarms
 from . import common
 from .common import DurationType, feed_lines, json_option, pauses_option, store_option
 from .keys import find_map, open_map
 from .notify import Notifier, notify_option, once_store_is_up, wait_option
 from .watchdog import open_watchdog
 
-# By the class's name, so that only a command that needs the watchdog has to import it.
-_WORDS = {
-    "Joined": "joined",
-    "TimeOut": "timeout",
-    "Removed": "removed",
-    "Late": "late",
-    "Down": "down",
-    "Recovered": "recovered",
-    "FeedLost": "feed_lost",
-    "FeedRestored": "feed_restored",
+_MAP_WORDS: dict[type, str] = {Joined: "joined", TimeOut: "timeout", Removed: "removed"}
+_WATCHDOG_WORDS: dict[type, str] = {
+    Late: "late",
+    Down: "down",
+    Recovered: "recovered",
+    FeedLost: "feed_lost",
+    FeedRestored: "feed_restored",
 }
-_OF_A_MAP = {"joined", "timeout", "removed"}
-_ALARMS = {"down", "feed_lost"}
+_WORDS = _MAP_WORDS | _WATCHDOG_WORDS
 _BACKLOG = 10_000_000
+
+# No variable can hold a NUL or half a surrogate pair, and the alarm must still go out. The
+# surrogates that are left out here stand for bytes, and become those again.
+_UNFIT = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 _encode = json.JSONEncoder(default=as_json).encode
 
@@ -74,7 +77,7 @@ class _CommandFailed(Exception):
     "--group",
     help="Act in one watcher of this group, try again after a failure, and resume on a restart.",
 )
-@pauses_option
+@pauses_option("For a shared map that is new.  [default: count]")
 def watch(
     timeout: timedelta | None,
     in_json: bool,
@@ -117,7 +120,9 @@ def watch(
     is_watchdog = stored is not None and stored.kind == "watchdog"
     if not is_watchdog and context.get_parameter_source("notify") is ParameterSource.COMMANDLINE:
         raise click.UsageError("--notify needs a watchdog")
-    words = _chosen_words(on, is_watchdog)
+    known = (_WATCHDOG_WORDS if is_watchdog else _MAP_WORDS).values()
+    usual = {"down", "feed_lost"} if is_watchdog else {"timeout"}
+    words = {one_of("--on", word.replace("-", "_"), known) for word in on} or usual
     keys: Any
     if is_watchdog:
         if timeout or pauses:
@@ -136,8 +141,7 @@ def watch(
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the terminal is restored
         if command:
             # Its output would break the table, or the lines of JSON.
-            execute = partial(_execute, command, in_json or sys.stdout.isatty())
-            run = execute if group is None else partial(_insist, execute)
+            run = partial(_execute, command, in_json or sys.stdout.isatty())
             once_store_is_up(partial(_run_on, keys, words, run, group), notifier)
             log.addFilter(_is_news)
         if notifier and is_watchdog:  # a group has one place in the log, which is the command's
@@ -148,12 +152,12 @@ def watch(
             threading.Thread(
                 target=_read, args=(keys, timeout if shared else None, failures), daemon=True
             ).start()
-        if is_watchdog:
-            _print_lines(events, _alarm_as_json if in_json else _alarm_as_text)
-        elif sys.stdout.isatty() and not in_json:
+        if in_json:
+            _print_lines(events, _alarm_as_json if is_watchdog else _as_json)
+        elif sys.stdout.isatty() and not is_watchdog:
             _show_table(events, keys)
         else:
-            _print_lines(events, _as_json if in_json else _as_text)
+            _print_lines(events, _as_text)
     except BaseException:
         with suppress(TimeoutError):
             keys.close(0.5)
@@ -188,50 +192,34 @@ def _read(keys: Any, shared_timeout: timedelta | None, failures: list[Exception]
     keys.close()
 
 
-def _insist(execute: Callable[[Any], bool], event: object) -> None:
-    if not execute(event):
-        raise _CommandFailed
-
-
-def _chosen_words(given: Iterable[str], is_watchdog: bool) -> set[str]:
-    known = [word for word in _WORDS.values() if (word in _OF_A_MAP) != is_watchdog]
-    words = {one_of("--on", word.replace("-", "_"), known) for word in given}
-    return words or (_ALARMS if is_watchdog else {"timeout"})
-
-
 def _run_on(keys: Any, words: set[str], run: Callable[[Any], object], group: str | None) -> None:
-    callback = partial(refuse_gaps, lambda event: _word(event) in words and run(event))
+    callback = partial(refuse_gaps, lambda event: _WORDS[type(event)] in words and run(event))
     options = {} if isinstance(keys, TimeoutMap) else {"group": group}
     if words == {"timeout"}:  # which spares the workers all the joins
         keys.on_timeout(run, **options)
-    elif words <= _OF_A_MAP:
+    elif not isinstance(keys, Watchdog):
         keys.subscribe(callback, **options)
     elif group is None:
         # Opening it polls, so an overdue key may be down before any callback is added.
         keys.subscribe(lambda e: isinstance(e, Gap) or callback(e), initial=True, group=None)
     else:
-        from ..watchdog._watchdog import subscribe_from_alarms
-
         subscribe_from_alarms(keys, callback, group)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Keep a group from logging a command's failure, which `_execute` has already reported."""
+    """Keep a command's failure out of the log, since `_execute` has already reported it."""
     return not (record.exc_info and isinstance(record.exc_info[1], _CommandFailed))
 
 
-def _execute(command: str, to_stderr: bool, event: Any) -> bool:
-    """Run the command, and return whether it succeeded."""
+def _execute(command: str, to_stderr: bool, event: Any) -> None:
     key = event.key if isinstance(event.key, str) else repr(event.key)
-    word, reason = _word(event), _reason(event) or ""
     subject = "the feed" if event.key is None else repr(masked_urls(key))
-    environment = {
-        **os.environ,
+    facts = {
         "TIMEOUTMAP_KEY": "" if event.key is None else key,
-        "TIMEOUTMAP_EVENT": word,
-        # No variable can hold a NUL or half a surrogate pair, and the alarm must still go out.
-        "TIMEOUTMAP_REASON": reason.replace("\0", "?").encode(errors="replace").decode(),
+        "TIMEOUTMAP_EVENT": _WORDS[type(event)],
+        "TIMEOUTMAP_REASON": _reason(event) or "",
     }
+    environment = os.environ | {name: _UNFIT.sub("?", text) for name, text in facts.items()}
     try:
         done = subprocess.run(
             command,
@@ -243,16 +231,13 @@ def _execute(command: str, to_stderr: bool, event: Any) -> bool:
         )
     except (OSError, ValueError) as error:
         common.complain(f"--exec could not run for {subject}: {error}")
-        return False
+        raise _CommandFailed from None
     for line in (done.stdout or "").splitlines():
         print(printable(line), file=sys.stderr)
     if done.returncode not in (0, -signal.SIGINT):
         common.complain(f"--exec ended with status {done.returncode} for {subject}")
-    return done.returncode == 0
-
-
-def _word(event: object) -> str:
-    return _WORDS[type(event).__name__]
+    if done.returncode:
+        raise _CommandFailed
 
 
 def _reason(event: object) -> str | None:
@@ -262,24 +247,19 @@ def _reason(event: object) -> str | None:
 
 
 def _as_text(event: Any) -> str:
-    return f"{_word(event)} {printable(event.key)}"
-
-
-def _as_json(event: Any) -> str:
-    seen = event.last_seen.isoformat()
-    return _encode({"event": _word(event), "key": event.key, "last_seen": seen})
-
-
-def _alarm_as_text(event: Any) -> str:
-    line = _word(event) if event.key is None else _as_text(event)
+    line = _WORDS[type(event)] + ("" if event.key is None else f" {printable(event.key)}")
     if reminder := getattr(event, "reminder", 0):
         line += f" (reminder {reminder})"
     return f"{line}: {printable(reason)}" if (reason := _reason(event)) else line
 
 
+def _as_json(event: Any, **more: object) -> str:
+    seen = event.last_seen and event.last_seen.isoformat()
+    return _encode({"event": _WORDS[type(event)], "key": event.key, "last_seen": seen, **more})
+
+
 def _alarm_as_json(event: Any) -> str:
-    data = {"event": _word(event), "key": event.key, "last_seen": event.last_seen}
-    return _encode(data | {"reason": _reason(event), "reminder": getattr(event, "reminder", None)})
+    return _as_json(event, reason=_reason(event), reminder=getattr(event, "reminder", None))
 
 
 def _print_lines(events: Stream[Event], as_line: Callable[[Any], str]) -> None:

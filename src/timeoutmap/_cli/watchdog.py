@@ -4,20 +4,21 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from .._display import exactly, last_line, relative
 from .._stores.codec import encode_key
+from ..schedule._calendar import timetable_of
+from ..viewer import KeyInfo, OutageInfo
+from ..watchdog import Watchdog
+from ..watchdog._settings import IfNew, as_said
+from ..watchdog._stored.finding import stored_options
 from . import common
-from .common import DurationType, json_option, name_option, store_option
+from .common import DurationType, json_option, name_option, pauses_option, store_option
 from .keys import list_all, search_option
 from .listen import listen
-
-if TYPE_CHECKING:
-    from ..viewer import KeyInfo, OutageInfo
-    from ..watchdog import Watchdog
 
 _keys_argument = click.argument("given", metavar="KEY...", nargs=-1, required=True)
 
@@ -34,13 +35,8 @@ class _DurationOrOff(DurationType):
         return False if value.strip().lower() == "off" else super().convert(value, param, ctx)
 
 
-def open_watchdog(
-    name: str, create_with: timedelta | None = None, **options: Any
-) -> "Watchdog[Any]":
+def open_watchdog(name: str, create_with: timedelta | None = None, **options: Any) -> Watchdog[Any]:
     """Join the watchdog of that name. If there is none, `create_with` is a new one's timeout."""
-    from ..watchdog import Watchdog
-    from ..watchdog._settings import IfNew
-
     if create_with is not None:
         # No process need be running when commands look after it, so its time mustn't stop.
         options = {"timeout": IfNew(create_with), "pauses": IfNew("count"), **options}
@@ -53,7 +49,7 @@ def _writing(
     given: tuple[str, ...],
     must_exist: bool = False,
     create_with: timedelta | None = None,
-) -> Iterator[tuple["Watchdog[Any]", list[Any]]]:
+) -> Iterator[tuple[Watchdog[Any], list[Any]]]:
     """Yield the watchdog and the keys that are meant. The block ends once the store has it all."""
     common.refuse_blank(given)
     for text in given:
@@ -66,7 +62,7 @@ def _writing(
         dog.flush()  # `close` alone would only log a failure
 
 
-def _key_meant(dog: "Watchdog[Any]", text: str) -> object:
+def _key_meant(dog: Watchdog[Any], text: str) -> object:
     """Return the key that an argument names. A number means the integer if only that is watched."""
     readings = common.readings(text)
     if len(readings) == 1:  # there is no need to ask the store
@@ -91,7 +87,7 @@ def watchdog() -> None:
 @click.option("--remind-every", type=_DurationOrOff(), help="How often an alarm is repeated.")
 @click.option("--feed-timeout", type=_DurationOrOff(), help="The silence of all keys at once.")
 @click.option("--learn/--no-learn", default=None, help="Learn each key's timeout from its gaps.")
-@click.option("--pauses", type=click.Choice(["forgive", "count"], case_sensitive=False))
+@pauses_option("Whether the time in which no process has it open counts as silence.")
 @store_option
 @name_option
 def set_options(name: str, **given: Any) -> None:
@@ -103,9 +99,6 @@ def set_options(name: str, **given: Any) -> None:
     Example:
       timeoutmap watchdog set --remind-every 4h --feed-timeout off --name fleet
     """
-    from ..watchdog._settings import as_said
-    from ..watchdog._stored.finding import stored_options
-
     if options := {option: value or None for option, value in given.items() if value is not None}:
         with open_watchdog(name, given["timeout"], **options) as dog:
             dog.flush()
@@ -149,8 +142,6 @@ def expect(
     Example:
       timeoutmap watchdog expect backup --cron '0 2 * * *' --tz UTC --timeout 1h --name jobs
     """
-    from ..schedule._calendar import timetable_of
-
     # Mistakes are found here, before anything is created.
     if late_after and late_after >= timeout:
         raise click.UsageError("--late-after must be less than --timeout")
@@ -290,8 +281,6 @@ def list_watched(health: str | None, search: str, name: str, in_json: bool) -> N
     Example:
       timeoutmap watchdog list --name fleet --health down
     """
-    from ..watchdog._stored.finding import stored_options
-
     stored_options(common.store_url(), name)  # this refuses a name that isn't a watchdog's
     found = list_all(name, search, health)
     if in_json:
@@ -305,7 +294,7 @@ def list_watched(health: str | None, search: str, name: str, in_json: bool) -> N
         common.print_rows(headings, map(_row, found), header=True)
 
 
-def _row(each: "KeyInfo") -> list[object]:
+def _row(each: KeyInfo) -> list[object]:
     return [
         each.key,
         each.status,
@@ -329,8 +318,6 @@ def history(given: str, name: str, in_json: bool) -> None:
     Example:
       timeoutmap watchdog history pump --name fleet
     """
-    from ..watchdog._stored.finding import stored_options
-
     stored_options(common.store_url(), name)  # this refuses a name that isn't a watchdog's
     readings = common.readings(given)
     with common.open_view() as view:
@@ -346,7 +333,7 @@ def history(given: str, name: str, in_json: bool) -> None:
         common.print_rows(headings, map(_outage_row, outages), header=True)
 
 
-def _outage_row(outage: "OutageInfo") -> list[object]:
+def _outage_row(outage: OutageInfo) -> list[object]:
     began, ended = (
         f"{time.astimezone():%Y-%m-%d %H:%M:%S %Z}" if time else "still down"
         for time in (outage.began, outage.ended)

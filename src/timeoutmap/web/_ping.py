@@ -9,8 +9,9 @@ import asyncio
 import hashlib
 import hmac
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -45,9 +46,13 @@ def create_ping_app(store: StoreAddress, name: str, *, token: str) -> Starlette:
     The app first connects when a request needs the store, so it can be made during an outage,
     before a fork, or to be mounted.
     """
-    token = _check_token(token)
     open_store(store).close()  # this refuses a bad URL, but doesn't connect or create anything
-    recorder = _Recorder(store, check_name("name", name))
+    return ping_app(partial(Watchdog, store=store, name=name), check_name("name", name), token)
+
+
+def ping_app(open_watchdog: Callable[[], Watchdog[Any]], name: str, token: str) -> Starlette:
+    """Return the app for a watchdog that it gets when it first needs one, and closes at its end."""
+    token, recorder = _check_token(token), _Recorder(open_watchdog)
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
@@ -99,8 +104,8 @@ class _Recorder:
     watchdog without listeners stops when it is dropped, and at exit.
     """
 
-    def __init__(self, store: StoreAddress, name: str) -> None:
-        self._store, self._name = store, name
+    def __init__(self, open_watchdog: Callable[[], Watchdog[Any]]) -> None:
+        self._open_watchdog = open_watchdog
         self._watchdog: Watchdog[Any] | None = None
         self._opening: asyncio.Task[Watchdog[Any]] | None = None
         self._has_warned = False
@@ -143,7 +148,7 @@ class _Recorder:
 
     async def _open(self) -> Watchdog[Any]:
         try:
-            dog = await asyncio.to_thread(Watchdog[Any], store=self._store, name=self._name)
+            dog = await asyncio.to_thread(self._open_watchdog)
         except TimeoutMapError as error:
             if not self._has_warned:
                 log.warning("%s; pings get 503 until that is mended", error)
