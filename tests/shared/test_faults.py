@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import signal
 import subprocess
 import time
 from threading import Event
@@ -13,6 +14,7 @@ from support import PATIENCE, Mirror, outlast, python, replay, run_python, runni
 from timeoutmap import DataLost, Gap, Joined, Presence, Removed, StoreUnavailable, TimeOut
 from timeoutmap._stores import protocols
 from timeoutmap.shared._groups.lease import Lease, Place
+from timeoutmap.shared._steps import Steps
 
 PRELUDE = """
         import os, random, sys, time
@@ -274,13 +276,44 @@ def test_heartbeats_arrive_from_forked_children_and_a_quick_exit(connect, store)
     assert Removed("sent") in heard
 
 
-def test_exit_does_not_wait_long_for_a_frozen_store(own_redis):
+@pytest.mark.parametrize("ending", ["m.close()", "del m; time.sleep(4)", "pass"])
+@pytest.mark.parametrize("outage", [signal.SIGSTOP, signal.SIGKILL])
+def test_the_end_does_not_wait_long_for_a_store_and_says_what_is_lost(own_redis, outage, ending):
     program = f"""{PRELUDE}
         m = connect(1000)
-        os.kill({own_redis.process.pid}, 19)
-        m.insert_or_update("a")
+        os.kill({own_redis.process.pid}, {outage:d})
+        m.insert_or_update_many(range(3))
+        {ending}
     """
-    assert subprocess.run(python(program, own_redis.url), timeout=20).returncode == 0
+    ended = subprocess.run(
+        python(program, own_redis.url), timeout=20, capture_output=True, text=True, check=True
+    )
+    assert ended.stderr.count("up to 3 buffered write(s) to 'm' are lost") == 1
+
+
+def test_close_outlasts_a_brief_outage(connect, store, monkeypatch):
+    m, apply, refusals = connect(store), Steps.apply, iter(range(5))
+
+    def refuse_at_first(steps, *args):
+        if not m._runtime.closed or next(refusals, None) is not None:
+            raise StoreUnavailable("the connection was refused")
+        return apply(steps, *args)
+
+    monkeypatch.setattr(Steps, "apply", refuse_at_first)
+    m.insert_or_update("a")
+    m.close()
+    assert list(connect(store)) == ["a"]
+
+
+def test_exit_waits_for_a_store_that_goes_on_answering(connect, sqlite_url):
+    program = f"""{PRELUDE}
+        from timeoutmap.shared._steps import Steps
+        apply, m = Steps.apply, connect(1000)
+        Steps.apply = lambda *args: (time.sleep(0.3), apply(*args))[1]
+        m.insert_or_update_many(range(10_000))
+    """
+    subprocess.run(python(program, sqlite_url), timeout=20, check=True)
+    assert len(connect(sqlite_url)) == 10_000
 
 
 def test_presence_rebuilds_its_copy(store, lose_data, stack):

@@ -30,6 +30,10 @@ _JOIN_SECONDS = 2
 _STUCK_SECONDS = PATIENCE_SECONDS + 0.6
 
 
+def _log_loss(error: Exception) -> None:
+    log.warning("the last writes were not sent: %s", error)
+
+
 class StoreLink:
     """Runs one call on the store at a time, in the order of their coming.
 
@@ -57,9 +61,17 @@ class StoreLink:
         self._stopped = False
         self.after_fork()
 
-    def attach(self, routine: Callable[[], float], on_stop: Sequence[Callable[[], object]]) -> None:
-        """Say what the thread is to do. `on_stop` must not hold the routine's object."""
-        stop, self._on_stop = weakly(self.stop), on_stop
+    def attach(
+        self,
+        routine: Callable[[], float],
+        on_stop: Sequence[Callable[[], object]],
+        give_up: Callable[[Exception], object] = _log_loss,
+    ) -> None:
+        """Say what the thread is to do, and whom to tell if `on_stop` can't be carried out.
+
+        Only `routine` may hold the routine's object.
+        """
+        stop, self._on_stop, self._give_up = weakly(self.stop), on_stop, give_up
         self._routine = weakref.WeakMethod(routine, lambda _: stop())
 
     def after_fork(self) -> None:
@@ -153,18 +165,21 @@ class StoreLink:
         began, done = monotonic(), Signal()
         future.add_done_callback(lambda _: done.set())
         try:
-            # Ahead of this call there may be one that fails slowly, and then a probe. And if the
-            # client is a caller's own it may have no timeouts, and be stuck for good.
-            while (
-                waited := monotonic() - max(self.store.owed_since or inf, began)
-            ) < _STUCK_SECONDS:
-                if await waiter.wait(done, _STUCK_SECONDS - max(waited, 0)):
+            while (left := self._patience_left(began)) > 0:
+                if await waiter.wait(done, left):
                     return future.result()
                 if waiter.seconds_left() == 0:
                     raise TimeoutError(f"{self.store.label} has yet to answer")
             raise StoreUnavailable(f"{self.store.label} is not answering")
         finally:
             future.cancel()
+
+    def _patience_left(self, began: float) -> float:
+        """Return the seconds left to one who waits. They run out only while the store is silent."""
+        # Ahead of a call there may be one that fails slowly, and then a probe. And if the client
+        # is a caller's own it may have no timeouts, and be stuck for good.
+        silent_since = max(self.store.owed_since or inf, began)
+        return _STUCK_SECONDS - max(monotonic() - silent_since, 0)
 
     def is_nested(self) -> bool:
         """Return whether the caller, a finalizer or a signal handler, has interrupted our work."""
@@ -224,16 +239,20 @@ class StoreLink:
             await self.wait_for(self.submit(lambda: None), waiter)  # which comes last
         except StoreUnavailable:
             return
-        self._join()
-
-    def before_exit(self, final: bool) -> None:
-        if final:
-            self.stop()
-            self._join()
-
-    def _join(self) -> None:
         for thread in self._hired:
             thread.join(_JOIN_SECONDS)
+
+    def before_exit(self, final: bool) -> None:
+        if not final:
+            return
+        self.stop()
+        began = monotonic()
+        for thread in self._hired:
+            while self.is_started and thread.is_alive():
+                if (left := self._patience_left(began)) <= 0:
+                    self._give_up(StoreUnavailable(f"{self.store.label} is not answering"))
+                    return
+                thread.join(left)
 
     def _stand_in_for_thread(self) -> None:
         if not (self._has_thread or self.is_nested()):
@@ -324,12 +343,13 @@ class StoreLink:
         return delay
 
     def _finish(self) -> None:
-        self.is_started = False
         try:
             for call in self._on_stop:
                 self._make(call)
         except TimeoutMapError as error:
-            log.warning("the last writes were not sent: %s", error)
+            self._give_up(error)
+        finally:
+            self.is_started = False
 
 
 _PROBE_SECONDS = 0.25

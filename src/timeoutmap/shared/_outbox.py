@@ -86,11 +86,13 @@ class Outbox(Generic[W]):
         self._lag.clear()
 
     def __bool__(self) -> bool:
-        return self.has_writes or bool(self._first)
+        return bool(self._open or self._closed or self._sending or self._first)
 
-    @property
-    def has_writes(self) -> bool:
-        return bool(self._open or self._closed or self._sending)
+    def count_unsent(self) -> int:
+        """Count the writes that wait or are on their way. Merged ones count once."""
+        with self._lock:
+            segments, count = (*self._sending, *self._closed, self._open), self._writes.count
+            return sum(1 if w is None else count(w) for each in segments for w in each.values())
 
     def is_in_use(self) -> bool:
         """Return whether the caller, a finalizer or a signal handler, has interrupted a change."""

@@ -14,7 +14,7 @@ from .._core.logger import log
 from .._runtime.bus import Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
-from .._stores.protocols import Swept
+from .._stores.protocols import StoreFull, Swept
 from ._feed import Feed
 from ._stored import StoredKeys
 
@@ -57,7 +57,7 @@ class StoreSource:
         stored: StoredKeys,
         reader: LogReader,
         frequency: Duration | None,
-        finish_sending: Callable[[], None] | None = None,
+        finish_sending: Callable[[], None] = lambda: None,
     ) -> None:
         self._runtime, self._stored, self._link = runtime, stored, stored.link
         self._reader, self._feed, self._finish_sending = reader, reader.feed, finish_sending
@@ -69,8 +69,9 @@ class StoreSource:
         self._next_poll = self._next_send = self._news_at = 0.0
         self._end_seen = 0
         self._next_due_ns = NEVER
-        self._finished = self._gave_up = self._is_pausing = False
-        self._link.attach(self._round, [stored.outbox.send, weakly(self._release)])
+        self._finished = self._is_pausing = False
+        on_stop = stored.send_last, finish_sending, weakly(self._release)
+        self._link.attach(self._round, on_stop, stored.give_up)
         runtime.attach(self, self if runtime.by_clock else None)
         # An event is always owed, since another process may write at any time.
         runtime.lock.run(partial(runtime.keep_alive, owes=True))
@@ -94,12 +95,12 @@ class StoreSource:
         try:
             await self._link.ask(self._finish, waiter)
         except StoreUnavailable as error:  # the link itself is stuck
-            self._give_up(error)
+            self._stored.give_up(error)
             self._end()
         return 0
 
     async def enter(self, waiter: Waiter) -> None:
-        give_up = partial(self._give_up, None)
+        give_up = partial(self._stored.give_up, None)
         await self._link.open_on_entry(self._stored.send, self._runtime, waiter, give_up)
 
     async def before_flush(self, waiter: Waiter) -> None:
@@ -223,8 +224,7 @@ class StoreSource:
     def _catch_up(self, eager: bool = True) -> int:
         """Send, sweep what is due, and issue all events. Return how many keys were due."""
         self._stored.send()
-        if self._finish_sending:
-            self._finish_sending()
+        self._finish_sending()
         count = 0
         for _ in range(_SWEEPS_AT_MOST):
             due, swept = self._stored.sweep_all(self._feed.meanwhile)
@@ -242,22 +242,17 @@ class StoreSource:
         return count
 
     def _finish(self) -> None:
-        if not self._finished and self._link.is_started and not self._gave_up:
+        if not self._finished and self._link.is_started and not self._stored.has_given_up:
             try:
+                with suppress(StoreFull):  # the sweep may yet make room, for the try in `on_stop`
+                    self._stored.send_last()
                 self._catch_up(eager=False)
             except TimeoutMapError as error:
-                self._give_up(error)
+                self._stored.give_up(error)
         self._end()
 
-    def _give_up(self, error: Exception | None) -> None:
-        if error and not self._gave_up:
-            lost = ", and buffered writes are lost" if self._stored.outbox.has_writes else ""
-            log.warning("%s; closing without it%s", error, lost)
-        self._gave_up = True
-        self._stored.outbox.discard()
-
     def _release(self) -> None:
-        if not self._gave_up:
+        if not self._stored.has_given_up:
             self._feed.groups.release()
 
     def _end(self) -> None:

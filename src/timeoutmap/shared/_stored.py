@@ -1,5 +1,6 @@
 """One named map in a store, as a process writes to it and sweeps it."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
@@ -9,13 +10,14 @@ from typing import Any, TypeVar
 from .._core.durations import MILLISECOND_NS
 from .._core.errors import DataLost, InvalidCall, StoreUnavailable, whole_number
 from .._core.events import Gap
+from .._core.logger import log
 from .._runtime import process
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from .._stores import open_store
 from .._stores.codec import check_name
 from .._stores.link import StoreLink
-from .._stores.protocols import StoreFull, Swept, Terms
+from .._stores.protocols import PATIENCE_SECONDS, StoreFull, Swept, Terms
 from ._outbox import Outbox, Request, Writes
 from ._steps import Steps
 
@@ -48,6 +50,7 @@ class StoredKeys:
         self.link = StoreLink(opened, runtime.lock, self.keys.probe, not runtime.by_clock)
         self.outbox = Outbox(self.writes, max_keys, self.steps, self.link.wake)
         self.full: StoreFull | None = None  # why some new keys are waiting
+        self.has_given_up = False
         self._report = weakly(runtime.report)
 
     def is_nested(self) -> bool:
@@ -97,6 +100,29 @@ class StoredKeys:
             self.full = None
         except StoreFull as error:
             self.full = StoreFull(*error.args)
+
+    def send_last(self) -> None:
+        """Send at the end. No round will follow, so this has to outlast a brief outage itself."""
+        ends = time.monotonic() + (0 if self.given_clock else PATIENCE_SECONDS)
+        while True:
+            try:
+                return self.outbox.send()
+            except StoreUnavailable as error:
+                is_outage = not isinstance(error, StoreFull)
+                if not (is_outage and self.outbox.count_unsent() and time.monotonic() < ends):
+                    raise
+            time.sleep(0.05)
+
+    def give_up(self, error: Exception | None) -> None:
+        """End without the store, and say what that loses. With no `error`, the caller knows."""
+        if error and not self.has_given_up:
+            if count := self.outbox.count_unsent():
+                lost = f"up to {count:,} buffered write(s) to {self.name!r} are lost"
+                log.error("%s; closing without it, and %s", error, lost)
+            else:
+                log.warning("%s; closing without it", error)
+        self.has_given_up = True
+        self.outbox.discard()
 
     def keep_up(self) -> None:
         """Between the steps of other work, send the heartbeats if they have waited too long."""
