@@ -1,4 +1,4 @@
-"""Forks that leave more behind in the child than a plain `os.fork` does."""
+"""Forks that call no hook, that leave a loop behind, or whose parent exits."""
 
 import os
 import textwrap
@@ -81,3 +81,102 @@ def test_a_child_that_was_forked_on_an_event_loop_uses_a_loop_of_its_own():
 
         asyncio.run(main())
     """) == ["Joined('own')"]
+
+
+# The parent's time stands still, so every report is a child's.
+FAMILY = """
+import os, signal, threading, time, warnings
+from timeoutmap import Presence, TimeoutMap
+from timeoutmap.testing import ManualClock
+from timeoutmap.watchdog import Watchdog
+
+warnings.simplefilter("ignore", DeprecationWarning)
+
+def wait_for_exit_of(parent):
+    signal.alarm(20)
+    while os.getppid() == parent:
+        time.sleep(0.001)
+
+def detach():
+    parent = os.getpid()
+    if os.fork():
+        os._exit(0)
+    wait_for_exit_of(parent)
+
+def report(event):
+    print(event.key if hasattr(event, "key") else event.user)
+
+clock = ManualClock()
+"""
+KINDS = {
+    "map": "m = TimeoutMap(10, on_timeout=report, clock=clock); add = m.insert_or_update",
+    "watchdog": "m = Watchdog(10, clock=clock); m.on_alarm(report); add = m.expect",
+    "presence": "m = Presence(10, clock=clock); m.on_timeout(report); add = m.heartbeat",
+}
+
+
+def run_family(*parts):
+    return run_python("\n".join([FAMILY, *map(textwrap.dedent, parts)]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("forks", [1, 2])
+def test_a_daemon_reports_the_keys_that_it_inherited(kind, forks):
+    program = f"""
+        add("inherited")
+        for _ in range({forks}):
+            detach()
+        add("own")
+        clock.advance(60)
+    """
+    assert sorted(run_family(KINDS[kind], program)) == ["inherited", "own"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_child_takes_over_the_keys_that_are_left_when_its_parent_exits(kind):
+    program = """
+        add("due while the parent lives")
+        clock.advance(5)
+        add("due later")
+        parent, (reader, writer) = os.getpid(), os.pipe()
+        if os.fork():
+            os.read(reader, 1)
+            os._exit(0)
+        clock.advance(6)
+        os.write(writer, b".")
+        wait_for_exit_of(parent)
+        clock.advance(60)
+    """
+    assert run_family(KINDS[kind], program) == ["due later"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_workers_of_a_daemon_leave_the_inherited_keys_to_it(kind):
+    program = """
+        add("inherited")
+        detach()
+        for worker in "first", "second":
+            if not os.fork():
+                add(worker)
+                clock.advance(60)
+                os._exit(0)
+            os.wait()
+        clock.advance(60)
+    """
+    assert run_family(KINDS[kind], program) == ["first", "second", "inherited"]
+
+
+@pytest.mark.parametrize(
+    "use", ["m.__enter__()", "m.insert_or_update('own', timeout=99)", "m.sweep()"]
+)
+def test_a_daemons_own_threads_report_an_inherited_key(use):
+    program = f"""
+        clock.manual, gone = False, threading.Event()
+        m = TimeoutMap(10, on_timeout=lambda _: gone.set(), pauses="count", clock=clock)
+        m.insert_or_update("inherited")
+        detach()
+        clock.jump(10)
+        {use}
+        print(gone.wait(10))
+    """
+    assert run_family(program) == ["True"]

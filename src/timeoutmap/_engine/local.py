@@ -9,7 +9,7 @@ from .._core.durations import NEVER
 from .._core.errors import InvalidValue
 from .._core.events import Stats
 from .._map.pacer import Pacer
-from .._map.sweeper import Sweeper, check_backlog, check_room
+from .._map.sweeper import Sweeper, check_backlog, check_room, left_to_parent
 from .._runtime.bus import Batch, Callback, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter
@@ -121,7 +121,7 @@ class StateTable(Generic[S]):
 
     def _step(self, key: Hashable, input: Input | None, now: int) -> None:
         deadlines, self._changing = self.deadlines, (key, input)
-        silently, was_empty = key in deadlines.inherited, not self._view
+        silently, was_empty = key in left_to_parent(self._runtime, deadlines), not self._view
         rule, paced_for_ns = self._rule, self._rule.shortest_ns
         state, due, news, timed_out, affected = rule.step(
             key, deadlines.values.get(key), input, now

@@ -9,6 +9,7 @@ from .._core.deadlines import Deadlines
 from .._core.durations import NEVER
 from .._core.errors import MapFull
 from .._core.logger import log
+from .._runtime import process
 from .._runtime.bus import Batch, Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import YIELD_SECONDS, Blocking, Waiter, run_to_end, weakly
@@ -63,6 +64,14 @@ def too_many_keys(max_keys: int) -> MapFull:
 def check_backlog(runtime: Runtime[Any], max_keys: int) -> None:
     if runtime.delivery.backlog >= max_keys:
         raise MapFull(f"max_keys is {max_keys}, and that many events await callbacks")
+
+
+def left_to_parent(runtime: Runtime[Any], deadlines: Deadlines[Any, Any]) -> set[Any]:
+    """Return the inherited keys, which a forked child doesn't report while its parent lives."""
+    if deadlines.inherited and process.is_orphan():  # as a daemon is
+        deadlines.inherited.clear()
+        runtime.start_if_possible()  # it may only have read so far, and will now have events
+    return deadlines.inherited
 
 
 class Sweeper:

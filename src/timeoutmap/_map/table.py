@@ -12,7 +12,7 @@ from .._runtime.bus import Batch
 from .._runtime.runtime import Runtime
 from .mapping import KEEP, Unset
 from .pacer import Pacer
-from .sweeper import CHUNK, check_backlog, check_room
+from .sweeper import CHUNK, check_backlog, check_room, left_to_parent
 
 Lookup: TypeAlias = tuple[int, Any] | tuple[()]
 """The nanoseconds that a key has left, and its value; or nothing, if it is absent."""
@@ -235,7 +235,7 @@ class KeyTable(Generic[K, V]):
     def _leave_many(self, kind: Any, keys: list[K]) -> int:
         """Remove present keys, and issue their events as one batch. Return how many were ours."""
         deadlines, lock = self.deadlines, self._runtime.lock
-        if deadlines.inherited:
+        if left_to_parent(self._runtime, deadlines):
             silent = deadlines.inherited.intersection(keys)
             deadlines.inherited -= silent
             lock.release_later([deadlines.discard(key) for key in silent])

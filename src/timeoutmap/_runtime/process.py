@@ -43,7 +43,7 @@ _residents = weakref.WeakValueDictionary[int, Resident]()
 _finishers = weakref.WeakValueDictionary[int, Finisher]()
 _held_across_fork: dict[int, list["threading.RLock"]] = {}  # by the thread that forks
 _child_starts: dict[int, "threading.RLock"] = {}  # by process id
-_pid = os.getpid()
+_pid, _parent_pid = os.getpid(), os.getppid()
 _main_returned = False
 
 
@@ -66,6 +66,11 @@ def notice_fork() -> None:
 def is_hooked() -> bool:
     """In `after_fork`, return whether the fork called its hooks, and so has only just happened."""
     return bool(_held_across_fork)
+
+
+def is_orphan() -> bool:
+    """Return whether the process that this one was forked from has exited."""
+    return os.getppid() != _parent_pid
 
 
 def new_thread(name: str, function: Callable[..., object], *args: object) -> threading.Thread:
@@ -122,12 +127,12 @@ def _release_locks() -> None:
 
 
 def _start_child() -> None:
-    global _main_returned, _pid
+    global _main_returned, _parent_pid, _pid
     # Without a hook, several of the child's threads may notice at once, and all must wait for one.
     pid, mine = os.getpid(), threading.RLock()
     with mine:
         if (first := _child_starts.setdefault(pid, mine)) is mine:
-            _main_returned = False
+            _main_returned, _parent_pid = False, _pid
             _finishers.clear()
             stdlib.forget_executor_threads(THREAD_PREFIX)
             for resident in alive(_residents):
