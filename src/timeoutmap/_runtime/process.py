@@ -4,7 +4,6 @@ import atexit
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -15,7 +14,6 @@ THREAD_PREFIX = "timeoutmap-"
 
 # A lock that stays taken for this long is stuck in a user's `__hash__` or finalizer.
 _FORK_PATIENCE_SECONDS = 2
-_CLEARANCE_SECONDS = 0.5
 
 
 class Resident(Protocol):
@@ -63,6 +61,13 @@ def notice_fork() -> None:
         _start_child()
 
 
+def may_fork_unnoticed() -> bool:
+    """Return whether this is a uWSGI master, any call in which may be its worker's first."""
+    if "uwsgi" not in sys.builtin_module_names and "uwsgi" not in sys.modules:
+        return False
+    return getattr(__import__("uwsgi"), "worker_id", lambda: None)() == 0
+
+
 def is_hooked() -> bool:
     """In `after_fork`, return whether the fork called its hooks, and so has only just happened."""
     return bool(_held_across_fork)
@@ -85,19 +90,20 @@ def new_thread(name: str, function: Callable[..., object], *args: object) -> thr
 
 def start_thread(thread: threading.Thread) -> None:
     """Start a thread of ours, whose every round begins with `keep_clear_of_fork`."""
-    _turn_on_fork_hooks()
-    thread.start()
-    if _is_about_to_fork_unsafely():
-        time.sleep(_CLEARANCE_SECONDS / 10)  # for it to reach that
+    if may_fork_unnoticed():
+        from . import uwsgi_master
+
+        uwsgi_master.start_thread(thread)
+    else:
+        thread.start()
 
 
 def keep_clear_of_fork() -> None:
-    """Sleep for a while if uWSGI is about to fork, and can't be made to call the hooks.
+    """Sleep for a while if uWSGI is about to fork, and can't be made to call the hooks."""
+    if may_fork_unnoticed():
+        from . import uwsgi_master
 
-    It forks straight after the import, so this makes a hung worker less likely, and no more.
-    """
-    if _is_about_to_fork_unsafely():
-        time.sleep(_CLEARANCE_SECONDS)
+        uwsgi_master.keep_clear_of_fork()
 
 
 def is_ending() -> bool:
@@ -158,58 +164,6 @@ def _finish(final: bool) -> None:
     notice_fork()
     for finisher in alive(_finishers):
         finisher.before_exit(final)
-
-
-# uWSGI imports the program in its master, and by default forks workers without telling Python.
-# A worker then hangs if a thread of the master held the GIL, or a lock in SQLite, at that moment.
-
-_HOOKS_OPTION = "py-call-uwsgi-fork-hooks"
-_OLDEST_WITH_HOOKS = 2, 0, 27
-# With the hooks on, uWSGI runs a mule, or loads a mounted app, without the GIL, and crashes.
-_CLASHING_OPTIONS = {"mule", "mules", "farm", "mount"}
-
-_hooks_turned_on = False
-
-
-def may_fork_unnoticed() -> bool:
-    """Return whether this is a uWSGI master, any call in which may be its worker's first."""
-    if "uwsgi" not in sys.builtin_module_names and "uwsgi" not in sys.modules:
-        return False
-    return getattr(_uwsgi(), "worker_id", lambda: None)() == 0
-
-
-def _is_about_to_fork_unsafely() -> bool:
-    """Return whether the first workers have yet to be forked, and no hook will be called."""
-    if _hooks_turned_on or not may_fork_unnoticed() or _HOOKS_OPTION in (server := _uwsgi()).opt:
-        return False
-    return not (server.masterpid() and server.workers()[0]["pid"])
-
-
-def _turn_on_fork_hooks() -> None:
-    """Have uWSGI take the GIL and call Python's hooks at each fork, if it isn't too late to ask.
-
-    uWSGI first looks at that option when the main thread has imported the program. Python has no
-    call that sets one, so this uses the function with which uWSGI reads its command line.
-    """
-    global _hooks_turned_on
-    if (
-        not _is_about_to_fork_unsafely()
-        or threading.current_thread() is not threading.main_thread()
-    ):
-        return
-    server = _uwsgi()
-    if server.version_info >= _OLDEST_WITH_HOOKS and _CLASHING_OPTIONS.isdisjoint(server.opt):
-        try:
-            import ctypes
-
-            set_option = ctypes.PyDLL(None).uwsgi_manage_opt
-        except (ImportError, AttributeError):  # Python or uWSGI was built without it
-            return
-        _hooks_turned_on = bool(set_option(_HOOKS_OPTION.encode(), None))
-
-
-def _uwsgi() -> Any:
-    return __import__("uwsgi")
 
 
 atexit.register(_finish, final=True)
