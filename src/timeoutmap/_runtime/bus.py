@@ -79,14 +79,6 @@ class EventBus(Generic[E]):
         if heard:
             self.delivery.publish(iter([event]), 1, heard)
 
-    def publish_error(self, error: Exception, event: Any) -> None:
-        """Hand `on_error` a problem of our own, where callbacks run."""
-
-        def fail(_: object) -> None:
-            raise error
-
-        self.delivery.publish(iter([event]), 1, (Callback(fail),))
-
     def announce_gap(self) -> list[Callback]:
         """Tell everyone that events were missed. Return the callbacks that now need a snapshot.
 

@@ -57,12 +57,6 @@ class Driver(Protocol):
     def on_loop(self) -> bool:
         """Return whether callbacks can't run for as long as the caller blocks."""
 
-    def lend_thread(self, delivery: Delivery[Any], waiter: Waiter) -> bool:
-        """Run the waiting callbacks here, if this driver does so. Return whether any ran."""
-
-    def before_exit(self, final: bool) -> None:
-        """Deliver the events that are waiting, if this driver can without the program."""
-
     def join(self, seconds: float | None) -> bool:
         """Stop, now that all is closed and delivered. Return whether that was in time."""
 
@@ -109,12 +103,6 @@ class ManualDriver:
 
     def on_loop(self) -> bool:
         return False
-
-    def lend_thread(self, delivery: Delivery[Any], waiter: Waiter) -> bool:
-        return work_off(self.calls, delivery, waiter)
-
-    def before_exit(self, final: bool) -> None:
-        pass
 
     def join(self, seconds: float | None) -> bool:
         return True

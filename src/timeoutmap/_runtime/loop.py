@@ -15,7 +15,6 @@ from . import stdlib
 from .calls import OnStart, is_ctrl_c
 from .delivery import Delivery
 from .drivers import MOST_WORKERS, Work
-from .waiting import Waiter
 
 _IDLE_SECONDS = 3600
 
@@ -133,12 +132,6 @@ class LoopDriver:
             return False
         # Between two runs of a loop, the thread that would run it again mustn't wait either.
         return loop is _running_loop() if loop.is_running() else self._home == threading.get_ident()
-
-    def lend_thread(self, delivery: Delivery[Any], waiter: Waiter) -> bool:
-        return False
-
-    def before_exit(self, final: bool) -> None:
-        pass
 
     def join(self, seconds: float | None) -> bool:
         self.wake()

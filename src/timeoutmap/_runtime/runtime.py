@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar, get_args
 
 from .._core.clock import Clock, Follower
 from .._core.durations import NEVER, SECOND_NS, Duration
@@ -24,12 +24,14 @@ from . import process
 from .bus import Callback, EventBus, Inbox, Listener, Stream, Subscription
 from .calls import Caller
 from .delivery import Delivery
-from .drivers import Driver, DriverName, ManualDriver, Work
+from .drivers import Driver, DriverName, ManualDriver, Work, work_off
 from .listeners import E
 from .lock import StateLock
 from .threads import ThreadDriver
 from .waiting import Awaiting, Blocking, LoopWatch, Waiter, run_to_end, weakly
-from .windows import Gathering, Windows
+
+if TYPE_CHECKING:
+    from .windows import Gatherer, Gathering
 
 R = TypeVar("R")
 
@@ -111,11 +113,12 @@ class Runtime(Generic[E]):
         self.lock = StateLock(weakly(self._repair))
         work = Work(weakly(self._poll), weakly(self._abandon), self.by_clock, executor, workers)
         self.driver = _make_driver(self.driver_name, work)
+        self._is_manual = isinstance(self.driver, ManualDriver)
         on_error = None if on_error is None else self.accept("on_error", on_error, _ERROR_ARGUMENTS)
         self.caller = Caller(self.lock, self.driver.calls, lane_of, on_error)
         self.delivery = Delivery(self.lock, self.caller, lane_of, self.driver.hire)
         self.bus = EventBus(self.lock, self.delivery)
-        self.windows = Windows(self.lock, self.delivery, clock, weakly(self._on_window))
+        self._gatherers: list[Gatherer] = []
         self.loop_watch = LoopWatch()
         self._owner, self._owner_name = weakref.ref(owner), type(owner).__name__
         self._source: Callable[[], Source | None] = lambda: None
@@ -136,11 +139,7 @@ class Runtime(Generic[E]):
         elif self.driver.polls or follower is None:
             self._keeper = process.kept_alive
         process.register(self)
-        self._finish_at_exit()
-
-    def _finish_at_exit(self) -> None:
-        process.finish_at_exit(self.windows)  # first, since the driver delivers what they issue
-        process.finish_at_exit(self.driver)
+        process.finish_at_exit(self)
 
     @property
     def source(self) -> Source:
@@ -202,11 +201,20 @@ class Runtime(Generic[E]):
         resume = partial(self._weak_resume, inbox)
         return Stream(inbox, self.canceller(inbox), resume, self._may_block)
 
-    def gather(self, callback: Callback, gathering: Gathering) -> None:
+    def gather(self, callback: Callback, gathering: "Gathering") -> None:
         """Add a callback that gets each burst of its events as one."""
-        self._listen(self.windows.inbox_for(callback, gathering))
+        from .windows import Gatherer  # only now, since a map has no use for it
+
+        on_change = weakly(self._on_window)
+        gatherer = Gatherer(callback, gathering, self.lock, self.delivery, self.clock, on_change)
+        self._gatherers.append(gatherer)
+        self._listen(Inbox(callback.topics, False, 0, forward=gatherer.put))
         if self.clock:
-            self.clock.lead(self.windows)
+            self.clock.lead(gatherer)
+
+    def _issue_windows(self, early: bool = False) -> int:
+        """Issue the windows that have ended, or if `early` all. Return the time until the next."""
+        return min((each.issue(early) for each in self._gatherers), default=NEVER)
 
     def _on_window(self) -> None:
         self.keep_alive()
@@ -217,8 +225,12 @@ class Runtime(Generic[E]):
 
     def report(self, error: Exception, event: object) -> None:
         """Hand `on_error` a problem of our own, where callbacks run."""
+
+        def fail(_: object) -> None:
+            raise error
+
         self.start_if_possible()
-        self.lock.run(self.bus.publish_error, error, event)
+        self.lock.run(self.delivery.publish, iter([event]), 1, (Callback(fail),))
 
     def keep_alive(self, owes: bool | None = None, listened: bool | None = None) -> None:
         """A step: note whether events are owed, or are `listened` for apart from the bus."""
@@ -226,7 +238,7 @@ class Runtime(Generic[E]):
         self._listened_elsewhere = self._listened_elsewhere if listened is None else listened
         if (keeper := self._keeper) is None:
             return
-        owes = self._owes or self.windows.next_due() != NEVER
+        owes = self._owes or any(gatherer.window.events for gatherer in self._gatherers)
         if owes and (self.bus.audiences or self._listened_elsewhere) and not self.closed:
             keeper[id(self)] = self._owner()
         else:
@@ -285,7 +297,7 @@ class Runtime(Generic[E]):
             return _IDLE_SECONDS
         try:
             delay = source.poll()
-            window_ns = self.windows.issue(early=delay is None)
+            window_ns = self._issue_windows(early=delay is None)
             return delay and min(delay, window_ns / SECOND_NS)
         except Exception:
             log.exception("a poll failed, and will be tried again")
@@ -301,15 +313,15 @@ class Runtime(Generic[E]):
     def sweep(self) -> int:
         process.notice_fork()
         count = run_to_end(self.source.catch_up(Blocking()))
-        self.windows.issue()
+        self._issue_windows()
         self.lend_thread()
         return count
 
     def lend_thread(self) -> bool:
         """Under the manual driver, run the waiting callbacks. Return whether any ran."""
-        if not self.delivery.backlog or self.is_inside():
+        if not (self._is_manual and self.delivery.backlog) or self.is_inside():
             return False
-        return self.driver.lend_thread(self.delivery, Blocking())
+        return work_off(self.driver.calls, self.delivery, Blocking())
 
     async def flush(self, waiter: Waiter) -> None:
         process.notice_fork()
@@ -317,7 +329,7 @@ class Runtime(Generic[E]):
         if waiter.blocks:
             self.refuse_on_loop("flush()", "await aflush()")
         await self.source.before_flush(waiter)
-        self.windows.issue()
+        self._issue_windows()
         await self.wait_for_callbacks(waiter)
         await self.source.after_callbacks(waiter)
 
@@ -325,7 +337,7 @@ class Runtime(Generic[E]):
         process.notice_fork()
         self.lock.run(self._shut)
         await self.source.catch_up(waiter)
-        self.windows.issue(early=True)
+        self._issue_windows(early=True)
         if self.is_inside() or (waiter.blocks and self.driver.on_loop()):
             return
         await self.wait_for_callbacks(waiter)
@@ -337,7 +349,8 @@ class Runtime(Generic[E]):
         flush = self.lock.run(self.delivery.begin_flush)
         assert flush, "callers who hold the lock were refused"
         try:
-            self.driver.lend_thread(self.delivery, waiter)
+            if self._is_manual:
+                work_off(self.driver.calls, self.delivery, waiter)
             if not await waiter.wait(flush.done):
                 raise TimeoutError(f"callbacks have yet to handle {flush.remaining} event(s)")
         finally:
@@ -368,9 +381,12 @@ class Runtime(Generic[E]):
     def _abandon(self) -> None:
         for step in self.delivery.abandon, self._shut, self.bus.end_streams:
             self.lock.run(step)
-        self.windows.issue(early=True)  # which logs their loss
+        self._issue_windows(early=True)  # which logs their loss
 
-    # Forking.
+    # Exiting and forking.
+
+    def before_exit(self, final: bool) -> None:
+        self._issue_windows(early=True)  # the driver, which signs up after us, delivers them
 
     def before_fork(self) -> "threading.RLock":
         return self.lock.mutex
@@ -384,8 +400,9 @@ class Runtime(Generic[E]):
         self.driver.after_fork()
         self.delivery.after_fork()
         self.loop_watch.tie(None)
-        self.windows.after_fork()
-        self._finish_at_exit()
+        for gatherer in self._gatherers:
+            gatherer.window.shut()  # the parent delivers what was gathered
+        process.finish_at_exit(self)
         if (source := self._source()) is not None:
             source.after_fork()
 

@@ -15,7 +15,7 @@ from . import process, stdlib
 from .calls import Calls, PlainCalls
 from .delivery import Delivery
 from .drivers import MOST_WORKERS, Work, work_off, work_shift
-from .waiting import Blocking, Mailbox, Waiter
+from .waiting import Blocking, Mailbox
 
 _WIND_DOWN_SECONDS = 0.05
 _RETRY_SECONDS = 0.05
@@ -181,6 +181,7 @@ class ThreadDriver:
             requests = self._requests
             # The delivery outlives a dropped map only until the issued events have been handled.
             self._delivery = weakref.ref(delivery, lambda _: requests.put(None))
+            process.finish_at_exit(self)
             thread = process.new_thread("poller", self._run)
             # If Ctrl-C hits `start`, no one knows whether the thread runs, so the next call starts
             # another. Whichever comes second finds the place taken, and ends.
@@ -202,10 +203,8 @@ class ThreadDriver:
     def on_loop(self) -> bool:
         return False
 
-    def lend_thread(self, delivery: Delivery[Any], waiter: Waiter) -> bool:
-        return False
-
     def before_exit(self, final: bool) -> None:
+        """Deliver the events that are waiting, even if their map has been dropped."""
         if delivery := self._delivery():
             # This thread works too, since some versions of Python start no other by now.
             delivery.wait_at_exit(final, partial(work_off, self.calls, delivery, Blocking()))

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from .._core.durations import SECOND_NS, Duration, nanoseconds
 
@@ -134,20 +134,9 @@ class Mailbox(Generic[R]):
         return [self._items.popleft() for _ in range(len(self._items))]
 
 
-class Waiter(Protocol):
-    """How a caller waits, and for how long at most."""
-
-    blocks: bool
-
-    def seconds_left(self) -> float | None: ...
-
-    async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
-        """Wait for a signal, within `seconds` and the caller's own limit. Return if it came."""
-
-    async def let_others_run(self) -> None: ...
-
-
 class Blocking:
+    """A caller who waits on its thread, for `timeout` at most in all."""
+
     blocks = True
 
     def __init__(self, timeout: Duration | None = None) -> None:
@@ -159,6 +148,7 @@ class Blocking:
         return None if self._until is None else max(self._until - time.monotonic(), 0)
 
     async def wait(self, signal: Signal, seconds: float | None = None) -> bool:
+        """Wait for a signal, within `seconds` and the caller's own limit. Return if it came."""
         limits = [limit for limit in (seconds, self.seconds_left()) if limit is not None]
         return signal.wait(min(limits, default=None))
 
@@ -179,6 +169,9 @@ class Awaiting:
         import asyncio
 
         await asyncio.sleep(0)
+
+
+Waiter: TypeAlias = Blocking | Awaiting
 
 
 def run_to_end(coroutine: Coroutine[Any, Any, R]) -> R:
