@@ -40,11 +40,11 @@ class View(Protocol):
         """Return how many keys are live."""
 
     def describe(
-        self, topics: tuple[Hashable, ...], seen_ns: Callable[[Hashable], int]
+        self, topics: tuple[Hashable, ...], detail_of: Callable[[Hashable], Any]
     ) -> Batch[Any]:
         """Return the events that lead from nothing to the present state of some topics.
 
-        `seen_ns` gives the wall time of a live key's last sign of life.
+        `detail_of` gives the rule's `snapshot_detail` of a key.
         """
 
     def correct(self, key: Hashable, history: list[Any]) -> News:

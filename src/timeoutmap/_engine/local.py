@@ -56,8 +56,8 @@ class Rule(Protocol[S]):
     def describe(self, key: Hashable, state: S) -> Any:
         """Return what a caller who looks the key up is told."""
 
-    def seen_ns(self, state: S) -> int:
-        """Return the wall time of a live key's last sign of life."""
+    def snapshot_detail(self, key: Hashable, state: S) -> Any:
+        """Return what a snapshot says of a key that changes too often for the view to keep it."""
 
     def mend(self, key: Hashable, state: S, now: int) -> list[Any]:
         """Make a state whole after a step was cut short. Return the events that lead to it."""
@@ -162,7 +162,7 @@ class StateTable(Generic[S]):
 
     def describe(self, topics: tuple[Hashable, ...]) -> Batch[Any]:
         rule, states = self._rule, self.deadlines.values
-        return self._view.describe(topics, lambda key: rule.seen_ns(states[key]))
+        return self._view.describe(topics, lambda key: rule.snapshot_detail(key, states[key]))
 
     def after_pause(self) -> None:
         now = self.pacer.timeline.now()

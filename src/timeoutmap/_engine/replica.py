@@ -118,8 +118,13 @@ class Replica:
     def _admit(self, listener: Listener) -> None:
         if listener.initial and not self.exists:
             self._early.append(listener)
+
+        def detail_of(key: Hashable) -> Any:
+            text = self._rule.shared_key if key is None else encode_key(key)
+            return self._rule.snapshot_detail(key, self.keys[text])
+
         view = self.announcer.view
-        snapshot = view.describe(listener.topics, self._seen_ns) if listener.initial else None
+        snapshot = view.describe(listener.topics, detail_of) if listener.initial else None
         self._runtime.bus.add(listener, snapshot)
 
     def _events_for_group(self, line: Line, topics: Collection[Hashable]) -> list[Any]:
@@ -157,9 +162,6 @@ class Replica:
         with suppress(*UNREADABLE):
             return self._runtime.lock.run(self.announcer.view.correct, decode_key(key), []) or []
         return []
-
-    def _seen_ns(self, key: Hashable) -> int:
-        return self._rule.seen_ns(self.keys[encode_key(key)])
 
     # Following the log.
 

@@ -183,8 +183,8 @@ class StoredRule(Protocol):
     def history(self, key: Hashable, known: Known) -> list[Any]:
         """Return the events that lead from nothing to a state."""
 
-    def seen_ns(self, known: Known) -> int:
-        """Return the wall time of the last sign of life that a head knows of."""
+    def snapshot_detail(self, key: Hashable, known: Known) -> Any:
+        """This is as on `Rule`."""
 
     def upgrade(self, text: str) -> Update:
         """Return what stands for a state of format 1."""

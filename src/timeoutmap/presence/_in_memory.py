@@ -49,7 +49,8 @@ class PresenceRule:
         seen = None if state.seen is None else to_datetime(self._wall_ns(state.seen))
         return Contact(state.status, seen, json.loads(state.info) if state.info else None)
 
-    def seen_ns(self, state: Person) -> int:
+    def snapshot_detail(self, key: Hashable, state: Person) -> int:
+        """Return the wall time of the user's last sign of life."""
         return self._wall_ns(state.seen or 0)
 
     def held(self) -> tuple[()]:

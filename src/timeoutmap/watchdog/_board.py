@@ -1,14 +1,13 @@
-"""The view of a watchdog: its keys by health, and the events that stand."""
+"""The view of a watchdog: its keys by health, and which of them have an event that stands."""
 
 from collections.abc import Callable, Hashable
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from .._core.durations import to_datetime
 from .._engine import News
 from .._runtime.bus import Batch
 from ._events import Down, FeedLost, FeedRestored, Health, Recovered
-from ._rules import FEED, of_feed, standing_event
+from ._rules import FEED, last_seen, of_feed, standing_event
 from ._state import Watch
 
 # The topics. A log of format 2 may have alarms for one group alone, on `GREETING` and its name.
@@ -17,25 +16,32 @@ ALL_CLEARS = "all-clears"
 
 
 class Standing(NamedTuple):
-    """How a key now stands. This is news for the board alone, and no listener hears it."""
+    """A key's health after a change. This is news for the board alone, and no listener hears it.
+
+    It follows the change's events, so the board never counts as told what Ctrl-C has cut off.
+    """
 
     key: Hashable
-    health: Health | None = None  # `None` once it is forgotten
-    event: Any = None
-    seen: int | None = None
-
-    @property
-    def last_seen(self) -> datetime | None:
-        return None if self.seen is None else to_datetime(self.seen)
+    health: Health | None = None  # as reads give it. The feed has none, nor has a forgotten key.
+    told: Health | None = Health.NEW  # as the events have it, or `None` if that is unchanged
+    last_seen: datetime | None = None  # only in a history, for an all-clear that was never given
 
 
 def standing_of(key: Hashable, watch: Watch | None) -> Standing:
     if watch is None:
         return Standing(key)
+    return Standing(key, None if key is FEED else watch.shown, watch.health)
+
+
+def event_of(key: Hashable, watch: Watch) -> Any:
+    """Return the event that stands for a key or for the feed, if one does."""
     event = standing_event(key, watch)
-    if key is FEED:
-        return Standing(key, None, of_feed(event) if isinstance(event, Down) else None, watch.seen)
-    return Standing(key, watch.shown, event, watch.seen)
+    return of_feed(event) if key is FEED and isinstance(event, Down) else event
+
+
+def history_of(key: Hashable, watch: Watch) -> list[Any]:
+    standing = standing_of(key, watch)._replace(last_seen=last_seen(watch))
+    return [event, standing] if (event := event_of(key, watch)) else [standing]
 
 
 def as_news(events: list[Any]) -> tuple[News, bool]:
@@ -61,7 +67,7 @@ class Board:
         self.by_health: dict[Health, dict[Hashable, None]] = {health: {} for health in Health}
         self._size = 0
         self._departures = dict.fromkeys(Health, 0)  # since each dict was last made
-        self._standing: dict[Hashable, Any] = {}
+        self._told: dict[Hashable, Health] = {}  # those that listeners take for late or down
 
     def keys(self, health: Health | None) -> list[Hashable]:
         chosen = [self.by_health[health]] if health else self.by_health.values()
@@ -72,13 +78,13 @@ class Board:
 
     def apply(self, event: Any) -> None:
         if type(event) is Standing:
-            key, health, standing, _ = event
+            key, health, told, _ = event
             if health is None or key not in self.by_health[health]:
                 self._move(key, health)
-            if standing is None:
-                self._standing.pop(key, None)
-            else:
-                self._standing[key] = standing
+            if told is Health.LATE or told is Health.DOWN:
+                self._told[key] = told
+            elif told:
+                self._told.pop(key, None)
 
     def _move(self, key: Hashable, health: Health | None) -> None:
         for old, keys in self.by_health.items():
@@ -102,19 +108,20 @@ class Board:
         return self._size
 
     def describe(
-        self, topics: tuple[Hashable, ...], seen_ns: Callable[[Hashable], int]
+        self, topics: tuple[Hashable, ...], event_of_key: Callable[[Hashable], Any]
     ) -> Batch[Any]:
-        return iter([*self._standing.values()]), len(self._standing)
+        """A reason may change with no event, and a run hides a `Late`, so the states decide."""
+        events = list(filter(None, map(event_of_key, self._told)))
+        return iter(events), len(events)
 
     def correct(self, key: Hashable, history: list[Any]) -> News:
         self._size = sum(self.counts().values())  # a move may have been cut short
-        standing = history[0] if history else Standing(key)
-        told, untold = self._standing.get(key), list[Any]()
-        if told and standing.health is Health.UP:
-            previous = Health.DOWN if isinstance(told, Down) else Health.LATE
-            untold.append(Recovered(key, last_seen=standing.last_seen, previous=previous))
-        elif told and key is FEED and not standing.event:
-            untold.append(FeedRestored(last_seen=standing.last_seen))
-        elif standing.event and standing.event != told:
-            untold.append(standing.event)
-        return [*as_news(untold)[0], (standing, ())]
+        *events, standing = history or [Standing(key)]
+        told = self._told.get(key)
+        if told is standing.told:
+            events = []
+        elif told and standing.health is Health.UP:
+            events = [Recovered(key, last_seen=standing.last_seen, previous=told)]
+        elif told and key is FEED:
+            events = [FeedRestored(last_seen=standing.last_seen)]
+        return [*as_news(events)[0], (standing, ())]

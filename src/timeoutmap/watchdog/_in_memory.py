@@ -7,7 +7,7 @@ from .._core.clock import Timeline
 from .._core.durations import LONGEST_NS, MILLISECOND_NS
 from .._engine import Input
 from .._engine.local import Outcome
-from ._board import as_news, standing_of
+from ._board import as_news, event_of, history_of, standing_of
 from ._events import Watched
 from ._rules import FEED, HEARTBEAT, SIGNS_OF_LIFE, WatchChange, new_feed, step_feed
 from ._settings import Options
@@ -98,11 +98,11 @@ class WatchdogRule:
     def held(self) -> list[Hashable]:
         return [FEED, *self._held] if self._feed.watch.is_held else [*self._held]
 
-    def seen_ns(self, state: Watch) -> int:
-        return self._timeline.wall(state.heard)
+    def snapshot_detail(self, key: Hashable, state: Watch) -> Any:
+        return event_of(key, state)
 
     def mend(self, key: Hashable, state: Watch, now: int) -> list[Any]:
-        return [standing_of(key, self._transition(key, state, now).watch)]
+        return history_of(key, self._transition(key, state, now).watch)
 
     def describe(self, key: Hashable, state: Watch) -> Watched[Any]:
         return self._transition(key, state, self._timeline.now()).describe()

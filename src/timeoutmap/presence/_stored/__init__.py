@@ -166,7 +166,8 @@ class StoredPresence:
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
         return ()
 
-    def seen_ns(self, known: Known) -> int:
+    def snapshot_detail(self, key: Hashable, known: Known) -> int:
+        """Return the wall time of the last sign of life that the head knows of."""
         return (Head.decode(known.state).seen or 0) * MILLISECOND_NS
 
     def upgrade(self, text: str) -> Update:

@@ -12,8 +12,8 @@ from ..._engine import Input, News
 from ..._engine.stored_rule import Case, Change, Known, Stamped, Timer, Update
 from ..._stores.codec import UNREADABLE
 from ..._stores.protocols import OWN_SPAN, Keys, Row, StoreTime
-from .._board import GREETING, as_news, standing_of
-from .._events import Health, Watched
+from .._board import GREETING, Standing, as_news, event_of, history_of
+from .._events import Down, FeedLost, Health, Late, Watched
 from .._rules import HEARTBEAT, SIGNS_OF_LIFE, WatchChange, new_feed
 from .._settings import Options, say_changes
 from .._state import PLAIN
@@ -23,6 +23,7 @@ from .run import EXPECTED, FORGOTTEN, SNOOZED, overtakers, run_feed, run_key
 
 KIND = "watchdog"
 _PLAIN = str(PLAIN)  # as a state begins
+_TOLD_BY = {Late: Health.LATE, Down: Health.DOWN, FeedLost: Health.DOWN}
 
 
 class StoredWatchdog:
@@ -151,7 +152,11 @@ class StoredWatchdog:
             else:
                 greetings.append((event, ((GREETING, group),)))
         news, went_down = as_news(events)
-        standing = standing_of(key, layout.decode(known.state) if known else None)
+        standing = Standing(key)
+        if known:  # every process does this for every change, so it mustn't decode the state
+            tag = self.tag(known.state)
+            told = _TOLD_BY.get(type(events[-1]), Health.UP) if events else None
+            standing = Standing(key, Health(tag) if tag else None, told)
         return [*greetings, *news, (standing, ())], went_down
 
     def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
@@ -185,10 +190,10 @@ class StoredWatchdog:
     def history(self, key: Hashable, known: Known) -> list[Any]:
         watch = layout.decode(known.state)
         self.longest_ns = max(self.longest_ns, watch.settings.timeout)
-        return [standing_of(key, watch)]
+        return history_of(key, watch)
 
-    def seen_ns(self, known: Known) -> int:
-        return layout.decode(known.state).seen or 0
+    def snapshot_detail(self, key: Hashable, known: Known) -> Any:
+        return event_of(key, layout.decode(known.state))
 
     def upgrade(self, text: str) -> Update:
         raise ValueError("format 1 had no watchdogs")

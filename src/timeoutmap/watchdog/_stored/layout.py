@@ -27,7 +27,7 @@ from ..._stores.protocols import FAR, Row, StoreTime
 from ...schedule._calendar.timetable import Timetable
 from ...schedule._calendar.walltime import zone_from_json, zone_to_json
 from ...shared._steps import milliseconds
-from .._board import standing_of
+from .._board import event_of
 from .._events import Down, FeedLost, FeedRestored, Health, Late, Recovered
 from .._learning import Gaps
 from .._rules import FEED
@@ -249,7 +249,7 @@ def restate_alarm(key: str, known: Known) -> str:
         if key == FEED_KEY or HeadText.split(known.state).tag == Health.DOWN:
             watch = decode(known.state)
             if watch.health is Health.DOWN:
-                alarm = standing_of(FEED if key == FEED_KEY else key, watch).event
+                alarm = event_of(FEED if key == FEED_KEY else key, watch)
                 text = f"{key} {watch.since} {watch.alarmed}"
                 id = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest())
                 return dumps([encode_event(alarm) | {"id": id}])

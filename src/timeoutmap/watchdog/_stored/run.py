@@ -6,7 +6,7 @@ from typing import Any
 from ..._engine.stored_rule import Case, NewPart, Stamped, Update
 from ..._stores.codec import UNREADABLE, dumps
 from ..._stores.protocols import FAR
-from .._board import standing_of
+from .._board import event_of
 from .._events import Health
 from .._rules import DECLARE, FEED, HEARTBEAT, WatchChange, new_feed, step_feed
 from .._settings import USUAL, Options
@@ -156,7 +156,7 @@ def _resume(key: Any, watch: Watch, times: StoreTimes) -> list[Any]:
     watch.failed, watch.alarmed = min(watch.failed, now), min(watch.alarmed, now)
     watch.starts = tuple(Instant(now, start.wall) for start in watch.starts)
     _carry_snooze(watch, watch, times)
-    return [event] if (event := standing_of(key, watch).event) else []
+    return [event] if (event := event_of(key, watch)) else []
 
 
 def _update(
