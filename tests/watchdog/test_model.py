@@ -4,8 +4,9 @@ Times are milliseconds.
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
+from operator import attrgetter
 
 import pytest
 from support import START, PolledClock, at, check_invariants, listening, polled_by_hand
@@ -16,6 +17,12 @@ from timeoutmap.watchdog import Watchdog
 TICK, MINUTE = 2000, 60_000
 TIMEOUT, LATE_AFTER, FEED_TIMEOUT, REMIND_EVERY = 25_000, 15_000, 12_500, 8010
 KEYS = ["a", 2, ("c",)]
+CALLS = {"heartbeat": 10, "dated": 4, "expect": 4, "start": 4}
+CALLS |= {"fail": 2, "snooze": 2, "forget": 2, "snooze_all": 1}
+
+shown = attrgetter(
+    "health", "last_seen", "timeout", "deadline", "reason", "started", "snoozed_until"
+)
 
 
 @dataclass
@@ -35,11 +42,23 @@ class Key:
     snoozed_until: float = -inf
     rescheduled: int = 0
     may_be_early: bool = True
+    max_duration: int | None = None
+    starts: list = field(default_factory=list)  # wall times: the first and last since a report
 
     @property
     def is_down(self):
         """A failure counts at once, even if a snooze holds its alarm back."""
         return self.health == "down" or self.reason is not None
+
+    @property
+    def shown(self):
+        if self.health == "late" and self.starts:
+            return "new" if self.seen is None else "up"
+        return "down" if self.is_down else self.health
+
+    @property
+    def allowed(self):
+        return (self.starts and self.max_duration) or self.timeout
 
 
 class Model:
@@ -55,7 +74,7 @@ class Model:
         for _ in range(1 + pause // TICK):
             self.wall += TICK
             self.now_at[self.wall] = self.now
-        for key in self.keys.values():  # a snooze ends at a wall time
+        for key in self.feed, *self.keys.values():  # a snooze ends at a wall time
             if key.snoozed > self.now - TICK:
                 left = key.snoozed_until - self.wall
                 key.snoozed = self.now + max(left, min(left + pause, 0))
@@ -64,22 +83,32 @@ class Model:
         key, seen = self._watch(name), self.wall - age
         heard = self.now_at[seen]
         waiting = range(self._slot(key, key.seen, key.may_be_early), seen + 1, MINUTE)
-        may_be_early = not (key.is_minutely and any(seen - s < key.timeout for s in waiting))
+        starts = [start for start in key.starts if start > seen]
+        answers = any(seen - slot < key.timeout or starts != key.starts for slot in waiting)
+        may_be_early = not (key.is_minutely and answers)
         may_be_early = key.may_be_early if seen == key.seen else may_be_early
         silence = self.now - self._silent_from(key, heard, seen, may_be_early)
         is_stale = silence >= key.timeout and (key.is_down or key.seen is None)
+        if key.health == "down" and starts:  # it can't end a run that began after it
+            is_stale |= self.now >= self.now_at[starts[0]] + key.allowed
         if heard >= key.failed and (key.seen is None or seen >= key.seen) and not is_stale:
             key.heard, key.seen, key.reason, key.may_be_early = heard, seen, None, may_be_early
-            if not (key.health == "late" and silence >= key.late_after):
+            key.starts = starts
+            if starts or not (key.health == "late" and silence >= key.late_after):
                 self._come_up(name, key)
         self.look()  # the key is judged before the feed's return
-        if self.feed.health == "down":
+        if self.feed.heard + self.feed.timeout <= self.now:  # even if a snooze has hidden that
             self.outages.append((self.feed.heard + FEED_TIMEOUT, self.now))
         self.feed.heard, self.feed.seen = self.now, self.wall
         self._come_up(None, self.feed)
 
-    def expect(self, name, timeout, late_after, is_minutely):
+    def start(self, name):
+        if (key := self.keys.get(name)) and not key.is_down:
+            key.starts = [*key.starts[:1], self.wall]
+
+    def expect(self, name, timeout, late_after, is_minutely, max_duration):
         key = self._watch(name)
+        key.max_duration, key.may_be_early = max_duration, key.may_be_early or not is_minutely
         if is_minutely != key.is_minutely:
             key.rescheduled = self.wall
         key.timeout, key.is_minutely = timeout or TIMEOUT, is_minutely
@@ -87,10 +116,11 @@ class Model:
 
     def fail(self, name, reason):
         key = self._watch(name)
-        key.reason, key.failed = reason, self.now
+        key.reason, key.failed, key.starts = reason, self.now, []
 
     def snooze(self, name, span):
-        if (key := self.keys.get(name)) and (span or key.snoozed > self.now):
+        key = self.feed if name is None else self.keys.get(name)
+        if key and (span or key.snoozed > self.now):
             key.snoozed, key.snoozed_until = self.now + span, self.wall + span
 
     def forget(self, name):
@@ -98,48 +128,66 @@ class Model:
 
     def look(self):
         lost = self.feed.heard + self.feed.timeout
+        if self.feed.snoozed > self.now:
+            return
         if self.feed.health == "down":
             self._remind(None, self.feed)
         elif lost <= self.now:
-            self._go_down(None, self.feed, lost)
+            self._go_down(None, self.feed, max(lost, self.feed.snoozed))
         for name, key in self.keys.items():
-            if key.snoozed > self.now:
+            if (snoozed := self._snoozed(key)) > self.now:
                 continue
             if key.health == "down":
                 self._remind(name, key)
             elif key.reason is not None:
-                self._go_down(name, key, max(key.failed, key.snoozed))
+                self._go_down(name, key, max(key.failed, snoozed))
             else:
-                late, down = (
-                    max(self.start(key) + span, key.snoozed)
-                    for span in (key.late_after, key.timeout)
-                )
+                late = inf if key.starts else max(self.origin(key) + key.late_after, snoozed)
+                down = max(self.origin(key) + key.allowed, snoozed)
                 if key.health != "late" and late < down and late <= min(self.now, lost):
                     key.health = "late"
                     self._tell("Late", name, key)
                 if down <= min(self.now, lost):
                     self._go_down(name, key, down)
 
-    def start(self, key):
-        start = self._silent_from(key, key.heard, key.seen, key.may_be_early)
+    def origin(self, key):
+        """Return the moment from which the key's silence, or its run, counts."""
+        origin = self._silent_from(key, key.heard, key.seen, key.may_be_early)
+        origin = self.now_at[key.starts[0]] if key.starts else origin
         for lost, restored in self.outages:
-            if start < restored and lost <= max(start + key.timeout, key.snoozed):
-                start = restored
-                if key.seen is None or key.heard < lost:
+            if origin < restored and lost <= max(origin + key.allowed, self._snoozed(key)):
+                origin = restored
+                if key.starts or key.seen is None or key.heard < lost:
                     break  # once for each silence
-        return start
+        return origin
 
     def watched(self):
+        paused = self.wall - self.now
         return {
             name: (
-                "down" if key.is_down else key.health,
+                key.shown,
                 date(key.seen),
                 key.timeout / 1000,
-                None if key.is_down else date(self.start(key) + key.timeout + self.wall - self.now),
+                None if key.is_down else date(self.origin(key) + key.allowed + paused),
                 key.reason,
+                date(key.starts[0]) if key.starts else None,
+                date(self._snoozed(key) + paused) if self._snoozed(key) > self.now else None,
             )
             for name, key in self.keys.items()
         }
+
+    def standing(self):
+        """Return what `initial=True` begins with."""
+        standing = {None: ("FeedLost", None)} if self.feed.health == "down" else {}
+        for name, key in self.keys.items():
+            if key.health == "down":
+                standing[name] = "Down", key.reason
+            elif key.health == "late" and not key.starts:
+                standing[name] = "Late", None
+        return standing
+
+    def _snoozed(self, key):
+        return max(key.snoozed, self.feed.snoozed)
 
     def _watch(self, name):
         return self.keys.setdefault(name, Key(self.wall, self.now))
@@ -166,7 +214,7 @@ class Model:
     def _remind(self, name, key):
         if key.remind_at <= self.now:
             key.reminder += 1
-            self._alarm(name, key, max(key.remind_at, key.snoozed))
+            self._alarm(name, key, max(key.remind_at, self._snoozed(key)))
 
     def _alarm(self, name, key, due):
         key.remind_at = due
@@ -197,7 +245,7 @@ def options(has_feed):
 
 def random_call(dice, model, dog):
     key = dice.choice(KEYS)
-    match dice.choice(["heartbeat"] * 5 + ["dated", "expect"] * 2 + ["fail", "snooze", "forget"]):
+    match dice.choices(list(CALLS), list(CALLS.values()))[0]:
         case "heartbeat":
             model.heartbeat(key, 0)
             dog.heartbeat(key)
@@ -208,10 +256,21 @@ def random_call(dice, model, dog):
         case "expect":
             timeout, late_after = dice.choice([None, 35_000, 45_000]), dice.choice([None, 11_000])
             schedule = cron("* * * * *").in_zone("UTC") if dice.random() < 0.3 else None
-            model.expect(key, timeout, late_after, bool(schedule))
+            max_duration = dice.choice([None, 13_000, 55_000])
+            model.expect(key, timeout, late_after, bool(schedule), max_duration)
             dog.expect(
-                key, timeout=seconds(timeout), late_after=seconds(late_after), schedule=schedule
+                key,
+                timeout=seconds(timeout),
+                late_after=seconds(late_after),
+                schedule=schedule,
+                max_duration=seconds(max_duration),
             )
+        case "start":
+            model.start(key)
+            dog.start(key)
+        case "snooze_all":
+            model.snooze(None, span := dice.choice([0, 5000, 41_000]))
+            dog.snooze_all(span / 1000)
         case "fail":
             model.fail(key, reason := dice.choice(["", "disk"]))
             dog.fail(key, reason)
@@ -257,10 +316,13 @@ def compare(seed, steps, dogs, model, pass_time, settle):
                 resumed = model.now if pause else resumed
                 pass_time((TICK + pause) / 1000)
                 check()
-        assert model.watched() == {
-            key: (each.health, each.last_seen, each.timeout, each.deadline, each.reason)
-            for key, each in dice.choice(dogs).watched().items()
-        }
+        dog = dice.choice(dogs)
+        assert model.watched() == {key: shown(each) for key, each in dog.watched().items()}
+        snapshot = []
+        with dog.subscribe(snapshot.append, initial=True, group=None):
+            settle()
+        standing = {e.key: (type(e).__name__, getattr(e, "reason", None)) for e in snapshot}
+        assert (standing, len(snapshot)) == (model.standing(), len(standing))
     return kinds
 
 

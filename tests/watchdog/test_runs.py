@@ -125,6 +125,18 @@ def test_snooze_all_holds_the_feed_and_keys_that_come_later(place):
     assert {*news()} == {FeedLost(), Down("new")}  # the lost feed goes on holding the others
 
 
+def test_a_report_counts_early_whatever_an_old_schedule_made_of_an_older_report(place):
+    dog, minutely = place.make(10), cron("* * * * *").in_zone("UTC")
+    dog.expect("job", schedule=minutely)
+    place.advance(61)
+    dog.heartbeat("job")  # which answers a slot, and so isn't early for the next
+    dog.expect("job", timeout=HOUR)
+    place.advance(57)
+    dog.heartbeat("job")
+    dog.expect("job", schedule=minutely)
+    assert dog.get("job").deadline == at(190)
+
+
 def test_a_snooze_of_all_keys_can_be_ended(place):
     dog = place.make(HOUR)
     news = place.listen(dog)

@@ -106,6 +106,8 @@ class WatchChange:
         self._begin()
         if settings.slots != self.watch.settings.slots:
             self.watch.rescheduled = self._at_wall
+        if settings.slots is None:  # heartbeats won't work it out again until there are slots
+            self.watch.may_be_early = True
         self.watch.settings = settings
         self._set_spans()
 
