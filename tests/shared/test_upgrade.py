@@ -434,6 +434,31 @@ def test_a_job_keeps_its_history_and_its_retry(store):
         assert (jobs.run_pending(), len(jobs.history("j"))) == (1, 3)
 
 
+@pytest.mark.parametrize("state", ["up", "failed"])
+def test_a_snooze_of_format_2_ends_at_its_wall_time(store, state):
+    program = f"""
+    import sys
+    from timeoutmap.watchdog import Watchdog
+    with Watchdog(10_000, store=sys.argv[1]) as fleet:
+        fleet.heartbeat("pump")
+        fleet.snooze("pump", 2000)
+        if {state == "failed"}:
+            fleet.fail("pump", "no pressure")
+        print(fleet.get("pump").snoozed_until.isoformat())
+    """
+    until = datetime.fromisoformat(*run_python(program, store, **code_of(2)))
+    clock, alarms = ManualClock(datetime.now(UTC)), []
+    for _ in range(3):  # the upgrade is the first of these pauses
+        clock.advance(500)
+        with Watchdog(store=store, clock=clock) as fleet:
+            clock.advance(1)
+            assert abs((fleet.get("pump").snoozed_until - until).total_seconds()) < 0.01
+    with Watchdog(store=store, clock=clock) as fleet:
+        fleet.on_alarm(alarms.append, group=None)
+        clock.advance(500)
+        assert len(alarms) == (state == "failed")
+
+
 def test_a_watchdog_opens_whole_and_its_group_resumes(store):
     options = {"timeout": 3600, "learn": True, "pauses": "count", "name": "fleet"}
     program = f"""

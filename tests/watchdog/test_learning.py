@@ -10,11 +10,11 @@ import gap_traces
 import pytest
 from gap_traces import DAY, SHIPS, replay
 
-from timeoutmap._stores.protocols import Row
+from timeoutmap._stores.protocols import Row, StoreTime
 from timeoutmap.watchdog import Health, Watchdog
 from timeoutmap.watchdog._learning import Gaps
 from timeoutmap.watchdog._state import Watch
-from timeoutmap.watchdog._stored.layout import add_part, encode_part
+from timeoutmap.watchdog._stored.layout import StoreTimes, add_part, encode_part
 
 TIMEOUT, HOUR, SECOND_NS = 1800, 3600, 10**9
 
@@ -155,7 +155,7 @@ def test_a_learnt_timeout_ends_on_time(manual_clock, gaps):
 
 def gaps_in(value):
     watch = Watch(0, 0, 0)
-    add_part(watch, Row._make(value if name == "value" else 0 for name in Row._fields), 0)
+    add_part(watch, Row("", 0, 0, value), StoreTimes(StoreTime(0, 0, 0, ())))
     return watch.gaps
 
 

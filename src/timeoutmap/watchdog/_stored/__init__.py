@@ -104,7 +104,7 @@ class StoredWatchdog:
         for text, key in keys.items():
             with suppress(*UNREADABLE):  # the key is absent, or its bad row mustn't hide the others
                 watch = layout.decode(Known(rows[text].value).state)
-                seen_ms = layout.add_part(watch, rows.get(text + OF_PART), times.now)
+                seen_ms = layout.add_part(watch, rows.get(text + OF_PART), times)
                 change = WatchChange(key, watch, common.options, common.feed, times, times.now)
                 if seen_ms:
                     change.take(HEARTBEAT, *times.when(times.stamp(seen_ms)))
@@ -123,7 +123,7 @@ class StoredWatchdog:
         """Return what the keys share, from one look at the store."""
         head, times = rows.get(FEED_KEY), StoreTimes(time)
         if common := head and layout.decode_common(Known(head.value).state):
-            layout.add_part(common.feed.watch, rows.get(FEED_KEY + OF_PART), times.now)
+            layout.add_part(common.feed.watch, rows.get(FEED_KEY + OF_PART), times)
         return common or Common.undeclared(self.options, new_feed(times.now, times.wall_now)), times
 
     def note_stored(self, key: str, head: str) -> None:
@@ -175,7 +175,11 @@ class StoredWatchdog:
         return [key for key, each in keys.items() if self._is_behind(key, each.head)]
 
     def held(self, keys: dict[str, Known]) -> Iterable[str]:
-        held = [key for key, each in keys.items() if layout.HELD in _basis_in(each.head)]
+        held = [
+            key
+            for key, each in keys.items()
+            if layout.HELD in _basis_in(each.head) or layout.has_snooze_of_format_2(each.head)
+        ]
         common = layout.decode_common(keys.get(FEED_KEY, Known()).state)
         is_snoozed = common and common.options.feed_timeout and common.feed.watch.snoozed_until
         return [FEED_KEY, *held] if is_snoozed else held

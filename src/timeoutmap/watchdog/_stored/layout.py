@@ -175,13 +175,20 @@ def encode_part(watch: Watch, span: int, old: Row | None) -> NewPart:
     return NewPart(value, deadline, _seen_ms(watch), span_ms, old.seen if old else 0, False)
 
 
-def add_part(watch: Watch, row: Row | None, now: int) -> int:
+def add_part(watch: Watch, row: Row | None, times: StoreTimes) -> int:
     """Complete a watch. If its part is missing or unreadable, it counts from now.
 
     Return the row's `seen` if that is a heartbeat which the rule has yet to take, as when it raced
     with the writing of the part. Otherwise return zero.
     """
-    watch.heard = now
+    watch.heard = times.now
+    if watch.snoozed_until is None and watch.snoozed != LONG_AGO:
+        # Format 2 kept no wall time for a snooze. It began before the last pause, since the upgrade
+        # was one, so that pause is left out.
+        before = min(
+            watch.snoozed, times.now if times.paused_at == LONG_AGO else times.paused_at - 1
+        )
+        watch.snoozed_until = times.wall(before) + watch.snoozed - before
     if row is None:
         return 0
     try:
@@ -198,6 +205,10 @@ def add_part(watch: Watch, row: Row | None, now: int) -> int:
     # It was refreshed, and that is all that the heartbeat had to do.
     watch.heard, watch.seen = (row.deadline - span_ms) * MILLISECOND_NS, row.seen * MILLISECOND_NS
     return 0
+
+
+def has_snooze_of_format_2(head: str) -> bool:
+    return '"snoozed":' in head and '"snoozed_until":' not in head
 
 
 def _seen_ms(watch: Watch) -> int:

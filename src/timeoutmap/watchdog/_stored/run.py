@@ -97,7 +97,7 @@ def _load(case: Case, watch: Watch | None, times: StoreTimes) -> list[Stamped]:
     A part that has no head is what such a heartbeat has kept from being forgotten.
     """
     row = case.rows.get(PART)
-    seen_ms = layout.add_part(watch, row, times.now) if watch else row and row.seen
+    seen_ms = layout.add_part(watch, row, times) if watch else row and row.seen
     return [Stamped(times.stamp(seen_ms), HEARTBEAT), *case.inputs] if seen_ms else case.inputs
 
 
