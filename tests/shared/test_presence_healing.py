@@ -9,7 +9,7 @@ from relay import Relay
 from servers import RedisServer
 from support import outlast, wait_until
 
-from timeoutmap import DeviceTimedOut
+from timeoutmap import DeviceTimedOut, Presence
 
 
 @pytest.fixture(params=["redis", "postgres"])
@@ -128,6 +128,27 @@ def test_lost_data_heals(open_chat, store, lose_data):
     assert two.users() == {"idle": "away", "ann": "online", "bob": "online"}
     assert (two.members("x").keys(), two.members("y")) == ({"idle", "ann"}, {})
     assert infos(two, "ann", "bob", "closed") == ["old", "new", "old"]
+
+
+def test_info_outlives_the_data_and_the_worker_that_set_it(store, lose_data, manual_clock, stack):
+    def open_worker():
+        return stack.enter_context(Presence(1000, remember=100, store=store, clock=manual_clock))
+
+    bystander, hearer, setter = open_worker(), open_worker(), open_worker()
+    hearer.heartbeat("online")
+    setter.set_info("online", "older than remember")
+    manual_clock.advance(200)
+    for user in "offline", "cleared":
+        setter.set_info(user, "old")
+    setter.set_info("cleared", None)
+    setter.close()
+    manual_clock.advance(1)
+    lose_data(store)
+    manual_clock.advance(1)
+    assert infos(bystander, "online", "offline", "cleared") == ["older than remember", "old", None]
+    assert (remembered(bystander), remembered(hearer)) == ([], ['"online"'])
+    manual_clock.advance(101)
+    assert infos(bystander, "online", "offline") == ["older than remember", None]
 
 
 def test_a_device_that_fell_silent_during_an_empty_restart_has_no_rooms(open_chat, server):

@@ -4,6 +4,7 @@ If the store times out a device that we went on hearing, it was we who were cut 
 That device's user then needs a *replay*, as does everyone after a gap in the log. The next run of
 the rules on such a user begins with it: the devices are connected again, and the joins, leaves and
 info are repeated with the stamps that they had. So any later `leave` or `set_info` still wins.
+If the store has lost its data, everyone with info in our old copy needs a replay, heard or not.
 
 Only signs of life are noted when they are made. A join or info is noted once a run has taken it,
 and forgotten when the log says that it has ended. Until that run it waits in the outbox, where it
@@ -41,13 +42,17 @@ class HeardUser:
     devices: dict[Any, HeardDevice] = field(default_factory=dict)
     joins: dict[Any, dict[Any, int]] = field(default_factory=dict)  # stamps, by room and holder
     leaves: dict[tuple[Any, Any], int] = field(default_factory=dict)  # the recent ones, in order
-    info: tuple[int, str] | None = None  # with its stamp, if this process set it
+    info: tuple[int, str] | None = None  # with its stamp
     needs_replay: bool = False
     was_away: bool = False  # when the store dropped them, so that the replay doesn't wake them
 
     def ask_for_replay(self, was_away: bool) -> None:
         self.needs_replay = True
         self.was_away |= was_away
+
+    def note_info(self, made_us: int, info: str) -> None:
+        if not self.info or made_us >= self.info[0]:
+            self.info = made_us, info
 
     def list_joins(self) -> list[tuple[Any, Any]]:
         return [(room, holder) for room, holders in self.joins.items() for holder in holders]
@@ -79,7 +84,7 @@ class HeardUser:
 class Healer:
     """Any thread may `note_call`. The rest are called by the thread that talks to the store.
 
-    A user is kept while we hear one of their devices, or while info that we set stands.
+    A user is kept while we hear one of their devices, or until their replay is stored.
     """
 
     def __init__(self, timeout_ns: int) -> None:
@@ -126,8 +131,8 @@ class Healer:
                 else:
                     user.forget_join(room, holder)
             user.note_leaves(layout.leaves_in(ledger.removals))
-            if INFO in ledger.stamps:
-                user.info = ledger.stamps[INFO], person.info
+            if person.info:
+                user.note_info(ledger.set_at(INFO), person.info)
             if user.needs_replay:
                 # No line of the log will tell of the end of what the replay hasn't brought back.
                 for pair in user.list_joins():
@@ -186,16 +191,17 @@ class Healer:
             # Another process may hear the device too, and have later word of it.
             if heard := user.devices.get(layout.device_of(name)):
                 heard.away, heard.is_closing = layout.flags_of(name)
-        elif name == INFO and user.info and value:
-            stamp, info = split_value(value)
-            if stamp > user.info[0]:  # another process has set it since; if to the same, it stands
-                user.info = (stamp, info) if info == user.info[1] else None
-        elif name == INFO and not value and not user.needs_replay:
+        elif name == INFO and value:
+            user.note_info(*split_value(value))
+        elif name == INFO and not user.needs_replay:
             user.info = None
 
     def note_gap(self, before: dict[str, Known], is_lost: bool) -> list[str]:
-        """Return everyone. Even if nothing is lost, we may have missed a wrongful timeout."""
+        """Return who needs a replay. Even with no loss, we may have missed a wrongful timeout."""
         with self._lock:
+            for key, known in before.items() if is_lost else ():
+                if INFO in known.parts:
+                    self._user(key).note_info(*split_value(known.parts[INFO]))
             for key, user in list(self._users.items()):
                 known = before.get(key) or Known()
                 user.ask_for_replay(Head.decode(known.state).status == Status.AWAY)
@@ -230,8 +236,10 @@ class Healer:
             return inputs
 
     def note_healed(self, key: str) -> None:
-        if user := self._users.get(key):
-            user.needs_replay = user.was_away = False
+        with self._lock:
+            if user := self._users.get(key):
+                user.needs_replay = user.was_away = False
+                self._prune(key)
 
     def _is_alive(self, heard: HeardDevice, now_ns: int) -> bool:
         return not heard.is_closing and now_ns - heard.last_ns < self._timeout_ns
@@ -260,5 +268,5 @@ class Healer:
         return heard
 
     def _prune(self, key: str) -> None:
-        if not ((user := self._users[key]).devices or user.info):
+        if not ((user := self._users[key]).devices or user.needs_replay):
             del self._users[key]

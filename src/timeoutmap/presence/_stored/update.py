@@ -253,12 +253,15 @@ class Intake:
             self.ledger.note_timer(name, made_us, self.change.seen)
 
     def _set_info(self, made_us: int, info: str) -> None:
-        person = self._person
-        if made_us >= self.ledger.set_at(INFO):
-            self.change.set_info(info)
-            self.ledger.stamps[INFO] = made_us
-            if not person.devices:  # the user may have gone offline since the call was made
-                person.info_until = max(person.info_until, person.until)
+        person, set_us = self._person, self.ledger.set_at(INFO)
+        if made_us < set_us or (made_us, info) == (set_us, person.info):  # many processes replay it
+            return
+        self.change.set_info(info)
+        self.ledger.stamps[INFO] = made_us
+        # A replayed call may be older than `remember`, so that counts from now.
+        person.info_until = self._case.time.now + self._timing.remember
+        if not person.devices:  # the user may have gone offline since the call was made
+            person.info_until = max(person.info_until, person.until)
 
     def _is_connected(self, device: Any) -> bool:
         return device in self._person.devices and device not in self._person.closing
