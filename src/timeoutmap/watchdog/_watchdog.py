@@ -54,7 +54,8 @@ class Watchdog(Service, Generic[K]):
     A key is any hashable value but `None`.
 
     Args:
-        timeout: A key is down after this much silence. To join a stored watchdog, leave it out.
+        timeout: A key is down after this much silence. To join a stored watchdog, leave it out;
+            this call then waits for the store, even on an event loop.
         late_after: A key is late after this much silence. For a key with another timeout, this
             scales in proportion.
         learn: Give each key without a timeout or schedule a shorter timeout, from its own gaps.
