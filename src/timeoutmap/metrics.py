@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, Protocol
 
@@ -10,13 +10,13 @@ from ._core.errors import StoreUnavailable, TimeoutMapError, needs_extra
 from ._core.events import Stats
 from ._core.logger import masked_urls
 from .presence import Presence, Status
-from .viewer import MapInfo, Overview, StoreView
+from .viewer import StoreView
 from .viewer._records import TROUBLE_KINDS
 from .watchdog import Watchdog
 from .watchdog._watchdog import count_by_health
 
 with needs_extra("prometheus"):
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client.core import Metric
     from prometheus_client.registry import Collector
 
 __all__ = ["StatsCollector", "StoreCollector"]
@@ -48,26 +48,35 @@ _COUNTERS = {
 }
 _BY_STATUS = {"watchdog": ("watched_keys", "health"), "presence": ("users", "status")}
 
+_Labels = tuple[tuple[str, str], ...]
+
 
 class HasStats(Protocol):
     def stats(self) -> Any: ...
 
 
 class _Families:
-    """One scrape. The text format allows each family once, and each series once."""
+    """One scrape. The text format allows each family once, and each series once.
+
+    A series that comes twice keeps its worse value, so that one store can't hide another's trouble.
+    """
 
     def __init__(self) -> None:
-        self.by_name: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-        self._series: set[tuple[str, ...]] = set()
+        self._values: dict[tuple[str, str], dict[_Labels, float]] = {}  # by prefix and field
 
     def add(self, field: str, value: float, prefix: str = "timeoutmap_", **labels: str) -> None:
-        values = list(map(masked_urls, labels.values()))
-        if (name := prefix + field) not in self.by_name:
-            kind = GaugeMetricFamily if field in _GAUGES else CounterMetricFamily
-            self.by_name[name] = kind(name, (_GAUGES | _COUNTERS)[field], labels=list(labels))
-        if (series := (name, *values)) not in self._series:
-            self._series.add(series)
-            self.by_name[name].add_metric(values, float(value))
+        values = self._values.setdefault((prefix, field), {})
+        series = tuple((label, masked_urls(text)) for label, text in labels.items())
+        worse = min if field in ("up", "store_up") else max
+        values[series] = worse(value, values.get(series, value))
+
+    def metrics(self) -> Iterator[Metric]:
+        for (prefix, field), values in self._values.items():
+            kind, suffix = ("gauge", "") if field in _GAUGES else ("counter", "_total")
+            metric = Metric(prefix + field, (_GAUGES | _COUNTERS)[field], kind)
+            for series, value in values.items():
+                metric.add_sample(metric.name + suffix, dict(series), float(value))
+            yield metric
 
     def add_stats(self, name: str, stats: Any) -> None:
         self.add("up", 1, name=name)
@@ -100,7 +109,7 @@ class _Collector(Collector):
         families = _Families()
         for collector in ours if ours[0] is self else ():
             collector._add_to(families)  # noqa: SLF001
-        return list(families.by_name.values())
+        return list(families.metrics())
 
     def _add_to(self, families: _Families) -> None:
         raise NotImplementedError
@@ -147,26 +156,18 @@ class StoreCollector(_Collector):
             return
         families.add("store_up", 1)
         for info in overview.maps:
-            _add_map(families, info)
+            families.add_stats(info.name, info.stats())
+            if info.kind in _BY_STATUS:
+                families.add_counts(info.name, info.kind, info.counts)
+            else:
+                families.add("overdue_keys", info.counts["overdue"], name=info.name)
+            for group in info.groups:
+                families.add("group_lag", group.lag, name=info.name, group=group.name)
+                families.add("group_lost", group.lost, name=info.name, group=group.name)
         for jobs in overview.job_sets:
             for state, count in jobs.counts.items():
                 families.add("jobs", count, name=jobs.name, state=state)
-        _add_trouble(families, overview)
-
-
-def _add_map(families: _Families, info: MapInfo) -> None:
-    families.add_stats(info.name, info.stats())
-    if info.kind in _BY_STATUS:
-        families.add_counts(info.name, info.kind, info.counts)
-    else:
-        families.add("overdue_keys", info.counts["overdue"], name=info.name)
-    for group in info.groups:
-        families.add("group_lag", group.lag, name=info.name, group=group.name)
-        families.add("group_lost", group.lost, name=info.name, group=group.name)
-
-
-def _add_trouble(families: _Families, overview: Overview) -> None:
-    found = {(each.name, each.kind) for each in overview.trouble}
-    for kind in TROUBLE_KINDS:
-        for each in overview.job_sets if kind.startswith("jobs_") else overview.maps:
-            families.add("trouble", (each.name, kind) in found, name=each.name, kind=kind)
+        found = {(each.name, each.kind) for each in overview.trouble}
+        for kind in TROUBLE_KINDS:
+            for each in overview.job_sets if kind.startswith("jobs_") else overview.maps:
+                families.add("trouble", (each.name, kind) in found, name=each.name, kind=kind)

@@ -74,6 +74,19 @@ def test_a_store_that_is_not_there(sqlite_url):
     assert "timeoutmap_store_up 0.0" in scrape(StoreCollector(StoreView(sqlite_url)))
 
 
+def test_one_store_hides_no_trouble_of_another(tmp_path, stack):
+    collectors = []
+    for file in "well", "unwell", "missing":
+        url = f"sqlite:///{tmp_path / file}"
+        if file != "missing":
+            with Watchdog(1000, store=url, pauses="count") as dog:
+                dog.fail("pump", "dry") if file == "unwell" else dog.heartbeat("pump")
+        collectors.append(StoreCollector(stack.enter_context(StoreView(url))))
+    text = scrape(*collectors)
+    assert "timeoutmap_store_up 0.0" in text
+    assert 'timeoutmap_watched_keys{health="down",name="default"} 1.0' in text
+
+
 def test_the_alert_rules(tmp_path):
     (path := tmp_path / "rules.yml").write_text(RULES)
     promtool("check", "rules", path)
