@@ -161,6 +161,26 @@ def test_a_long_reason_is_whole_only_on_the_page_of_its_key(open_dog, sqlite_url
     expect(page.locator(".error")).to_have_text(["disk full"] * 2)
     follow(page, "backup")
     assert page.locator("main").inner_text().count("copying a file\n") == 60
+    hidden_below = """box => {
+        const text = new Range();
+        text.selectNodeContents(box);
+        return text.getBoundingClientRect().bottom - box.getBoundingClientRect().bottom;
+    }"""
+    assert page.locator("pre").evaluate(hidden_below) <= 0  # so its last line is in sight
+
+
+def test_a_list_tells_a_run_and_a_silence_that_a_snooze_hides(
+    open_dog, clock, sqlite_url, serve, page
+):
+    with open_dog() as dog:
+        for key, timeout in ("dead", 60), ("fine", 86_400):
+            dog.expect(key, timeout=timeout)
+            dog.heartbeat(key)
+        dog.start("fine")
+        dog.snooze_all(86_400)
+    page.goto(serve(sqlite_url) + "/?map=default")
+    expect(page.locator(".keys .badge")).to_have_text(["unheard", "up"])
+    expect(page.locator(".keys tr[data-id]")).to_contain_text(["snoozed", "running since"])
 
 
 def test_the_edges_of_a_list_get_true_words(store, serve, page, monkeypatch):

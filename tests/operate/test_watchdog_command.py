@@ -1,6 +1,8 @@
 """The `watchdog` commands, and `watch` on a watchdog, as processes."""
 
 import json
+import os
+import pty
 from datetime import datetime, timedelta
 
 import pytest
@@ -72,8 +74,24 @@ def test_a_snooze_begins_and_ends_and_a_number_finds_an_integer_key(cli, dog):
     assert cli("watchdog", "list", "--health", "down") == ""
     assert row.startswith("7\tup\t")
     assert row.endswith("\tin 3 h\t")
-    cli("watchdog", "snooze", "7", "--for", "0")
-    assert dog.get(7).snoozed_until is None
+    for end in "0", "0 min", "off":
+        dog.snooze(7, 3600)
+        dog.flush()
+        cli("watchdog", "snooze", "7", "--for", end)
+        assert dog.get(7).snoozed_until is None
+
+
+def test_a_terminal_gets_the_end_of_a_reason_and_hears_of_a_lost_feed(cli, sqlite_url):
+    with Watchdog(1000, feed_timeout=0.01, store=sqlite_url, pauses="count") as dog:
+        dog.fail("backup", "copying\nfull")
+        assert FeedLost() in dog.events(initial=True)
+    screen, terminal = pty.openpty()
+    lister = cli.start("watchdog", "list", "--store", sqlite_url, stdout=terminal)
+    assert "the feed is lost" in lister.communicate()[1]
+    table = os.read(screen, 65_536)
+    assert (b"full" in table, b"copying" in table) == (True, False)
+    for descriptor in screen, terminal:
+        os.close(descriptor)
 
 
 def test_expect_reads_keys_from_its_input_and_skips_a_bad_line(cli, dog):
@@ -245,7 +263,7 @@ def test_listings_only_look_and_can_be_filtered(cli, sqlite_url):
     cli("keys", "beat", "old", "--timeout", "0.5", "--name", "m")
     overdue = wait_until(lambda: cli("keys", "list", "--name", "m", "--status", "overdue"))
     assert overdue.split("\t")[::2] == ["old", "overdue\n"]
-    _, row = cli("watchdog", "list", "--health", "down", "--search", "PU").splitlines()
+    _, row = cli("watchdog", "list", "--health", "Down", "--search", "PU").splitlines()
     assert row.startswith("pump\tdown")
     with StoreView(sqlite_url) as view:
         assert "pump" not in [each.key for each in view.events("default")]

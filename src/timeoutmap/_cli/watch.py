@@ -26,6 +26,7 @@ from .._core.logger import log, masked_urls
 from .._core.masking import masked
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
+from .._map.pacer import Pauses
 from .._runtime.bus import Stream, refuse_gaps
 from ..watchdog import Down, FeedLost, FeedRestored, Late, Recovered, Watchdog
 from ..watchdog._watchdog import subscribe_from_alarms
@@ -77,7 +78,7 @@ class _CommandFailed(Exception):
     "--group",
     help="Act in one watcher of this group, try again after a failure, and resume on a restart.",
 )
-@pauses_option("For a shared map that is new.  [default: count]")
+@pauses_option("For a map that is new.  [default: count if it is shared, or else forgive]")
 def watch(
     timeout: timedelta | None,
     in_json: bool,
@@ -87,7 +88,7 @@ def watch(
     wait: timedelta,
     name: str | None,
     group: str | None,
-    pauses: str | None,
+    pauses: Pauses | None,
 ) -> None:
     """Take each line of standard input as a heartbeat, and print joins and timeouts.
 
@@ -135,7 +136,7 @@ def watch(
         keys = open_map(name, stored, timeout, pauses)
     else:
         assert timeout
-        keys = TimeoutMap(timeout)
+        keys = TimeoutMap(timeout, pauses=pauses or "forgive")
     failures: list[Exception] = []
     try:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the terminal is restored

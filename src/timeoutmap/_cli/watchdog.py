@@ -1,6 +1,7 @@
 """`timeoutmap watchdog`: the keys that ought to be there, from a shell script."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -17,22 +18,21 @@ from ..watchdog._settings import IfNew, as_said
 from ..watchdog._stored.finding import stored_options
 from . import common
 from .common import DurationType, json_option, name_option, pauses_option, store_option
-from .keys import list_all, search_option
+from .keys import find_map, list_all, search_option
 from .listen import listen
+
+_HEALTHS = click.Choice(["down", "late", "new", "up"], case_sensitive=False)
 
 _keys_argument = click.argument("given", metavar="KEY...", nargs=-1, required=True)
 
 
-class _DurationOrZero(DurationType):
+class _DurationOrOff(DurationType):
+    """`off` and zero mean the same, which is none at all."""
+
     def convert(self, value: Any, param: Any, ctx: Any) -> timedelta:
-        if re.fullmatch(r"\s*0+\s*[smhd]?\s*", value):
+        if re.fullmatch(r"off|0+\s*[a-z]*", value.strip().lower()):
             return timedelta(0)
         return super().convert(value, param, ctx)
-
-
-class _DurationOrOff(DurationType):
-    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
-        return False if value.strip().lower() == "off" else super().convert(value, param, ctx)
 
 
 def open_watchdog(name: str, create_with: timedelta | None = None, **options: Any) -> Watchdog[Any]:
@@ -232,7 +232,7 @@ def fail(given: str, reason: str, name: str) -> None:
 @click.argument("given", metavar="[KEY]...", nargs=-1)
 @click.option("--all", "is_all", is_flag=True, help="Every key, present and future, and the feed.")
 @click.option(
-    "--for", "duration", type=_DurationOrZero(), required=True, help="Such as 1h; 0 ends a snooze."
+    "--for", "duration", type=_DurationOrOff(), required=True, help="Such as 1h; 0 ends a snooze."
 )
 @store_option
 @name_option
@@ -269,7 +269,7 @@ def forget(given: tuple[str, ...], name: str) -> None:
 
 
 @watchdog.command("list")
-@click.option("--health", type=click.Choice(["down", "late", "new", "up"]), help="List only these.")
+@click.option("--health", type=_HEALTHS, help="List only these.")
 @search_option
 @store_option
 @name_option
@@ -292,6 +292,9 @@ def list_watched(health: str | None, search: str, name: str, in_json: bool) -> N
     else:
         headings = ["Key", "Health", "Last seen", "Timeout", "Deadline", "Snooze ends", "Reason"]
         common.print_rows(headings, map(_row, found), header=True)
+        info = find_map(name, may_be_new=False) if sys.stdout.isatty() else None
+        if info and info.feed_lost_since:
+            common.complain("the feed is lost: no key is heard, even one that is listed as up")
 
 
 def _row(each: KeyInfo) -> list[object]:
@@ -302,7 +305,7 @@ def _row(each: KeyInfo) -> list[object]:
         exactly(each.timeout or 0),
         relative(each.deadline),
         relative(each.snoozed_until),
-        each.reason or "",
+        last_line(each.reason) if sys.stdout.isatty() else each.reason or "",
     ]
 
 

@@ -87,9 +87,9 @@ def ping_app(open_watchdog: Callable[[], Watchdog[Any]], name: str, token: str) 
 
 def own_path(name: str, key: str, token: str) -> str:
     """Return the path of a key's own URL."""
-    if _is_too_long(key) or "\n" in key:
+    if _is_too_long(key) or re.search("[\n\ud800-\udfff]", key):
         raise InvalidValue(
-            f"a key in a URL is limited to {_LONGEST_KEY_BYTES} bytes, and can't hold a line feed"
+            f"a key in a URL is limited to {_LONGEST_KEY_BYTES} bytes of UTF-8, with no line feed"
         )
     # Clients and proxies tidy `//`, `/./` and `/../` away, unless the slashes are escaped.
     is_tidy = all(segment.strip(".") for segment in key.split("/"))
