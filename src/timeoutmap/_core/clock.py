@@ -133,21 +133,6 @@ class Timeline:
     writes the wait off as lost, all but the part that the `debt` makes count.
     """
 
-    __slots__ = (
-        "_aligned_at",
-        "_clock",
-        "_eras",
-        "_longest_ns",
-        "_resumed_at",
-        "debt",
-        "horizon",
-        "is_waiting",
-        "lost_ns",
-        "paused_at",
-        "read",
-        "stalls",
-    )
-
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.read = clock.read

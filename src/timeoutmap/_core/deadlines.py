@@ -21,8 +21,6 @@ NOWHERE: deque[Any] = deque(maxlen=0)
 
 
 class Index(ABC, Generic[K]):
-    __slots__ = ("_ripe", "earliest")
-
     punctual: ClassVar[bool]
     """Whether a look is so cheap that the poller should take one at `earliest`."""
 
@@ -69,7 +67,6 @@ class SortedIndex(Index[K]):
     is filed in a finer bucket each time, down to its exact nanosecond.
     """
 
-    __slots__ = ("_buckets", "_starts")
     punctual = True
 
     def __init__(self) -> None:
@@ -103,7 +100,6 @@ class SortedIndex(Index[K]):
 class ScanIndex(Index[K]):
     """No index: once the least deadline seen has come, every key gets a look."""
 
-    __slots__ = ("_least",)
     punctual = False
 
     def __init__(self) -> None:
@@ -144,24 +140,6 @@ class Deadlines(Generic[K, V]):
     takes a method. A key that leaves keeps its entry, which is dropped when it comes up, or when
     such stale entries outnumber the live ones.
     """
-
-    __slots__ = (
-        "_in_hand",
-        "_longest_ever_ns",
-        "_magnitudes",
-        "_peak",
-        "_stale",
-        "_tidy_at",
-        "arrivals",
-        "departures",
-        "index",
-        "inherited",
-        "stamps",
-        "timeout_ns",
-        "timeouts",
-        "vacancies",
-        "values",
-    )
 
     spare_entries = 1024
     """Below this many, tidying up would cost more than it frees."""

@@ -32,22 +32,6 @@ class Pacer:
     The methods are steps, apart from `attend`.
     """
 
-    __slots__ = (
-        "_checks_inherited",
-        "_deadlines",
-        "_forgives",
-        "_frequency_ns",
-        "_late_ns",
-        "_next_poll",
-        "_overdue_at",
-        "_polled_at",
-        "_runtime",
-        "_timeout_range",
-        "calm_until",
-        "read",
-        "timeline",
-    )
-
     def __init__(
         self,
         runtime: Runtime[Any],

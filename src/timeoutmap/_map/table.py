@@ -27,18 +27,6 @@ class KeyTable(Generic[K, V]):
     Given `held`, a method takes a key for absent unless its value is that very object.
     """
 
-    __slots__ = (
-        "_bus",
-        "_max_keys",
-        "_removals",
-        "_runtime",
-        "_timeline",
-        "_timeouts",
-        "deadlines",
-        "pacer",
-        "promised",
-    )
-
     def __init__(
         self, runtime: Runtime[Event[K, V]], deadlines: Deadlines[K, V], pacer: Pacer, max_keys: int
     ) -> None:
