@@ -27,7 +27,7 @@ from timeoutmap import (
     TypingStarted,
     TypingStopped,
 )
-from timeoutmap._runtime.drivers import ManualDriver
+from timeoutmap._runtime.manual import ManualDriver
 from timeoutmap.testing import ManualClock
 
 ROOT = Path(__file__).parent.parent

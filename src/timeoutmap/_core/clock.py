@@ -11,8 +11,6 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from .durations import MICROSECOND_NS, MILLISECOND_NS, NEVER
 
-_TRIES = range(5)
-
 
 class Follower(Protocol):
     """What a manual clock needs of the objects whose time it moves."""
@@ -58,7 +56,7 @@ class SystemClock:
     def origin(self) -> int:
         # A thread switch between the two clocks would skew every `last_seen` that follows.
         read = self.read
-        for _ in _TRIES:
+        for _ in range(5):
             before, wall, after = read(), time.time_ns(), read()
             if after - before < 5 * MICROSECOND_NS:
                 break

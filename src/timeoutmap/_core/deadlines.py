@@ -235,13 +235,6 @@ class Deadlines(Generic[K, V]):
                 file(key, deadline, now)
         return sorted(due, key=due.__getitem__)
 
-    def copy(self) -> "Deadlines[K, V]":
-        """Return a copy to read from, with an empty index."""
-        twin = Deadlines[K, V](type(self.index)(), self.timeout_ns)
-        twin.stamps, twin.values = self.stamps.copy(), self.values.copy()
-        twin.timeouts = self.timeouts.copy()
-        return twin
-
     def repair(self) -> None:
         """Restore the invariants after a change was cut short. The stamps say who is present."""
         stamps = self.stamps
@@ -283,7 +276,10 @@ class Deadlines(Generic[K, V]):
         if self._stale > count + self.spare_entries:
             self._reindex()
         if self._peak > 8 * count + self.spare_entries:
-            self._shrink()
+            # A dict keeps its largest table for good, while a copy has one that fits.
+            self.stamps, self.values = dict(self.stamps), dict(self.values)
+            self.timeouts, self.inherited = dict(self.timeouts), {*self.inherited}
+            self._peak = count
 
     def _reindex(self) -> None:
         """Start the index afresh. The work of filing is left to the next sweeps."""
@@ -291,9 +287,3 @@ class Deadlines(Generic[K, V]):
         index.restart(self.stamps)
         self.index, self._stale, self._in_hand = index, 0, {}
         self.arrivals, self.vacancies = NOWHERE, 0
-
-    def _shrink(self) -> None:
-        # A dict keeps its largest table for good, while a copy has one that fits.
-        self.stamps, self.values = dict(self.stamps), dict(self.values)
-        self.timeouts, self.inherited = dict(self.timeouts), {*self.inherited}
-        self._peak = len(self.stamps)

@@ -230,12 +230,11 @@ class TimeoutMap(ExpiringMapping[K, V]):
 
         With `if_value`, a key that has another value stays, and counts as absent.
         """
-        if if_value is not KEEP:
-            return self._if_equal(key, if_value, partial(self._remove, key))
-        return self._remove(key, KEEP)
-
-    def _remove(self, key: K, held: object) -> bool:
-        return bool(self._take(key, held)) and not self._runtime.closed
+        if if_value is KEEP:
+            taken = bool(self._take(key))
+        else:
+            taken = self._if_equal(key, if_value, partial(self._take, key))
+        return taken and not self._runtime.closed
 
     def _pop(self, key: K, default: Any) -> Any:
         return item[1] if (item := self._take(key)) else default
@@ -317,8 +316,8 @@ class TimeoutMap(ExpiringMapping[K, V]):
 
     def _items(self) -> Iterator[tuple[K, Any]]:
         self._sweeper.catch_up_now()
-        copy = self._lock.read(self._deadlines.copy)
-        return zip(copy.stamps, map(copy.values.get, copy.stamps), strict=True)
+        stamps, values = self._lock.read(self._table.copy)
+        return zip(stamps, map(values.get, stamps), strict=True)
 
     def stats(self) -> Stats:
         """Return the counts as of now."""

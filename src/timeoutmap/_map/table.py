@@ -1,10 +1,9 @@
 """The rule of `TimeoutMap`: every way in which a key joins, stays or leaves."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from itertools import filterfalse, repeat
 from typing import Any, Generic, TypeAlias
 
-from .._core.clock import Timeline
 from .._core.deadlines import Deadlines
 from .._core.durations import MICROSECOND_NS
 from .._core.events import Event, Joined, K, Removed, Stats, TimeOut, V
@@ -53,6 +52,10 @@ class KeyTable(Generic[K, V]):
 
     def last_seen(self, key: K) -> int | None:
         return self._timeline.wall(self.deadlines.stamps[key]) if self.peek(key) else None
+
+    def copy(self) -> tuple[dict[K, int], dict[K, V]]:
+        """Return the stamps and the values, to be walked outside the lock."""
+        return self.deadlines.stamps.copy(), self.deadlines.values.copy()
 
     def stats(self) -> Stats:
         keys, delivery = self.population(), self._runtime.delivery
@@ -256,16 +259,12 @@ class KeyTable(Generic[K, V]):
         return count
 
     def describe(self, topics: tuple[Hashable, ...]) -> Batch[Joined[K, V]]:
-        copy = self.deadlines.copy()
-        return _as_joins(copy, self._timeline), len(copy.stamps)
+        (stamps, values), wall = self.copy(), self._timeline.wall
+        joins = (Joined(key, values.pop(key, None), wall(stamp)) for key, stamp in stamps.items())
+        return joins, len(stamps)
 
     def after_pause(self) -> None:
         pass
 
     def repair(self) -> None:
         self.promised.clear()
-
-
-def _as_joins(copy: Deadlines[K, V], timeline: Timeline) -> Iterator[Joined[K, V]]:
-    for key, stamp in copy.stamps.items():
-        yield Joined(key, copy.values.pop(key, None), timeline.wall(stamp))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from .calls import Calls, PlainCalls
+from .calls import Calls
 from .delivery import Delivery
 from .waiting import Waiter, run_to_end
 
@@ -33,6 +33,8 @@ class Driver(Protocol):
     """Whether it polls by itself."""
 
     polls_on_thread: bool
+    works_in_caller: bool
+    """Whether callbacks wait for a caller to lend them its thread."""
 
     @property
     def calls(self) -> Calls: ...
@@ -76,36 +78,3 @@ def work_off(calls: Calls, delivery: Delivery[Any], waiter: Waiter) -> bool:
         work_shift(calls, delivery)
         ran = True
     return ran
-
-
-class ManualDriver:
-    """Polls and callbacks run in the caller's `sweep`, `flush` and `close`."""
-
-    polls = polls_on_thread = False
-
-    def __init__(self) -> None:
-        self.calls = PlainCalls()
-
-    def find_loop(self) -> None:
-        return None
-
-    def start(self, delivery: Delivery[Any]) -> None:
-        pass
-
-    def wake(self) -> None:
-        pass
-
-    def hire(self, delivery: Delivery[Any]) -> None:
-        pass
-
-    def in_callback(self) -> bool:
-        return self.calls.is_working()
-
-    def on_loop(self) -> bool:
-        return False
-
-    def join(self, seconds: float | None) -> bool:
-        return True
-
-    def after_fork(self) -> None:
-        self.calls.after_fork()

@@ -34,8 +34,6 @@ class StateLock:
     It must keep `busy` true until it lets go, and afterwards see to `deferred`.
     """
 
-    __slots__ = ("_garbage", "_repair", "busy", "deferred", "mutex", "queued")
-
     def __init__(self, repair: Callable[[], object] = lambda: None) -> None:
         self.mutex = threading.RLock()
         self.busy = False  # always true during a step, and only a step's end makes it false
@@ -87,7 +85,7 @@ class StateLock:
         self.queued = True
 
     def run_deferred(self) -> None:
-        self.run(_nothing)
+        self.run(lambda: None)  # the deferred steps go before any other
 
     def ask_for_repair(self) -> None:
         """Note that a step was cut short."""
@@ -127,7 +125,3 @@ class StateLock:
             except Exception:
                 log.exception("a call from a finalizer or a signal handler failed")
         self.queued = False
-
-
-def _nothing() -> None:
-    pass

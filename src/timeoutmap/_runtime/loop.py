@@ -85,7 +85,7 @@ class LoopDriver:
     A loop tells no one that it closes, but it does drop its handles, and we watch for that.
     """
 
-    polls_on_thread = False
+    polls_on_thread = works_in_caller = False
 
     def __init__(self, work: Work) -> None:
         self._work, self.polls = work, not work.by_clock

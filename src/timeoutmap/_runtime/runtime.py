@@ -24,7 +24,7 @@ from . import process
 from .bus import Callback, EventBus, Inbox, Listener, Stream, Subscription
 from .calls import Caller
 from .delivery import Delivery
-from .drivers import Driver, DriverName, ManualDriver, Work, work_off
+from .drivers import Driver, DriverName, Work, work_off
 from .listeners import E
 from .lock import StateLock
 from .threads import ThreadDriver
@@ -113,7 +113,6 @@ class Runtime(Generic[E]):
         self.lock = StateLock(weakly(self._repair))
         work = Work(weakly(self._poll), weakly(self._abandon), self.by_clock, executor, workers)
         self.driver = _make_driver(self.driver_name, work)
-        self._is_manual = isinstance(self.driver, ManualDriver)
         on_error = None if on_error is None else self.accept("on_error", on_error, _ERROR_ARGUMENTS)
         self.caller = Caller(self.lock, self.driver.calls, lane_of, on_error)
         self.delivery = Delivery(self.lock, self.caller, lane_of, self.driver.hire)
@@ -157,13 +156,10 @@ class Runtime(Generic[E]):
         return self.lock.run(self._write, step, args)
 
     def _write(self, step: Callable[..., R], args: tuple[Any, ...]) -> R | None:
-        return step(*args) if self.is_open or self._open_now() else None
-
-    def _open_now(self) -> bool:
-        if not self.closed:  # the first write was deferred
+        if not (self.is_open or self.closed):  # the first write was deferred
             self.driver.start(self.delivery)
             self._open()
-        return self.may_write()
+        return step(*args) if self.is_open or self.may_write() else None
 
     def prepare_write(self) -> bool:
         """Start, for a write that isn't a step, and then answer as `may_write` does."""
@@ -319,7 +315,7 @@ class Runtime(Generic[E]):
 
     def lend_thread(self) -> bool:
         """Under the manual driver, run the waiting callbacks. Return whether any ran."""
-        if not (self._is_manual and self.delivery.backlog) or self.is_inside():
+        if not (self.driver.works_in_caller and self.delivery.backlog) or self.is_inside():
             return False
         return work_off(self.driver.calls, self.delivery, Blocking())
 
@@ -349,7 +345,7 @@ class Runtime(Generic[E]):
         flush = self.lock.run(self.delivery.begin_flush)
         assert flush, "callers who hold the lock were refused"
         try:
-            if self._is_manual:
+            if self.driver.works_in_caller:
                 work_off(self.driver.calls, self.delivery, waiter)
             if not await waiter.wait(flush.done):
                 raise TimeoutError(f"callbacks have yet to handle {flush.remaining} event(s)")
@@ -412,7 +408,11 @@ def _make_driver(name: str, work: Work) -> Driver:
         from .loop import LoopDriver  # only now, since asyncio is slow to import
 
         return LoopDriver(work)
-    return ManualDriver() if name == "manual" or work.by_clock else ThreadDriver(work)
+    if name == "manual" or work.by_clock:
+        from .manual import ManualDriver
+
+        return ManualDriver()
+    return ThreadDriver(work)
 
 
 def _cancel(listener: Listener, unlisten: Callable[[Listener], object]) -> None:

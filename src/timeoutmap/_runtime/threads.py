@@ -160,6 +160,7 @@ class ThreadDriver:
     """
 
     polls = polls_on_thread = True
+    works_in_caller = False
 
     def __init__(self, work: Work) -> None:
         self._poll, self._size = work.poll, work.workers
