@@ -20,7 +20,7 @@ from ._core.errors import (
 from ._core.events import Event, Gap, Joined, Removed, Stats, TimeOut
 from ._core.events import name_after as _name_after
 from ._map import TimeoutMap
-from ._runtime.bus import Stream, Subscription
+from ._runtime.listeners import Stream, Subscription
 
 if TYPE_CHECKING:
     from ._core.retry import Retry

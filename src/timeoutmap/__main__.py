@@ -2,7 +2,7 @@
 
 import sys
 
-from ._core.errors import MissingExtra, needs_extra
+from ._core.extras import MissingExtra, needs_extra
 
 
 def main() -> None:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, Protocol
 
-from ._core.errors import StoreUnavailable, TimeoutMapError, needs_extra
+from ._core.errors import StoreUnavailable, TimeoutMapError
 from ._core.events import Stats
+from ._core.extras import needs_extra
 from ._core.logger import masked_urls
 from .presence import Presence, Status
 from .viewer import StoreView

@@ -24,7 +24,7 @@ from timeoutmap import (
     StoreUnavailable,
     TimeOut,
 )
-from timeoutmap._runtime.bus import Callback
+from timeoutmap._runtime.listeners import Callback
 from timeoutmap._stores import open_store
 from timeoutmap._stores.log import Line
 from timeoutmap._stores.protocols import Record, Swap

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from .._core.duration_text import parse_duration
-from .._core.errors import InvalidValue, needs_extra
+from .._core.errors import InvalidValue
+from .._core.extras import needs_extra
 from .._core.logger import masked_urls
 from .._display import as_json, printable
 from .._stores.urls import redact

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import click
 
-from .._core.errors import Closed, StoreUnavailable, needs_extra
+from .._core.errors import Closed, StoreUnavailable
+from .._core.extras import needs_extra
 from .._core.logger import masked_urls
 from ..watchdog import Watchdog
 from . import common

@@ -20,14 +20,16 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from .._core.errors import StoreUnavailable, needs_extra, one_of
+from .._core.errors import StoreUnavailable, one_of
 from .._core.events import Event, Gap, Joined, Removed, TimeOut
+from .._core.extras import needs_extra
 from .._core.logger import log, masked_urls
 from .._core.masking import masked
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
 from .._map.pacer import Pauses
-from .._runtime.bus import Stream, refuse_gaps
+from .._runtime.bus import refuse_gaps
+from .._runtime.listeners import Stream
 from ..watchdog import Down, FeedLost, FeedRestored, Late, Recovered, Watchdog
 from ..watchdog._watchdog import subscribe_from_alarms
 from . import common

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from .._core.errors import needs_extra
+from .._core.extras import needs_extra
 from . import common
 
 host_option = click.option(

@@ -6,8 +6,7 @@ An error for a caller's mistake is also the built-in error of that kind.
 import inspect
 import reprlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 120
@@ -61,22 +60,6 @@ class UnknownJob(TimeoutMapError, KeyError):
 
     def __str__(self) -> str:
         return f"there is no job {self.args[0]!r}"
-
-
-class MissingExtra(TimeoutMapError, ImportError):
-    pass
-
-
-@contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Wrap the imports that `extra` provides."""
-    try:
-        yield
-    except MissingExtra:
-        raise
-    except ImportError as error:
-        missing = error.name or "a package"
-        raise MissingExtra(f"this needs {missing}: pip install 'timeoutmap[{extra}]'") from error
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

@@ -14,7 +14,7 @@ from .._core.durations import Duration, nanoseconds
 from .._core.errors import one_of, whole_number
 from .._core.events import Stats
 from .._core.retry import Retry, check_retry
-from .._runtime.bus import Batch, Callback, Subscription
+from .._runtime.listeners import Batch, Callback, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter
 from .._runtime.windows import Gathering

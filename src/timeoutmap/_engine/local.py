@@ -10,7 +10,7 @@ from .._core.errors import InvalidValue
 from .._core.events import Stats
 from .._map.pacer import Pacer
 from .._map.sweeper import Sweeper, check_backlog, check_room, left_to_parent
-from .._runtime.bus import Batch, Callback, Subscription
+from .._runtime.listeners import Batch, Callback, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Waiter
 from .._runtime.windows import Gathering

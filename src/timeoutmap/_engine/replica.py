@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from .._core.durations import SECOND_NS, nanoseconds
-from .._runtime.bus import Listener
+from .._runtime.listeners import Listener
 from .._runtime.runtime import Runtime
 from .._stores.codec import UNREADABLE, decode_key, encode_key
 from .._stores.log import CHANGED, Line, is_lost, lines, take_snapshot

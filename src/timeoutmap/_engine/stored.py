@@ -9,7 +9,7 @@ from .._core.errors import StoreUnavailable
 from .._core.events import Stats
 from .._map.sweeper import check_backlog, too_many_keys
 from .._runtime import process
-from .._runtime.bus import Callback, Subscription
+from .._runtime.listeners import Callback, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Blocking, Waiter, run_to_end
 from .._runtime.windows import Gathering

@@ -12,8 +12,8 @@ from .._core.deadlines import INDEXES, Deadlines, IndexName
 from .._core.durations import SECOND_NS, Duration, nanoseconds, timestamp, to_datetime
 from .._core.errors import one_of, whole_number
 from .._core.events import Event, Joined, K, Removed, Stats, TimeOut, V
-from .._runtime.bus import Callback, Stream, Subscription
 from .._runtime.drivers import DriverName
+from .._runtime.listeners import Callback, Stream, Subscription
 from .._runtime.runtime import ErrorHandler, Runtime
 from .mapping import KEEP, ExpiringMapping, Unset, beat_in_chunks, in_chunks
 from .pacer import Pacer, Pauses

@@ -10,7 +10,7 @@ from .._core.durations import NEVER
 from .._core.errors import MapFull
 from .._core.logger import log
 from .._runtime import process
-from .._runtime.bus import Batch, Listener
+from .._runtime.listeners import Batch, Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import YIELD_SECONDS, Blocking, Waiter, run_to_end, weakly
 from .pacer import Pacer

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeAlias
 from .._core.deadlines import Deadlines
 from .._core.durations import MICROSECOND_NS
 from .._core.events import Event, Joined, K, Removed, Stats, TimeOut, V
-from .._runtime.bus import Batch
+from .._runtime.listeners import Batch
 from .._runtime.runtime import Runtime
 from .mapping import KEEP, Unset
 from .pacer import Pacer

@@ -7,19 +7,8 @@ from typing import Any, Generic
 from .._core.errors import DataLost
 from .._core.events import Gap
 from .delivery import Delivery
-from .listeners import Audience, Batch, Callback, E, Inbox, Listener, Stream, Subscription
+from .listeners import Audience, Batch, Callback, E, Listener
 from .lock import StateLock
-
-__all__ = [
-    "Batch",
-    "Callback",
-    "EventBus",
-    "Inbox",
-    "Listener",
-    "Stream",
-    "Subscription",
-    "refuse_gaps",
-]
 
 
 def refuse_gaps(callback: Callable[[Any], object], event: object) -> object:

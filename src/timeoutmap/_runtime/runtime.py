@@ -21,11 +21,11 @@ from .._core.errors import (
 )
 from .._core.logger import log
 from . import process
-from .bus import Callback, EventBus, Inbox, Listener, Stream, Subscription
+from .bus import EventBus
 from .calls import Caller
 from .delivery import Delivery
 from .drivers import Driver, DriverName, Work, work_off
-from .listeners import E
+from .listeners import Callback, E, Inbox, Listener, Stream, Subscription
 from .lock import StateLock
 from .threads import ThreadDriver
 from .waiting import Awaiting, Blocking, LoopWatch, Waiter, run_to_end, weakly

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
-from .._core.errors import InvalidType, InvalidValue, needs_extra
+from .._core.errors import InvalidType, InvalidValue
+from .._core.extras import needs_extra
 from .protocols import Store
 
 _SCHEMES = {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from .._engine import News
-from .._runtime.bus import Batch
+from .._runtime.listeners import Batch
 from .._stores.codec import dumps
 from ._events import (
     ALL,

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS
-from .._runtime.bus import Listener
+from .._runtime.listeners import Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import YIELD_SECONDS, Blocking, Signal, Waiter, run_to_end
 from ._jobs import JobSource

@@ -10,7 +10,7 @@ from .._core.durations import MILLISECOND_NS
 from .._core.errors import InvalidCall
 from .._core.events import Joined, Removed, TimeOut
 from .._core.retry import Retry
-from .._runtime.bus import Callback, Inbox, Listener, Subscription
+from .._runtime.listeners import Callback, Inbox, Listener, Subscription
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import weakly
 from .._runtime.windows import Gathering

@@ -11,7 +11,7 @@ from .._core.clock import PAUSING
 from .._core.durations import MILLISECOND_NS, NEVER, SECOND_NS, Duration, nanoseconds
 from .._core.errors import StoreUnavailable, TimeoutMapError
 from .._core.logger import log
-from .._runtime.bus import Listener
+from .._runtime.listeners import Listener
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import Blocking, Waiter, run_to_end, weakly
 from .._stores.protocols import StoreFull, Swept

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from .._engine import News
-from .._runtime.bus import Batch
+from .._runtime.listeners import Batch
 from ._events import Down, FeedLost, FeedRestored, Health, Recovered
 from ._rules import FEED, last_seen, of_feed, standing_event
 from ._state import Watch

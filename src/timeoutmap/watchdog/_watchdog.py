@@ -19,8 +19,9 @@ from .._engine import RuleRunner, Setup
 from .._engine.local import LocalRunner
 from .._map.mapping import KEEP, Unset, in_chunks
 from .._map.pacer import Pauses
-from .._runtime.bus import Callback, Stream, Subscription, refuse_gaps
+from .._runtime.bus import refuse_gaps
 from .._runtime.drivers import DriverName
+from .._runtime.listeners import Callback, Stream, Subscription
 from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end, weakly
 from .._runtime.windows import Gathering

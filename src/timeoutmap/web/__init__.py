@@ -1,6 +1,6 @@
 """A read-only status page for a store, and a watchdog's ping server. This needs the extra `web`."""
 
-from .._core.errors import needs_extra
+from .._core.extras import needs_extra
 
 with needs_extra("web"):
     from ._app import LOOPBACK, create_app

@@ -11,8 +11,8 @@ from ..._core.deadlines import Deadlines, SortedIndex
 from ..._core.durations import MICROSECOND_NS, NEVER, SECOND_NS
 from ..._core.logger import log, masked_urls
 from ..._runtime import process
-from ..._runtime.bus import Callback
 from ..._runtime.calls import Calls
+from ..._runtime.listeners import Callback
 from ..._runtime.runtime import Runtime
 from ..._runtime.waiting import Signal, run_to_end
 from . import LEASE_LOST, OVERRAN, Claim, JobSource, Tasks

@@ -9,7 +9,7 @@ from typing import Any
 from ..._core.durations import NEVER
 from ..._core.errors import InvalidCall
 from ..._core.retry import Retry
-from ..._runtime.bus import Callback
+from ..._runtime.listeners import Callback
 from ..._runtime.runtime import Runtime
 from ..._runtime.windows import Gathering
 from .._stored import StoredKeys

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..._core.logger import log
 from ..._core.retry import Retry
-from ..._runtime.bus import Callback
+from ..._runtime.listeners import Callback
 from ..._runtime.runtime import Runtime
 from ..._runtime.windows import Gathering
 from ..._stores.log import Line
