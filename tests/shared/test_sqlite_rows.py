@@ -25,8 +25,8 @@ def test_rows_come_back_as_they_went_in(db, count, most_variables):
     db.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, most_variables)
     rows = [[2**62 - number, TEXTS[number % len(TEXTS)]] for number in range(count)]
     insert(db, "REPLACE INTO t VALUES {}", "m", rows)
-    assert select(db, ALL, ["m"]) == list(select_within(10**9, db, ALL, ["m"])) == rows
-    assert select(db, ALL, ["other"]) == list(select_within(9, db, ALL, ["other"])) == []
+    assert select(db, ALL, ["m"]) == select_within(db, ALL, ["m"], 10**9) == rows
+    assert select(db, ALL, ["other"]) == select_within(db, ALL, ["other"], 9) == []
 
 
 def test_a_thousand_rows_take_a_few_statements_and_come_back_as_one(db):
@@ -41,7 +41,7 @@ def test_a_thousand_rows_take_a_few_statements_and_come_back_as_one(db):
 
 def test_a_limit_in_bytes_ends_the_rows(db):
     insert(db, "REPLACE INTO t VALUES {}", "m", [(-number, "x" * 10) for number in range(100)])
-    assert [number for number, _ in select_within(205, db, ALL, ["m"])] == [*range(0, -21, -1)]
+    assert [number for number, _ in select_within(db, ALL, ["m"], 205)] == [*range(0, -21, -1)]
 
 
 def test_rows_that_are_too_long_for_one_text_come_all_the_same(db):

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import psycopg
 
@@ -78,7 +78,7 @@ class PostgresStore:
 
         def attempt(cursor: "psycopg.ClientCursor[Any]") -> R:
             if self._format < 2:
-                return step(NoTables())
+                return step(cast(Transaction, NoTables()))
             made.append(transaction := PostgresTransaction(cursor, access, name, self._format))
             result = step(transaction)
             transaction.commit()

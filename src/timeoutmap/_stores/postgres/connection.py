@@ -2,13 +2,14 @@
 
 psycopg would wait for a frozen server for ever. It also chooses how to wait when it is imported, so
 if gevent patches the process later, each query and each connect blocks every greenlet. This module
-looks in `select` at each wait instead.
+makes a new selector for each wait instead.
 
 It uses three things that psycopg doesn't document: the generators that `Connection.wait` is given,
 `conninfo_attempts` and `timeout_from_conninfo`. Check these on each new psycopg.
 """
 
 import select
+import selectors
 from selectors import EVENT_READ, EVENT_WRITE
 from time import monotonic
 from typing import Any
@@ -21,7 +22,7 @@ from psycopg.pq.abc import PGconn as AnyPGconn
 PATIENCE_SECONDS = 2  # the least that libpq takes for connecting
 
 # Ctrl-C doesn't end a wait on Windows, or when another thread gets the signal, so waits are short.
-_INTERVAL_MS = 100
+_INTERVAL_SECONDS = 0.1
 
 
 class TooSlow(psycopg.OperationalError):
@@ -88,31 +89,11 @@ def _wait(socket: int, wanted: int, deadline: float) -> int:
     server. A broken socket counts as ready, and libpq then finds out what is wrong with it.
     """
     # `select.select` refuses descriptors from 1024 on, except on Windows, which has no `poll`.
-    ask = _poll if hasattr(select, "poll") else _select
-    while not (ready := ask(socket, wanted)) and monotonic() < deadline:
-        pass
-    return ready
-
-
-def _poll(socket: int, wanted: int) -> int:
-    poll = select.poll()
-    poll.register(
-        socket, (wanted & EVENT_READ and select.POLLIN) | (wanted & EVENT_WRITE and select.POLLOUT)
-    )
-    ready = 0
-    for _, events in poll.poll(_INTERVAL_MS):
-        found = (events & select.POLLIN and EVENT_READ) | (events & select.POLLOUT and EVENT_WRITE)
-        ready |= found or wanted
-    return ready
-
-
-def _select(socket: int, wanted: int) -> int:
-    readable, writable, broken = select.select(
-        [socket] if wanted & EVENT_READ else [],
-        [socket] if wanted & EVENT_WRITE else [],
-        [socket],  # Windows reports a refused connection only here
-        _INTERVAL_MS / 1000,
-    )
-    if broken:
-        return wanted
-    return (EVENT_READ if readable else 0) | (EVENT_WRITE if writable else 0)
+    kind = selectors.PollSelector if hasattr(select, "poll") else selectors.SelectSelector
+    with kind() as selector:
+        selector.register(socket, wanted)
+        while not (ready := selector.select(_INTERVAL_SECONDS)):
+            if monotonic() >= deadline:
+                return 0
+    [(_, events)] = ready
+    return events

@@ -5,7 +5,7 @@ statement, so none waits for a client.
 """
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -99,7 +99,7 @@ class PostgresTransaction:
         self._sql = [_BEGIN_READ, BY_INDEX] if self._reads else [_BEGIN_WRITE, BY_INDEX, _TAKE_TURN]
         self._args: list[object] = [] if self._reads else [name]
 
-    def fetch(self, *queries: Query) -> list[Iterable[Any]]:
+    def fetch(self, *queries: Query) -> list[list[Any]]:
         for query in queries:
             self.execute(query)
         try:
@@ -131,7 +131,7 @@ class PostgresTransaction:
             self.may_have_committed = True
             self._send(commit=True)
 
-    def _send(self, commit: bool) -> list[Iterable[Any]]:
+    def _send(self, commit: bool) -> list[list[Any]]:
         sql, args, self._sql, self._args = self._sql, self._args, [], []
         return run_statements(self._cursor, ";".join([*sql, *["COMMIT"] * commit]), args)
 
@@ -148,19 +148,10 @@ def run_statements(cursor: "psycopg.ClientCursor[Any]", sql: str, args: Any) -> 
 
 
 class NoTables:
-    """Stands for a database without maps, to one who only looks."""
+    """Stands for a database without maps, to one who only looks, and so does nothing but fetch."""
 
-    def fetch(self, *queries: Query) -> list[Iterable[Any]]:
-        return [[(0, None)], *([] for _ in queries[1:])]
-
-    def execute(self, query: Query) -> None:
-        raise AssertionError("it only looks")
-
-    def put(self, table: str, name: str, rows: Sequence[Sequence[object]]) -> None:
-        raise AssertionError("it only looks")
-
-    def put_off(self, name: str, rows: Sequence[tuple[str, int, int, int]]) -> None:
-        raise AssertionError("it only looks")
+    def fetch(self, *queries: Query) -> list[list[Any]]:
+        return [[(0, None)], *([] for _ in queries[1:])]  # a clock with no `meta`, and no rows
 
 
 _NOW_MS = "(extract(epoch FROM clock_timestamp()) * 1000 - 0.5)::bigint"

@@ -42,12 +42,10 @@ function steps.revise(text)
   for i, revision in ipairs(revisions) do heads[i] = revision[1] end
   for i, found in ipairs(many('HMGET', VALUES, heads)) do
     local name, old, new, deadline, line, own_parts, removed, old_tag, new_tag, counted, further_lines, new_pauses = unpack(revisions[i])
-    local is_brief = not deadline  -- it has only a key, the value to expect, and parts
-    if is_brief then new, own_parts = old, new end
     found = found or ''
     answers[i] = (found == old or found == new) and '1' or '0'
-    for j = 1, found == old and #own_parts or 0 do parts[#parts + 1] = own_parts[j] end
-    if found == old and not is_brief then
+    if found == old then
+      for _, part in ipairs(own_parts) do parts[#parts + 1] = part end
       if new ~= old then parts[#parts + 1] = {name, new, deadline, wall, 0, cjson.null} end
       if line ~= '' then
         log('C', name, as_text[wall], line)

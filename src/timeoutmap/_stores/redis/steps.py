@@ -176,14 +176,7 @@ class RedisKeys:
 
     def revise(self, revisions: Sequence[Revision], pace: Pace) -> list[bool]:
         flags = GROWS if any(each.new and not each.old for each in revisions) else SHRINKS
-        # Most revisions only replace parts, and the script is spared their other fields.
-        brief = [
-            each
-            if each.line or each.removals or each.new != each.old
-            else (each.key, each.old, each.parts)
-            for each in revisions
-        ]
-        reply = self._write("revise", flags, pace, dumps(brief))
+        reply = self._write("revise", flags, pace, dumps(revisions))
         return [answer == "1" for answer in reply]
 
     def tagged(self, tag: str, after: str, limit: int) -> list[str]:

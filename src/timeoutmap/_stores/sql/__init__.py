@@ -1,6 +1,6 @@
 """What the shared queries need of SQLite and of PostgreSQL."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -39,7 +39,7 @@ class Query(NamedTuple):
 
 
 class Transaction(Protocol):
-    def fetch(self, *queries: Query) -> Sequence[Iterable[Any]]:
+    def fetch(self, *queries: Query) -> Sequence[list[Any]]:
         """Return each query's rows, in one round trip. A reading transaction fetches only once."""
 
     # These three may wait for the next `fetch`, or for the commit.

@@ -30,7 +30,7 @@ from ..protocols import (
     Terms,
     wall_us_of,
 )
-from . import Access, Database, Query
+from . import Access, Database, Query, Transaction
 from .opened import META, REMOVALS, OpenMap
 
 R = TypeVar("R")
@@ -53,16 +53,15 @@ class SqlKeys:
     ) -> None:
         self._database, self._name, self._terms, self._clock = database, name, terms, clock
 
-    def _given_us(self) -> int | None:
-        return wall_us_of(self._clock) if self._clock else None
-
     def _step(self, action: Callable[[OpenMap], R], access: Access, *queries: Query) -> R:
-        name, terms = self._name, self._terms
-        return self._database.transact(
-            lambda db: action(OpenMap(db, name, terms, self._given_us(), *queries)), access, name
-        )
+        def step(db: Transaction) -> R:
+            given_us = wall_us_of(self._clock) if self._clock else None
+            return action(OpenMap(db, self._name, self._terms, given_us, *queries))
 
-    def _glance(self, *queries: Query) -> OpenMap:
+        return self._database.transact(step, access, self._name)
+
+    def _read(self, *queries: Query) -> OpenMap:
+        """Return the map as it was at one moment, with the queries' `results`."""
         return self._step(lambda opened: opened, Access.READ, *queries)
 
     def _among(self, select: str, keys: Iterable[str]) -> Query:
@@ -75,58 +74,36 @@ class SqlKeys:
         self._step(lambda opened: None, Access.WRITE)
 
     def summary(self) -> Summary | None:
-        def count(opened: OpenMap) -> Summary | None:
-            m, time, ((found,),) = opened.meta, opened.time, opened.results[0]
-            if found == most:
-                return None
-            overdue = found if side == "<" else m.size - found
-            counts = (
-                m.size - overdue,
-                m.joins,
-                m.timeouts,
-                m.removals,
-                time.stalls,
-                time.clock_us,
-                m.tags,
-                overdue,
-                time.stops_at,
-                time.is_pausing,
-            )
-            return Summary(Terms(m.kind, m.pauses), time.wall, time.now, m.last, m.total, *counts)
-
         # The least deadline that isn't overdue depends on the map's time, so that is read first.
-        if not (first := self._glance()).exists:
+        if not (opened := self._read()).exists:
             return None
-        least, meta = first.time.now + 1 - first.time.summary.rounding, first.meta
-        ranges = {"<": (meta.first_look, least), ">=": (least - meta.slack, 2 * FAR)}
+        least = opened.time.now + 1 - opened.time.reading.rounding
+        ranges = {"<": (opened.meta.first_look, least), ">=": (least - opened.meta.slack, 2 * FAR)}
         # Counting reads each row. A map that is polled has few overdue keys, and one that isn't
         # soon has few others, so try whether either side is short.
         for side, most in ("<", BATCH), (">=", BATCH), ("<", sys.maxsize):
             rows = f"SELECT 1 {_FROM} AND look_at BETWEEN ? AND ? AND deadline {side} ?"
             sql = f"SELECT count(*) FROM ({rows} ORDER BY look_at LIMIT ?) AS found"
-            query = Query(sql, (self._name, *ranges[side], least, most))
-            if summary := self._step(count, Access.READ, query):
+            opened = self._read(Query(sql, (self._name, *ranges[side], least, most)))
+            ((found,),) = opened.results[0]
+            if found < most:
                 break
-        return summary
+        return opened.as_summary(overdue=found if side == "<" else opened.meta.size - found)
 
     def get(self, keys: Sequence[str]) -> tuple[int, int, list[Row]]:
-        def action(opened: OpenMap) -> tuple[int, int, list[Row]]:
-            return opened.time.now, opened.time.wall, list(map(Row._make, opened.results[0]))
-
-        return self._step(action, Access.READ, self._among(_ROWS, keys))
+        opened = self._read(self._among(_ROWS, keys))
+        return opened.time.now, opened.time.wall, list(map(Row._make, opened.results[0]))
 
     def scan(self, position: str, limit: int, values: bool = True) -> tuple[int, list[Row], str]:
-        def action(opened: OpenMap) -> tuple[int, list[Row], str]:
-            rows = list(map(Row._make, opened.results[0]))
-            return opened.time.now, rows, rows[-1].key if len(rows) == limit else ""
-
         sql = (_ROWS if values else _BARE_ROWS) + "AND key > {given} ORDER BY key LIMIT ?"
-        return self._step(action, Access.READ, Query(sql, (self._name, position, limit)))
+        opened = self._read(Query(sql, (self._name, position, limit)))
+        rows = list(map(Row._make, opened.results[0]))
+        return opened.time.now, rows, rows[-1].key if len(rows) == limit else ""
 
     def values(self, position: str) -> tuple[Iterable[tuple[str, str]], str]:
         sql = "SELECT {key}, value FROM timeoutmap_value WHERE map = ? AND key > {given}"
         query = Query(sql + " ORDER BY key LIMIT ?", (self._name, position, BATCH))
-        rows = self._step(lambda opened: list(opened.results[0]), Access.READ, query)
+        rows = self._read(query).results[0]
         return rows, rows[-1][0] if len(rows) == BATCH else ""
 
     def by_deadline(self, start: int, end: int, skip: int, limit: int) -> list[Row]:
@@ -135,23 +112,19 @@ class SqlKeys:
         some = f"SELECT deadline {_FROM} {within} ORDER BY look_at LIMIT ?"
         sql = f"""{_BARE_ROWS} {within} AND look_at <= (SELECT max(deadline) FROM ({some}) AS few)
             ORDER BY deadline, key LIMIT ? OFFSET ?"""
-        args = self._name, start - self._glance().meta.slack, end, start, end
+        args = self._name, start - self._read().meta.slack, end, start, end
         query = Query(sql, (*args, *args, skip + limit, limit, skip))
-        return self._step(lambda opened: [*map(Row._make, opened.results[0])], Access.READ, query)
+        return list(map(Row._make, self._read(query).results[0]))
 
     def log(self, after: int) -> tuple[int, list[Entry]]:
         sql = f"{_ENTRIES} AND last > ? ORDER BY last LIMIT {BATCH}"
-        return self._entries(Query(sql, (self._name, after), BATCH_BYTES // 8))
+        opened = self._read(Query(sql, (self._name, after), BATCH_BYTES // 8))
+        return opened.meta.last, list(map(Entry._make, opened.results[0]))
 
     def tail(self, count: int, last: int) -> list[Entry]:
         sql = f"{_ENTRIES} AND last <= ? ORDER BY last DESC LIMIT ?"
-        return self._entries(Query(sql, (self._name, last, count), BATCH_BYTES // 8))[1]
-
-    def _entries(self, query: Query) -> tuple[int, list[Entry]]:
-        def action(opened: OpenMap) -> tuple[int, list[Entry]]:
-            return opened.meta.last, list(map(Entry._make, opened.results[0]))
-
-        return self._step(action, Access.READ, query)
+        opened = self._read(Query(sql, (self._name, last, count), BATCH_BYTES // 8))
+        return list(map(Entry._make, opened.results[0]))
 
     def apply(
         self, operations: Sequence[Operation], sent_us: int, timeout: int, pace: Pace
@@ -162,10 +135,12 @@ class SqlKeys:
                 return Applied(time.clock_us, time.now, None)
             *fetched, removals = opened.results
             rows = [row for result in fetched for row in result]
-            # A key that turns out to be overdue is timed out first, and its event has the value.
-            if overdue := [row[0] for row in rows if row[2] <= time.now and row[0] in bare]:
-                rows += opened.db.fetch(self._among(_KEYS, overdue))[0]
             changes = opened.changes(rows, removals)
+            # A key that turns out to be overdue is timed out first, and its event has the value.
+            overdue = [name for name, key in changes.keys.items() if key.deadline <= time.now]
+            if lacking := [name for name in overdue if name in bare]:
+                rows += opened.db.fetch(self._among(_KEYS, lacking))[0]
+                changes = opened.changes(rows, removals)
             for kind, key, made_us, detail in operations:
                 found = changes.take(kind, key, made_us, detail, timeout)
                 if kind != BEAT:
@@ -179,15 +154,16 @@ class SqlKeys:
             if kind in READS_VALUE or (detail and detail.if_value)
         }
         bare = {key: None for _, key, _, _ in operations if key not in valued}
-        queries = [self._among(*each) for each in [(_KEYS, valued), (_BARE_KEYS, bare)] if each[1]]
-        is_edit = not _EDITS.isdisjoint(operation[0] for operation in operations)
+        wanted = (_KEYS, valued), (_BARE_KEYS, bare)
+        queries = [self._among(select, keys) for select, keys in wanted if keys]
+        is_edit = not _EDITS.isdisjoint(kind for kind, _, _, _ in operations)
         access = Access.DURABLE_WRITE if is_edit else Access.WRITE
         return self._step(action, access, *queries, self._among(REMOVALS, [*valued, *bare]))
 
     def sweep(self, pace: Pace, claims: bool = False) -> Swept:
         # Most polls find nothing to do, and so needn't queue for the one writer's place.
         sql = f"SELECT {{key}}, look_at, deadline {_FILED} ORDER BY look_at LIMIT 1"
-        glance = self._glance(Query(sql, [self._name] * 3))
+        glance = self._read(Query(sql, [self._name] * 3))
         name, look_at, deadline = next(iter(glance.results[0]), ("", FAR, FAR))
         time, claimed = glance.time, claims and glance.claim_left(name, deadline)
         is_behind = glance.is_due(glance.meta.first_look + _FIRST_LOOK_LAG_MS)
@@ -202,22 +178,23 @@ class SqlKeys:
         """Deal with a batch of the keys that are filed up to `ahead` from the map's time `now`."""
 
         def action(opened: OpenMap) -> Swept:
-            later, rows = map(list, opened.results)
+            later, rows = opened.results
             changes = opened.changes(rows)
-            due = {row[0]: row for row in rows if row[2] <= now and opened.is_due(row[2])}
-            alive = [row for row in rows if row[0] not in due]
+            keys = changes.keys
+            due = {n: k for n, k in keys.items() if k.deadline <= now and opened.is_due(k.deadline)}
+            alive = {name: key for name, key in keys.items() if name not in due}
             opened.file_anew(alive)
-            looks = [*(row[2] for row in alive), *(look_at for (look_at,) in later)]
-            if len(rows) == BATCH or sum(len(row[-1]) for row in rows) >= BATCH_BYTES:
-                looks.append(rows[-1][1])  # there may be more where these came from
+            looks = [*(key.deadline for key in alive.values()), *(look_at for (look_at,) in later)]
+            if len(keys) == BATCH or sum(len(key.value) for key in keys.values()) >= BATCH_BYTES:
+                looks.append(opened.filed_under(next(reversed(keys))))  # there may be more there
             claimed = 0
             if is_plain:
                 for name in due:
                     changes.time_out(name)
             elif due:  # they stay until they are decided
-                name, look_at, deadline, *_ = next(iter(due.values()))
-                looks.append(look_at)
-                claimed = claims and opened.claim(name, deadline, len(due))
+                first = next(iter(due))
+                looks.append(opened.filed_under(first))
+                claimed = claims and opened.claim(first, due[first].deadline, len(due))
             opened.meta.first_look = min(looks, default=FAR)
             wait = opened.wait(min(looks, default=None))
             opened.save(changes, pace, 0 if due else wait)
@@ -231,12 +208,9 @@ class SqlKeys:
         return self._step(action, Access.WRITE, later, rows)
 
     def look(self, keys: Sequence[str], removals: Sequence[str]) -> Found:
-        def action(opened: OpenMap) -> Found:
-            rows = {row[0]: Row(*row) for row in opened.results[0]}
-            return Found(opened.time.summary, rows, dict(opened.results[1]))
-
-        queries = self._among(_ROWS, keys), self._among(REMOVALS, removals)
-        return self._step(action, Access.READ, *queries)
+        opened = self._read(self._among(_ROWS, keys), self._among(REMOVALS, removals))
+        rows = {row.key: row for row in map(Row._make, opened.results[0])}
+        return Found(opened.time.reading, rows, dict(opened.results[1]))
 
     def refresh(
         self, refreshes: Sequence[Refresh], sent_us: int, pace: Pace
@@ -269,4 +243,4 @@ class SqlKeys:
     def tagged(self, tag: str, after: str, limit: int) -> list[str]:
         sql = "SELECT {key} FROM timeoutmap_tag WHERE map = ? AND tag = ? AND key > {given}"
         query = Query(sql + " ORDER BY key LIMIT ?", (self._name, tag, after, limit))
-        return self._step(lambda opened: [key for (key,) in opened.results[0]], Access.READ, query)
+        return [key for (key,) in self._read(query).results[0]]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .. import protocols
-from ..protocols import BATCH, CLAIM_MS, Pace, Swept, Terms, other_terms
+from ..protocols import BATCH, CLAIM_MS, Pace, Summary, Swept, Terms, other_terms
 from . import Query, Transaction
 from .rule import Changes, Key, MapTime, Meta
 
@@ -19,6 +19,7 @@ META = "FROM timeoutmap_map WHERE map BETWEEN ? AND ? ORDER BY map DESC LIMIT 1"
 REMOVALS = "SELECT {key}, made FROM timeoutmap_removal WHERE map = ? "
 
 _HEAD = f"SELECT coalesce(?, {{clock}}), (SELECT meta {META})"
+_NO_ROW = 0, (), ""
 
 
 class OpenMap:
@@ -34,12 +35,19 @@ class OpenMap:
         if terms and not terms.accepts(stored := Terms(self.meta.kind, self.meta.pauses)):
             raise other_terms(name, stored, terms)
         self.time = MapTime(self.meta, wall_us, rounding=int(given_us is None))
-        self._rows: dict[str, Any] = {}  # as they were read: a name, `look_at` and a `Key`
+        # For each key that `changes` was given, what its row has: `look_at`, the marks, the value.
+        self._as_read: dict[str, tuple[int, tuple[int, ...], str]] = {}
 
     def changes(self, rows: Iterable[Any], removals: Iterable[Any] = ()) -> Changes:
-        self._rows = {row[0]: row for row in rows}
-        keys = {name: Key(*row[2:]) for name, row in self._rows.items()}
+        keys = {}
+        for name, look_at, deadline, seen, beat, timeout, born, valued, timed, value in rows:
+            keys[name] = Key(deadline, seen, beat, timeout, born, valued, timed, value)
+            self._as_read[name] = look_at, (timeout, born, valued, timed), value
         return Changes(self.meta, self.time, keys, dict(removals))
+
+    def filed_under(self, name: str) -> int:
+        look_at, _, _ = self._as_read[name]
+        return look_at
 
     def is_due(self, deadline: int) -> bool:
         return self.time.due_at(deadline) <= self.time.now
@@ -50,6 +58,26 @@ class OpenMap:
     def as_swept(self, due: list[str], wait: int | None) -> Swept:
         time = self.time
         return Swept(due, self.meta.last, wait, time.clock_us, time.is_pausing, time.stalls)
+
+    def as_summary(self, overdue: int) -> Summary:
+        meta, time = self.meta, self.time
+        return Summary(
+            terms=Terms(meta.kind, meta.pauses),
+            wall=time.wall,
+            now=time.now,
+            last=meta.last,
+            total=meta.total,
+            live=meta.size - overdue,
+            joins=meta.joins,
+            timeouts=meta.timeouts,
+            removals=meta.removals,
+            stalls=time.stalls,
+            clock_us=time.clock_us,
+            tags=meta.tags,
+            overdue=overdue,
+            horizon=time.stops_at,
+            is_pausing=time.is_pausing,
+        )
 
     def claim_left(self, name: str, deadline: int) -> int:
         """Return for how long the batch that begins with a key is still another's."""
@@ -77,27 +105,32 @@ class OpenMap:
             self._forget_removals()
         db.put("timeoutmap_map", self.name, [[json.dumps(vars(meta))]])
 
-    def file_anew(self, rows: Iterable[Any]) -> None:
-        """File rows that were read under their deadlines."""
-        early = [(row[0], row[2], *row[2:-1]) for row in rows if row[1] < row[2]]
+    def file_anew(self, keys: dict[str, Key]) -> None:
+        """File keys that were read under their deadlines."""
+        early = [
+            (name, k.deadline, k.deadline, k.seen, k.beat, k.timeout, k.born, k.valued, k.timed)
+            for name, k in keys.items()
+            if self.filed_under(name) < k.deadline
+        ]
         self.db.put("timeoutmap_deadline", self.name, early)
 
     def _save_keys(self, changes: Changes) -> None:
         meta, now, slack = self.meta, self.time.now, self.meta.slack
         gone, whole, put_off, values = [], [], [], {}
         for name in changes.changed:
-            key, row = changes.keys.get(name), self._rows.get(name)
-            if (value := key.value if key else "") != (row[-1] if row else ""):
+            key = changes.keys.get(name)
+            old_look_at, old_marks, old_value = self._as_read.get(name) or _NO_ROW
+            if (value := key.value if key else "") != old_value:
                 values[name] = value
             if key is None:
                 gone.append(name)
                 continue
             deadline, marks = key.deadline, (key.timeout, key.born, key.valued, key.timed)
             # A key is filed anew halfway to `look_at`, so no sweep meets one that keeps beating.
-            look_at = row[1] if row and 0 <= deadline - row[1] <= row[1] - now else deadline
+            look_at = old_look_at if 0 <= deadline - old_look_at <= old_look_at - now else deadline
             if deadline - look_at > slack:
                 slack = deadline - look_at
-            if row and look_at == row[1] and marks == tuple(row[5:-1]):
+            if look_at == old_look_at and marks == old_marks:
                 put_off.append((name, deadline, key.seen, key.beat))
             else:
                 whole.append((name, look_at, deadline, key.seen, key.beat, *marks))
@@ -110,7 +143,7 @@ class OpenMap:
 
     def _put_or_delete(self, table: str, texts: dict[str, str]) -> None:
         self._delete(table, [name for name, text in texts.items() if not text])
-        self.db.put(table, self.name, [item for item in texts.items() if item[1]])
+        self.db.put(table, self.name, [(name, text) for name, text in texts.items() if text])
 
     def _delete(self, table: str, keys: list[str]) -> None:
         if keys:
@@ -144,17 +177,18 @@ class OpenMap:
         after = 0
         for limit in 4, 64, BATCH:
             query = Query(f"{sql} ORDER BY last LIMIT {limit}", (self.name, after))
-            yield from (rows := list(self.db.fetch(query)[0]))
+            yield from (rows := self.db.fetch(query)[0])
             if len(rows) < limit:
                 return
-            after = rows[-1][0]
+            after, _, _ = rows[-1]
 
     def _forget_removals(self) -> None:
         meta, span_us = self.meta, protocols.REMEMBERED_MS * 1000
         query = Query(f"{REMOVALS} AND made >= 0 ORDER BY made LIMIT {BATCH + 1}", [self.name])
-        oldest = list(self.db.fetch(query)[0])
-        due = [row for row in oldest[:BATCH] if row[1] + span_us <= self.time.clock_us]
-        self._delete("timeoutmap_removal", [key for key, _ in due])
-        meta.forgotten = max(meta.forgotten, due[-1][1] if due else 0)
+        oldest = self.db.fetch(query)[0]
+        due = {key: made for key, made in oldest[:BATCH] if made + span_us <= self.time.clock_us}
+        self._delete("timeoutmap_removal", list(due))
+        meta.forgotten = max([meta.forgotten, *due.values()])
+        kept = [made for _, made in oldest[len(due) :]]
         # A second later than need be, so that under steady churn they go in batches.
-        meta.forget_at = oldest[len(due)][1] + span_us + 1_000_000 if oldest[len(due) :] else 0
+        meta.forget_at = kept[0] + span_us + 1_000_000 if kept else 0

@@ -96,8 +96,8 @@ class MapTime:
             self._debt = self._debt.after(*pause) if meta.size else Debt()
             self.stalls += meta.size > 0
         self.now = self.wall - self._lost
-        self.summary = StoreTime(self.now, self.wall, self.clock_us, self._forgiven, rounding)
-        self.since, self.due_at = self.summary.since, self.summary.due_at
+        self.reading = StoreTime(self.now, self.wall, self.clock_us, self._forgiven, rounding)
+        self.since, self.due_at = self.reading.since, self.reading.due_at
 
     def wall_of(self, stamp_us: int) -> int:
         return stamp_us // 1000 - self._meta.skew

@@ -6,9 +6,9 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -66,10 +66,12 @@ class SQLiteTransaction:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
-    def fetch(self, *queries: Query) -> list[Iterable[Any]]:
+    def fetch(self, *queries: Query) -> list[list[Any]]:
         return [
-            (partial(select_within, most) if most else select)(self._db, _in_dialect(sql), args)
-            for sql, args, most in queries
+            select_within(self._db, _in_dialect(sql), args, most_bytes)
+            if most_bytes
+            else select(self._db, _in_dialect(sql), args)
+            for sql, args, most_bytes in queries
         ]
 
     def execute(self, query: Query) -> None:

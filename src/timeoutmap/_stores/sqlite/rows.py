@@ -7,7 +7,7 @@ the file's write lock for many seconds. Rows therefore go in long statements, an
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -16,7 +16,7 @@ _MOST_ROWS = 256
 _as_json: dict[str, str] = {}  # each query, in the form that gives its rows as one text
 
 
-def select(db: sqlite3.Connection, sql: str, args: Sequence[object]) -> Iterable[Any]:
+def select(db: sqlite3.Connection, sql: str, args: Sequence[object]) -> list[Any]:
     """Return a query's rows, which may hold only texts, integers and nulls."""
     if sql not in _as_json:
         width = len(db.execute(f"SELECT * FROM ({sql}) LIMIT 0", args).description)
@@ -26,23 +26,21 @@ def select(db: sqlite3.Connection, sql: str, args: Sequence[object]) -> Iterable
     try:
         ((text,),) = db.execute(_as_json[sql], args)
     except sqlite3.DataError:  # they come to more than SQLite's longest text
-        return db.execute(sql, args)
+        return db.execute(sql, args).fetchall()
     return json.loads(f"[{text}]") if text else []
 
 
-def select_within(
-    most_bytes: int, db: sqlite3.Connection, sql: str, args: Sequence[object]
-) -> Iterator[Any]:
-    """Yield a query's rows until their last fields come to `most_bytes`, reading few more."""
-    paged, done, count = f"SELECT * FROM ({sql}) LIMIT ? OFFSET ?", 0, 8
-    while rows := list(select(db, paged, (*args, count, done))):
-        for row in rows:
-            yield row
-            if (most_bytes := most_bytes - len(row[-1])) <= 0:
-                return
-        if len(rows) < count:
-            return
-        done, count = done + count, 4 * count
+def select_within(db: sqlite3.Connection, sql: str, args: Sequence[object], most: int) -> list[Any]:
+    """Return a query's rows until their last fields come to `most` bytes, reading few more."""
+    paged, found, count = f"SELECT * FROM ({sql}) LIMIT ? OFFSET ?", list[Any](), 8
+    while True:
+        for row in (page := select(db, paged, (*args, count, len(found)))):
+            found.append(row)
+            if (most := most - len(row[-1])) <= 0:
+                return found
+        if len(page) < count:
+            return found
+        count *= 4
 
 
 def insert(db: sqlite3.Connection, sql: str, first: str, rows: Sequence[Sequence[Any]]) -> None:
