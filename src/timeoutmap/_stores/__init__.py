@@ -1,7 +1,6 @@
 """SQLite, Redis and PostgreSQL behind two small protocols: keys with a log, and records."""
 
 import re
-from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 from .._core.errors import InvalidType, InvalidValue
@@ -57,22 +56,20 @@ def open_store(store: object, create: bool = True) -> Store:
         raise InvalidValue(
             f"the scheme {given!r} is unknown; store must be a URL such as {_EXAMPLES}"
         )
-    return _import_opener(scheme)(f"{scheme}://{rest}", create)
+    return _open_url(scheme, f"{scheme}://{rest}", create)
 
 
-def _import_opener(scheme: str) -> Callable[[str, bool], Store]:
+def _open_url(scheme: str, url: str, create: bool) -> Store:
     # A store's driver is optional and slow to import, so it is imported on first use. These are
     # plain statements because a freezer such as PyInstaller can't follow a computed module name.
-    kind = {"sqlite": "sqlite", "postgresql": "postgres"}.get(scheme, "redis")
-    if kind == "sqlite":
+    if scheme == "sqlite":
         from .sqlite import from_url as open_sqlite
 
-        return open_sqlite
-    with needs_extra(kind):
-        if kind == "redis":
-            from .redis import from_url as open_redis
-
-            return open_redis
-        from .postgres import from_url as open_postgres
-
-        return open_postgres
+        return open_sqlite(url, create)
+    if scheme == "postgresql":
+        with needs_extra("postgres"):
+            from .postgres import from_url as open_postgres
+        return open_postgres(url, create)
+    with needs_extra("redis"):
+        from .redis import from_url as open_redis
+    return open_redis(url, create)

@@ -315,6 +315,7 @@ class StoreLink:
             is_running = self.is_started and not (self._stopped or self.outage.probe_at)
             if is_running and self._has_thread and monotonic() >= self._round_at:
                 self._round_at = self._round() + monotonic()
+                # After a failed round, no `wake` brings the next one forward.
                 self._not_before = self._round_at if self.outage.is_logged else 0
         finally:
             self._leave(me)

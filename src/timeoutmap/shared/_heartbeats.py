@@ -36,6 +36,9 @@ class Beat(NamedTuple):
 Beats: TypeAlias = int | list[Beat]
 """One key's heartbeats, in order. The usual one, which says nothing else, is only its time."""
 
+_Sending: TypeAlias = list[tuple[Any, Any]]
+"""A batch, in order. Each item is a key with its `Beats`, or a `Request` with `None`."""
+
 
 def _joined(old: Beat, new: Beat) -> Beat | None:
     """Return one heartbeat that does what these two do, if there is one."""
@@ -93,12 +96,12 @@ class Heartbeats:
         self._restamped = {key: ns for key, ns in self._restamped.items() if ns > long_ago_ns}
         return self._steps.sweep()
 
-    def deliver(self, batch: list[tuple[Any, Any]]) -> None:
-        if batch[0][1] is None and all(w is None and slot.kind == GET for slot, w in batch):
+    def deliver(self, batch: _Sending) -> None:
+        if all(write is None and slot.kind == GET for slot, write in batch):
             self._look_up([request for request, _ in batch])
             batch.clear()
             return
-        began_ns, no_room = self._steps.clock.read(), list[tuple[Any, Any]]()
+        began_ns, no_room = self._steps.clock.read(), _Sending()
         try:
             while batch:
                 no_room += self._apply(batch, began_ns)
@@ -109,7 +112,7 @@ class Heartbeats:
 
     hurry = deliver
 
-    def _apply(self, batch: list[tuple[Any, Any]], began_ns: int) -> list[tuple[Any, Any]]:
+    def _apply(self, batch: _Sending, began_ns: int) -> _Sending:
         """Send a batch once, and leave in it what must go again. Return what found no room."""
         steps, slots = self._steps, list[Any]()
         applied = steps.until_in_time(
@@ -126,9 +129,7 @@ class Heartbeats:
         batch[:] = self._restamp(batch, overtaken, began_ns) if overtaken else ()
         return no_room
 
-    def _restamp(
-        self, batch: list[tuple[Any, Any]], overtaken: set[Request], began_ns: int
-    ) -> list[tuple[Any, Any]]:
+    def _restamp(self, batch: _Sending, overtaken: set[Request], began_ns: int) -> _Sending:
         """Return the overtaken calls whose callers wait, and the later writes of their keys."""
         now_ns, keys, again = self._steps.clock.read(), set[str](), []
         for slot, write in batch:
@@ -156,7 +157,7 @@ class Heartbeats:
         for request in requests:
             request.answer, request.is_answered = present.get(request.key), True
 
-    def _stamp(self, batch: list[tuple[Any, Any]], slots: list[Any]) -> list[Operation]:
+    def _stamp(self, batch: _Sending, slots: list[Any]) -> list[Operation]:
         """Return a batch's operations, and note in `slots` which each has come from."""
         as_made, operations = self._steps.clock.stamper(), list[Operation]()
         stamp, restamped = as_made, self._restamped
@@ -183,7 +184,7 @@ class Heartbeats:
             slots.append(slot)
         return operations
 
-    def _left_over(self, batch: list[tuple[Any, Any]], refused: set[Any]) -> list[tuple[Any, Any]]:
+    def _left_over(self, batch: _Sending, refused: set[Any]) -> _Sending:
         """Return the writes that must wait for room, and fail the requests among them."""
         left = []
         for slot, write in batch if refused else ():
@@ -193,5 +194,5 @@ class Heartbeats:
                 left.append((slot, write))
             elif write is None and slot.kind in (REMOVE, FORGET):
                 # Their stamps alone might not tell this removal from a heartbeat just before it.
-                left = [item for item in left if slot.kind == REMOVE and item[0] != slot.key]
+                left = [(key, w) for key, w in left if slot.kind == REMOVE and key != slot.key]
         return left

@@ -107,10 +107,10 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
             store,
             name,
             Terms("map", one_of("pauses", pauses, ("forgive", "count"))),
-            timeout_ns,
-            timeout_ns,
-            max_keys,
-            partial(Heartbeats, timeout_ms=milliseconds(timeout_ns)),
+            timeout_ns=timeout_ns,
+            shortest_ns=timeout_ns,
+            max_keys=max_keys,
+            make_writes=partial(Heartbeats, timeout_ms=milliseconds(timeout_ns)),
         )
         self._outbox, self._read_clock = stored.outbox, stored.steps.clock.read
         self._log = MapLog(runtime, stored, lease_seconds, retry)
@@ -283,19 +283,12 @@ class SharedTimeoutMap(ExpiringMapping[K, V]):
 
     def stats(self) -> Stats:
         """Return the store's counts, with this process's `backlog` and `callback_errors`."""
-        found, delivery = self._stored.ask(self._stored.keys.summary), self._runtime.delivery
+        found = self._stored.ask(self._stored.keys.summary)
+        backlog, errors = self._runtime.delivery.backlog, self._runtime.caller.errors
         if found is None:
-            return Stats(0, 0, 0, 0, delivery.backlog, self._runtime.caller.errors, 0)
-        keys, joins, timeouts, removals = found.live, found.joins, found.timeouts, found.removals
-        return Stats(
-            keys,
-            joins,
-            timeouts,
-            removals,
-            delivery.backlog,
-            self._runtime.caller.errors,
-            found.stalls,
-        )
+            return Stats(0, 0, 0, 0, backlog, errors, 0)
+        counts = found.live, found.joins, found.timeouts, found.removals
+        return Stats(*counts, backlog, errors, found.stalls)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._stored.name!r} in {self._stored.link.store.label}>"

@@ -91,8 +91,15 @@ class Outbox(Generic[W]):
     def count_unsent(self) -> int:
         """Count the writes that wait or are on their way. Merged ones count once."""
         with self._lock:
-            segments, count = (*self._sending, *self._closed, self._open), self._writes.count
-            return sum(1 if w is None else count(w) for each in segments for w in each.values())
+            return self._count([*self._sending, *self._closed, self._open])
+
+    def _count(self, segments: list[dict[Any, Any]]) -> int:
+        """Requests are left out if their callers wait, and so will hear of a failure."""
+        return sum(
+            not slot.is_awaited if write is None else self._writes.count(write)
+            for segment in segments
+            for slot, write in segment.items()
+        )
 
     def is_in_use(self) -> bool:
         """Return whether the caller, a finalizer or a signal handler, has interrupted a change."""
@@ -116,7 +123,7 @@ class Outbox(Generic[W]):
 
     def ask(self, request: Request) -> None:
         with self._lock:
-            if self._open:
+            if self._open:  # requests have segments of their own, so nothing merges across one
                 self._closed += self._open, {}
                 self._open, self._held = {}, self._held + len(self._open)
             elif not self._closed:
@@ -192,10 +199,8 @@ class Outbox(Generic[W]):
             if self._first and not is_nested:
                 return False
             if self._open or self._closed:
-                self._sending, self._held = (
-                    [*self._closed, self._open],
-                    self._held + len(self._open),
-                )
+                self._sending = [*self._closed, self._open]
+                self._held += len(self._open)
                 self._open, self._closed = {}, []
                 self._lag.note_send()
             return True
@@ -225,23 +230,17 @@ class Outbox(Generic[W]):
             self._lag.note_sent()
             if any(write is not None for _, write in unsent):
                 self._lag.note_write(since_ns)
-            if not (unsent or error or self._open or self._closed):
-                self._held = 0
+            if not (unsent or error):
+                self._held = self._count(self._closed)
                 return
-            if unsent or error:
-                newer = [item for each in (*self._closed, self._open) for item in each.items()]
-                self._open, self._closed = {}, []
-                for slot, write in (*unsent, *newer):
-                    if isinstance(slot, str):
-                        waiting = self._open
-                        waiting[slot] = (
-                            self._writes.merge(waiting[slot], write) if slot in waiting else write
-                        )
-                    elif error and slot.is_awaited:
-                        slot.error = error
-                    elif not slot.error:
-                        self.ask(slot)
-            counts = (self._writes.count(w) for each in self._closed for w in each.values() if w)
-            self._held = sum(counts)
-            if unsent or error:
-                self._held += sum(map(self._writes.count, self._open.values())) - len(self._open)
+            newer = [item for each in (*self._closed, self._open) for item in each.items()]
+            self._open, self._closed = {}, []
+            for slot, write in (*unsent, *newer):
+                if isinstance(slot, str):
+                    older = self._open.get(slot)
+                    self._open[slot] = write if older is None else self._writes.merge(older, write)
+                elif error and slot.is_awaited:
+                    slot.error = error
+                elif not slot.error:
+                    self.ask(slot)
+            self._held = self.count_unsent() - len(self._open)

@@ -155,8 +155,7 @@ class StoreSource:
 
     def before_move(self, span_ns: int) -> None:
         def poll_throughout() -> None:
-            if self._stored.terms.pauses != "count" or not self._stored.terms.insists:
-                self._stored.steps.run_on(span_ns)
+            self._stored.steps.run_on(span_ns)
             self._feed.groups.hold_through(span_ns)
 
         if not (self._runtime.closed or self._stored.is_nested()):
@@ -188,9 +187,7 @@ class StoreSource:
             return self._wind_down()
         stored = self._stored
         # A write on an idle link goes at once, and those that follow it gather for a moment.
-        if stored.outbox and (
-            self._seconds() >= self._next_send or self._seconds() >= self._next_poll
-        ):
+        if stored.outbox and self._seconds() >= min(self._next_send, self._next_poll):
             self._next_send = self._seconds() + self._link.store.gather_seconds
             stored.send()
         if self._seconds() >= self._next_poll:

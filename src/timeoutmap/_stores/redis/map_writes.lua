@@ -1,7 +1,7 @@
--- The steps of a map that write. This follows map_saving.lua. The rule is that of
--- sql/rule.py, which explains it.
--- A key's field in SEEN is "newest beat seen", where `newest` is the later of the
--- other two, as a stamp; format 1 had only `seen`. Its field in MARKS is "born valued timed".
+-- The steps of a map that write. This follows map_saving.lua. The rule is that of sql/rule.py,
+-- which explains it, and the operations' letters are those of protocols.py.
+-- A key's field in SEEN is "newest beat seen", where `newest` is the later of the other two, as a
+-- stamp; format 1 had only `seen`. Its field in MARKS is "born valued timed".
 
 -- The keys that a step is about, by name, or false for an absent one. Writing a number out costs
 -- more than all else that a heartbeat needs, so a key's numbers stay text.

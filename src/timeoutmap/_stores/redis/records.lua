@@ -1,7 +1,7 @@
 -- The atomic steps of a set of records on Redis: see `Records` in protocols.py.
 -- RECORDS maps an id to "version, wake, task, body", separated by tabs. WAKES holds "task, id" for
 -- each record that has a wake time, with that as its score. TASKS holds "task, wake, id" for the same
--- records, in the order of that text: see find_due. Ids and tasks are JSON strings, so they hold no tab.
+-- records, in the order of that text: see `by_task`. Ids and tasks are JSON strings, so they hold no tab.
 
 local META, RECORDS, WAKES, TASKS = unpack(KEYS)
 local call = redis.call

@@ -36,7 +36,6 @@ _WRITES = {
     **dict.fromkeys(["probe", "apply", "sweep"], ("map", "map_saving", "map_writes")),
     **dict.fromkeys(["refresh", "revise"], ("map", "map_saving", "state_writes")),
 }
-_TAGS_AT = -4  # in the reply to `summary`
 _BURST_KEYS, _BURST_US = 16, 250
 
 
@@ -80,9 +79,9 @@ def _in_parts(operations: Sequence[Operation]) -> Iterator[str]:
 
 class RedisKeys:
     def __init__(self, server: Server, name: str, terms: Terms | None, clock: Clock | None) -> None:
-        self._clock = clock
+        self._server, self._name, self._clock = server, name, clock
         kind, pauses, insists = terms or Terms("", "forgive", insists=False)
-        self._server, self._name, self._terms = server, name, (kind, pauses + "?" * (not insists))
+        self._terms = kind, pauses if insists else f"{pauses}?"  # as map.lua reads them
         self._keys = key_names("keys", name, "meta", "due", "seen", "own", "values", "log")
         self._keys += key_names("keys", name, "marks", "removals", "tags")
         self._writer_pid = self._serial = 0
@@ -107,9 +106,9 @@ class RedisKeys:
     def summary(self) -> Summary | None:
         if not (reply := self._read("summary")):
             return None
-        reply[_TAGS_AT] = dict(reply[_TAGS_AT])
-        reply[-1] = bool(reply[-1])
-        return Summary(Terms(*reply[:2]), *reply[2:])
+        kind, pauses, *fields = reply
+        found = Summary(Terms(kind, pauses), *fields)  # Lua has sent pairs, and a number for a bool
+        return found._replace(tags=dict(found.tags), is_pausing=bool(found.is_pausing))
 
     def get(self, keys: Sequence[str]) -> tuple[int, int, list[Row]]:
         now, wall, text = self._read("get", "\n".join(keys)).split(" ", 2)
