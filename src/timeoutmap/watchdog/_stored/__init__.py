@@ -39,10 +39,7 @@ class StoredWatchdog:
     def __init__(self, options: Options, name: str = "") -> None:
         self.options = options  # the store's, once we have seen them
         self._name = name
-        self._ran_on: Common | None = None  # what the last run for the feed found
-        self._has_own_feed = bool(options.feed_timeout)
-        self._may_have_feed = True  # until the store says otherwise
-        self._bases: set[str] = set()  # those that are current, as of the last change we have seen
+        self._bases: set[str] = set()  # those that are current, or none until we have seen the feed
         self._last_look: tuple[object, Any] = None, None  # its rows, and `shared_in` of them
         self._lost: dict[str, Known] = {}  # the keys that have yet to be restored
         self.longest_ns = 0  # our own options may only be standing in for the store's
@@ -51,8 +48,8 @@ class StoredWatchdog:
         return input
 
     def accept(self, key: str, input: Input, made_ns: int) -> Input | None:
-        has_feed = self._has_own_feed or self._may_have_feed
-        return HEARTBEAT if has_feed and input[0] is WatchChange.heartbeat else None
+        may_have_feed = self.options.feed_timeout or not self._bases
+        return HEARTBEAT if may_have_feed and input[0] is WatchChange.heartbeat else None
 
     def timers(self, key: str, known: Known | None, input: Input) -> list[Timer] | None:
         if known and input[0] is WatchChange.heartbeat and known.state.startswith(_PLAIN):
@@ -75,7 +72,6 @@ class StoredWatchdog:
     def run(self, case: Case) -> Update:
         lost = self._lost[case.key].state if case.key in self._lost else ""
         if case.key == FEED_KEY:
-            self._ran_on = layout.decode_common(case.known.state)
             return run_feed(case, self.options, lost)
         for _, (call, *details) in case.inputs:
             if call is WatchChange.expect:
@@ -129,8 +125,9 @@ class StoredWatchdog:
     def note_stored(self, key: str, head: str) -> None:
         self._lost.pop(key, None)
         if key == FEED_KEY and (common := layout.decode_common(Known(head).state)):
-            self.options, before = common.options, self._ran_on or common
-            if changes := say_changes(before.options, common.options):
+            # The run was decided on the copy's head, which is where our options are from.
+            before, self.options = self.options, common.options
+            if changes := say_changes(before, self.options):
                 log.warning("The watchdog %r has changed: %s", self._name, changes)
 
     def tag(self, state: str) -> str:
@@ -165,7 +162,7 @@ class StoredWatchdog:
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
         if (common := layout.decode_common(keys.get(FEED_KEY, Known()).state)) is None:
             return ()
-        self.options, self._may_have_feed = common.options, bool(common.options.feed_timeout)
+        self.options = common.options
         self.longest_ns = max(self.longest_ns, common.options.timeout)
         # Each process that starts changes the feed's head, and so does each reminder. Only a
         # change of the bases is worth a search of all keys.

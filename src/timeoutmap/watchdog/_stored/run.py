@@ -32,25 +32,30 @@ def overtakers(call: Any) -> tuple[str, ...]:
     return (FORGOTTEN, STAMPED[call]) if call in STAMPED else (FORGOTTEN,)
 
 
-def _is_overtaken(case: Case, made_us: int, call: Any) -> bool:
-    stamps = case.removals
-    return bool(stamps) and any(made_us < stamps.get(name, 0) for name in overtakers(call))
+def _sift(case: Case, inputs: list[Stamped]) -> tuple[list[Stamped], dict[str, int]]:
+    """Return the calls that no later one has overtaken, and the stamps that they leave."""
+    calls, stamps = [], {}
+    for each in inputs:
+        call = each.input[0]
+        if all(each.made_us >= case.removals.get(name, 0) for name in overtakers(call)):
+            calls.append(each)
+            if call in STAMPED:
+                stamps[STAMPED[call]] = each.made_us
+    return calls, stamps
 
 
 def run_key(case: Case, common: Common, times: StoreTimes, lost: str) -> Update:
     """`lost` is the key's state from before a loss of data, if it has yet to be restored."""
-    state, removals = case.known.state, {}
+    state = case.known.state
     watch = layout.decode(state) if state else None
-    inputs, events = _load(case, watch, times), list[Any]()
+    calls, removals = _sift(case, _load(case, watch, times))
+    events: list[Any] = []
     if lost:
         with suppress(*UNREADABLE):
             watch, events = _restore_key(case, watch, layout.decode(lost), times)
     change = WatchChange(case.key, watch, common.options, common.feed, times, times.now)
-    for made_us, input in inputs:
-        if not _is_overtaken(case, made_us, input[0]):
-            change.take(input, *times.when(made_us))
-            if name := STAMPED.get(input[0]):
-                removals[name] = made_us
+    for made_us, input in calls:
+        change.take(input, *times.when(made_us))
     change.finish()
     items = [layout.encode_event(event) for event in (*events, *change.events)]
     if not change.is_watched:
@@ -65,7 +70,7 @@ def run_feed(case: Case, own: Options, lost: str) -> Update:
     """`own` are the options to store if there are none, and neither `lost` nor an input has any."""
     times, common = StoreTimes(case.time), layout.decode_common(case.known.state)
     inputs = _load(case, common.feed.watch, times) if common else case.inputs
-    events, calls, removals = [], [], {}
+    events, calls = [], []
     if old := layout.decode_common(lost):
         # Each option goes in again with the stamp that it had, so that a later change stands.
         stamped = zip(old.declared_us, old.options._asdict().items(), strict=True)
@@ -77,13 +82,12 @@ def run_feed(case: Case, own: Options, lost: str) -> Update:
         else:
             _restore_snooze(case, common.feed.watch, old.feed.watch, times)
     common = common or Common.undeclared(own, new_feed(times.now, times.wall_now))
+    inputs, removals = _sift(case, inputs)
     for made_us, input in inputs:
         if input[0] == DECLARE:
             events += _declare(common, input[1], made_us, times)
-        elif not _is_overtaken(case, made_us, input[0]):
+        else:
             calls.append((input, *times.when(made_us)))
-            if name := STAMPED.get(input[0]):
-                removals[name] = made_us
     events += step_feed(common.feed, common.options, times, times.now, calls)
     items = [layout.encode_event(event) for event in events]
     state = layout.encode_common(common)
