@@ -45,6 +45,26 @@ def test_calls_that_are_sent_together_end_as_in_memory(
             mirror.check(local, ROOMS)
 
 
+def test_timers_fire_as_in_memory(store, manual_clock, stack):
+    timers = {"timeout": 30.3, "away_after": 20.7, "typing_for": 6.1, "remember": 50.4}
+    local, *chats = (
+        stack.enter_context(Presence(store=url, clock=manual_clock, **timers))
+        for url in (None, store, store)
+    )
+    dice, expected, heard = random.Random(0), [], []
+    for chat, events in (local, expected), (chats[0], heard):
+        chat.subscribe(events.append)
+        chat.on_timeout(events.append)
+    for _ in range(80):
+        name, *args = random_call(dice, USERS[:1], DEVICES)
+        for chat in local, dice.choice(chats):
+            getattr(chat, name)(*args)
+        manual_clock.advance(dice.choice([0.011, 0.011, 1, 4, 13, 40]))
+        assert state_of(chats[1], USERS) == state_of(local, USERS)
+        assert chats[1].contacts(USERS) == local.contacts(USERS)
+        assert sorted(heard, key=repr) == sorted(expected, key=repr)
+
+
 def test_merged_heartbeats_leave_no_unnamed_device(open_chat, sqlite_url):
     chat = open_chat(sqlite_url)
     for user in range(50):

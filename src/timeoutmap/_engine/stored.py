@@ -34,6 +34,7 @@ class StoredRunner(Generic[V]):
         timeout_ns: A heartbeat that waits this long in the outbox would cost a false alarm.
         shortest_ns: The rule's shortest timer, which sets the pace of the polls.
         first: An input for the rule's shared key, which the constructor sends if it can.
+        known_at: For a rule whose lines a group can't decode against the copy, which is ahead.
         restate: Returns a note with what stands for a key, if anything, for groups that catch up.
     """
 

@@ -17,8 +17,8 @@ class PresenceRule:
 
     __slots__ = ("_timeout_ns", "_timing", "_wall_ns", "longest_ns", "shortest_ns")
 
-    signs_of_life = frozenset(SIGNS_OF_LIFE)
-    beginnings = frozenset({*SIGNS_OF_LIFE, Transition.set_info})
+    signs_of_life = SIGNS_OF_LIFE
+    beginnings = SIGNS_OF_LIFE | {Transition.set_info}
 
     def __init__(self, timing_ns: Timing, timeline: Timeline) -> None:
         self._timing, self._timeout_ns, self._wall_ns = timing_ns, timing_ns.timeout, timeline.wall
@@ -60,17 +60,12 @@ class PresenceRule:
         change = Transition(key, state, self._timing, self._wall_ns)
         change.now = now
         change.mend()
-        return history(key, state)
-
-
-def history(user: Hashable, person: Person) -> list[Any]:
-    """Return the events that lead from nothing to a person's state."""
-    events: list[Any] = [InfoChanged(user, json.loads(person.info))] if person.info else []
-    if person.devices:
-        events.append(StatusChanged(user, person.status, Status.OFFLINE))
-        events += (MemberJoined(room, user, status=person.status) for room in person.rooms)
-        events += (TypingStarted(room, user) for room in person.typing)
-    return events
+        events: list[Any] = [InfoChanged(key, json.loads(state.info))] if state.info else []
+        if state.devices:
+            events.append(StatusChanged(key, state.status, Status.OFFLINE))
+            events += (MemberJoined(room, key, status=state.status) for room in state.rooms)
+            events += (TypingStarted(room, key) for room in state.typing)
+        return events
 
 
 def connected_devices(person: Person | None) -> set[Any]:

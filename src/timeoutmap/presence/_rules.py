@@ -273,10 +273,8 @@ class Transition:
         if not (devices := set(person.devices)):
             self._clear()
             return
-        person.devices, person.typing = (
-            Timers(person.devices.items()),
-            Timers(person.typing.items()),
-        )
+        person.devices = Timers(person.devices.items())  # afresh, since a heap may be half changed
+        person.typing = Timers(person.typing.items())
         holders = devices | {None}
         rooms = {room: holders.intersection(old) for room, old in person.rooms.items()}
         person.rooms = {room: left for room, left in rooms.items() if left}
@@ -353,7 +351,9 @@ class Transition:
             person.status = status
 
 
-SIGNS_OF_LIFE = Transition.heartbeat, Transition.activity, Transition.join, Transition.typing
+SIGNS_OF_LIFE = frozenset(
+    {Transition.heartbeat, Transition.activity, Transition.join, Transition.typing}
+)
 
 
 def _is_same(one: str, other: str) -> bool:

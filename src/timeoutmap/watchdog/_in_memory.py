@@ -40,14 +40,13 @@ class WatchdogRule:
         if input:
             change.take(input, now, self._timeline.wall(now))
         change.finish()
-        events, affected = change.events, []
-        if not change.is_watched:
-            self._held.discard(key)
-            return _outcome(key, None, events, now)
-        if (watch := change.watch).is_held:
+        watch, events, affected = change.watch, change.events, []
+        if change.is_watched and watch.is_held:
             self._held.add(key)
         else:
             self._held.discard(key)
+        if not change.is_watched:
+            return _outcome(key, None, events, now)
         # The feed comes second. Its return releases the alarms that it held, and the key that
         # has just been heard mustn't be among them.
         is_heard = input and input[0] is WatchChange.heartbeat
@@ -81,11 +80,8 @@ class WatchdogRule:
             state.heard, state.seen = now, seen_at
         else:
             return False
-        if (
-            kind == LEARNING
-            and (gaps := state.gaps)
-            and self._timeline.paused_at < heard >= self._restored_at
-        ):
+        gaps = state.gaps
+        if kind == LEARNING and gaps and self._timeline.paused_at < heard >= self._restored_at:
             before = gaps.learnt
             gaps.learn(now - heard, self._timeout)
             if not before and gaps.learnt:

@@ -52,10 +52,11 @@ class WatchChange:
         """Take one of the calls below, with its arguments."""
         self._at, self._at_wall = at, at_wall
         # On a store the feed's return is taken first, even if this very call has brought it about.
-        outages = self._feed.outages if self._feed else ()
-        self._catch_up(
-            at, outages[-1][0] if outages and at <= outages[-1][1] else self._feed_lost_at
-        )
+        # For a call from before that return, the feed is still lost.
+        feed, lost_at = self._feed, self._feed_lost_at
+        if feed and at <= feed.restored_at:
+            lost_at, _ = feed.outages[-1]
+        self._catch_up(at, lost_at)
         input[0](self, *input[1:])
 
     def finish(self) -> None:
@@ -74,12 +75,13 @@ class WatchChange:
             at, seen = min(self._times.moment(seen_at, self._now), at), seen_at
         if at < watch.failed or self._was_heard_after(at, seen):
             return
+        # A heartbeat ends only the runs that began before it.
         starts = tuple(start for start in watch.starts if start.is_after(at, seen))
         may_be_early = self._may_be_early(seen, ends_run=starts != watch.starts)
         silence = self._now - self._silent_from(at, seen, may_be_early)
         is_first_and_dated = watch.seen is None and seen_at is not None
         if silence >= self._timeout and (watch.shown is DOWN or is_first_and_dated):
-            return
+            return  # it would bring the key up only for it to go down again
         if watch.health is DOWN and starts and self._now >= starts[0].moment + self._allowed:
             return  # it was made before the run that hangs
         self._learn(at)
@@ -88,7 +90,7 @@ class WatchChange:
         watch.may_be_early = may_be_early
         self._set_starts(starts)
         if watch.health is LATE and 0 < self._late_after <= silence:
-            watch.reason = None
+            watch.reason = None  # it is so old that the key stays late
         else:
             self._come_up(silent_since)
 
@@ -165,14 +167,14 @@ class WatchChange:
 
     def describe(self) -> Watched[Any]:
         watch, slots = self.watch, self.watch.settings.slots
-        start = NEVER if watch.shown is DOWN else self._start()
+        origin = NEVER if watch.shown is DOWN else self._origin()
         return Watched(
             self.key,
             watch.shown,
             to_datetime(watch.since),
             last_seen(watch),
             self._timeout / SECOND_NS,
-            None if start == NEVER else self._date(start + self._allowed),
+            None if origin == NEVER else self._date(origin + self._allowed),
             self._date(self._snoozed) if self._snoozed > self._now else None,
             reason=watch.reason,
             started=_started(watch),
@@ -186,7 +188,8 @@ class WatchChange:
         if not self.is_watched or until < self._snoozed:
             return
         if watch.health is DOWN:
-            if (every := self._options.remind_every) and (first := self._reminder_time()) <= until:
+            every = self._options.remind_every
+            if every and (first := max(watch.alarmed + every, self._snoozed)) <= until:
                 watch.alarmed = until - (until - first) % every  # those that were missed give one
                 watch.reminder += 1
                 self.events.append(standing_event(self.key, watch))
@@ -222,37 +225,31 @@ class WatchChange:
 
     def _alarm_times(self, snoozed: int) -> tuple[int, int]:
         """Return the moments at which silence is to make the key late, and down."""
-        if (start := self._start()) == NEVER:
+        if (origin := self._origin()) == NEVER:
             return NEVER, NEVER
-        if (down_at := start + self._allowed) <= snoozed:
+        if (down_at := origin + self._allowed) <= snoozed:
             return NEVER, snoozed
         if not self._late_after or self.watch.health is LATE:
             return NEVER, down_at
-        return max(start + self._late_after, snoozed), down_at
+        return max(origin + self._late_after, snoozed), down_at
 
-    def _reminder_time(self) -> int:
-        """A key that was found down late is reminded of no sooner than the next regular time."""
-        return max(self.watch.alarmed + self._options.remind_every, self._snoozed)
-
-    def _start(self) -> int:
+    def _origin(self) -> int:
         """Return the moment from which the present silence, or the run, counts."""
         watch = self.watch
         if watch.starts:
-            start = watch.starts[0].moment
+            origin = watch.starts[0].moment
         else:
-            start = self._silent_from(watch.heard, watch.seen, watch.may_be_early)
-        if not (self._feed and self._feed.outages):
-            return start
+            origin = self._silent_from(watch.heard, watch.seen, watch.may_be_early)
         # Only the first outage gives grace, or a feed that keeps failing would hide a dead key.
-        for lost, restored in self._feed.outages_after(start):
-            if max(start + self._allowed, self._snoozed) < lost:
+        for lost, restored in self._feed.outages_after(origin) if self._feed else ():
+            if max(origin + self._allowed, self._snoozed) < lost:
                 break
             if watch.starts or watch.seen is None or watch.heard <= lost:
                 return restored
             # The heartbeat is dated within the outage, as when a broker hands over its queue.
             # The key's later heartbeats may be just behind it.
-            start = restored
-        return start
+            origin = restored
+        return origin
 
     def _silent_from(self, heard: int, seen: int | None, may_be_early: bool) -> int:
         if (slots := self.watch.settings.slots) is None:
@@ -265,8 +262,8 @@ class WatchChange:
     def _awaited(
         self, slots: Slots, heard: int, seen: int | None, may_be_early: bool
     ) -> int | None:
-        origin = self.watch.rescheduled or self.watch.began
-        return slots.awaited(seen and self._corrected(seen, heard), may_be_early, origin)
+        scheduled = self.watch.rescheduled or self.watch.began
+        return slots.awaited(seen and self._corrected(seen, heard), may_be_early, scheduled)
 
     def _corrected(self, wall: int, moment: int) -> int:
         """Return the wall time that was noted for a moment, less any step back of the clock since.
@@ -366,12 +363,7 @@ class WatchChange:
 
     def _heartbeat_kind(self) -> int:
         watch = self.watch
-        if (
-            watch.health is not UP
-            or watch.settings.slots
-            or watch.starts
-            or watch.reason is not None
-        ):
+        if watch.shown is not UP or watch.health is not UP or watch.settings.slots or watch.starts:
             return CAREFUL
         if not self._learns:
             return PLAIN

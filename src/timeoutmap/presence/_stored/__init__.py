@@ -19,9 +19,9 @@ from .healing import Healer
 from .layout import IDLE, INFO, Head, Note, device_name, removal_of, stored_device_name, typing_name
 from .update import REPLAY, Edits, Intake, device_in, is_sign
 
-_BIG = 64  # parts
+_BIG = 64  # a person with more parts than this is kept from one run to the next
 _MOST_KEPT = 1000
-_DEVICES_ASKED = 8
+_DEVICES_ASKED = 8  # for the last heartbeat of a user who becomes idle
 
 
 def encode_name(name: Hashable) -> str | None:
@@ -32,8 +32,8 @@ class StoredPresence:
     """An input is a method of `Transition` and its arguments, with rooms and devices encoded."""
 
     key_name, shared_key = "user", ""
-    signs_of_life = frozenset(SIGNS_OF_LIFE)
-    beginnings = frozenset({*SIGNS_OF_LIFE, Transition.set_info} - {Transition.heartbeat})
+    signs_of_life = SIGNS_OF_LIFE
+    beginnings = (SIGNS_OF_LIFE | {Transition.set_info}) - {Transition.heartbeat}
     commuting = frozenset({Transition.heartbeat, Transition.activity, Transition.typing})
 
     def __init__(self, timing_ns: Timing, read_clock: Callable[[], int]) -> None:
@@ -53,9 +53,6 @@ class StoredPresence:
         if call is Transition.disconnect:
             return call, encode_name(input[1]), input[2] and milliseconds(input[2])
         return input if call is Transition.set_info else (call, *map(encode_name, input[1:]))
-
-    def describe(self, keys: dict[str, Any], store: Keys, copy: dict[str, Known]) -> dict[Any, Any]:
-        return dict(zip(keys.values(), read_contacts(list(keys), store, copy), strict=True))
 
     def timers(self, key: str, known: Known | None, input: Input) -> list[tuple[str, int]] | None:
         call, timing = input[0], self._timing
@@ -173,32 +170,29 @@ class StoredPresence:
     def upgrade(self, text: str) -> Update:
         return layout.from_format_1(text, self._timing.away_after, self._timing.remember)
 
-
-# Reads.
+    def describe(self, keys: dict[str, Any], store: Keys, copy: dict[str, Known]) -> dict[Any, Any]:
+        parts = [
+            user + SEPARATOR + name
+            for user in keys
+            for name in (INFO, IDLE, *layout.devices_in(copy.get(user)))
+        ]
+        rows = store.look([*keys, *parts], []).rows
+        seen: dict[str, int] = {}  # a heartbeat changes only a part, so the head's time may be old
+        for row_key, row in rows.items():
+            user, _, name = row_key.partition(SEPARATOR)
+            if name[:1] in (layout.DEVICE, IDLE):
+                seen[user] = max(seen.get(user, 0), row.seen)
+        contacts = {}
+        for user, key in keys.items():
+            own, info_row = rows.get(user), rows.get(user + SEPARATOR + INFO)
+            head = layout.head_in(own.value if own else "")
+            seen_ms = max(seen.get(user, 0), head.seen or 0)
+            last_seen = to_datetime(seen_ms * MILLISECOND_NS) if seen_ms else None
+            text = layout.split_value(info_row.value)[1] if info_row else ""
+            info = json.loads(text) if text else None
+            contacts[key] = Contact(Status(head.status), last_seen, info)
+        return contacts
 
 
 def devices_of(known: Known | None) -> set[Any]:
     return {each and decode_key(each) for each in map(layout.device_of, layout.devices_in(known))}
-
-
-def read_contacts(users: list[str], keys: Keys, copy: dict[str, Known]) -> list[Contact]:
-    parts = [
-        user + SEPARATOR + name
-        for user in users
-        for name in (INFO, IDLE, *layout.devices_in(copy.get(user)))
-    ]
-    found = keys.look(users + parts, [])
-    seen: dict[str, int] = {}
-    for key, row in found.rows.items():
-        user, _, name = key.partition(SEPARATOR)
-        if name[:1] in (layout.DEVICE, IDLE):
-            seen[user] = max(seen.get(user, 0), row.seen)
-    contacts = []
-    for user in users:
-        own, info = found.rows.get(user), found.rows.get(user + SEPARATOR + INFO)
-        head = layout.head_in(own.value if own else "")
-        seen_ms = max(seen.get(user, 0), head.seen or 0)
-        last_seen = to_datetime(seen_ms * MILLISECOND_NS) if seen_ms else None
-        text = layout.split_value(info.value)[1] if info else ""
-        contacts.append(Contact(Status(head.status), last_seen, json.loads(text) if text else None))
-    return contacts
