@@ -101,10 +101,7 @@ class ScanIndex(Index[K]):
     """No index: once the least deadline seen has come, every key gets a look."""
 
     punctual = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._least = NEVER
+    _least = NEVER  # of the deadlines that were filed since the last scan began
 
     def file(self, key: K, deadline: int, now: int) -> Bucket[K]:
         if deadline < self._least:

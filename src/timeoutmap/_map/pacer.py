@@ -116,10 +116,6 @@ class Pacer:
         else:
             self.calm_until = 0
 
-    def stop(self) -> None:
-        self.calm_until = 0
-        self.timeline.stop()
-
     def after_fork(self) -> int:
         """Return the time after which a heartbeat may have been the child's own."""
         # Without a hook, the child takes heartbeats unawares until it finds the poll overdue.

@@ -147,7 +147,8 @@ class Sweeper:
         self._pacer.extend()
 
     def on_close(self) -> None:
-        self._pacer.stop()
+        self._pacer.update()  # which ends the calm
+        self._pacer.timeline.stop()
 
     def repair(self) -> None:
         self._deadlines.repair()

@@ -41,8 +41,8 @@ class Delivery(Generic[E]):
     behind this one. A worker quits after a shift of a millisecond, which lets a loop run, and means
     that quick callbacks keep only a few busy.
 
-    `shift`, `can_take`, `running_lanes`, `replace_spare` and `wait_at_exit` take the lock. The
-    other methods are steps, or parts of one.
+    `shift`, `can_take`, `replace_spare` and `wait_at_exit` take the lock. The other methods are
+    steps, or parts of one.
     """
 
     def __init__(
@@ -79,14 +79,11 @@ class Delivery(Generic[E]):
 
     def running_lanes(self) -> list[Hashable]:
         """Return the lanes whose callbacks are running, oldest first."""
-        return self._lock.read(self._running_lanes)
+        return [lane for _, lane in self._running.copy().values()]  # a copy needs no lock
 
     def _has_work(self, before: int | None = None) -> bool:
         queued = self._taken < (self.issued if before is None else before)
         return bool(self._unparked or (queued and not (self._fences and self._is_fenced())))
-
-    def _running_lanes(self) -> list[Hashable]:
-        return [lane for _, lane in self._running.values()]
 
     # Issuing.
 
@@ -117,7 +114,7 @@ class Delivery(Generic[E]):
         self.sealed, self._taken = True, self.issued
         self._lock.release_later(self._queue, self._unparked, self._held)
         self._queue, self._unparked, self._fences = deque(), deque(), deque()
-        self._held = dict.fromkeys(self._running_lanes())
+        self._held = dict.fromkeys(self.running_lanes())
         self.finished = self.issued - len(self._running)
         while self._flushes:
             self._flushes.pop().done.set()
@@ -230,7 +227,7 @@ class Delivery(Generic[E]):
         return [*self._running.values(), *(item[:2] for item in waiting)]
 
     def _lanes_in_use(self) -> list[Hashable]:
-        return [*self._running_lanes(), *(item[1] for item in self._unparked)]
+        return [*self.running_lanes(), *(item[1] for item in self._unparked)]
 
     def repair(self) -> None:
         """Restore the invariants after a step was cut short. An event that was in hand is lost."""
