@@ -58,6 +58,28 @@ def test_a_cut_link_heals(open_chat, relay):
         assert (here, len(there)) == ([DeviceTimedOut("quiet", "tab")], 4)
 
 
+def test_a_leave_early_in_a_long_cut_still_wins(redis_url, manual_clock, stack):
+    relay = stack.enter_context(Relay(redis_url))
+    cut, other = (
+        stack.enter_context(Presence(300, remember=100, store=url, clock=manual_clock))
+        for url in (relay.url, redis_url)
+    )
+    for room in "early", "late", "kept":
+        cut.join(room, "ann", device="tab")
+    cut.set_info("ann", "busy")
+    cut.flush()
+    with relay.down():
+        for step in range(8):  # the store forgets the first leave, and all else about her
+            cut.heartbeat("ann", "tab")
+            manual_clock.advance(200)
+            if room := {2: "early", 7: "late"}.get(step):
+                other.leave(room, "ann")
+        assert (other.users(), infos(other, "ann")) == ({}, [None])
+    settle(cut, other)
+    assert [room for room in ("early", "late", "kept") if other.members(room)] == ["kept"]
+    assert infos(other, "ann") == ["busy"]
+
+
 @pytest.mark.parametrize("is_copy_behind", [False, True])
 def test_a_group_skips_the_devices_that_its_process_heals(open_chat, relay, is_copy_behind):
     cut, other = open_chat(relay.url, timeout=0.6), open_chat(relay.direct_url, timeout=0.6)

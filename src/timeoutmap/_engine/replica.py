@@ -17,17 +17,18 @@ from . import Announcer, News, Setup, View
 from .stored_rule import SEPARATOR, Change, Known, StoredRule, revision_for
 
 
-def _apply(keys: dict[str, Known], key: str, change: Change) -> None:
+def _apply(keys: dict[str, Known], key: str, change: Change) -> dict[str, str]:
+    """Return the parts that the change deletes."""
     if not change.head:
-        keys.pop(key, None)
-        return
-    known = keys.get(key) or keys.setdefault(key, Known())
+        return keys.pop(key, Known()).parts
+    known, ended = keys.get(key) or keys.setdefault(key, Known()), {}
     known.head = change.head
     for name, value in change.parts.items():
         if value:
             known.parts[name] = value
-        else:
-            known.parts.pop(name, None)
+        elif name in known.parts:
+            ended[name] = known.parts.pop(name)
+    return ended
 
 
 KnownAt = Callable[[Line, Collection[Hashable], "Replica", Keys], Known | None]
@@ -186,13 +187,13 @@ class Replica:
             self.announcer.announce(news, timed_out=False)
 
     def _take(self, line: Line, change: Change) -> None:
-        _apply(self.keys, key := line.key, change)
+        ended = _apply(self.keys, key := line.key, change)
         self._unread.pop(key, None)
         if change.note:
             logged, timed_out = self._rule.news(
                 decode_key(key), change.note, self.keys.get(key), line.id
             )
-            news, has_inputs = self._rule.observe(key, change, logged)
+            news, has_inputs = self._rule.observe(key, change, ended, logged)
             if len(news) < len(logged):
                 self._withhold(line.id or 0, [each for each in logged if each not in news])
             self.announcer.announce(news, timed_out)

@@ -163,8 +163,13 @@ class StoredRule(Protocol):
     ) -> tuple[News, bool]:
         """Return a change's events, and whether its key has timed out. `id` is its line's."""
 
-    def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
-        """See a change. Return the news for this process, and whether it has `further_inputs`."""
+    def observe(
+        self, key: str, change: Change, ended: dict[str, str], news: News
+    ) -> tuple[News, bool]:
+        """See a change. Return the news for this process, and whether it has `further_inputs`.
+
+        `ended` has the parts that the change has deleted, as they were.
+        """
 
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
         """The shared key may have changed. Return the keys that need a run for that."""

@@ -145,11 +145,13 @@ class StoredPresence:
         decoded = Note.decode(note)
         return layout.decode_news(key, decoded.items, known), decoded.timed_out
 
-    def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
+    def observe(
+        self, key: str, change: Change, ended: dict[str, str], news: News
+    ) -> tuple[News, bool]:
         if not self._healer.knows(key):
             return news, False
         note, now_ns = Note.decode(change.note), self._read_clock()
-        if not (wronged := self._healer.note_line(key, change.parts, note, now_ns)):
+        if not (wronged := self._healer.note_line(key, change.parts, ended, note, now_ns)):
             return news, False
         return [
             (event, topics)

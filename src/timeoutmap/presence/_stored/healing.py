@@ -6,9 +6,9 @@ the rules on such a user begins with it: the devices are connected again, and th
 info are repeated with the stamps that they had. So any later `leave` or `set_info` still wins.
 If the store has lost its data, everyone with info in our old copy needs a replay, heard or not.
 
-Only signs of life are noted when they are made. A join or info is noted once a run has taken it,
-and forgotten when the log says that it has ended. Until that run it waits in the outbox, where it
-needs no healing. So we never have to ask whether a line of the log is older than one of our calls.
+Only signs of life are noted when they are made. Joins and info are in this process's copy of the
+store, and we keep them only when the copy loses them while a replay is needed. A call that has yet
+to be stored waits in the outbox, where it needs no healing.
 
 A device is *alive* if we have heard it within its timeout and it isn't closing. It is *steady* if
 it also never fell silent. A replay connects those that are alive, and gives rooms to the steady.
@@ -25,7 +25,7 @@ from ..._stores.protocols import REMEMBERED_MS
 from .._events import Status
 from .._rules import Transition
 from . import layout
-from .layout import DEVICE, HOLD, INFO, Head, Note, device_names, hold_name, split_value
+from .layout import DEVICE, HOLD, INFO, Head, Note, device_names, device_of, hold_of, split_value
 from .update import RECONNECT, REPLAY, Ledger, latest_signs
 
 
@@ -40,44 +40,27 @@ class HeardDevice:
 @dataclass(slots=True)
 class HeardUser:
     devices: dict[Any, HeardDevice] = field(default_factory=dict)
-    joins: dict[Any, dict[Any, int]] = field(default_factory=dict)  # stamps, by room and holder
-    leaves: dict[tuple[Any, Any], int] = field(default_factory=dict)  # the recent ones, in order
-    info: tuple[int, str] | None = None  # with its stamp
+    leaves: dict[str, int] = field(default_factory=dict)  # the recent ones' stamps, in order
+    dropped: dict[str, str] = field(default_factory=dict)  # the parts that the replay puts back
     needs_replay: bool = False
     was_away: bool = False  # when the store dropped them, so that the replay doesn't wake them
 
-    def ask_for_replay(self, was_away: bool) -> None:
+    def ask_for_replay(self, was_away: bool, parts: dict[str, str]) -> None:
         self.needs_replay = True
         self.was_away |= was_away
-
-    def note_info(self, made_us: int, info: str) -> None:
-        if not self.info or made_us >= self.info[0]:
-            self.info = made_us, info
-
-    def list_joins(self) -> list[tuple[Any, Any]]:
-        return [(room, holder) for room, holders in self.joins.items() for holder in holders]
-
-    def note_join(self, room: Any, holder: Any, made_us: int) -> None:
-        holders = self.joins.setdefault(room, {})
-        holders[holder] = max(made_us, holders.get(holder, 0))
-
-    def forget_join(self, room: Any, holder: Any) -> None:
-        if holders := self.joins.get(room):
-            holders.pop(holder, None)
-            if not holders:
-                del self.joins[room]
+        for name, value in parts.items():
+            if name[0] in (HOLD, INFO):
+                earlier = self.dropped.get(name, value)
+                self.dropped[name] = max(value, earlier, key=lambda each: split_value(each)[0])
 
     def note_leaves(self, removals: dict[str, int]) -> None:
-        """Forget the joins that these end. Keep the leaves, which a rollback would undo."""
+        """A rollback would undo a leave, and a replay mustn't undo one, so it repeats them."""
         leaves = self.leaves
         for name, left_us in removals.items():
-            room, holder = layout.hold_of(name)
-            joined_us = self.joins.get(room, {})
-            for each in list(joined_us) if holder is None else [holder]:
-                if each in joined_us and joined_us[each] < left_us:
-                    self.forget_join(room, each)
-            leaves[room, holder] = max(left_us, leaves.pop((room, holder), 0))
-            while leaves[oldest := next(iter(leaves))] < left_us - REMEMBERED_MS * 1000:
+            leaves[name] = max(left_us, leaves.pop(name, 0))
+            # However long we have been cut off, a leave has to outlast the join that it ends.
+            since_us = 0 if self.needs_replay else left_us - REMEMBERED_MS * 1000
+            while leaves[oldest := next(iter(leaves))] < since_us:
                 del leaves[oldest]
 
 
@@ -125,19 +108,9 @@ class Healer:
         with self._lock:
             user, person = self._user(case.key), change.person
             self._note_signs(user, case, change, now_ns)
-            for room, holder in (each[1:] for _, each in case.inputs if each[0] is Transition.join):
-                if person.holds(room, holder):
-                    user.note_join(room, holder, ledger.set_at(hold_name(room, holder)))
-                else:
-                    user.forget_join(room, holder)
             user.note_leaves(layout.leaves_in(ledger.removals))
-            if person.info:
-                user.note_info(ledger.set_at(INFO), person.info)
             if user.needs_replay:
                 # No line of the log will tell of the end of what the replay hasn't brought back.
-                for pair in user.list_joins():
-                    if not person.holds(*pair):
-                        user.forget_join(*pair)
                 for device, heard in list(user.devices.items()):
                     if device not in person.devices and not self._is_alive(heard, now_ns):
                         del user.devices[device]
@@ -158,7 +131,9 @@ class Healer:
 
     # What the store says.
 
-    def note_line(self, key: str, parts: dict[str, str], note: Note, now_ns: int) -> set[Any]:
+    def note_line(
+        self, key: str, parts: dict[str, str], ended: dict[str, str], note: Note, now_ns: int
+    ) -> set[Any]:
         """Follow a change in the log. Return the devices that it was wrong to time out."""
         with self._lock:
             user, wronged = self._user(key), set()
@@ -171,44 +146,24 @@ class Healer:
                 else:
                     del user.devices[device]
             if wronged or user.needs_replay:
-                user.ask_for_replay(note.went_offline_from() == Status.AWAY)
-            replayed = self._steady_holders(user, now_ns) if user.needs_replay else set()
+                dropped = _held_by(self._steady_holders(user, now_ns), ended)
+                user.ask_for_replay(note.went_offline_from() == Status.AWAY, dropped)
             for name, value in parts.items():
-                self._note_part(user, name, value, replayed)
+                # Another process may hear a device too, and have later word of it.
+                if name[0] == DEVICE and value and (heard := user.devices.get(device_of(name))):
+                    heard.away, heard.is_closing = layout.flags_of(name)
             user.note_leaves(note.leaves)
             self._prune(key)
             return wronged
 
-    def _note_part(self, user: HeardUser, name: str, value: str, replayed: set[Any]) -> None:
-        """A part without a value is gone. What is to be replayed must outlast its part."""
-        if name[0] == HOLD:
-            room, holder = layout.hold_of(name)
-            if value:
-                user.note_join(room, holder, int(value))
-            elif holder not in replayed:
-                user.forget_join(room, holder)
-        elif name[0] == DEVICE and value:
-            # Another process may hear the device too, and have later word of it.
-            if heard := user.devices.get(layout.device_of(name)):
-                heard.away, heard.is_closing = layout.flags_of(name)
-        elif name == INFO and value:
-            user.note_info(*split_value(value))
-        elif name == INFO and not user.needs_replay:
-            user.info = None
-
     def note_gap(self, before: dict[str, Known], is_lost: bool) -> list[str]:
         """Return who needs a replay. Even with no loss, we may have missed a wrongful timeout."""
+        with_info = [key for key, known in before.items() if is_lost and INFO in known.parts]
         with self._lock:
-            for key, known in before.items() if is_lost else ():
-                if INFO in known.parts:
-                    self._user(key).note_info(*split_value(known.parts[INFO]))
-            for key, user in list(self._users.items()):
+            for key in [*self._users, *with_info]:
                 known = before.get(key) or Known()
-                user.ask_for_replay(Head.decode(known.state).status == Status.AWAY)
-                # Another process may have made these joins. It can't put them back unless it
-                # hears the user too, since it doesn't know when they are connected again.
-                for pair in layout.holds_in(known.parts):
-                    user.note_join(*pair, int(known.parts[hold_name(*pair)]))
+                was_away = Head.decode(known.state).status == Status.AWAY
+                self._user(key).ask_for_replay(was_away, known.parts)
             return list(self._users)
 
     # Healing.
@@ -223,22 +178,22 @@ class Healer:
                 if self._is_alive(heard, now_ns):
                     is_idle = user.was_away and not heard.away
                     inputs.append((heard.last_ns, (RECONNECT, device, heard.away, is_idle)))
-            steady = self._steady_holders(user, now_ns)
-            if user.info:
-                made_us, info = user.info
-                inputs.append((now_ns, (REPLAY, made_us, (Transition.set_info, info))))
-            for (room, holder), made_us in user.leaves.items():
-                inputs.append((now_ns, (REPLAY, made_us, (Transition.leave, room, holder))))
-            for room, holder in user.list_joins():
-                if holder in steady:
-                    made_us = user.joins[room][holder]
-                    inputs.append((now_ns, (REPLAY, made_us, (Transition.hold, room, holder))))
-            return inputs
+            calls: list[tuple[int, Input]] = [
+                (made_us, (Transition.leave, *hold_of(name)))
+                for name, made_us in user.leaves.items()
+            ]
+            for name, value in _held_by(self._steady_holders(user, now_ns), user.dropped).items():
+                made_us, info = split_value(value)
+                if name == INFO:
+                    calls.append((made_us, (Transition.set_info, info)))
+                else:
+                    calls.append((made_us, (Transition.hold, *hold_of(name))))
+            return inputs + [(now_ns, (REPLAY, *call)) for call in calls]
 
     def note_healed(self, key: str) -> None:
         with self._lock:
             if user := self._users.get(key):
-                user.needs_replay = user.was_away = False
+                user.needs_replay, user.was_away, user.dropped = False, False, {}
                 self._prune(key)
 
     def _is_alive(self, heard: HeardDevice, now_ns: int) -> bool:
@@ -270,3 +225,9 @@ class Healer:
     def _prune(self, key: str) -> None:
         if not ((user := self._users[key]).devices or user.needs_replay):
             del self._users[key]
+
+
+def _held_by(holders: set[Any], parts: dict[str, str]) -> dict[str, str]:
+    """Return the info among some parts, and after it the memberships that have these holders."""
+    holds = (name for name in parts if name[0] == HOLD and hold_of(name)[1] in holders)
+    return {name: parts[name] for name in (INFO, *holds) if name in parts}

@@ -156,7 +156,9 @@ class StoredWatchdog:
             standing = Standing(key, Health(tag) if tag else None, told)
         return [*greetings, *news, (standing, ())], went_down
 
-    def observe(self, key: str, change: Change, news: News) -> tuple[News, bool]:
+    def observe(
+        self, key: str, change: Change, ended: dict[str, str], news: News
+    ) -> tuple[News, bool]:
         return news, self._is_behind(key, change.head)
 
     def affected(self, keys: dict[str, Known]) -> Iterable[str]:
