@@ -100,6 +100,10 @@ class Sweeper:
         for key, stamp in deadlines.stamps.items():
             assert pacer.calm_until <= stamp + deadlines.timeout_of(key) + pacer.timeline.lost_ns
 
+    def _extend(self) -> None:
+        if self._lock.run(self._pacer.extend):
+            log.warning(PAUSING, "This process")
+
     def _note_pauses(self) -> None:
         if self._stalls != (stalls := self._pacer.timeline.stalls):
             self._stalls = stalls
@@ -175,10 +179,6 @@ class Sweeper:
 
     # Steps.
 
-    def _extend(self) -> None:
-        if self._lock.run(self._pacer.extend):
-            log.warning(PAUSING, "This process")
-
     def _poll_some(self) -> float | None:
         now, closed = self._pacer.timeline.now(), self._runtime.closed
         if self._deadlines.index.earliest <= now:
@@ -210,7 +210,6 @@ class Sweeper:
         self._deadlines.vacancies = 0  # they were counted before the snapshot's events
         snapshot = self._table.describe(listener.topics) if listener.initial else None
         self._runtime.bus.add(listener, snapshot)
-        self._runtime.keep_alive()
         if self._runtime.closed and self._deadlines.index.earliest > now:
             listener.end()
 
