@@ -248,6 +248,26 @@ def test_a_failure_is_logged_without_the_value(world, make, caplog, on_error):
     assert "secret" not in caplog.text
 
 
+def test_a_key_is_logged_without_its_password(world, make, caplog):
+    make(on_timeout=lambda event: 1 / 0).insert_or_update("db://me:hunter" + "2@host")
+    world.advance(10)
+    assert "TimeOut for 'db://me:***@host'" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+def test_a_key_that_cannot_be_logged_stops_no_other_callback(world, make, monkeypatch):
+    class Nameless:
+        def __repr__(self):
+            raise RuntimeError
+
+    monkeypatch.setattr(logging.getLogger("timeoutmap"), "propagate", False)
+    m, gone = make(on_timeout=lambda event: 1 / 0), []
+    m.on_timeout(gone.append)
+    m.insert_or_update(Nameless())
+    world.advance(10)
+    assert len(gone) == 1
+
+
 def test_a_callback_can_put_its_key_back(world, make):
     seen = []
 

@@ -22,7 +22,9 @@ from timeoutmap import (
     TimeOut,
     TimeoutMapError,
 )
+from timeoutmap.schedule import Scheduler
 from timeoutmap.shared import SharedTimeoutMap
+from timeoutmap.watchdog import Watchdog
 
 
 def test_every_process_hears_each_event_under_one_id(connect, store):
@@ -158,11 +160,19 @@ def test_no_password_is_shown(connect, caplog):
     assert "hunter2" not in f"{caught.value} {m!r} {caplog.text}"
 
 
+@pytest.mark.parametrize(
+    "mistake", [Watchdog, lambda url: Scheduler(tz=url), lambda url: Scheduler().pause(url)]
+)
+def test_a_url_in_the_wrong_place_is_quoted_without_its_password(mistake):
+    with pytest.raises(TimeoutMapError, match=r"db://me:\*\*\*@host"):
+        mistake("db://me:hunter2@host")
+
+
 def test_a_missing_extra(connect, monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
     monkeypatch.delitem(sys.modules, "timeoutmap._stores.redis", raising=False)
     with pytest.raises(TimeoutMapError, match=r"timeoutmap\[redis\]"):
-        connect("redis://127.0.0.1")
+        connect(f"redis://127.0.0.1:{free_port()}")
 
 
 def sql(url, statement):

@@ -28,8 +28,8 @@ from .._core.masking import masked
 from .._display import as_json, printable, relative, roughly
 from .._map import TimeoutMap
 from .._map.pacer import Pauses
-from .._runtime.bus import refuse_gaps
 from .._runtime.listeners import Stream
+from .._stores.log import refuse_gaps
 from ..watchdog import Down, FeedLost, FeedRestored, Late, Recovered, Watchdog
 from ..watchdog._watchdog import subscribe_from_alarms
 from . import common

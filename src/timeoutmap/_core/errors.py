@@ -5,8 +5,9 @@ An error for a caller's mistake is also the built-in error of that kind.
 
 import inspect
 import reprlib
-import sys
 from collections.abc import Callable, Collection, Sequence
+
+from .logger import masked_urls
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 120
@@ -14,13 +15,16 @@ _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 120
 
 def brief(value: object) -> str:
     """Quote a caller's value in a message, however large it is."""
-    if isinstance(value, int) and value.bit_length() > sys.float_info.max_exp:
+    if isinstance(value, int) and value.bit_length() > 1000:
         return "an enormous number"  # which `repr` may refuse to spell
     return _BRIEF.repr(value)
 
 
 class TimeoutMapError(Exception):
     """The base of every error that this library defines."""
+
+    def __str__(self) -> str:
+        return masked_urls(super().__str__())  # it may quote any argument, key or name
 
 
 class InvalidValue(TimeoutMapError, ValueError):
@@ -59,7 +63,7 @@ class UnknownJob(TimeoutMapError, KeyError):
     """No job has this id."""
 
     def __str__(self) -> str:
-        return f"there is no job {self.args[0]!r}"
+        return masked_urls(f"there is no job {self.args[0]!r}")
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 
 log = logging.getLogger("timeoutmap")
 
@@ -28,8 +29,11 @@ def masked_urls(text: str) -> str:
     return re.sub(r"://\S+", lambda url: PASSWORDS.sub(rf"\1\2{MASK}", url[0]), text)
 
 
-def _mask_traceback(record: logging.LogRecord) -> bool:
-    """A task's or a callback's error may quote a URL. Formatters use `exc_text` if it is set."""
+def _mask(record: logging.LogRecord) -> bool:
+    """Any key, name, id or error may hold a URL. Formatters use `exc_text` if it is set."""
+    with suppress(Exception):  # a key's `repr` may raise, which the handler then reports
+        if (shown := masked_urls(text := record.getMessage())) != text:
+            record.msg, record.args = shown, ()
     if record.exc_info:
         text = logging.Formatter().formatException(record.exc_info)
         if (shown := masked_urls(text)) != text:
@@ -37,4 +41,4 @@ def _mask_traceback(record: logging.LogRecord) -> bool:
     return True
 
 
-log.addFilter(_mask_traceback)
+log.addFilter(_mask)

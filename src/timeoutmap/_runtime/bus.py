@@ -4,18 +4,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any, Generic
 
-from .._core.errors import DataLost
 from .._core.events import Gap
 from .delivery import Delivery
 from .listeners import Audience, Batch, Callback, E, Listener
 from .lock import StateLock
-
-
-def refuse_gaps(callback: Callable[[Any], object], event: object) -> object:
-    """Call a callback that is for one kind of event. `on_error` hears if some were missed."""
-    if isinstance(event, Gap):
-        raise DataLost("timeouts may have been missed: the store lost its data, or outran us")
-    return callback(event)
 
 
 class EventBus(Generic[E]):

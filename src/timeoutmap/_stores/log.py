@@ -1,8 +1,10 @@
 """Reading a map's log, and taking a snapshot that fits a place in it."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .._core.errors import DataLost
+from .._core.events import Gap
 from .protocols import Entry, Keys
 
 
@@ -20,6 +22,13 @@ def read(keys: Keys, cursor: int) -> Stretch:
     if not entries:
         return Stretch(end != cursor, [], end, end)
     return Stretch(entries[0].previous != cursor, entries, entries[-1].last, end)
+
+
+def refuse_gaps(callback: Callable[[Any], object], event: object) -> object:
+    """Call a callback that is for one kind of event. `on_error` hears if some were missed."""
+    if isinstance(event, Gap):
+        raise DataLost("timeouts may have been missed: the store lost its data, or outran us")
+    return callback(event)
 
 
 def is_lost(keys: Keys, cursor: int) -> bool:

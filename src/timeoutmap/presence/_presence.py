@@ -18,13 +18,13 @@ from .._core.retry import DEFAULT_RETRY, Retry
 from .._engine import RuleRunner, Setup
 from .._engine.local import LocalRunner
 from .._map.pacer import Pauses
-from .._runtime.bus import refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.listeners import Callback, Stream, Subscription
 from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, run_to_end
 from .._stores import StoreAddress
 from .._stores.codec import encode_value
+from .._stores.log import refuse_gaps
 from ._events import ALL, ROOM, TIMEOUTS, Contact, DeviceTimedOut, PresenceEvent, R, Status, U
 from ._in_memory import PresenceRule, connected_devices
 from ._roster import Roster

@@ -22,13 +22,13 @@ from .._core.events import Event, K, Stats, TimeOut, V
 from .._core.retry import DEFAULT_RETRY, Retry, check_retry
 from .._map.mapping import KEEP, ExpiringMapping, Unset, beat_in_chunks
 from .._map.pacer import Pauses
-from .._runtime.bus import refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.listeners import Callback, Stream, Subscription
 from .._runtime.runtime import ErrorHandler, Runtime
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end
 from .._stores import StoreAddress
 from .._stores.codec import decode_key, decode_value, encode_key, encode_value
+from .._stores.log import refuse_gaps
 from .._stores.protocols import (
     BATCH,
     FORGET,

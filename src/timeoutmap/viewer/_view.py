@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, Self
 
 from .._core.errors import DataLost, InvalidValue, brief, one_of
-from .._core.logger import log, masked_urls
+from .._core.logger import log
 from .._stores import StoreAddress, open_store
 from .._stores.codec import UNREADABLE, check_name, decode_key, encode_key
 from .._stores.protocols import NoSuchFile, Record, Records, Store, StoreMissing, Summary
@@ -248,7 +248,7 @@ def no_such_map(view: StoreView, name: str, wanted: str = "map") -> InvalidValue
     """Return the error for a name that isn't stored. It lists some that are."""
     others = filter(None, map(view.map, view.map_names()[:10]))
     listed = ", ".join(f"the {each.kind} {each.name!r}" for each in others) or "none"
-    return InvalidValue(masked_urls(f"{view.label} has no {wanted} {name!r}; it has {listed}"))
+    return InvalidValue(f"{view.label} has no {wanted} {name!r}; it has {listed}")
 
 
 def check_job_set(view: StoreView, name: str) -> None:

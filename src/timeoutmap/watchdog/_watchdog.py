@@ -19,13 +19,13 @@ from .._engine import RuleRunner, Setup
 from .._engine.local import LocalRunner
 from .._map.mapping import KEEP, Unset, in_chunks
 from .._map.pacer import Pauses
-from .._runtime.bus import refuse_gaps
 from .._runtime.drivers import DriverName
 from .._runtime.listeners import Callback, Stream, Subscription
 from .._runtime.runtime import ErrorHandler, Runtime, Service
 from .._runtime.waiting import Awaiting, Blocking, Waiter, run_to_end, weakly
 from .._runtime.windows import Gathering
 from .._stores import StoreAddress
+from .._stores.log import refuse_gaps
 from ..schedule import Schedule
 from ._board import ALARMS, ALL, ALL_CLEARS, GREETING, Board
 from ._digest import Digest, lane_of
