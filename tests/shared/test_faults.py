@@ -1,6 +1,7 @@
 """Crashes, freezes, lost replies and lost data, with real processes and servers."""
 
 import asyncio
+import itertools
 import random
 import signal
 import subprocess
@@ -291,18 +292,59 @@ def test_the_end_does_not_wait_long_for_a_store_and_says_what_is_lost(own_redis,
     assert ended.stderr.count("up to 3 buffered write(s) to 'm' are lost") == 1
 
 
-def test_close_outlasts_a_brief_outage(connect, store, monkeypatch):
-    m, apply, refusals = connect(store), Steps.apply, iter(range(5))
+def test_close_outlasts_each_brief_outage(connect, store, monkeypatch):
+    m, apply, tries = connect(store), Steps.apply, itertools.count(1)
 
-    def refuse_at_first(steps, *args):
-        if not m._runtime.closed or next(refusals, None) is not None:
+    def refuse_for_a_while(steps, *args):  # for 0.7 seconds before each of three batches
+        if not m._runtime.closed or next(tries) % 15:
             raise StoreUnavailable("the connection was refused")
         return apply(steps, *args)
 
-    monkeypatch.setattr(Steps, "apply", refuse_at_first)
-    m.insert_or_update("a")
+    monkeypatch.setattr(Steps, "apply", refuse_for_a_while)
+    m.insert_or_update_many(range(3 * protocols.BATCH))
     m.close()
-    assert list(connect(store)) == ["a"]
+    assert len(connect(store)) == 3 * protocols.BATCH
+
+
+def test_an_exit_does_not_wait_for_a_lost_store_once_for_each_map(own_redis):
+    program = f"""{PRELUDE}
+        maps = [connect(1000) for _ in range(20)]
+        os.kill({own_redis.process.pid}, {signal.SIGKILL:d})
+        for m in maps:
+            m.insert_or_update("a")
+    """
+    ended = subprocess.run(
+        python(program, own_redis.url), timeout=20, capture_output=True, text=True, check=True
+    )
+    assert ended.stderr.count("up to 1 buffered write(s) to 'm' are lost") == 20
+
+
+@pytest.mark.parametrize("work", ["m._stored.ask(interrupt)", "with m._outbox._lock: interrupt()"])
+def test_close_in_a_signal_handler_does_not_wait_for_the_work_that_it_has_cut_into(
+    connect, sqlite_url, work
+):
+    program = f"""{PRELUDE}
+        import signal, threading
+        from timeoutmap import InvalidCall
+
+        def on_signal(*_):
+            m.insert_or_update("a")
+            try:
+                m.close()
+            except InvalidCall:
+                sys.exit()
+
+        def interrupt():
+            if threading.current_thread() is threading.main_thread():
+                signal.raise_signal(signal.SIGTERM)
+
+        signal.signal(signal.SIGTERM, on_signal)
+        m = connect(1000)
+        while True:
+            {work}
+    """
+    subprocess.run(python(program, sqlite_url), timeout=20, check=True)
+    assert "a" in connect(sqlite_url)
 
 
 def test_exit_waits_for_a_store_that_goes_on_answering(connect, sqlite_url):

@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -28,6 +28,12 @@ _RETRY_SECONDS = 0.05
 _LINGER_SECONDS = 1
 _JOIN_SECONDS = 2
 _STUCK_SECONDS = PATIENCE_SECONDS + 0.6
+
+
+@cache
+def _exit_began() -> float:
+    """Links end in turn, but each tries its store meanwhile, so they count from the same start."""
+    return monotonic()
 
 
 def _log_loss(error: Exception) -> None:
@@ -246,7 +252,7 @@ class StoreLink:
         if not final:
             return
         self.stop()
-        began = monotonic()
+        began = _exit_began()
         for thread in self._hired:
             while self.is_started and thread.is_alive():
                 if (left := self._patience_left(began)) <= 0:

@@ -67,12 +67,12 @@ class StoredKeys:
             self.send()
             return call()
 
-        self._check_caller()
+        self.check_caller()
         return await self.link.ask(after_sending, waiter)
 
     async def request(self, requests: list[Request], waiter: Waiter) -> None:
         """Have the store answer requests, in their place among the writes."""
-        self._check_caller()
+        self.check_caller()
         if len(requests) == 1 and waiter.blocks and self.link.is_idle and not self.outbox:
             # There is nothing to come after, and no one to share the trip with.
             await self.link.ask(partial(self.writes.deliver, [(requests[0], None)]), waiter)
@@ -102,14 +102,16 @@ class StoredKeys:
             self.full = StoreFull(*error.args)
 
     def send_last(self) -> None:
-        """Send at the end. No round will follow, so this has to outlast a brief outage itself."""
-        ends = time.monotonic() + (0 if self.given_clock else PATIENCE_SECONDS)
+        """Send at the end. No round will follow, so this has to outlast brief outages itself."""
+        fewest, progress_at = self.outbox.count_unsent(), time.monotonic()
         while True:
             try:
                 return self.outbox.send()
             except StoreUnavailable as error:
-                is_outage = not isinstance(error, StoreFull)
-                if not (is_outage and self.outbox.count_unsent() and time.monotonic() < ends):
+                if (unsent := self.outbox.count_unsent()) < fewest:
+                    fewest, progress_at = unsent, time.monotonic()
+                is_lasting = time.monotonic() >= progress_at + PATIENCE_SECONDS
+                if is_lasting or not unsent or self.given_clock or isinstance(error, StoreFull):
                     raise
             time.sleep(0.05)
 
@@ -130,7 +132,7 @@ class StoredKeys:
             with suppress(StoreFull):  # the next full send finds that too
                 self.outbox.send(is_nested=True, is_hurried=True)
 
-    def _check_caller(self) -> None:
+    def check_caller(self) -> None:
         process.notice_fork()
         if self.is_nested():
             raise InvalidCall("a finalizer or a signal handler can't wait for the store")
