@@ -1,6 +1,6 @@
 """What each call and option does: under every driver, and on every store."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta, timezone
 
 from support import at
 
@@ -393,3 +393,16 @@ def test_the_longest_durations_overflow_nothing(place):
     place.advance(1)
     assert [dog.get(key).health for key in ("up", "job", "down")] == ["up", "new", "down"]
     assert dog.get("up").deadline == at(longest)
+
+
+def test_a_time_that_has_no_date_stops_no_alarm_and_no_listing(place):
+    dog = place.make(60)
+    news = place.listen(dog)
+    last_slot = once(datetime(9998, 12, 1, tzinfo=UTC))
+    dog.expect("far", schedule=last_slot, timeout=timedelta(days=36_500))
+    dog.expect("old", schedule=HOURLY)
+    dog.heartbeat("old", seen_at=datetime.min.replace(tzinfo=timezone(timedelta(hours=5))))
+    place.advance(3700)
+    assert news() == [Down("old")]
+    far, old = map(dog.watched().get, ["far", "old"])
+    assert (far.deadline, old.last_seen) == (None, datetime.min.replace(tzinfo=UTC))

@@ -1,9 +1,9 @@
 """What time and each call do to a key, and to the feed. This reads no clock, and does no I/O."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from .._core.durations import MICROSECOND_NS, NEVER, SECOND_NS, to_datetime
+from .._core.durations import MICROSECOND_NS, NEVER, SECOND_NS, timestamp, to_datetime
 from .._engine import Input
 from ..schedule import Schedule
 from ._events import Down, FeedLost, FeedRestored, Health, Late, Recovered, Watched
@@ -14,6 +14,8 @@ from ._state import CAREFUL, LEARNING, LONG_AGO, PLAIN, UNDATED, FeedWatch, Inst
 NEW, UP, LATE, DOWN = Health
 
 _SET_BACK_NS = SECOND_NS  # a wall time that is ahead by less may only have been rounded
+_FIRST_NS = timestamp("the first date", datetime.min.replace(tzinfo=UTC))
+_LAST_NS = timestamp("the last date", datetime.max.replace(tzinfo=UTC))
 
 
 class WatchChange:
@@ -72,7 +74,8 @@ class WatchChange:
         self._begin()
         watch, at, seen = self.watch, self._at, self._at_wall
         if seen_at is not None and seen_at < seen:
-            at, seen = min(self._times.moment(seen_at, self._now), at), seen_at
+            seen = max(seen_at, _FIRST_NS)  # east of Greenwich, `datetime.min` has no date in UTC
+            at = min(self._times.moment(seen, self._now), at)
         if at < watch.failed or self._was_heard_after(at, seen):
             return
         # A heartbeat ends only the runs that began before it.
@@ -174,7 +177,7 @@ class WatchChange:
             to_datetime(watch.since),
             last_seen(watch),
             self._timeout / SECOND_NS,
-            None if origin == NEVER else self._date(origin + self._allowed),
+            self._date(origin + self._allowed),
             self._date(self._snoozed) if self._snoozed > self._now else None,
             reason=watch.reason,
             started=_started(watch),
@@ -369,8 +372,10 @@ class WatchChange:
             return PLAIN
         return LEARNING if watch.gaps and self._snoozed <= watch.heard else CAREFUL
 
-    def _date(self, moment: int) -> datetime:
-        return to_datetime(self._times.wall(self._now) + moment - self._now)
+    def _date(self, moment: int) -> datetime | None:
+        """A moment after the year 9999 has no date, and is as good as `NEVER`."""
+        wall = self._times.wall(self._now) + moment - self._now
+        return to_datetime(wall) if wall <= _LAST_NS else None
 
 
 SIGNS_OF_LIFE = frozenset({WatchChange.heartbeat, WatchChange.expect, WatchChange.fail})
