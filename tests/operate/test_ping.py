@@ -91,6 +91,17 @@ def test_the_store_has_each_ping_that_got_200(cli, store):
     assert [text.strip() for text in server.communicate()] == ["", ""]
 
 
+def test_a_ping_counts_straight_after_the_store_has_lost_its_data(redis_url, lose_data, mount):
+    expecting(redis_url, "a").close()
+    url = mount(redis_url)
+    assert ask(url, own("a")) == 200
+    for _ in range(3):  # a poll may happen to come first
+        lose_data(redis_url)
+        assert ask(url, own("a") + "/fail") == 200
+    with Watchdog(store=redis_url) as dog:
+        assert dog.get("a").health is Health.DOWN
+
+
 def test_listen_opens_one_watchdog_for_the_pings_and_the_alarms(cli, sqlite_url, stack):
     counting = """
     import sys

@@ -119,7 +119,10 @@ class _Recorder:
         try:
             watchdog = self._watchdog or await self._join_opening()
             # In an outage this read raises, so the pings that get 503 don't pile up in the buffer.
-            if await watchdog.aget(key) is None:
+            if (watched := await watchdog.aget(key)) is None:
+                await watchdog.aflush()  # if the store has just lost its data, this puts it back
+                watched = await watchdog.aget(key)
+            if watched is None:
                 raise HTTPException(404, "this key isn't watched; see `timeoutmap watchdog expect`")
             if report == "ping":
                 watchdog.heartbeat(key)
