@@ -80,6 +80,23 @@ def test_a_leave_early_in_a_long_cut_still_wins(redis_url, manual_clock, stack):
     assert infos(other, "ann") == ["busy"]
 
 
+def test_a_join_without_a_device_outlasts_a_cut_if_its_user_does(redis_url, manual_clock, stack):
+    relay = stack.enter_context(Relay(redis_url))
+    cut, other = (
+        stack.enter_context(Presence(30, store=url, clock=manual_clock))
+        for url in (relay.url, redis_url)
+    )
+    with relay.down():
+        for user in "ann", "gone":
+            cut.heartbeat(user, "tab")
+            cut.join("x", user)
+        for _ in range(3):
+            manual_clock.advance(20)
+            cut.heartbeat("ann", "tab")
+    settle(cut, other)
+    assert (other.members("x"), other.devices("ann")) == ({"ann": "online"}, {"tab"})
+
+
 @pytest.mark.parametrize("is_copy_behind", [False, True])
 def test_a_group_skips_the_devices_that_its_process_heals(open_chat, relay, is_copy_behind):
     cut, other = open_chat(relay.url, timeout=0.6), open_chat(relay.direct_url, timeout=0.6)

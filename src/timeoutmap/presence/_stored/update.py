@@ -125,7 +125,10 @@ class Intake:
             seen = self._as_wall(made_us)
             if is_sign(input):
                 device = device_in(input)
-                if not self._counts(device, made_us, latest[device]):
+                # A join that names no device is the user's, so any device of theirs keeps it fresh.
+                is_users = input[0] is Transition.join and device is None and self._person.devices
+                latest_us = max(latest.values()) if is_users else latest[device]
+                if not self._counts(device, made_us, latest_us):
                     continue
                 # A sign of life never brings a deadline forward. The store may have a later one
                 # already, and so may this run, since healing goes before the calls that waited.
