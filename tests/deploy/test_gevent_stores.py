@@ -227,3 +227,24 @@ print(sorted(online))
     with Relay(redis_url) as relay:
         relay.fate = hold_until_patched
         assert run_python(code, relay.url, cwd=tmp_path) == ["['early', 'held', 'late']"]
+
+
+def test_a_wait_for_postgres_takes_a_socket_that_a_busy_hub_reports_twice():
+    code = """
+        import socket, time
+        from selectors import EVENT_READ, EVENT_WRITE
+        from timeoutmap._stores.postgres.connection import _wait
+
+        def stay_busy():
+            ends = time.monotonic() + 2 * gevent.getswitchinterval()
+            while time.monotonic() < ends:
+                pass
+
+        # The hub polls after every 50 callbacks, and the waiter's turn comes after all of these.
+        ours, theirs = socket.socketpair()
+        waiter = gevent.spawn(_wait, ours.fileno(), EVENT_READ | EVENT_WRITE, time.monotonic() + 9)
+        for callback in [*[stay_busy] * 60, lambda: theirs.send(b"x"), *[stay_busy] * 60]:
+            gevent.get_hub().loop.run_callback(callback)
+        print(bool(waiter.get() & EVENT_WRITE))
+    """
+    assert run_python(PATCH + textwrap.dedent(code)) == ["True"]

@@ -95,5 +95,5 @@ def _wait(socket: int, wanted: int, deadline: float) -> int:
         while not (ready := selector.select(_INTERVAL_SECONDS)):
             if monotonic() >= deadline:
                 return 0
-    [(_, events)] = ready
+    _, events = ready[-1]  # gevent may report one socket twice
     return events
