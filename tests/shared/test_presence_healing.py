@@ -190,6 +190,20 @@ def test_info_outlives_the_data_and_the_worker_that_set_it(store, lose_data, man
     assert infos(bystander, "online", "offline") == ["older than remember", None]
 
 
+def test_an_old_copy_does_not_bring_cleared_info_back(store, lose_data, manual_clock, stack):
+    frozen, other = (stack.enter_context(Presence(store=store, clock=manual_clock)) for _ in "ab")
+    for user in "cleared", "kept":
+        other.set_info(user, "old")
+    manual_clock.advance(1)
+    lose_data(store)
+    other.set_info("cleared", None)
+    for _ in range(3):  # longer than a removal is remembered
+        other.flush()
+        manual_clock.jump(1000)
+    manual_clock.advance(1)
+    assert infos(frozen, "cleared", "kept") == [None, "old"]
+
+
 def test_a_device_that_fell_silent_during_an_empty_restart_has_no_rooms(open_chat, server):
     chat, users = open_chat(server.url, timeout=0.5), ["ann"]
     for user in "ann", "back", "gone":

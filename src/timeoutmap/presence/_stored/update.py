@@ -310,10 +310,10 @@ class Edits:
         old, parts = Head.decode(case.known.state), self._changed_parts()
         items = encode_news(self._change.news, person)
         # The head outlasts the stamps of removals and of cleared info, even if nothing else does.
+        # A clearing lasts as long as info does, or a worker with an old copy could undo it.
+        keep_until = old.keep_until if old.keep_until > case.time.now else 0
         if ledger.removals or INFO in ledger.stamps:
-            keep_until = case.time.now + REMEMBERED_MS
-        else:
-            keep_until = old.keep_until if old.keep_until > case.time.now else 0
+            keep_until = max(keep_until, case.time.now + REMEMBERED_MS, person.info_until)
         # While there are devices, their rows have the deadlines and the head needs none.
         deadline = FAR if person.devices else min(person.next_timer(), keep_until or NEVER)
         if deadline == NEVER:
