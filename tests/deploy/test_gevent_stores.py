@@ -235,15 +235,17 @@ def test_a_wait_for_postgres_takes_a_socket_that_a_busy_hub_reports_twice():
         from selectors import EVENT_READ, EVENT_WRITE
         from timeoutmap._stores.postgres.connection import _wait
 
+        gevent.setswitchinterval(0.0001)
+
         def stay_busy():
-            ends = time.monotonic() + 2 * gevent.getswitchinterval()
+            ends = time.monotonic() + 0.0002
             while time.monotonic() < ends:
                 pass
 
         # The hub polls after every 50 callbacks, and the waiter's turn comes after all of these.
         ours, theirs = socket.socketpair()
         waiter = gevent.spawn(_wait, ours.fileno(), EVENT_READ | EVENT_WRITE, time.monotonic() + 9)
-        for callback in [*[stay_busy] * 60, lambda: theirs.send(b"x"), *[stay_busy] * 60]:
+        for callback in [*[stay_busy] * 60, lambda: theirs.send(b"x"), *[stay_busy] * 120]:
             gevent.get_hub().loop.run_callback(callback)
         print(bool(waiter.get() & EVENT_WRITE))
     """
