@@ -171,6 +171,14 @@ def test_a_phone_that_is_turned_shows_the_latest_message(serve, enter):
         assert ann.page.evaluate("document.documentElement.scrollWidth") == width
 
 
+def test_half_a_phone_has_room_to_read_and_write(serve, enter):
+    ann = enter(serve(), "ann", viewport={"width": 320, "height": 300})
+    ann.say("a split screen is wider than it is high")
+    expect(ann.messages).to_have_count(1)
+    log = ann.page.locator("#log").bounding_box()
+    assert (log["width"], log["height"] > 60) == (320, True)
+
+
 def test_another_site_and_a_broken_client_are_turned_away(serve):
     server = serve()
     with pytest.raises(InvalidStatus, match="403"), socket_to(server, "a", origin="http://a.test"):
