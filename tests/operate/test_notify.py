@@ -153,6 +153,8 @@ def test_exec_runs_on_the_events_that_are_chosen(cli, sqlite_url, stack, tmp_pat
     [
         (("--name", "default", "--notify", "nonsense://s3cret"), "needs an Apprise URL"),
         (("--name", "map", "--notify", "json://127.0.0.1/s3cret"), "--notify needs a watchdog"),
+        (("--name", "default", "--notify", ""), "can't be empty"),
+        (("--name", "default", "--exec", ""), "can't be empty"),
         (("--name", "default", "--on", "down"), "--on needs --exec"),
         (("--name", "map", "--exec", "true", "--on", "down"), "'joined', 'timeout', 'removed'"),
     ],

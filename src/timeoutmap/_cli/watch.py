@@ -112,6 +112,8 @@ def watch(
     shared = name is not None or bool(context.meta.get("store"))
     if not (shared or timeout):
         raise click.UsageError("pass --timeout, such as --timeout 30s, or --name for a shared map")
+    if "" in (command, notify):  # as from a variable that isn't set, and no alarm would go out
+        raise click.UsageError("--exec and --notify can't be empty")
     if group is not None and not (shared and (command or notify)):
         raise click.UsageError("--group needs --exec or --notify, and a shared map or a watchdog")
     if on and not command:
