@@ -50,8 +50,10 @@ def test_it_is_read_only_and_refuses_what_makes_no_sense(store, serve):
         assert get(url, f"/?{query}")[0] == get(url, f"/api/maps?{query}")[0] == 404
     for query in "job=nope", "set=nope", "job=%00", "set=default&state=odd":
         assert get(url, f"/schedules?{query}")[0] == get(url, f"/api/schedules?{query}")[0] == 404
-    assert get(url, "/api/events")[0] == get(url, "/?map=m&event=all&position=odd")[0] == 404
-    for query in "q=%00", "q=%ff", "q=" + "(" * 3000, "map=m&event=odd":
+    for query in "map=m&event=all&position=odd", "map=m&event=odd", "map=m&event=down":
+        assert get(url, f"/?{query}")[0] == get(url, f"/api/events?{query}")[0] == 404
+    assert get(url, "/api/events")[0] == 404
+    for query in "q=%00", "q=%ff", "q=" + "(" * 3000:
         assert get(url, f"/?{query}")[0] == 200
 
 

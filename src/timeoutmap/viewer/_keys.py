@@ -86,6 +86,7 @@ class MapReader:
 
     statuses: tuple[str, ...] = ("present", "overdue")
     uncounted: tuple[str, ...] = ()  # further values of `status`, which only a scan can tell
+    events: tuple[str, ...] = ("joined", "timeout", "removed")
 
     def __init__(self, keys: Keys, summary: Summary) -> None:
         self.keys, self.summary = keys, summary
@@ -179,7 +180,7 @@ class _TaggedReader(MapReader):
 
 
 class PresenceReader(_TaggedReader):
-    statuses = "online", "away", "offline"
+    statuses = events = "online", "away", "offline"
 
     def size(self) -> int:
         if not self.summary.tags:
@@ -223,6 +224,7 @@ class WatchdogReader(_TaggedReader):
 
     statuses = "down", "late", "new", "up"
     uncounted = ("snoozed",)
+    events = "late", "down", "recovered", "feed_lost", "feed_restored"
 
     def __init__(self, keys: Keys, summary: Summary) -> None:
         super().__init__(keys, summary)

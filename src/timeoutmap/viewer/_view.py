@@ -116,6 +116,7 @@ class StoreView:
         short and still not the last.
         """
         reader = self._reader(name)
+        event = event and one_of("event", event, reader.events)
         _check_page(position, limit)
         page = event_page(reader.keys, reader.summary, Search(search), event, position, limit)
         return EventPage(mark_returns(reader.keys, page.events), page.next)
