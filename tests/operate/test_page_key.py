@@ -112,6 +112,17 @@ def test_the_keys_that_are_still_gone_come_first(sqlite_url, clock, serve, page)
         assert page.locator(".timeouts .badge").all_inner_texts()[:4] == [*["gone"] * 3, "back"]
 
 
+def test_a_phone_does_not_break_a_short_key(sqlite_url, clock, serve, page):
+    with shared(sqlite_url, 10, clock=clock) as m:
+        m.insert_or_update("thermostat_12")
+        clock.advance(11)
+        m.insert_or_update("thermostat_12", timeout=86_400)
+    page.set_viewport_size(PHONE)
+    for view in "status=present", "event=timeout", "event=all":
+        page.goto(f"{serve(sqlite_url)}/?map=m&{view}")
+        assert page.locator(".name a").first.evaluate("a => a.getClientRects().length") == 1, view
+
+
 def test_no_number_of_timeouts_buries_a_key_that_is_gone(sqlite_url, clock, serve):
     def listed(query=""):
         table = get(url, f"/?map=m{query}")[1].partition('class="timeouts"')[2]
@@ -152,6 +163,8 @@ def test_a_schedule_a_snooze_and_a_lost_feed_are_told(sqlite_url, serve, page):
     follow(page, "Snoozed")
     expect(page.locator(".keys .name")).to_have_text(["pump"])
     expect(page.locator(".keys")).not_to_contain_text("deadline")
+    follow(page, "pump")
+    expect(page.locator(".picture .up")).to_have_attribute("width", "3.0")  # its one heartbeat
 
 
 def test_a_long_reason_is_whole_only_on_the_page_of_its_key(open_dog, sqlite_url, serve, page):
