@@ -84,3 +84,16 @@ def test_a_map_has_no_outages(sqlite_url):
     SharedTimeoutMap(1, store=sqlite_url, name="m", pauses="count").close()
     with StoreView(sqlite_url) as view, pytest.raises(InvalidValue, match="is a map"):
         view.outages("m", "a")
+
+
+def test_times_are_true_after_the_stores_clock_has_been_corrected(open_dog, clock, outages, store):
+    clock._origin += 3600 * 10**9
+    with open_dog() as dog, StoreView(store) as view:
+        clock._origin -= 3600 * 10**9
+        dog.heartbeat("a")
+        clock.advance(60)
+        assert view.events("default")[0].time - clock.now() < timedelta(seconds=1)
+        clock.advance(40)
+        dog.forget("a")
+        clock.advance(0)
+    assert outages("a") == [(60, 100, None)]

@@ -33,9 +33,10 @@ class Logged(NamedTuple):
     entry_id: int
     line: Line
 
-    @property
-    def time(self) -> datetime:
-        return to_datetime(self.entry_id * MICROSECOND_NS)  # ids start from the clock
+    def time(self, summary: Summary) -> datetime:
+        """Ids start from the map's clock, which stays ahead of a wall clock that was set back."""
+        ahead_ms = summary.clock_us // 1000 - summary.wall
+        return to_datetime((self.entry_id - ahead_ms * 1000) * MICROSECOND_NS)
 
     @property
     def position(self) -> str:
@@ -169,7 +170,7 @@ def _lines_of(entry: Entry, kind: str = "") -> Iterator[Logged]:
 def _event_infos(logged: Logged, summary: Summary) -> list[EventInfo]:
     """Return the events of a line, newest first, or none if it is unreadable."""
     with suppress(*UNREADABLE):
-        return list(_events_in(logged.line, logged.time, summary))
+        return list(_events_in(logged.line, logged.time(summary), summary))
     return []
 
 

@@ -49,7 +49,7 @@ def _glimpses(reader: MapReader, stored_key: str, own: Iterable[Logged]) -> Iter
             yield _Glimpse(True, now.since, now.reason)
     for logged in own:
         with suppress(*UNREADABLE):
-            yield from _glimpses_in(Change.decode(logged.line.value), logged.time)
+            yield from _glimpses_in(Change.decode(logged.line.value), logged.time(reader.summary))
 
 
 def _glimpses_in(change: Change, logged: datetime) -> Iterator[_Glimpse]:
