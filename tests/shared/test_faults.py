@@ -325,14 +325,11 @@ def test_close_in_a_signal_handler_does_not_wait_for_the_work_that_it_has_cut_in
 ):
     program = f"""{PRELUDE}
         import signal, threading
-        from timeoutmap import InvalidCall
 
         def on_signal(*_):
             m.insert_or_update("a")
-            try:
-                m.close()
-            except InvalidCall:
-                sys.exit()
+            m.close()
+            sys.exit()
 
         def interrupt():
             if threading.current_thread() is threading.main_thread():

@@ -119,6 +119,7 @@ class Runtime(Generic[E]):
         self.bus = EventBus(self.lock, self.delivery)
         self._gatherers: list[Gatherer] = []
         self.loop_watch = LoopWatch()
+        self.is_in_store_work: Callable[[], bool | None] = lambda: False  # for the calling thread
         self._owner, self._owner_name = weakref.ref(owner), type(owner).__name__
         self._source: Callable[[], Source | None] = lambda: None
         self._keeper: dict[int, object] | None = None
@@ -354,7 +355,8 @@ class Runtime(Generic[E]):
 
     def is_inside(self) -> bool:
         """Return whether the caller would wait for itself if it waited for the callbacks."""
-        return self.driver.in_callback() or self.lock.is_held() or sys.is_finalizing()
+        is_at_work = self.driver.in_callback() or self.lock.is_held() or self.is_in_store_work()
+        return bool(is_at_work or sys.is_finalizing())
 
     def refuse_in_callback(self, name: str) -> None:
         if self.is_inside():

@@ -87,12 +87,9 @@ class StoreSource:
         if not self._runtime.closed:
             self._runtime.start_if_possible()
             return await self._link.ask(self._catch_up, waiter)
-        is_on_loop = waiter.blocks and self._runtime.driver.on_loop()
-        if not (is_on_loop or self._runtime.is_inside()):
-            self._stored.check_caller()  # or `close` would wait for the work that it has cut into
         if self._finished or self._stored.is_nested():
             return 0
-        if is_on_loop:
+        if waiter.blocks and self._runtime.driver.on_loop():
             self._link.submit(self._finish)
             return 0
         try:

@@ -52,6 +52,7 @@ class StoredKeys:
         self.full: StoreFull | None = None  # why some new keys are waiting
         self.has_given_up = False
         self._report = weakly(runtime.report)
+        runtime.is_in_store_work = weakly(self.is_nested)
 
     def is_nested(self) -> bool:
         """Return whether the caller, a finalizer or a signal handler, has interrupted our work."""
@@ -67,12 +68,12 @@ class StoredKeys:
             self.send()
             return call()
 
-        self.check_caller()
+        self._check_caller()
         return await self.link.ask(after_sending, waiter)
 
     async def request(self, requests: list[Request], waiter: Waiter) -> None:
         """Have the store answer requests, in their place among the writes."""
-        self.check_caller()
+        self._check_caller()
         if len(requests) == 1 and waiter.blocks and self.link.is_idle and not self.outbox:
             # There is nothing to come after, and no one to share the trip with.
             await self.link.ask(partial(self.writes.deliver, [(requests[0], None)]), waiter)
@@ -132,7 +133,7 @@ class StoredKeys:
             with suppress(StoreFull):  # the next full send finds that too
                 self.outbox.send(is_nested=True, is_hurried=True)
 
-    def check_caller(self) -> None:
+    def _check_caller(self) -> None:
         process.notice_fork()
         if self.is_nested():
             raise InvalidCall("a finalizer or a signal handler can't wait for the store")

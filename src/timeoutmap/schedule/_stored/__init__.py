@@ -57,6 +57,7 @@ class StoredJobs:
         local: Container[str],
     ) -> None:
         self.link = StoreLink(open_store(store), runtime.lock, has_thread=not runtime.by_clock)
+        runtime.is_in_store_work = weakly(self.link.is_nested)
         self.takes_jobs = False
         self.is_claiming = False  # whether runs may be on their way from the store
         self._runtime, self._runs, clock = runtime, runs, runtime.clock
