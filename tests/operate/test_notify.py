@@ -77,6 +77,8 @@ def test_one_message_for_an_outage_one_for_its_end_and_none_is_lost(cli, store, 
     webhook.is_down = True
     dog.fail("sensor-7", "no power at https://ann:hunter2@example.org")
     wait_until(lambda: webhook.refusals)
+    complaint = next(line for line in first.stderr if "Digest" in line)
+    assert ("did not take a message" in complaint, "s3cret" in complaint) == (True, False)
     first.kill()
     assert "s3cret" not in "".join(first.communicate())
     webhook.is_down = False
@@ -119,6 +121,13 @@ def test_a_store_that_is_down_is_waited_for_and_reported(cli, store, webhook, st
     ]
     process.send_signal(signal.SIGTERM)
     assert process.wait(PATIENCE) == 143
+
+
+def test_listen_refuses_an_empty_url(cli, sqlite_url):
+    cli.use(sqlite_url)
+    cli.env["TIMEOUTMAP_TOKEN"] = "token"
+    status, _, errors = cli.run(*LISTEN, "--notify", "")
+    assert (status, "needs an Apprise URL" in errors) == (2, True)
 
 
 def test_listen_ends_if_the_store_comes_up_without_its_watchdog(cli, redis_url, stack):

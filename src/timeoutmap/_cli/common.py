@@ -121,8 +121,13 @@ def complain(message: str) -> None:
 
 def show_warnings() -> None:
     """For commands that go on through an outage."""
+
+    def emit(record: logging.LogRecord) -> None:
+        message, cause = record.getMessage(), str(record.exc_info[1]) if record.exc_info else ""
+        complain(message if cause in message else f"{message}: {cause}")
+
     handler = logging.Handler()
-    handler.emit = lambda record: complain(record.getMessage())  # type: ignore[method-assign]
+    handler.emit = emit  # type: ignore[method-assign]
     logging.getLogger("timeoutmap").addHandler(handler)
 
 

@@ -49,7 +49,7 @@ def listen(
         raise click.UsageError("--group needs --notify")
     from ..web._ping import ping_app
 
-    store, notifier = common.store_url(), Notifier(notify, name) if notify else None
+    store, notifier = common.store_url(), None if notify is None else Notifier(notify, name)
     stack, opening, failures = ExitStack(), threading.Lock(), list[TimeoutMapError]()
     open_once = cache(lambda: stack.enter_context(Watchdog(store=store, name=name, pauses=pauses)))
 
