@@ -186,3 +186,5 @@ def test_a_long_reason_keeps_its_end(place):
     assert dog.get("job").reason == "x" * 4087 + "the error"
     dog.fail("job", "at https://ann:hunter2@host " + "x" * 4085)
     assert dog.get("job").reason.startswith("@host")
+    dog.fail("job", "at https://host/?password=hunter2&page=2 " + "x" * 4085)
+    assert dog.get("job").reason.startswith("&page=2")

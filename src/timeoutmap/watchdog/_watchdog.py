@@ -1,6 +1,5 @@
 """`Watchdog` as its users see it."""
 
-import re
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor
 from datetime import datetime
@@ -14,6 +13,7 @@ from .._core.deadlines import IndexName
 from .._core.durations import Duration, nanoseconds, timestamp, to_datetime
 from .._core.errors import InvalidType, InvalidValue, brief, one_of
 from .._core.events import K, Stats
+from .._core.logger import PASSWORDS
 from .._core.retry import DEFAULT_RETRY, Retry
 from .._engine import RuleRunner, Setup
 from .._engine.local import LocalRunner
@@ -196,8 +196,11 @@ class Watchdog(Service, Generic[K]):
         """
         if not isinstance(reason, str):
             raise InvalidType(f"reason must be a str, not {brief(reason)}")
-        if len(reason) > LONGEST_REASON:  # what the cut leaves of a password couldn't be masked
-            reason = re.sub(r"^[^\s/]*@", "@", reason[-LONGEST_REASON:])
+        if (cut := len(reason) - LONGEST_REASON) > 0:
+            # What a cut leaves of a password couldn't be masked, so the cut comes after it.
+            near = PASSWORDS.finditer(reason, max(cut - LONGEST_REASON, 0))
+            ends = (each.end() for each in near if each.start() < cut < each.end() < len(reason))
+            reason = reason[next(ends, cut) :]
         self._runner.write(_check(key), (WatchChange.fail, reason))
 
     def snooze(self, key: K, duration: Duration) -> None:
