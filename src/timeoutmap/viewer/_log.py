@@ -9,11 +9,11 @@ from itertools import islice
 from math import inf
 from typing import NamedTuple
 
-from .._core.durations import MICROSECOND_NS, to_datetime
+from .._core.durations import MICROSECOND_NS, MILLISECOND_NS, to_datetime
 from .._core.masking import masked
 from .._engine.stored_rule import Change
 from .._stores.codec import UNREADABLE, decode_key, encode_key
-from .._stores.log import JOINED, REMOVED, TIMED_OUT, Line, ignore, lines
+from .._stores.log import CHANGED, JOINED, REMOVED, TIMED_OUT, Line, ignore, lines
 from .._stores.protocols import BATCH, Entry, Keys, Summary
 from ..presence._stored.layout import Note, head_in
 from ._keys import MapReader, Search, as_time, read_numbers
@@ -34,7 +34,10 @@ class Logged(NamedTuple):
     line: Line
 
     def time(self, summary: Summary) -> datetime:
-        """Ids start from the map's clock, which stays ahead of a wall clock that was set back."""
+        if self.line.kind == CHANGED:
+            return to_datetime(self.line.seen_ms * MILLISECOND_NS)
+        # A map's line has only its key's last heartbeat. But ids start from the map's clock, which
+        # is the wall clock unless that was set back.
         ahead_ms = summary.clock_us // 1000 - summary.wall
         return to_datetime((self.entry_id - ahead_ms * 1000) * MICROSECOND_NS)
 
