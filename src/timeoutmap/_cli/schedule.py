@@ -12,9 +12,9 @@ from typing import Any
 import click
 
 from .._core.duration_text import parse_duration
-from .._core.errors import InvalidValue, UnknownJob
+from .._core.errors import InvalidValue
 from .._display import printable, relative
-from ..schedule import Job, Schedule, Scheduler, every
+from ..schedule import Job, Schedule, Scheduler, UnknownJob, every
 from ..schedule._calendar.walltime import local_zone
 from ..viewer import JobInfo, RunInfo, StoreView
 from ..viewer._view import check_job_set, jobs_with_params

@@ -59,13 +59,6 @@ class DataLost(TimeoutMapError):
     """Given to `on_error`: a store lost data, a log outran its reader, or an entry is corrupt."""
 
 
-class UnknownJob(TimeoutMapError, KeyError):
-    """No job has this id."""
-
-    def __str__(self) -> str:
-        return masked_urls(f"there is no job {self.args[0]!r}")
-
-
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     """Return the choice that `value` spells, whatever its case and surrounding spaces."""
     if isinstance(value, str) and (choice := value.strip().lower()) in choices:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
 from .._core.clock import Clock
 from .._core.durations import Duration
-from .._core.errors import Closed, InvalidCall, InvalidValue, UnknownJob, whole_number
+from .._core.errors import Closed, InvalidCall, InvalidValue, whole_number
 from .._core.retry import Retry
 from .._runtime import process, stdlib
 from .._runtime.drivers import MOST_WORKERS, DriverName
@@ -24,7 +24,7 @@ from ._jobs.in_memory import MemoryJobs
 from ._jobs.runs import Runs, SchedulerStats
 from ._jobs.spec import Spec, check_options, check_params, default_zone
 from ._jobs.state import State
-from ._jobs.views import Job, PastRun
+from ._jobs.views import Job, PastRun, UnknownJob
 from ._stored import StoredJobs
 
 F = TypeVar("F", bound=Callable[..., object])

@@ -7,12 +7,20 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from ..._core.errors import InvalidCall
+from ..._core.errors import InvalidCall, TimeoutMapError
+from ..._core.logger import masked_urls
 from .._calendar import Schedule
 from . import Claim
 from .state import State, past_attempts
 
 running = ContextVar["Run"]("timeoutmap_run")
+
+
+class UnknownJob(TimeoutMapError, KeyError):
+    """No job has this id."""
+
+    def __str__(self) -> str:
+        return masked_urls(f"there is no job {self.args[0]!r}")
 
 
 @dataclass(frozen=True, slots=True)
