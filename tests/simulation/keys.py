@@ -119,8 +119,10 @@ class KeysSubject:
         # A write of a group's records leaves the map as it is.
         before, self._meta = self._meta, self._read_meta() if wrote else self._meta
         self.model.on_transaction(member, wrote=self._meta != before)
-        if _claim_in(self._meta) != _claim_in(before):
+        if _field("claimed_until", self._meta) != _field("claimed_until", before):
             self.model.on_claim()
+        if _field("idle", before) and not _field("idle", self._meta):
+            self.model.on_end_of_idleness(member)
         if any(map(member.process.suffers, ("cut off", "losing replies", "frozen"))):
             self.model.on_harm()
         if wrote:
@@ -176,8 +178,8 @@ class KeysSubject:
         self.world.require(False, f"line {id} of {self.name}'s log is unreadable: {error}")
 
 
-def _claim_in(meta):
-    return [json.loads(text)["claimed_until"] for (text,) in meta or ()]
+def _field(name, meta):
+    return next((json.loads(text)[name] for (text,) in meta or ()), None)
 
 
 class MapSubject(KeysSubject):

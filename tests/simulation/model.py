@@ -7,6 +7,7 @@ POLL = 0.11  # a process polls at least every 100 ms, so a longer wait may be a 
 GATHER = 0.03  # a buffered write waits for 20 ms at most
 SLACK = 0.25  # an alarm may need a poll to find it, and another to decide it
 CLAIM = 0.21  # due keys are left for this long to the poll that found them, whose reply may be lost
+TRANSIT = 0.25  # a write that is older than this when it arrives has waited for the store
 FREE_PAUSES = 3
 
 
@@ -119,6 +120,12 @@ class KeysModel:
         if self._last_member not in (None, member):  # it may move the time on without the other
             self.on_harm()
         self._last_member = member
+
+    def on_end_of_idleness(self, member):
+        """An idle store can't tell whether anyone polled while this member's writes waited."""
+        for key in self.keys.values():
+            if any(write.member is member for write in key.unsure):
+                key.silent_since = max(key.silent_since, self._world.now - TRANSIT)
 
     def on_snooze_of_all(self, member):
         for key in self.keys.values():
