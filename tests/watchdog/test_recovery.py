@@ -97,6 +97,18 @@ def test_a_monitor_puts_back_the_options_and_the_keys_of_others(stopped, lose, i
     assert {*monitor.watched(Health.DOWN)} == {*before} - {"snoozed"}
 
 
+@pytest.mark.parametrize("of_all", [False, True])
+def test_a_store_that_returns_empty_with_an_earlier_clock_revives_no_snooze(stopped, lose, of_all):
+    dog = stopped.make(60)
+    dog.heartbeat("pump")
+    dog.snooze_all(10) if of_all else dog.snooze("pump", 10)
+    stopped.advance(20)
+    lose()
+    stopped.clock._origin -= 86_400 * 10**9
+    stopped.advance(62)
+    assert list(dog.watched(Health.DOWN)) == ["pump"]
+
+
 def test_a_job_is_missed_after_a_loss_only_if_it_has_not_reported(stopped, lose):
     dog = stopped.make(600)
     for key in "done", "missed":

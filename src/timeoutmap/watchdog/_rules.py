@@ -136,6 +136,7 @@ class WatchChange:
         watch = self.watch
         if span or watch.snooze_ends(self._times, self._now) > self._at:
             watch.snoozed, watch.snoozed_until = self._at + span, self._at_wall + span
+            watch.snoozed_from = self._at_wall
             self._set_snoozed()
 
     def forget(self) -> None:

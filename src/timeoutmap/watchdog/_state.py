@@ -63,6 +63,7 @@ class Watch:
     failed: int = LONG_AGO  # the moment of the last `fail`
     snoozed: int = LONG_AGO  # the moment at which the last snooze ends, if no pause comes first
     snoozed_until: int | None = None  # its wall time, which format 2 didn't keep
+    snoozed_from: int = 0  # the wall time at which it began
     # The first and the last `start` since the last report. The first sets the deadline. The last
     # takes its place if a heartbeat from between the two arrives late.
     starts: tuple[Instant, ...] = ()

@@ -40,7 +40,7 @@ HELD = ":"  # only the basis of a key whose alarm is held has this
 
 _IN_HEAD = (
     *("began", "since", "health", "reason", "failed", "alarmed", "reminder"),
-    *("snoozed", "snoozed_until", "starts", "rescheduled", "may_be_early"),
+    *("snoozed", "snoozed_until", "snoozed_from", "starts", "rescheduled", "may_be_early"),
 )
 _DEFAULTS = {each.name: each.default for each in fields(Watch) if each.default is not MISSING}
 _EVENTS: dict[str, Any] = {

@@ -116,7 +116,8 @@ def _declare(common: Common, changes: Any, made_us: int, times: StoreTimes) -> l
             now = HEARTBEAT, times.now, times.wall_now
             events = step_feed(common.feed, common.options, times, times.now, [now])
         old, new = common.feed.watch, Watch(times.wall_now, times.wall_now, times.now)
-        new.snoozed, new.snoozed_until, common.feed.watch = old.snoozed, old.snoozed_until, new
+        new.snoozed, new.snoozed_until = old.snoozed, old.snoozed_until
+        new.snoozed_from, common.feed.watch = old.snoozed_from, new
     if options.late_after >= options.timeout:  # a shorter timeout has left no room for it
         options = options._replace(late_after=0)
     common.options = options
@@ -146,9 +147,13 @@ def _restore_snooze(case: Case, watch: Watch, old: Watch, times: StoreTimes) -> 
 
 def _carry_snooze(watch: Watch, old: Watch, times: StoreTimes) -> None:
     """The old moments are of a time that was lost with the data, so the wall time decides."""
-    watch.snoozed, watch.snoozed_until = old.snoozed, old.snoozed_until
-    if old.snoozed_until is not None:
+    if old.snoozed_from > times.wall_now:  # the clock was set back, so no one knows what is left
+        watch.snoozed, watch.snoozed_until = LONG_AGO, None
+    elif old.snoozed_until is not None:
+        watch.snoozed_from, watch.snoozed_until = old.snoozed_from, old.snoozed_until
         watch.snoozed = times.now + old.snoozed_until - times.wall_now
+    else:
+        watch.snoozed = old.snoozed
 
 
 def _resume(key: Any, watch: Watch, times: StoreTimes) -> list[Any]:
