@@ -190,6 +190,18 @@ def test_info_outlives_the_data_and_the_worker_that_set_it(store, lose_data, man
     assert infos(bystander, "online", "offline") == ["older than remember", None]
 
 
+def test_the_last_worker_puts_back_all_info_as_it_closes(sqlite_url, lose_data, manual_clock):
+    users = range(3500)
+    with Presence(store=sqlite_url, clock=manual_clock) as worker:
+        for user in users:
+            worker.set_info(user, "busy")
+        manual_clock.advance(1)
+        lose_data(sqlite_url)
+        manual_clock.jump(1)
+    with Presence(store=sqlite_url, clock=manual_clock) as worker:
+        assert set(infos(worker, *users)) == {"busy"}
+
+
 def test_an_old_copy_does_not_bring_cleared_info_back(store, lose_data, manual_clock, stack):
     frozen, other = (stack.enter_context(Presence(store=store, clock=manual_clock)) for _ in "ab")
     for user in "cleared", "kept":

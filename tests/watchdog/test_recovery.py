@@ -146,6 +146,18 @@ def test_a_key_that_is_stored_just_before_a_loss_comes_back(stopped, lose):
     assert summary(dog) == {"mute": (Health.DOWN, 5)}
 
 
+@pytest.mark.parametrize("call", ["flush", "close"])
+def test_one_call_puts_back_every_key_of_a_big_fleet(stopped, lose, call):
+    dog, size = stopped.make(600), 4500
+    for key in range(size):
+        dog.expect(key)
+    dog.flush()
+    lose()
+    getattr(dog, call)()
+    with Watchdog(store=stopped.url, clock=stopped.clock) as other:
+        assert len(other.watched()) == size
+
+
 def test_calls_that_come_after_a_loss_win_over_a_frozen_copy(stopped, lose):
     frozen = stopped.make(60)
     for key in "forgotten", "changed", "kept":

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from functools import partial
+from math import ceil
 from typing import Any
 
 from .._core.durations import SECOND_NS, nanoseconds
@@ -104,8 +105,9 @@ class Replica:
         # Only the copy finds out which events this process skips, so no group may pass it.
         return self.feed.groups.tend(min(end, self.cursor), eager)
 
-    def has_work(self) -> bool:
-        return bool(self.to_run or self.affected)
+    def sweeps_owed(self) -> int:
+        # Other processes share the affected keys, so no caller need wait for them all.
+        return ceil(len(self.to_run) / BATCH) or min(len(self.affected), 1)
 
     def after_fork(self) -> None:
         self.to_run.clear()

@@ -184,8 +184,8 @@ class MapLog:
             self.feed.cursor = None
         return self.feed.groups.tend(end, eager)
 
-    def has_work(self) -> bool:
-        return False
+    def sweeps_owed(self) -> int:
+        return 0
 
     def after_fork(self) -> None:
         self.feed.groups.after_fork()

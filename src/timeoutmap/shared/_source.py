@@ -19,7 +19,7 @@ from ._feed import Feed
 from ._stored import StoredKeys
 
 _IDLE_SECONDS = 3600
-_SWEEPS_AT_MOST = 3
+_SPARE_SWEEPS = 3
 
 
 class LogReader(Protocol):
@@ -38,8 +38,8 @@ class LogReader(Protocol):
     def tend(self, end: int, eager: bool) -> bool:
         """Tend the groups, and whatever else follows a poll. Return whether there is more."""
 
-    def has_work(self) -> bool:
-        """Return whether what the log has said calls for another sweep at once."""
+    def sweeps_owed(self) -> int:
+        """Return how many more sweeps are called for at once by what the log has said."""
 
     def after_fork(self) -> None: ...
 
@@ -211,7 +211,7 @@ class StoreSource:
             pause = min(
                 pause, max((began - self._news_at) / 4, 4 * (self._seconds() - began), 0.01)
             )
-        if self._reader.has_work():
+        if self._reader.sweeps_owed():
             pause = min(pause, 0.005)
         if swept.wait is not None:
             # There is a floor, so that deadlines a millisecond apart don't cost a trip each.
@@ -222,15 +222,20 @@ class StoreSource:
         """Send, sweep what is due, and issue all events. Return how many keys were due."""
         self._stored.send()
         self._finish_sending()
-        count = 0
-        for _ in range(_SWEEPS_AT_MOST):
+        count, owed, spare = 0, 0, _SPARE_SWEEPS
+        while spare:
             due, swept = self._stored.sweep_all(self._feed.meanwhile)
             count += due
             self._note_sweep(swept)
             while self._reader.follow(swept.last):
                 self._feed.meanwhile()
-            if not self._reader.has_work():
+            owed_before, owed = owed, self._reader.sweeps_owed()
+            if not owed:
                 break
+            # Go on while the work shrinks, since a close mustn't leave lost keys unrestored.
+            # Other processes may keep making more, so only a few sweeps may gain nothing.
+            if owed >= owed_before:
+                spare -= 1
         while self._reader.tend(swept.last, eager):
             self._feed.meanwhile()
         wait_ns = NEVER if swept.wait is None else max(swept.wait, 1) * MILLISECOND_NS
