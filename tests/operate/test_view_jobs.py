@@ -74,6 +74,8 @@ def test_an_error_stays_masked_when_the_params_change(sqlite_url):
         ("1234567 12345678", {"a": "1234567", "b": 12345678}, "1234567 12345678"),
         ("ann or ann@x.org", {"db_password": ["ann"], "to": "ann@x.org"}, "*** or ***"),
         ("{'password': 'x', 'n': 1}", None, "{'password': ***, 'n': 1}"),
+        ("{'password': 'x'} failed", None, "{'password': ***} failed"),
+        ("login(token='x', n=1) pwd=***,x", None, "login(token=***, n=1) pwd=***"),
         ("password: x\nuser: me", None, "password: ***\nuser: me"),
         ("no password:\nretrying", None, "no password:\nretrying"),
         (r'{"API-Key":"a\"b c"} pwd = b"x', None, '{"API-Key":***} pwd = ***'),
@@ -86,6 +88,7 @@ def test_an_error_stays_masked_when_the_params_change(sqlite_url):
 )
 def test_masking(text, params, shown):
     assert masked(text, params) == shown
+    assert masked(shown) == shown  # a stored error is masked again when it is shown
 
 
 def test_keys_that_differ_look_different():

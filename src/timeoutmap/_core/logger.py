@@ -18,6 +18,7 @@ PASSWORDS = re.compile(
     ) | ((?:{SECRET_NAMES}) \\*["']? [^\S\r\n]* [=:]>? [^\S\r\n]*)(?:  # in a URL, a dict or YAML
         b?'(?:\\.|[^'])*'? | b?"(?:\\.|[^"])*"?  # a cut may have taken the closing quote
         | \\+"[^"]*"?  # JSON within JSON
+        | \*\*\*(?=[,;)\]}}]+(?![^\s'"]))  # masking again must keep the bracket that follows
         | (?:Bearer\ |Basic\ )?[^\s&'"]+
     )""",
     re.VERBOSE | re.IGNORECASE,
