@@ -189,7 +189,7 @@ def test_a_url_stays_the_same_in_each_version_and_survives_tidying():
     assert own("../x").endswith("/..%2Fx")
 
 
-@pytest.mark.parametrize("key", ["x" * 501, "a\nb", "caf\udce9"])
+@pytest.mark.parametrize("key", ["x" * 501, "a\nb", "caf\udce9", ".", ".."])
 def test_a_key_that_no_url_can_hold_gets_none(key):
     with pytest.raises(InvalidValue, match="a key in a URL"):
         own(key)

@@ -91,6 +91,8 @@ def own_path(name: str, key: str, token: str) -> str:
         raise InvalidValue(
             f"a key in a URL is limited to {_LONGEST_KEY_BYTES} bytes of UTF-8, with no line feed"
         )
+    if key in (".", ".."):
+        raise InvalidValue(f"a key in a URL can't be {key!r}, which clients drop from a path")
     # Clients and proxies tidy `//`, `/./` and `/../` away, unless the slashes are escaped.
     is_tidy = all(segment.strip(".") for segment in key.split("/"))
     secret = _secret(check_name("name", name), key, _check_token(token))
