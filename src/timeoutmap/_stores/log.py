@@ -14,13 +14,16 @@ class Stretch(NamedTuple):
     gap: bool  # whether something was missed before them
     entries: list[Entry]
     cursor: int  # where to go on
-    end: int  # the log's last id
+    end: int  # where to stop
 
 
-def read(keys: Keys, cursor: int) -> Stretch:
-    end, entries = keys.log(cursor)
+def read(keys: Keys, cursor: int, end: int | None = None) -> Stretch:
+    """Read on from `cursor`, for a caller who means to stop at `end`, or at the log's own."""
+    last, entries = keys.log(cursor)
+    # After a rollback the log may never reach the end that the caller saw before it.
+    end = last if end is None else min(end, last)
     if not entries:
-        return Stretch(end != cursor, [], end, end)
+        return Stretch(last != cursor, [], last, end)
     return Stretch(entries[0].previous != cursor, entries, entries[-1].last, end)
 
 
@@ -99,9 +102,9 @@ def take_snapshot(
         meanwhile()
     while end is None or cursor < end:
         gap, entries, cursor, last = read(keys, cursor)
-        if gap:
-            return None
         end = end or last
+        if gap or last < end:
+            return None
         for entry in entries:
             for line in lines(entry, ignore):
                 apply(line)

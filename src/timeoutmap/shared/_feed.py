@@ -58,8 +58,7 @@ class Feed:
         """
         if self.cursor is None or self.cursor == end:
             return False
-        gap, entries, cursor, last = read(self._stored.keys, self.cursor)
-        end = last if end is None else end
+        gap, entries, cursor, end = read(self._stored.keys, self.cursor, end)
         if gap and on_gap():
             return False
         for entry in entries:

@@ -93,7 +93,7 @@ class BurstTenure:
             self.runner.resume(task.line.key, ())
 
     def _read_log(self, end: int) -> bool:
-        gap, entries, cursor, _ = read(self._stored.keys, self._read_to.cursor)
+        gap, entries, cursor, end = read(self._stored.keys, self._read_to.cursor, end)
         if gap:
             self._read_to, found = standing_at_end(self._stored, self._standing)
             self._add(found)

@@ -153,7 +153,7 @@ class Tenure:
         is_far_ahead = len(self._loose) + self._parked.unsaved >= _READ_AHEAD and not eager
         if self._read_to.cursor == end or is_far_ahead or self._has_parked_too_many():
             return False
-        gap, entries, cursor, _ = read(self._stored.keys, self._read_to.cursor)
+        gap, entries, cursor, end = read(self._stored.keys, self._read_to.cursor, end)
         if gap and self._handler.standing:
             self._skip_to(self._handler.standing)
             return True
@@ -212,7 +212,7 @@ def standing_before(
     end, found = standing()
     cursor, gap, ahead = place.cursor, False, set[str]()
     while found and cursor < end and not gap:
-        gap, entries, cursor, _ = read(stored.keys, cursor)
+        gap, entries, cursor, end = read(stored.keys, cursor, end)
         for entry in entries:
             ahead.update(line.key for line in lines(entry, ignore) if decode(line, topics))
     return [line for line in found if line.key not in ahead]
