@@ -97,7 +97,13 @@ class Replica:
             if not self.exists:
                 rebuild()
                 return False
-            return self.feed.follow(end, self._take_in, rebuild)
+            if self.feed.follow(None if self._unread else end, self._take_in, rebuild):
+                return True
+            # A rollback to our very place leaves no gap. It shows only in that we have read the
+            # whole log, and haven't found a change that the store had confirmed.
+            if self._unread:
+                rebuild(has_lost_data=True)
+            return False
         finally:
             self.is_moving = False
 
@@ -213,7 +219,7 @@ class Replica:
 
     # Making a copy.
 
-    def _rebuild(self, meanwhile: Callable[[], object]) -> bool:
+    def _rebuild(self, meanwhile: Callable[[], object], has_lost_data: bool = False) -> bool:
         """Copy the store afresh. Return `True`, which tells the feed that its cursor has moved."""
         cursor, keys = self._snapshot(meanwhile)
         while self._upgrade(keys):
@@ -228,7 +234,7 @@ class Replica:
                 self.to_run[key] = None  # the writer mends it, or gives it up
             if place % BATCH == 0:
                 meanwhile()
-        has_lost_data = self.exists and is_lost(self._stored.keys, self.cursor)
+        has_lost_data |= self.exists and is_lost(self._stored.keys, self.cursor)
 
         def replace() -> None:
             waiting = self._early
