@@ -1,7 +1,7 @@
 """The stored jobs that this process has added: it holds them, and restores them after a loss."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -143,9 +143,10 @@ class Declarations:
         # After a departure, our hold may be the newest. After we join, ours must be made to count.
         seen = registry.departures, registry.joined
         if registry.has_lost_data:
+            losses = registry.losses  # one that is found meanwhile needs a mend of its own
             self._review(seconds, restore=True)
             self.reminders.restore(registry.intact_us)
-            registry.has_lost_data = False
+            registry.losses_mended = losses
             self._runs.report(DataLost("the store lost jobs; this process declares its own again"))
         elif self.is_started and (self.needs_review or seen != self._reviewed):
             self._review(seconds, restore=False)
@@ -188,6 +189,13 @@ class Declarations:
         """
         results: dict[str, _Declaration | None] = {}
 
+        def note(ids: Set[str]) -> None:
+            # Jobs are also missing if the store has just lost them, and then we must keep ours.
+            may_forget = all(map(results.get, ids)) or self._registry.is_whole()
+            for id in ids:
+                if results[id] or may_forget:
+                    self._put(id, results[id])
+
         def reviser(id: str, state: State | None, now_us: int) -> State | None:
             ours = results[id] = self._all[id]
             if restore:
@@ -203,16 +211,14 @@ class Declarations:
         self.needs_review, self._endings = False, 0
         try:
             self._records.revise(list(self._all), reviser, seconds)
+            note(results.keys())
         except BaseException as error:
             self.needs_review = True
             if isinstance(error, LostRace):
                 # Note the holds that were written. Otherwise each try would write them all anew,
                 # and processes that start together would keep getting in each other's way.
-                for id in results.keys() - error.versions.keys():
-                    self._put(id, results[id])
+                note(results.keys() - error.versions.keys())
             raise
-        for id, declaration in results.items():
-            self._put(id, declaration)
         if results:
             with suppress(LostRace):  # the next refresh finds that the digest differs
                 self._refresh_registry(seconds)  # for the new digest

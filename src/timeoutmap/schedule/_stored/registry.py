@@ -69,7 +69,7 @@ class Registry:
         self.refreshed_ns: int | None = None  # the reading of our clock at the last `refresh`
         self.is_ahead = False  # whether the store's clock is behind a time that it has shown
         self._latest_us = 0  # the latest such time that we know of
-        self.has_lost_data = False  # until the caller resets it
+        self.losses = self.losses_mended = 0  # the caller sets the second
         self.intact_us = 0  # when we last looked, and found nothing lost
         self._body = _RegistryBody()
         self._own_departures = 0
@@ -86,6 +86,10 @@ class Registry:
     def departures(self) -> int:
         """Count those of the others. The end of our hold on one job changes no other job."""
         return self._body.departures - self._own_departures
+
+    @property
+    def has_lost_data(self) -> bool:
+        return self.losses > self.losses_mended
 
     @property
     def needs_refresh(self) -> bool:
@@ -115,6 +119,11 @@ class Registry:
         persist(partial(self._try_refresh, digest), seconds)
         self.refreshed_ns = self._clock_ns()
         self.has_added = self.has_ended_holds = False
+
+    def is_whole(self) -> bool:
+        """Read the record. If it shows no loss, what we have just found missing was removed."""
+        self._read()
+        return not self.has_lost_data
 
     def set_back(self, seconds: float) -> None:
         """Go back with the store's clock. An entry from ahead of it lasts its own length again."""
@@ -193,7 +202,7 @@ class Registry:
         version = found[0].version if found else ""
         body = _parse(found[0]) if found else _RegistryBody()
         if self._is_older(body):
-            self.has_lost_data, self._entry, self.joined = True, None, 0
+            self.losses, self._entry, self.joined = self.losses + 1, None, 0
         now_us = self._to_us(now_ms)
         self._latest_us = max(self._latest_us, body.latest_us, now_us)
         self.is_ahead = self._latest_us - now_us > STEP_BACK_US
