@@ -168,6 +168,8 @@ class KeysModel:
             key.awaits_healing |= self._heals and key.is_owed_an_alarm
             key.awaits_healing &= key.name not in down
             key.stored, key.is_owed_an_alarm = None, False
+            if key.name in down and not self._world.living:
+                key.owed_since = 0  # no one can notice the rollback, so the old page has to do
 
     def _note_sent(self, key, member):
         now = self._world.now
