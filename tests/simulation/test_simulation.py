@@ -9,7 +9,7 @@ from simulation.run import describe_failure, simulate
 
 
 # The later seeds are the first that fail if one or another of the library's mends is taken out.
-@pytest.mark.parametrize("seed", [*range(50), 103, 166, 229, 280, 627, 694, 853, 1421, 7075])
+@pytest.mark.parametrize("seed", [*range(50), 103, 166, 229, 280, 627, 694, 853, 1421, 7075, 17277])
 def test_every_promise_holds(seed):
     world = simulate(seed)
     assert not world.violations, describe_failure(seed, world)

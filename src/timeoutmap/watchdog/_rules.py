@@ -42,11 +42,14 @@ class WatchChange:
         self._at, self._at_wall = now, 0
         if watch.seen == UNDATED:
             watch.seen = times.wall(watch.heard)
-        # Slots count from `began`, so it has to follow a wall clock that has been set back.
+        # Slots count from these wall times, so they have to follow a clock that has been set back.
+        # The result is kept, since each later pause would move a fresh one on, and the slot too.
         watch.began = self._corrected(watch.began, watch.heard if watch.seen is None else now)
         if watch.rescheduled:
             by = watch.heard if watch.rescheduled <= (watch.seen or 0) else now
             watch.rescheduled = self._corrected(watch.rescheduled, by)
+        if watch.seen and watch.settings.slots:
+            watch.seen = self._corrected(watch.seen, watch.heard)
         self._set_spans()
         self._set_snoozed()
 
@@ -164,7 +167,7 @@ class WatchChange:
         watch = self.watch
         if (slots := watch.settings.slots) is None or seen == watch.seen:
             return watch.may_be_early
-        slot = self._awaited(slots, watch.heard, watch.seen, watch.may_be_early)
+        slot = self._awaited(slots, watch.seen, watch.may_be_early)
         if slot is not None and slot <= seen - self._timeout and not ends_run:
             slot = slots.after(seen - self._timeout, watch.rescheduled or watch.began)
         return slot is None or slot > seen
@@ -258,16 +261,13 @@ class WatchChange:
     def _silent_from(self, heard: int, seen: int | None, may_be_early: bool) -> int:
         if (slots := self.watch.settings.slots) is None:
             return heard
-        if (slot := self._awaited(slots, heard, seen, may_be_early)) is None:
+        if (slot := self._awaited(slots, seen, may_be_early)) is None:
             return NEVER
         ahead = slot - self._times.wall(self._now)
         return self._now + ahead if ahead > 0 else max(self._times.moment(slot, self._now), heard)
 
-    def _awaited(
-        self, slots: Slots, heard: int, seen: int | None, may_be_early: bool
-    ) -> int | None:
-        scheduled = self.watch.rescheduled or self.watch.began
-        return slots.awaited(seen and self._corrected(seen, heard), may_be_early, scheduled)
+    def _awaited(self, slots: Slots, seen: int | None, may_be_early: bool) -> int | None:
+        return slots.awaited(seen, may_be_early, self.watch.rescheduled or self.watch.began)
 
     def _corrected(self, wall: int, moment: int) -> int:
         """Return the wall time that was noted for a moment, less any step back of the clock since.
