@@ -85,6 +85,7 @@ class KeysSubject:
 
     def _write(self, member, key, call, is_removal=False):
         self.world.note(f"{member} {'removes' if is_removal else 'hears'} {key}")
+        self._note_any_harm(member)
         self.model.on_write(member, key, is_removal)
         call(member, key)
         member.wake()
@@ -123,8 +124,7 @@ class KeysSubject:
             self.model.on_claim()
         if _field("idle", before) and not _field("idle", self._meta):
             self.model.on_end_of_idleness(member)
-        if any(map(member.process.suffers, ("cut off", "losing replies", "frozen"))):
-            self.model.on_harm()
+        self._note_any_harm(member)
         if wrote:
             for line in self._read_log():
                 for id, key in self.alarms_in(line):
@@ -132,6 +132,10 @@ class KeysSubject:
                     self.model.on_alarm(key)
                     if self.is_for_group(key):
                         self.group.unhandled[id] = key
+
+    def _note_any_harm(self, member):
+        if any(map(member.process.suffers, ("cut off", "losing replies", "frozen"))):
+            self.model.on_harm()
 
     def is_for_group(self, key):
         """A group hears what comes after it has joined, and a loss of data may undo that."""

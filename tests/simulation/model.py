@@ -81,6 +81,7 @@ class Key:
     last: Write | None = None
     stored: Write | None = None  # the last that the store is sure to have
     unsure: list[Write] = field(default_factory=list)  # the later ones
+    heartbeats: dict = field(default_factory=dict)  # each member's last
     silent_since: float = 0.0
     is_owed_an_alarm: bool = False  # if it stays silent
     owed_since: float = 0.0  # a page from before this doesn't answer for its present silence
@@ -110,6 +111,8 @@ class KeysModel:
         key.silent_since = now
         if is_removal:
             key.is_owed_an_alarm = key.awaits_healing = False
+        else:
+            key.heartbeats[member] = key.last
 
     def on_failed_call(self, name):
         """A confirmed write that raised may have taken effect, but isn't sent again."""
@@ -202,7 +205,12 @@ class KeysModel:
             return
         later = [write.at for write in key.unsure if write.at > stored.at]
         if stored.is_removal:
-            world.require(key.last is not stored, f"{problem}, removed at {stored.at:.3f}")
+            # If two processes write within a round trip of each other, either may win.
+            rivals = [
+                each for member, each in key.heartbeats.items() if member is not stored.member
+            ]
+            may_be_back = key.last is not stored or any(w.latest_stamp >= stored.at for w in rivals)
+            world.require(may_be_back, f"{problem}, removed at {stored.at:.3f}")
             return
         by_clock = world.now - stored.at + self.time.stepped - stored.stepped
         world.require(
